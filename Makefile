@@ -1,0 +1,24 @@
+PYTHON ?= python3
+RUN_ENV := .venv-run
+DEV_ENV := .venv
+
+.PHONY: run test
+
+run: $(RUN_ENV)/.installed
+	$(RUN_ENV)/bin/python examples/quickstart.py $(ARGS)
+
+test: $(DEV_ENV)/.installed
+	$(DEV_ENV)/bin/ruff check .
+	$(DEV_ENV)/bin/ruff format --check .
+	$(DEV_ENV)/bin/mypy
+	$(DEV_ENV)/bin/pytest -q $(ARGS)
+
+$(RUN_ENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(RUN_ENV)
+	$(RUN_ENV)/bin/pip install -q -e .
+	touch $@
+
+$(DEV_ENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(DEV_ENV)
+	$(DEV_ENV)/bin/pip install -q -e ".[dev]"
+	touch $@

@@ -1,0 +1,1 @@
+"""The stage protocol, and all that is added to a stage from outside: counting, fairness, replay and closing."""

@@ -1,0 +1,1 @@
+"""Where the calls of a parallel map run: tasks, threads, processes or a foreign executor."""

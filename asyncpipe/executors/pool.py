@@ -1,0 +1,84 @@
+"""Daemon threads, reused for a moment. A stuck thread of the standard executor would hang the interpreter's exit."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import os
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_IDLE_SECONDS = 0.5
+_idle: list[queue.SimpleQueue[Callable[[], None]]] = []
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)
+
+
+def start(job: Callable[[], None]) -> None:
+    """Run `job`, which must not raise, on a thread at once."""
+    try:
+        _idle.pop().put(job)
+    except IndexError:
+        inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        inbox.put(job)
+        threading.Thread(target=_serve, args=(inbox,), name="asyncpipe-worker", daemon=True).start()
+
+
+def _serve(inbox: queue.SimpleQueue[Callable[[], None]]) -> None:
+    while True:
+        try:
+            job = inbox.get(timeout=_IDLE_SECONDS)
+        except queue.Empty:
+            try:
+                _idle.remove(inbox)
+            except ValueError:  # just taken: a job is on its way
+                continue
+            return
+        job()
+        del job
+        _idle.append(inbox)
+
+
+def submit(fn: Callable[..., T], *args: Any) -> concurrent.futures.Future[T]:
+    """Call `fn` on a thread. The future cannot be cancelled, and is done only when the call has returned."""
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()
+
+    def job() -> None:
+        try:
+            future.set_result(fn(*args))
+        except BaseException as error:
+            future.set_exception(error)
+
+    start(job)
+    return future
+
+
+async def finished(future: concurrent.futures.Future[Any]) -> None:
+    """Wait for `future` without taking its outcome. Cancelling the wait leaves it alone."""
+    if future.done():
+        return
+    loop = asyncio.get_running_loop()
+    waiter = loop.create_future()
+
+    def wake() -> None:
+        if not waiter.done():
+            waiter.set_result(None)
+
+    def on_done(_: object) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(wake)
+
+    future.add_done_callback(on_done)
+    await waiter
+
+
+async def run(fn: Callable[..., T], *args: Any) -> T:
+    """Call `fn` on a thread and wait for its result."""
+    future = submit(fn, *args)
+    await finished(future)
+    return future.result()

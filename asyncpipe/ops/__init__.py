@@ -1,0 +1,1 @@
+"""One operator, or one close family, per file."""

@@ -1,0 +1,1 @@
+"""One pass over a dataset: its driver, its iterators and its checkpoints."""

@@ -1,0 +1,1 @@
+"""Stored formats: the codec, states and the files of a cache."""
