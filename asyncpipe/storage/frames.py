@@ -1,0 +1,102 @@
+"""Checksummed frames. A frame holds one or more parts, so that large arrays go in and out without being copied.
+
+The header and the table of sizes have a checksum each, so no size is acted on before it has been verified.
+"""
+
+import struct
+from collections.abc import Generator, Sequence
+from typing import Protocol
+
+import numpy as np
+import xxhash
+
+from ..errors import DataError
+from .codec import Buffer
+
+VERSION = 1
+_MAGIC = b"APF"
+_HEADER = struct.Struct("<3sBIQQ")  # magic, version, parts, checksum of the table, checksum of the parts
+_CHECK = struct.Struct("<Q")
+HEADER_BYTES = _HEADER.size + _CHECK.size
+_MAX_PARTS = 1 << 20
+
+
+class FrameError(DataError):
+    """A frame is damaged, cut short, too large or from a newer release. Whoever knows the place adds it."""
+
+
+class _Readable(Protocol):
+    def readinto(self, buffer: memoryview, /) -> int | None: ...
+
+
+def pack(parts: Sequence[Buffer], seed: int = 0) -> list[Buffer]:
+    """The buffers that, one after another, are the frame of `parts`. It can be read only with the same `seed`.
+
+    >>> import io
+    >>> [bytes(part) for part in read(io.BytesIO(b"".join(pack([b"one", b"two"]))), max_bytes=100)]
+    [b'one', b'two']
+    """
+    if len(parts) > _MAX_PARTS:
+        raise ValueError(f"a frame holds at most {_MAX_PARTS} parts")
+    table = struct.pack(f"<{len(parts)}Q", *map(len, parts))
+    header = _HEADER.pack(_MAGIC, VERSION, len(parts), xxhash.xxh3_64_intdigest(table), _checksum(parts))
+    return [header + _CHECK.pack(xxhash.xxh3_64_intdigest(header, seed)) + table, *parts]
+
+
+def parse(max_bytes: int, seed: int = 0) -> Generator[list[memoryview], None, list[memoryview]]:
+    """Read one frame from any transport: fill each list of buffers that this yields, and it returns the parts.
+
+    The parts are writable, and each has memory of its own. A frame of over `max_bytes` in all is refused.
+    """
+    header = memoryview(bytearray(HEADER_BYTES))
+    yield [header]
+    magic, version, count, table_checksum, checksum = _HEADER.unpack_from(header)
+    if magic != _MAGIC:
+        raise FrameError("no frame starts here")
+    if _CHECK.unpack_from(header, _HEADER.size)[0] != xxhash.xxh3_64_intdigest(header[: _HEADER.size], seed):
+        raise FrameError("a frame's header does not match its checksum")
+    if version != VERSION:
+        raise FrameError(f"a frame has version {version}, and this release reads {VERSION}; upgrade asyncpipe")
+    room = max_bytes - HEADER_BYTES - 8 * count
+    if count > _MAX_PARTS or room < 0:
+        raise FrameError(f"a frame of {count} parts does not fit in {max_bytes} bytes")
+    table = memoryview(bytearray(8 * count))
+    yield [table]
+    if xxhash.xxh3_64_intdigest(table) != table_checksum:
+        raise FrameError("a frame's sizes do not match their checksum")
+    sizes = struct.unpack(f"<{count}Q", table)
+    if sum(sizes) > room:
+        raise FrameError(f"a frame of {sum(sizes)} bytes does not fit in {max_bytes} bytes")
+    parts = [np.empty(size, np.uint8).data for size in sizes]  # unlike a bytearray, not zeroed first
+    yield parts
+    if _checksum(parts) != checksum:
+        raise FrameError("a frame's data does not match its checksum")
+    return parts
+
+
+def read(file: _Readable, max_bytes: int, seed: int = 0) -> list[memoryview]:
+    """The parts of the next frame in a blocking file. Raises `FrameError`, also at the end of the file."""
+    parser = parse(max_bytes, seed)
+    try:
+        while True:
+            for buffer in next(parser):
+                while buffer:
+                    count = file.readinto(buffer)
+                    if not count:
+                        raise FrameError("a frame is cut short")
+                    buffer = buffer[count:]
+    except StopIteration as done:
+        parts: list[memoryview] = done.value
+        return parts
+
+
+def size(parts: Sequence[Buffer]) -> int:
+    """The length of the frame of `parts`."""
+    return HEADER_BYTES + 8 * len(parts) + sum(map(len, parts))
+
+
+def _checksum(parts: Sequence[Buffer]) -> int:
+    digest = xxhash.xxh3_64()
+    for part in parts:
+        digest.update(part)
+    return digest.intdigest()
