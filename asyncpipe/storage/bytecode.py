@@ -1,0 +1,242 @@
+"""What a function's bytecode says: its logic without its layout, and which outside values it reads and changes.
+
+Bytecode, because a function from a prompt or from `exec` has no source. An instruction that this file does not know
+only makes the answer coarser: a whole variable counts as read, and nothing as changed.
+"""
+
+import bisect
+import dis
+import functools
+import inspect
+import types
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+# A variable, then the way into it: (("global", "config"), ("attr", "sizes"), ("item", 0)). A root is "global" or
+# "local" (parameters and closed-over variables too). ANY is an item under a key that is not a constant.
+Step = tuple[str, Any]
+Path = tuple[Step, ...]
+ANY: Step = ("any", None)
+
+_PADDING = {"NOP", "EXTENDED_ARG", "RESUME", "NOT_TAKEN", "PRECALL"}
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+_PUSHES_NOTHING = ("POP_", "STORE_", "DELETE_", "JUMP", "KW_NAMES", "MAKE_CELL", "COPY_FREE_VARS")
+_ENDS_BLOCK = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
+
+
+class _Op(NamedTuple):
+    name: str
+    value: Any
+    effect: int  # on the depth of the stack, when it does not jump
+    target: int | None = None  # the index of the operation it may jump to
+    jump_effect: int = 0
+
+
+@dataclass
+class Uses:
+    """What a function, with the functions nested in it, does to values that it did not make."""
+
+    reads: dict[Path, None] = field(default_factory=dict)  # an ordered set
+    writes: list[Path] = field(default_factory=list)  # variables, attributes and items that it assigns
+    calls: list[tuple[Path, dict[int | str, Path]]] = field(default_factory=list)  # callee, arguments
+
+
+def logic(code: types.CodeType) -> list[Any]:
+    """All that decides what `code` does, but no line numbers, docstring or names of its own variables."""
+    ops, handlers = _operations(code)
+    numbers = {name: n for n, name in enumerate(dict.fromkeys(code.co_varnames + code.co_cellvars + code.co_freevars))}
+    steps = [(op.name, numbers.get(op.value) if _is_variable(op) else op.value, op.target) for op in ops]
+    flags = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_COROUTINE | inspect.CO_GENERATOR)
+    keywords = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]  # callers may pass these by name
+    return [steps, handlers, code.co_argcount, keywords, flags]
+
+
+def _is_variable(op: _Op) -> bool:
+    return op.name.endswith(("_FAST", "_DEREF", "_CLOSURE", "MAKE_CELL", "_AND_CLEAR"))
+
+
+def _operations(code: types.CodeType) -> tuple[list[_Op], list[tuple[int, ...]]]:
+    ops: list[_Op] = []
+    offsets: list[int] = []
+    bytecode = dis.Bytecode(code)
+    for instruction in bytecode:
+        name, opcode, arg, value = instruction.opname, instruction.opcode, instruction.arg, instruction.argval
+        name = name.replace("_BORROW", "").replace("_FAST_CHECK", "_FAST")
+        if name in _PADDING:
+            continue
+        effect = dis.stack_effect(opcode, arg, jump=False)
+        if name.count("_FAST") == 2:  # two operations, fused because they share a line
+            names = name[: name.index("_FAST") + 5], name[name.index("_FAST") + 6 :]
+            ops += [_Op(one, variable, 1 if "LOAD" in one else -1) for one, variable in zip(names, value, strict=True)]
+        elif opcode in _JUMPS:
+            ops.append(_Op(name, None, effect, value, dis.stack_effect(opcode, arg, jump=True)))
+        elif name == "CALL":  # Python 3.11 books most of its effect on PRECALL
+            ops.append(_Op(name, value, -value - 1))
+        elif name == "BINARY_OP" and instruction.argrepr == "[]":
+            ops.append(_Op("BINARY_SUBSCR", None, effect))
+        elif name == "KW_NAMES":
+            ops.append(_Op(name, code.co_consts[arg or 0], effect))
+        else:
+            by_value = opcode in dis.hasconst or opcode in dis.hasname or _is_variable(_Op(name, None, 0))
+            ops.append(_Op(name, value if by_value else arg, effect))
+        offsets += [instruction.offset] * (len(ops) - len(offsets))
+    index = functools.partial(bisect.bisect_left, offsets)
+    entries = getattr(bytecode, "exception_entries", ())
+    handlers = [(index(entry.start), index(entry.end), index(entry.target)) for entry in entries]
+    ops = [op if op.target is None else op._replace(target=index(op.target)) for op in ops]
+    return ops, [handler for handler in handlers if handler[0] < handler[1]]
+
+
+@functools.lru_cache(1024)
+def uses(code: types.CodeType) -> Uses:
+    """The paths that `code` reads, assigns and calls. The result is shared: do not change it."""
+    scan = _Scan(code)
+    found = Uses(dict.fromkeys(load.path for load in scan.loads if not load.used_up), scan.writes, scan.calls)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            inner, outside = uses(constant), functools.partial(_is_outside, constant)
+            found.reads.update(dict.fromkeys(filter(outside, inner.reads)))
+            found.writes += filter(outside, inner.writes)
+            found.calls += [
+                (callee, {key: path for key, path in arguments.items() if outside(path)})
+                for callee, arguments in inner.calls
+                if outside(callee)
+            ]
+    found.writes = [path for path in map(scan.origin, found.writes) if path]
+    found.calls = [
+        (origin, {key: source for key, path in arguments.items() if (source := scan.origin(path))})
+        for callee, arguments in found.calls
+        if (origin := scan.origin(callee))
+    ]
+    return found
+
+
+def _is_outside(code: types.CodeType, path: Path) -> bool:
+    return path[0][0] == "global" or path[0][1] in code.co_freevars
+
+
+@dataclass
+class _Load:
+    path: Path
+    used_up: bool = False  # only a step on the way to a longer path
+
+
+class _Constant(NamedTuple):
+    value: Any
+
+
+class _Scan:
+    """One walk through the operations, with paths on the stack in the place of values."""
+
+    def __init__(self, code: types.CodeType) -> None:
+        self.loads: list[_Load] = []
+        self.writes: list[Path] = []
+        self.calls: list[tuple[Path, dict[int | str, Path]]] = []
+        self._free = code.co_freevars
+        self._assigned = Counter(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+        self._aliases: dict[str, Path] = {}
+        self._keywords: tuple[str, ...] = ()
+        self._stack: list[Any] = []
+        floor = [None] * (code.co_stacksize + 4)  # an exception handler starts at a depth that we do not know
+        arriving: dict[int, list[Any]] = {}
+        reachable = False
+        for index, op in enumerate(_operations(code)[0]):
+            if not reachable:
+                self._stack = arriving.get(index, [])
+            elif index in arriving:  # two ways meet: keep what they agree on
+                pairs = zip(reversed(self._stack), reversed(arriving[index]), strict=False)
+                self._stack = [ours if ours is theirs else None for ours, theirs in pairs][::-1]
+            self._stack[:0] = floor[len(self._stack) :]
+            if op.target is not None:
+                arriving[op.target] = (self._stack + floor)[: len(self._stack) + op.jump_effect]
+            self._run(op)
+            reachable = not op.name.startswith(_ENDS_BLOCK)
+
+    def origin(self, path: Path) -> Path | None:
+        """`path` without local aliases, or None if its variable stands for several things in turn."""
+        for _ in range(len(self._aliases) + 1):
+            scope, name = path[0]
+            if scope == "local" and self._assigned[name] > 1:
+                return None
+            if scope == "global" or name not in self._aliases:
+                return path
+            path = self._aliases[name] + path[1:]
+        return None
+
+    def _run(self, op: _Op) -> None:
+        stack, name = self._stack, op.name
+        result: Any = None
+        if name in ("LOAD_GLOBAL", "LOAD_NAME"):
+            result = self._load((("global", op.value),))
+        elif name in ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"):
+            result = self._load((("local", op.value),))
+        elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            result = _Constant(op.value)
+        elif name in ("LOAD_ATTR", "LOAD_METHOD"):
+            result = self._extend(stack[-1], ("attr", op.value))
+            stack[-1] = None
+        elif name == "BINARY_SUBSCR":
+            result = self._extend(stack[-2], _item(stack[-1]))
+        elif name == "COPY":
+            copied = stack[-op.value]
+            result = self._load(copied.path) if isinstance(copied, _Load) else copied
+        elif name == "SWAP":
+            stack[-1], stack[-op.value] = stack[-op.value], stack[-1]
+            return
+        elif name == "KW_NAMES":
+            self._keywords = op.value
+        elif name in ("CALL", "CALL_KW"):
+            self._call(op)
+        elif name.startswith(("STORE_", "DELETE_")):
+            self._store(op)
+        depth = max(len(stack) + op.effect, 1)
+        stack[depth:] = []
+        stack += [None] * (depth - len(stack))
+        if not name.startswith(_PUSHES_NOTHING):
+            stack[-1] = result
+            if name.startswith("UNPACK_") and depth > op.effect:
+                stack[-1 - op.effect] = None
+
+    def _load(self, path: Path) -> _Load:
+        self.loads.append(_Load(path))
+        return self.loads[-1]
+
+    def _extend(self, base: Any, step: Step) -> _Load | None:
+        if not isinstance(base, _Load):
+            return None
+        base.used_up = True
+        return self._load((*base.path, step))
+
+    def _store(self, op: _Op) -> None:
+        stack, what = self._stack, op.name.partition("_")[2]
+        if what == "GLOBAL":
+            self.writes.append((("global", op.value),))
+        elif what == "DEREF" and op.value in self._free:
+            self.writes.append((("local", op.value),))
+        elif what in ("FAST", "DEREF"):
+            self._assigned[op.value] += 1
+            if op.name.startswith("STORE") and isinstance(stack[-1], _Load) and ANY not in stack[-1].path:
+                self._aliases[op.value] = stack[-1].path
+        elif what in ("ATTR", "SUBSCR", "SLICE"):
+            owner = stack[{"ATTR": -1, "SUBSCR": -2, "SLICE": -3}[what]]
+            step = ("attr", op.value) if what == "ATTR" else _item(stack[-1]) if what == "SUBSCR" else ANY
+            if isinstance(owner, _Load):
+                owner.used_up = True
+                self.writes.append((*owner.path, step))
+
+    def _call(self, op: _Op) -> None:
+        slots = self._stack[op.effect - 1 :]
+        keywords, self._keywords = self._keywords, ()
+        if op.name == "CALL_KW":
+            names = slots.pop()
+            keywords = names.value if isinstance(names, _Constant) else ()
+        callee = slots[1] if len(slots) > 1 and isinstance(slots[1], _Load) else slots[0]  # versions differ
+        keys: list[int | str] = [*range(op.value - len(keywords)), *keywords]
+        if isinstance(callee, _Load):
+            given = {key: slot.path for key, slot in zip(keys, slots[2:], strict=False) if isinstance(slot, _Load)}
+            self.calls.append((callee.path, {key: path for key, path in given.items() if ANY not in path}))
+
+
+def _item(key: Any) -> Step:
+    return ("item", key.value) if isinstance(key, _Constant) and type(key.value) in (str, int, bytes) else ANY

@@ -1,0 +1,223 @@
+"""From the paths in a function's bytecode to the live objects they stand for, without running the user's code."""
+
+import functools
+import inspect
+import os
+import site
+import sys
+import sysconfig
+import types
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from . import bytecode
+from .bytecode import Path, Step
+
+MISSING: Any = object()
+Given = Mapping[int | str, Any]  # arguments that are known before the call, by position or by name
+
+_CONTAINERS = (list, dict, set, deque, bytearray)
+_MUTATORS = {
+    *("append", "appendleft", "extend", "extendleft", "insert", "add", "update", "subtract", "setdefault"),
+    *("pop", "popleft", "popitem", "remove", "discard", "clear", "move_to_end", "__setitem__", "__delitem__"),
+}
+_PROTOCOLS = (
+    *("__getitem__", "__len__", "__iter__", "__next__", "__aiter__", "__anext__"),
+    *("__enter__", "__exit__", "__aenter__", "__aexit__", "forward"),  # torch calls `forward`
+)
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    folders = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+    folders += [*site.getsitepackages(), site.getusersitepackages(), os.path.dirname(os.path.dirname(__file__))]
+    return tuple(os.path.join(folder, "") for folder in folders)
+
+
+def is_own(thing: Any) -> bool:
+    """Whether a function, class or module is the user's work in progress, and not installed."""
+    if isinstance(thing, types.FunctionType):
+        space = thing.__globals__
+    else:
+        module = thing if isinstance(thing, types.ModuleType) else sys.modules.get(str(thing.__module__))
+        space = {} if module is None else object.__getattribute__(module, "__dict__")
+        if isinstance(thing, type) and thing.__flags__ & 1 << 8:  # an immutable type is written in C
+            return False
+    file = space.get("__file__")
+    if space.get("__name__") == "__main__":
+        return True
+    if isinstance(file, str):
+        return not file.startswith(_library_folders())
+    return str(space.get("__name__")).partition(".")[0] not in sys.stdlib_module_names
+
+
+class Place(NamedTuple):
+    """Where a path ended."""
+
+    value: Any
+    slots: list[tuple[int, Step]]  # each step taken, with the id of what it was taken from
+    rest: Path  # the steps that could not be taken without running code
+
+
+def bind(function: types.FunctionType, given: Given) -> dict[str, Any]:
+    """The parameters of `function` whose values are known: its defaults, and what is `given`."""
+    code, defaults = function.__code__, function.__defaults__ or ()
+    names = code.co_varnames[: code.co_argcount]
+    known = dict(zip(reversed(names), reversed(defaults), strict=False)) | (function.__kwdefaults__ or {})
+    for key, value in given.items():
+        if isinstance(key, str) or key < len(names):
+            known[key if isinstance(key, str) else names[key]] = value
+    return known
+
+
+def follow(function: types.FunctionType, known: dict[str, Any], path: Path) -> Place:
+    """Go along `path` as far as plain attributes and items lead. The value is MISSING if even the start is unknown."""
+    (scope, name), *_ = path
+    free = function.__code__.co_freevars
+    if scope == "global":
+        value, slots = function.__globals__.get(name, MISSING), [(id(function.__globals__), ("attr", name))]
+    elif name in free and function.__closure__:
+        cell = function.__closure__[free.index(name)]
+        slots = [(id(cell), ("attr", ""))]
+        try:
+            value = cell.cell_contents
+        except ValueError:
+            value = MISSING
+    else:
+        value, slots = known.get(name, MISSING), []
+    for taken, step in enumerate(path[1:], 1):
+        inner = MISSING if value is MISSING else _step(value, step)
+        if inner is MISSING:
+            return Place(value, slots, path[taken:])
+        slots.append(slot(value, step))
+        if isinstance(inner, _Getter):
+            return Place(inner.method, slots, path[taken:])
+        value = inner
+    return Place(value, slots, ())
+
+
+def slot(owner: Any, step: Step) -> tuple[int, Step]:
+    """The key of one attribute or item of `owner`. A module's attribute is the same slot as its global variable."""
+    return id(vars(owner) if isinstance(owner, types.ModuleType) else owner), step
+
+
+class _Getter(NamedTuple):
+    method: types.MethodType  # stands for the property's value, which only running it would give
+
+
+def _step(owner: Any, step: Step) -> Any:
+    kind, key = step
+    if kind == "item" and type(owner) in (dict, list, tuple):
+        try:
+            return owner[key]
+        except (LookupError, TypeError):
+            return MISSING
+    if kind != "attr":
+        return MISSING
+    if isinstance(owner, types.ModuleType):
+        return vars(owner).get(key, MISSING) if is_own(owner) else MISSING
+    cls = owner if isinstance(owner, type) else type(owner)
+    if isinstance(owner, type) and not is_own(owner):
+        return MISSING
+    member = inspect.getattr_static(cls, key, MISSING)
+    if isinstance(member, property | functools.cached_property):
+        getter: Any = member.fget if isinstance(member, property) else member.func
+        return _Getter(types.MethodType(getter, owner)) if _is_own_function(getter) and owner is not cls else MISSING
+    found = inspect.getattr_static(owner, key, MISSING)
+    if found is not member or not hasattr(type(member), "__get__"):
+        return found
+    if isinstance(member, staticmethod | classmethod):
+        return member.__get__(None, cls) if _is_own_function(member.__func__) else MISSING
+    if _is_own_function(member):
+        return member if owner is cls else types.MethodType(member, owner)
+    if isinstance(member, types.MemberDescriptorType) and owner is not cls:
+        return getattr(owner, key, MISSING)
+    return MISSING
+
+
+def _is_own_function(thing: Any) -> bool:
+    return isinstance(thing, types.FunctionType) and is_own(thing)
+
+
+def unwrap(target: Any, given: Given) -> tuple[Any, Given]:
+    """What calling `target` calls in the end, through partials, bound methods and callable objects, and with what."""
+    while True:
+        if isinstance(target, functools.partial):
+            target, leading, given = target.func, target.args, {**target.keywords, **given}
+        elif isinstance(target, types.MethodType):
+            target, leading = target.__func__, (target.__self__,)
+        elif _is_own_function(call := inspect.getattr_static(type(target), "__call__", None)):
+            target, leading = call, (target,)
+        else:
+            return target, given
+        shifted = {key if isinstance(key, str) else key + len(leading): value for key, value in given.items()}
+        given = {**shifted, **dict(enumerate(leading))}
+
+
+class Scratch:
+    """The values that functions change as they run: logs, counters, memos, models loaded on first use."""
+
+    def __init__(self) -> None:
+        self.objects: dict[int, Any] = {}  # containers that are changed as a whole
+        self.slots: set[tuple[int, Step]] = set()
+        self._seen: dict[Any, Any] = {}
+        self._protocols: dict[int, list[Any]] = {}
+
+    def holds(self, place: Place) -> bool:
+        """Whether the value at `place` is one of them, or lies within one."""
+        return any(step in self.slots or step[0] in self.objects for step in place.slots)
+
+    def add_use(self, value: Any) -> None:
+        """Note what calling `value` changes, or indexing it, iterating over it or entering it."""
+        if callable(value):
+            self._add_call(value, {})
+        cls = type(value)
+        if id(cls) not in self._protocols:
+            methods = (inspect.getattr_static(cls, name, None) for name in _PROTOCOLS)
+            self._protocols[id(cls)] = list(filter(_is_own_function, methods))
+        for method in self._protocols[id(cls)]:
+            self._add_call(method, {0: value})
+
+    def _add_call(self, target: Any, given: Given, depth: int = 0) -> None:
+        target, given = unwrap(target, given)
+        if isinstance(target, type):
+            target, given = inspect.getattr_static(target, "__init__", None), {}
+        if isinstance(target, types.BuiltinMethodType | types.MethodWrapperType):
+            self._add_method(target.__self__, target.__name__)
+        key = id(target), *((name, id(value)) for name, value in given.items())
+        if not _is_own_function(target) or key in self._seen or depth > 50:
+            return
+        self._seen[key] = target, given  # alive, so that the ids stay theirs
+        known = bind(target, given)
+        uses = bytecode.uses(target.__code__)
+        for path in uses.writes:
+            self._add_write(follow(target, known, path[:-1] or path), path[-1] if len(path) > 1 else None)
+        for callee, arguments in self._calls(target, known, uses):
+            self._add_call(callee, arguments, depth + 1)
+
+    def _calls(self, function: Any, known: dict[str, Any], uses: bytecode.Uses) -> Iterator[tuple[Any, Given]]:
+        # Whatever is read may be called, by `map` or in a thread, say.
+        for path, paths in [*uses.calls, *((path, {}) for path in uses.reads)]:
+            callee = follow(function, known, path)
+            if callee.rest and callee.rest[:-1] in ((), (bytecode.ANY,)) and callee.rest[-1][0] == "attr":
+                self._add_method(callee.value, callee.rest[-1][1], of_item=len(callee.rest) > 1)
+            places = {key: follow(function, known, argument) for key, argument in paths.items()}
+            if callable(callee.value) and (not callee.rest or isinstance(callee.value, types.MethodType)):
+                yield callee.value, {key: place.value for key, place in places.items() if not place.rest}
+
+    def _add_method(self, owner: Any, name: str, of_item: bool = False) -> None:
+        if name in _MUTATORS and isinstance(owner, _CONTAINERS):
+            items = owner.values() if isinstance(owner, dict) else owner
+            if not of_item or all(isinstance(item, _CONTAINERS) for item in items):
+                self.objects[id(owner)] = owner
+
+    def _add_write(self, place: Place, last: Step | None) -> None:
+        if last is None:
+            self.slots.update(place.slots)
+        elif place.value is MISSING or (place.rest and not isinstance(place.value, _CONTAINERS)):
+            return
+        elif not place.rest and (last[0] == "attr" or (last[0] == "item" and type(place.value) is dict)):
+            self.slots.add(slot(place.value, last))
+        else:
+            self.objects[id(place.value)] = place.value
