@@ -1,0 +1,65 @@
+"""CSV: rows, which may span lines, as dicts."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Literal
+
+from asyncpipe.sources.files.formats.csv.body import Body
+from asyncpipe.sources.files.formats.csv.converters import Converter
+from asyncpipe.sources.files.formats.csv.layout import Layout, Unclear, find_layout
+from asyncpipe.sources.files.formats.csv.table import Table
+from asyncpipe.sources.files.formats.csv.top import Top
+from asyncpipe.sources.files.formats.lines import Lines
+from asyncpipe.sources.files.reader import Block, Cursor, Format
+from asyncpipe.sources.files.stream import Stream
+
+
+@dataclasses.dataclass(frozen=True)
+class Csv(Format):
+    columns: tuple[str, ...] | None
+    types: tuple[tuple[str, Converter], ...]
+    delimiter: str
+    header: bool
+    skip_rows: int | Literal["auto"]
+    encoding: str
+    max_record_bytes: int
+
+    block_bytes = 1 << 16
+
+    def blocks(self, stream: Stream, cursor: Cursor | None) -> Iterator[Block]:
+        # A restored file's top is read again, which keeps its contents out of the state.
+        stream.seek(0)
+        lines = Lines(stream, self.encoding, self.max_record_bytes, None)
+        top = Top(lines)
+        found = self._read_top(top, lines)
+        if found is None:
+            return
+        if cursor is None:
+            yield from Body(lines, *found, (top.offset, top.number, False)).blocks(top.rest())
+        else:
+            lines = Lines(stream, self.encoding, self.max_record_bytes, (*cursor[:2], lines.encoding, False))
+            yield from Body(lines, *found, cursor).blocks(lines.raw())
+
+    def _read_top(self, top: Top, lines: Lines) -> tuple[Layout, Table] | None:
+        """Read up to the first row. `None` if the file has nothing but blank rows."""
+        declared = top.skip(0 if self.skip_rows == "auto" else self.skip_rows)
+        delimiter = declared if self.delimiter == "auto" else self.delimiter
+        names = [*(self.columns or ()), *(name for name, _ in self.types)]
+        while sample := top.sample():
+            try:
+                texts = [line.decode(lines.encoding, "replace") for line in sample]
+                layout = find_layout(texts, delimiter, self.header, self.skip_rows == "auto", names)
+                if not layout.rows:
+                    top.drop(len(sample))
+                    continue
+                first = layout.rows[0]
+                for at in range(first.start, first.end if self.header else 0):
+                    lines.verify(sample[at], top.number + at)
+                table = Table(layout, self.header, self.columns, dict(self.types))
+            except Unclear as unclear:
+                top.check(len(sample))
+                raise lines.damage(top.number + unclear.args[0], unclear.args[1]) from None
+            top.drop(first.end if self.header else first.start)
+            return layout, table
+        top.check(0)
+        return None

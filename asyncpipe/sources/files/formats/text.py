@@ -1,0 +1,19 @@
+"""Lines of text."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from asyncpipe.sources.files.formats.lines import Lines
+from asyncpipe.sources.files.reader import Block, Cursor, Format
+from asyncpipe.sources.files.stream import Stream
+
+
+@dataclasses.dataclass(frozen=True)
+class Text(Format):
+    encoding: str
+    max_record_bytes: int
+
+    def blocks(self, stream: Stream, cursor: Cursor | None) -> Iterator[Block]:
+        lines = Lines(stream, self.encoding, self.max_record_bytes, cursor)
+        for block in lines.decoded():
+            yield block, lines.cursor

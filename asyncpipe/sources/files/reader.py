@@ -1,0 +1,73 @@
+"""Reading one file's records, a block at a time, from its start or from a cursor. Blocks, so it runs on a thread."""
+
+import os
+from collections.abc import Generator, Iterator, Mapping
+from typing import Any, ClassVar
+
+from asyncpipe.errors import CheckpointError
+from asyncpipe.sources.files.compression import detect
+from asyncpipe.sources.files.decompressed import Decompressed
+from asyncpipe.sources.files.halt import Halt
+from asyncpipe.sources.files.listing import not_a_file
+from asyncpipe.sources.files.names import is_url, shown
+from asyncpipe.sources.files.storage import open_raw
+from asyncpipe.sources.files.stream import Stream
+
+Cursor = tuple[Any, ...]
+Block = tuple[list[Any], Cursor]
+
+
+class Format:
+    """Cuts bytes into records."""
+
+    # Sized so that a block holds the GIL for a millisecond or two.
+    block_bytes: ClassVar[int] = 1 << 18
+
+    def recognizes(self, stream: Stream) -> bool:
+        """True if `stream` is surely this format, uncompressed, even if it begins like a compressed file."""
+        return False
+
+    def blocks(self, stream: Stream, cursor: Cursor | None) -> Iterator[Block]:
+        """The records from `cursor` on, as they arrive, with the cursor after each block.
+
+        A cursor is a few plain values, the first of them the offset at which reading goes on.
+
+        A bad record is a `Failure` in a `Flawed` list. Broken framing raises, after the records before it. Neither the
+        records nor the place of an error may depend on where blocks end, because a state skips records from a cursor.
+        """
+        raise NotImplementedError
+
+
+def read_blocks(
+    path: str, format: Format, compression: str | None, options: Mapping[str, Any], cursor: Cursor | None, halt: Halt
+) -> Generator[Block, None, None]:
+    """The file's blocks, none of them empty. Closing the generator closes the file."""
+    name = shown(path)
+    try:
+        raw = open_raw(path, options, halt)
+    except (IsADirectoryError, PermissionError):  # Windows raises the second for a folder
+        if not is_url(path) and os.path.isdir(path):
+            raise not_a_file(path) from None
+        raise
+    try:
+        stream = Stream(raw, name, format.block_bytes, halt)
+        inner = None
+        if cursor is not None:
+            saved_size, compression, inner = cursor
+        elif compression == "auto":
+            compression = None if format.recognizes(stream) else detect(stream)
+        if compression is not None:
+            stream = Stream(Decompressed(stream, compression), name, format.block_bytes, halt, decompressed=True)
+        elif inner is not None:
+            stream.seek(inner[0])  # before the size is asked for, so that a download starts at the right byte
+        size = raw.size()
+        if cursor is not None and None not in (size, saved_size) and size != saved_size:
+            raise CheckpointError(
+                f"{name} has {size:,} bytes, but had {saved_size:,} when the state was saved; "
+                "put the old file back, or start without the state"
+            )
+        for records, after in format.blocks(stream, inner):
+            if records:
+                yield records, (size, compression, after)
+    finally:
+        raw.close()

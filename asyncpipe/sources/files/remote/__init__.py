@@ -1,0 +1,1 @@
+"""Remote storage through fsspec. Imported only once a URL is met."""

@@ -1,0 +1,62 @@
+"""The store for HTTP and S3, whose objects are streamed by a client on the I/O loop."""
+
+import asyncio
+import concurrent.futures
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from asyncpipe.sources.files.halt import Halt, Halted
+from asyncpipe.sources.files.names import File
+from asyncpipe.sources.files.remote.client import Client, borrowed, start
+from asyncpipe.sources.files.remote.download import Download
+from asyncpipe.sources.files.remote.retry import Attempts
+
+T = TypeVar("T")
+
+_QUESTIONS_AT_ONCE = 64
+
+
+class StreamedStore:
+    def __init__(self, kind: type[Client], options: Mapping[str, Any], halt: Halt) -> None:
+        self._kind, self._options, self._halt = kind, options, halt
+
+    def open(self, url: str) -> Download:
+        return Download(self._kind, url, self._options, self._halt)
+
+    def glob(self, pattern: str) -> list[File]:
+        # A listing may have any number of pages, so only the client's own timeouts apply.
+        return self._ask([pattern], lambda client, url, _: client.glob(url))[0]
+
+    def look_up(self, urls: Sequence[str]) -> list[File | None]:
+        return self._ask(urls, lambda client, url, timeout: asyncio.wait_for(client.look_up(url), timeout))
+
+    def _ask(self, urls: Sequence[str], question: Callable[[Client, str, float | None], Awaitable[T]]) -> list[T]:
+        answers: dict[str, T] = {}
+        errors: list[Exception] = []
+        waiting = iter(urls)
+
+        async def work() -> None:
+            for url in waiting:
+                attempts = Attempts(url, self._options)
+                while url not in answers and not errors:
+                    try:
+                        async with borrowed(self._kind, self._options) as client:
+                            answers[url] = await question(client, url, attempts.idle_timeout)
+                    except Exception as error:
+                        if (pause := attempts.pause_after(error)) is None:
+                            errors.append(attempts.final(error))
+                        else:
+                            await asyncio.sleep(pause)
+
+        async def work_together() -> None:
+            await asyncio.gather(*(work() for _ in urls[:_QUESTIONS_AT_ONCE]))
+
+        future = start(work_together())
+        try:
+            with self._halt.waking(future.cancel):
+                future.result()
+        except concurrent.futures.CancelledError:
+            raise Halted from None
+        if errors:
+            raise errors[0]
+        return [answers[url] for url in urls]

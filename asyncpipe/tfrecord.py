@@ -1,0 +1,115 @@
+"""TFRecord files and `tf.train.Example` records, without TensorFlow. `asyncpipe.read_tfrecord` reads the files.
+
+>>> from asyncpipe import tfrecord
+>>> with tfrecord.Writer(folder / "train.tfrecord") as writer:
+...     writer.write(tfrecord.encode_example({"label": 7}))
+>>> list(ap.read_tfrecord(folder / "train.tfrecord").map(tfrecord.parse_example))
+[{'label': array([7])}]
+"""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+from asyncpipe.errors import DataError
+from asyncpipe.sources.files.compression import COMPRESSIONS, compression_name
+from asyncpipe.sources.files.formats import tf_example
+from asyncpipe.sources.files.formats.tfrecord import frame
+from asyncpipe.sources.files.names import is_url, shown
+
+__all__ = ["Writer", "encode_example", "parse_example", "parse_sequence_example"]
+
+
+def parse_example(record: bytes) -> dict[str, Any]:
+    """The features of a `tf.train.Example`: each an `int64` array, a `float32` array or a list of `bytes`.
+
+    A feature with no kind set is an empty list. A record that is no Example raises `DataError`.
+
+    >>> parse_example(encode_example({"id": [1, 2], "name": "Ann", "score": 0.5}))
+    {'id': array([1, 2]), 'name': [b'Ann'], 'score': array([0.5], dtype=float32)}
+    """
+    try:
+        return tf_example.parse_features(tf_example.merged(_as_bytes(record), 1))
+    except tf_example.Malformed as error:
+        raise _not_a("Example", error) from None
+
+
+def parse_sequence_example(record: bytes) -> tuple[dict[str, Any], dict[str, list[Any]]]:
+    """The context and the feature lists of a `tf.train.SequenceExample`, with features as `parse_example` gives them.
+
+    >>> parse_sequence_example(bytes.fromhex("12 10 0a0e 0a0178 1209 0a07 1a05 0a03 010203"))
+    ({}, {'x': [array([1, 2, 3])]})
+    """
+    record = _as_bytes(record)
+    try:
+        context = tf_example.parse_features(tf_example.merged(record, 1))
+        return context, tf_example.parse_feature_lists(tf_example.merged(record, 2))
+    except tf_example.Malformed as error:
+        raise _not_a("SequenceExample", error) from None
+
+
+def encode_example(features: Mapping[str, Any]) -> bytes:
+    """A `tf.train.Example`; the inverse of `parse_example`.
+
+    A feature is one value, a list or an array, which is flattened. Integers and bools are stored as `int64`, floats as
+    `float32`, and `str` as UTF-8. An empty list has no kind; an empty array keeps its own.
+
+    >>> parse_example(encode_example({"pixels": np.eye(2, dtype=np.uint8)}))
+    {'pixels': array([1, 0, 0, 1])}
+    """
+    if not isinstance(features, Mapping):
+        raise TypeError(f"features must be a dict from name to values, not {type(features).__name__}")
+    return tf_example.encode_features(features)
+
+
+class Writer:
+    """Writes a local TFRecord file, which is whole once the writer is closed. Its methods block.
+
+    `compression` is `None`, `"gzip"` or `"zlib"` for files that TensorFlow reads, or `"zstd"`, `"bzip2"` or `"xz"`.
+
+    >>> with Writer(folder / "a.tfrecord.gz", compression="gzip") as writer:
+    ...     writer.write(b"one")
+    >>> list(ap.read_tfrecord(folder / "a.tfrecord.gz"))
+    [b'one']
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, compression: str | None = None) -> None:
+        name, path = compression_name(compression, auto=False), os.fsdecode(path)
+        if is_url(path):
+            raise ValueError(f"path must be local, not {shown(path)!r}; write the file, then upload it")
+        self._compressor = COMPRESSIONS[name].compressor() if name else None
+        self._file = open(os.path.expanduser(path), "wb")  # noqa: SIM115
+
+    def write(self, record: bytes) -> None:
+        """Append one record."""
+        if self._file.closed:
+            raise ValueError("the Writer is closed")
+        if not isinstance(record, bytes | bytearray | memoryview):
+            raise TypeError(f"record must be bytes, not {type(record).__name__}; encode_example makes them of a dict")
+        record = bytes(record)
+        header, footer = frame(record)
+        data = b"".join((header, record, footer))
+        self._file.write(self._compressor.compress(data) if self._compressor else data)
+
+    def close(self) -> None:
+        """Finish the file. Closing again does nothing."""
+        if not self._file.closed:
+            with self._file:
+                if self._compressor:
+                    self._file.write(self._compressor.flush())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _as_bytes(record: object) -> bytes:
+    if not isinstance(record, bytes | bytearray | memoryview):
+        raise TypeError(f"record must be bytes, not {type(record).__name__}; parse single records, before batch")
+    return bytes(record)
+
+
+def _not_a(kind: str, error: Exception) -> DataError:
+    return DataError(f"the record is not a tf.train.{kind}: {error}; check what wrote the file")
