@@ -12,8 +12,8 @@ from typing import Any
 import msgpack
 import numpy as np
 
-from ..errors import DataError
-from . import arrays, records, scalars
+from asyncpipe.errors import DataError, PipelineError
+from asyncpipe.storage import arrays, records, scalars
 
 Buffer = bytes | bytearray | memoryview
 
@@ -27,7 +27,7 @@ _SLIPPERY = frozenset({bytearray, memoryview, msgpack.ExtType, msgpack.Timestamp
 _OWN_PART_BYTES = 16 * 1024  # a smaller array is cheaper to copy than to keep apart
 
 
-class EncodeError(TypeError):
+class EncodeError(PipelineError, TypeError):
     """A value cannot be stored. The message names the type, the field and the remedy."""
 
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from . import arrays, bytecode, codec, reach, scalars
+from asyncpipe.storage import arrays, bytecode, codec, reach, scalars
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _PLAIN = frozenset({list, tuple, dict})

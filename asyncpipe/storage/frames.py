@@ -10,8 +10,8 @@ from typing import Protocol
 import numpy as np
 import xxhash
 
-from ..errors import DataError
-from .codec import Buffer
+from asyncpipe.errors import DataError
+from asyncpipe.storage.codec import Buffer
 
 VERSION = 1
 _MAGIC = b"APF"

@@ -11,8 +11,8 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from . import bytecode
-from .bytecode import Path, Step
+from asyncpipe.storage import bytecode
+from asyncpipe.storage.bytecode import Path, Step
 
 MISSING: Any = object()
 Given = Mapping[int | str, Any]  # arguments that are known before the call, by position or by name
