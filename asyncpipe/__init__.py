@@ -1,0 +1,53 @@
+"""Streaming input pipelines for asyncio: parallel, self-tuning and exactly resumable.
+
+>>> list(ap.range(6).map(lambda x: x * x).batch(3))
+[array([0, 1, 4]), array([ 9, 16, 25])]
+"""
+
+from asyncpipe.constructors import count, from_items, from_iterable, from_slices, range
+from asyncpipe.dataset import Dataset
+from asyncpipe.engine.limit import AUTOTUNE, Autotune
+from asyncpipe.engine.meter import StageStats
+from asyncpipe.errors import CheckpointError, DataError, PipelineError, PipelineWarning, WorkerError
+from asyncpipe.executors.retry import Retry
+from asyncpipe.readers import (
+    list_files,
+    read_csv,
+    read_fixed_length,
+    read_jsonl,
+    read_parquet,
+    read_tar,
+    read_text,
+    read_tfrecord,
+)
+from asyncpipe.running.iterators import AsyncIterator, Iterator
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AUTOTUNE",
+    "AsyncIterator",
+    "Autotune",
+    "CheckpointError",
+    "DataError",
+    "Dataset",
+    "Iterator",
+    "PipelineError",
+    "PipelineWarning",
+    "Retry",
+    "StageStats",
+    "WorkerError",
+    "count",
+    "from_items",
+    "from_iterable",
+    "from_slices",
+    "list_files",
+    "range",
+    "read_csv",
+    "read_fixed_length",
+    "read_jsonl",
+    "read_parquet",
+    "read_tar",
+    "read_text",
+    "read_tfrecord",
+]

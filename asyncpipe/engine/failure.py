@@ -79,7 +79,7 @@ def joined(head: list[Any], tail: list[Any]) -> list[Any]:
     return head
 
 
-def spoiled(group: Iterable[Any]) -> Failure | None:
+def spoiled(group: Iterable[Any], *, covers: bool = True) -> Failure | None:
     """The failure of a whole batch, window or tuple, if it holds any: the first, speaking for all."""
     members = list(group)
     failures = [member for member in members if type(member) is Failure]
@@ -87,5 +87,6 @@ def spoiled(group: Iterable[Any]) -> Failure | None:
         return None
     first = failures[0]
     first.uncertain = any(failure.uncertain for failure in failures)
-    first.covers = max(first.covers, len(members))
+    if covers:
+        first.covers = max(first.covers, len(members))
     return first

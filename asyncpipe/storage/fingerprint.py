@@ -44,8 +44,10 @@ class Fingerprint(NamedTuple):
     details: dict[str, bytes]
 
 
-def fingerprints(values: Iterable[Any]) -> list[Fingerprint]:
+def fingerprints(values: Iterable[Any], stand_in: Callable[[Any], Any] = lambda value: None) -> list[Fingerprint]:
     """One for each value. Whatever a function among them changes when it is called is left out of all.
+
+    `stand_in` is asked about each object met, and may give a value that counts in its place.
 
     >>> log = []
     >>> def logged(x):
@@ -58,8 +60,8 @@ def fingerprints(values: Iterable[Any]) -> list[Fingerprint]:
     values = list(values)
     scratch = reach.Scratch()
     for value in values:
-        _Walk(scratch, surveying=True).start(value)
-    return [_Walk(scratch, surveying=False).start(value) for value in values]
+        _Walk(scratch, stand_in, surveying=True).start(value)
+    return [_Walk(scratch, stand_in, surveying=False).start(value) for value in values]
 
 
 def is_iterator(value: Any) -> bool:
@@ -77,8 +79,9 @@ def _name(thing: Any) -> str:
 
 
 class _Walk:
-    def __init__(self, scratch: reach.Scratch, surveying: bool) -> None:
+    def __init__(self, scratch: reach.Scratch, stand_in: Callable[[Any], Any], surveying: bool) -> None:
         self._scratch = scratch
+        self._stand_in = stand_in
         self._surveying = surveying  # only looking for functions, so bulk data is passed over
         self._changing = {*scratch.objects, *(owner for owner, _ in scratch.slots)}
         self._memo: dict[Any, tuple[bytes, bool, Any]] = {}  # holds each value, so that its id is not reused
@@ -272,6 +275,8 @@ class _Walk:
     def _object(self, value: Any) -> bytes:
         cls = type(value)
         own, package = reach.is_own(cls), str(cls.__module__).partition(".")[0].lstrip("_")
+        if (other := self._stand_in(value)) is not None:
+            return self._digest(other)
         if isinstance(value, enum.Enum):
             return self._all("member", [cls, value.value])
         if package == "logging":

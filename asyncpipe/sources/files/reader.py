@@ -1,5 +1,6 @@
 """Reading one file's records, a block at a time, from its start or from a cursor. Blocks, so it runs on a thread."""
 
+import dataclasses
 import os
 from collections.abc import Generator, Iterator, Mapping
 from typing import Any, ClassVar
@@ -17,11 +18,16 @@ Cursor = tuple[Any, ...]
 Block = tuple[list[Any], Cursor]
 
 
+@dataclasses.dataclass(frozen=True)
 class Format:
-    """Cuts bytes into records."""
+    """Cuts bytes into records. Its fields are a reader's arguments."""
 
     # Sized so that a block holds the GIL for a millisecond or two.
     block_bytes: ClassVar[int] = 1 << 18
+
+    def arguments(self) -> dict[str, Any]:
+        """What a state must agree with. A limit may be raised, to get past the record that it refused."""
+        return {name: value for name, value in vars(self).items() if name != "max_record_bytes"}
 
     def recognizes(self, stream: Stream) -> bool:
         """True if `stream` is surely this format, uncompressed, even if it begins like a compressed file."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 from asyncpipe.sources.files.formats.csv.body import Body
 from asyncpipe.sources.files.formats.csv.converters import Converter
@@ -25,6 +25,10 @@ class Csv(Format):
     max_record_bytes: int
 
     block_bytes = 1 << 16
+
+    def arguments(self) -> dict[str, Any]:
+        # Converters are like function bodies, which may change.
+        return {**super().arguments(), "types": [name for name, _ in self.types]}
 
     def blocks(self, stream: Stream, cursor: Cursor | None) -> Iterator[Block]:
         # A restored file's top is read again, which keeps its contents out of the state.

@@ -1,0 +1,114 @@
+"""The sources in memory and over iterables: their signatures, docstrings and argument checks."""
+
+import inspect
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping
+from typing import Any, Literal, Protocol, TypeVar, overload
+
+from asyncpipe import checks
+from asyncpipe.dataset import Dataset
+from asyncpipe.elements.structure import Rows
+from asyncpipe.engine.calls import is_async
+from asyncpipe.sources.indexed import Items, Range, Slices
+from asyncpipe.sources.iterable import FromIterable, is_iterable
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+
+class _Indexable(Protocol[T_co]):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> T_co: ...
+
+
+@overload
+def range(stop: int) -> Dataset[int]: ...
+@overload
+def range(start: int, stop: int, step: int = 1) -> Dataset[int]: ...
+def range(start: int | None = None, stop: int | None = None, step: int = 1) -> Dataset[int]:  # type: ignore[misc]
+    """Python ints, as from the built-in `range`.
+
+    >>> list(ap.range(3)), list(ap.range(10, 0, -4))
+    ([0, 1, 2], [10, 6, 2])
+    """
+    if start is None or stop is None:
+        start, stop = 0, start if stop is None else stop
+    start, stop, step = checks.integer("start", start), checks.integer("stop", stop), checks.integer("step", step)
+    if not step:
+        raise ValueError("step must not be 0")
+    return Dataset(Range(start, stop, step, name=f"range({start}, {stop}{f', {step}' * (step != 1)})"))
+
+
+def count(start: int = 0, step: int = 1) -> Dataset[int]:
+    """Python ints without end.
+
+    >>> list(ap.count(10, 5).take(3))
+    [10, 15, 20]
+    """
+    return Dataset(Range(checks.integer("start", start), None, checks.integer("step", step), name="count"))
+
+
+def from_items(sequence: _Indexable[T]) -> Dataset[T]:
+    """`sequence[i]` for each `i`, of anything with `__len__` and a cheap `__getitem__`. It is not copied.
+
+    For a dear `__getitem__`, use `range(len(sequence)).map(sequence.__getitem__, ...)`, which can run in parallel.
+
+    >>> list(ap.from_items(["a", None, "c"]))
+    ['a', None, 'c']
+    """
+    kind = type(sequence)
+    if not hasattr(kind, "__len__") or not hasattr(kind, "__getitem__"):
+        raise TypeError(f"sequence must have __len__ and __getitem__, and {kind.__name__} has not; use from_iterable")
+    if isinstance(sequence, Mapping) and sequence and 0 not in sequence:
+        raise TypeError(f"sequence is a {kind.__name__} with no key 0; for the rows of its values, use from_slices")
+    return Dataset(Items(sequence, name="from_items"))
+
+
+def from_slices(structure: Any) -> Dataset[Any]:
+    """The rows of an array, or of a dict or tuple of arrays of one length. The arrays are not copied.
+
+    >>> list(ap.from_slices({"x": np.eye(2), "y": ["a", "b"]}))
+    [{'x': array([1., 0.]), 'y': 'a'}, {'x': array([0., 1.]), 'y': 'b'}]
+    """
+    try:
+        rows = Rows(structure)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"structure cannot be sliced: {error}") from None
+    return Dataset(Slices(structure, rows, name="from_slices"))
+
+
+def from_iterable(
+    source: Iterable[T]
+    | AsyncIterable[T]
+    | Callable[[], Iterable[T] | AsyncIterable[T] | Awaitable[Iterable[T] | AsyncIterable[T]]],
+    *,
+    replayable: bool = False,
+    executor: Literal["inline", "thread"] | None = None,
+    name: str | None = None,
+) -> Dataset[T]:
+    """The elements of a sync or async iterable. If it breaks, that is one error and the end.
+
+    Args:
+        source: The iterable, or a function of no arguments that makes one for each pass. A second pass over a
+            one-shot iterator raises.
+        replayable: Promises the same elements each time, so that a pass can be saved. An iterable with
+            `state_dict()` and `load_state_dict()` can be saved without it.
+        executor: With `"thread"`, a blocking iterable is made, read and closed on one thread.
+        name: For statistics and errors.
+
+    >>> async def ticks():
+    ...     yield "tick"
+    ...     yield "tock"
+    >>> list(ap.from_iterable(ticks))
+    ['tick', 'tock']
+    """
+    if is_iterable(source):
+        name, asynchronous = checks.named(name, "from_iterable"), not hasattr(type(source), "__iter__")
+        asynchronous = asynchronous and hasattr(type(source), "__aiter__")
+    elif callable(source):
+        name = checks.stage_name(name, "from_iterable", source)
+        asynchronous = is_async(source) or inspect.isasyncgenfunction(source)
+    else:
+        raise TypeError(f"source must be an iterable or a function that returns one, not {type(source).__name__}")
+    if checks.choice("executor", executor, ("inline", "thread", None)) == "thread" and asynchronous:
+        raise TypeError('executor="thread" is for a blocking iterable, and source is async; leave executor out')
+    return Dataset(FromIterable(source, checks.flag("replayable", replayable), executor, name=name))

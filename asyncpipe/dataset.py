@@ -1,0 +1,661 @@
+"""`Dataset`: each operator's signature, documentation and argument checks. The algorithms are in `ops`."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator as AsyncIteratorLike
+from concurrent.futures import Executor
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, Generic, Literal, TypeAlias, TypeVar, overload
+
+import numpy as np
+
+from asyncpipe import checks
+from asyncpipe.engine.limit import AUTOTUNE, Autotune
+from asyncpipe.engine.node import Described, Node, foundation, select, spelled
+from asyncpipe.engine.options import WithOptions, checked_options
+from asyncpipe.engine.seeding import Seeding
+from asyncpipe.executors.retry import Retry
+from asyncpipe.ops.batch import Batch
+from asyncpipe.ops.cache import Cache
+from asyncpipe.ops.concatenate import Concatenate
+from asyncpipe.ops.enumerate import Enumerate
+from asyncpipe.ops.filter import Filter
+from asyncpipe.ops.ignore_errors import IgnoreErrors
+from asyncpipe.ops.interleave import settings as interleaving
+from asyncpipe.ops.interleave.node import FlatMap, Interleave
+from asyncpipe.ops.map import settings as mapping
+from asyncpipe.ops.map.keyed import Keyed, with_generator
+from asyncpipe.ops.map.nodes import Map, Sloppy
+from asyncpipe.ops.permute import Permute
+from asyncpipe.ops.pipe import Pipe
+from asyncpipe.ops.prefetch import Prefetch
+from asyncpipe.ops.progress import Progress, check_bar_options
+from asyncpipe.ops.repeat import Repeat
+from asyncpipe.ops.shard import Shard, refuse_hazards
+from asyncpipe.ops.shuffle import Shuffle
+from asyncpipe.ops.skip import Skip
+from asyncpipe.ops.take import Take
+from asyncpipe.ops.unbatch import Unbatch, rows_of
+from asyncpipe.ops.zip import Zip
+from asyncpipe.running import folds
+from asyncpipe.running.iterators import AsyncIterator, Iterator, Opening
+from asyncpipe.running.reader import Reader
+
+T_co = TypeVar("T_co", covariant=True)
+U = TypeVar("U")
+V = TypeVar("V")
+
+Tunable: TypeAlias = int | Autotune | None
+Place: TypeAlias = Literal["inline", "thread", "process", "auto"] | Executor | None
+Inner: TypeAlias = "Dataset[U] | Iterable[U] | AsyncIterable[U]"
+Opener: TypeAlias = "Callable[[V], Inner[U] | Awaitable[Inner[U]]]"
+
+
+class _Unchanged:
+    def __repr__(self) -> str:
+        return "<unchanged>"
+
+
+_UNCHANGED: Any = _Unchanged()
+
+
+class Dataset(Described, Generic[T_co]):
+    """A description of a stream of elements. Start from a source such as `range` or `read_text`.
+
+    Building one does no work, and methods return a new dataset. Each `async for` or `for` over it is a pass of its
+    own. An element that fails raises its error in its place, and the pass goes on if asked.
+
+    >>> evens = ap.range(10).filter(lambda x: x % 2 == 0).batch(2, collate=list)
+    >>> list(evens)
+    [[0, 2], [4, 6], [8]]
+    >>> evens
+    Dataset(range(0, 10).filter(<lambda>).batch(2))
+    """
+
+    __slots__ = ()
+
+    def __init__(self, node: Node) -> None:
+        if not isinstance(node, Node):
+            raise TypeError("a Dataset is made by a source: use asyncpipe.from_items, from_slices or from_iterable")
+        super().__init__(node)
+
+    def __repr__(self) -> str:
+        return f"Dataset({spelled(self._node)})"
+
+    # Running
+
+    def __aiter__(self) -> AsyncIterator[T_co]:
+        return AsyncIterator(Reader(self._node, None, None))
+
+    def __iter__(self) -> Iterator[T_co]:
+        return Iterator(Reader(self._node, None, None))
+
+    def open(self, *, state: bytes | None = None, epoch: int | None = None) -> Opening[T_co]:
+        """Start a pass that is closed on leaving the `async with` or `with` block.
+
+        Args:
+            state: What `save()` returned, on an equal pipeline in any process. The pass goes on from there.
+            epoch: Gives seeded random stages other values. It is 0 unless given here or by the state.
+
+        >>> with ap.range(100).open() as it:
+        ...     next(it), next(it)
+        (0, 1)
+        """
+        node, saved = self._node, None if state is None else checks.data("state", state)
+        epoch = checks.optional_integer("epoch", epoch, 0)
+        return Opening(lambda: Reader(node, saved, epoch))
+
+    async def to_list(self) -> list[T_co]:
+        """All the elements. An endless dataset is refused.
+
+        >>> asyncio.run(ap.range(3).to_list())
+        [0, 1, 2]
+        """
+        return await folds.to_list(self._node)
+
+    @overload
+    async def reduce(
+        self, initial_state: U, fn: Callable[[U, T_co], Awaitable[U]], *, name: str | None = None
+    ) -> U: ...
+    @overload
+    async def reduce(self, initial_state: U, fn: Callable[[U, T_co], U], *, name: str | None = None) -> U: ...
+    async def reduce(self, initial_state: Any, fn: Callable[[Any, Any], Any], *, name: str | None = None) -> Any:
+        """Fold the elements into one value with `fn(state, element)`, which may be async.
+
+        >>> asyncio.run(ap.range(5).reduce(0, lambda total, x: total + x))
+        10
+        """
+        return await folds.reduce(self._node, initial_state, fn, checks.stage_name(name, "reduce", fn))
+
+    def cardinality(self) -> int | float | None:
+        """The number of elements, `math.inf`, or None if only reading would tell.
+
+        >>> ap.range(10).batch(4).cardinality(), ap.count().cardinality(), ap.range(10).filter(bool).cardinality()
+        (3, inf, None)
+        """
+        return self._node.cardinality()
+
+    def with_options(
+        self,
+        *,
+        autotune: Literal["hill_climb", "gradient_descent"] | None = _UNCHANGED,
+        cpu_budget: float | None = _UNCHANGED,
+        ram_budget: int | None = _UNCHANGED,
+        background: bool = _UNCHANGED,
+        max_run_length: int | None = _UNCHANGED,
+        allow_pickle: bool = _UNCHANGED,
+        model_dir: str | PathLike[str] | None = _UNCHANGED,
+        trace: str | PathLike[str] | None = _UNCHANGED,
+    ) -> Dataset[T_co]:
+        """Set options of the whole pipeline, wherever this stands. A later call overrides only what it names.
+
+        Args:
+            autotune: The optimiser, `"hill_climb"` by default. With None, `AUTOTUNE` means a fixed, sensible value.
+            cpu_budget: Cores that the tuner may plan for; by default, what affinity and the cgroup allow.
+            ram_budget: Bytes in all tuned buffers; by default, half of what is available.
+            background: Run on a private loop thread, for a consumer that blocks its loop.
+            max_run_length: The most elements that move between two stages at once. With 1, only declared buffers
+                read ahead.
+            allow_pickle: Let states, caches and services carry any object. Only for data that you trust.
+            model_dir: Keep the tuner's model in this folder, and start from it next time.
+            trace: Write a trace that Perfetto opens to this file.
+
+        >>> list(ap.range(3).with_options(max_run_length=1))
+        [0, 1, 2]
+        """
+        named = {key: value for key, value in locals().items() if key != "self" and value is not _UNCHANGED}
+        return Dataset(WithOptions(self._node, checked_options(named), name="with_options"))
+
+    # Transforming
+
+    @overload
+    def map(
+        self,
+        fn: Callable[[T_co], Awaitable[U]],
+        num_parallel_calls: Tunable = None,
+        *,
+        sloppy: bool = False,
+        executor: Place = None,
+        buffer_size: Tunable = None,
+        retries: int | Retry = 0,
+        timeout: float | None = None,
+        name: str | None = None,
+    ) -> Dataset[U]: ...
+    @overload
+    def map(
+        self,
+        fn: Callable[[T_co], U],
+        num_parallel_calls: Tunable = None,
+        *,
+        sloppy: bool = False,
+        executor: Place = None,
+        buffer_size: Tunable = None,
+        retries: int | Retry = 0,
+        timeout: float | None = None,
+        name: str | None = None,
+    ) -> Dataset[U]: ...
+    def map(
+        self,
+        fn: Callable[[Any], Any],
+        num_parallel_calls: Tunable = None,
+        *,
+        sloppy: bool = False,
+        executor: Place = None,
+        buffer_size: Tunable = None,
+        retries: int | Retry = 0,
+        timeout: float | None = None,
+        name: str | None = None,
+    ) -> Dataset[Any]:
+        """Replace each element with `fn(element)`.
+
+        A coroutine function runs on the pipeline's loop. A plain function runs inline, or in threads when
+        `num_parallel_calls` is given.
+
+        Args:
+            fn: A plain or async function of one element.
+            num_parallel_calls: The most calls at once, or `AUTOTUNE`, which is the default with an executor.
+            sloppy: Deliver in order of completion.
+            executor: `"inline"`, `"thread"`, `"process"`, any `concurrent.futures.Executor`, or `"auto"`, which
+                promises that `fn` has no side effects and lets the tuner place it.
+            buffer_size: The most results that wait for their turn, besides the calls under way.
+            retries: Further attempts at an element that fails: a number, or a `Retry`.
+            timeout: Seconds for one attempt, after which it fails with `TimeoutError`.
+            name: For statistics and errors; by default like `map(decode)`.
+
+        >>> async def double(x):
+        ...     await asyncio.sleep(0.001)
+        ...     return 2 * x
+        >>> list(ap.range(4).map(double, num_parallel_calls=ap.AUTOTUNE))
+        [0, 2, 4, 6]
+        """
+        name = checks.stage_name(name, "map", fn)
+        settings = mapping.checked_settings(fn, num_parallel_calls, executor, buffer_size, retries, timeout)
+        return Dataset((Sloppy if checks.flag("sloppy", sloppy) else Map)(self._node, fn, settings, name=name))
+
+    @overload
+    def random_map(
+        self,
+        fn: Callable[[T_co, np.random.Generator], Awaitable[U]],
+        num_parallel_calls: Tunable = None,
+        *,
+        seed: int | None = None,
+        sloppy: bool = False,
+        executor: Place = None,
+        buffer_size: Tunable = None,
+        retries: int | Retry = 0,
+        timeout: float | None = None,
+        name: str | None = None,
+    ) -> Dataset[U]: ...
+    @overload
+    def random_map(
+        self,
+        fn: Callable[[T_co, np.random.Generator], U],
+        num_parallel_calls: Tunable = None,
+        *,
+        seed: int | None = None,
+        sloppy: bool = False,
+        executor: Place = None,
+        buffer_size: Tunable = None,
+        retries: int | Retry = 0,
+        timeout: float | None = None,
+        name: str | None = None,
+    ) -> Dataset[U]: ...
+    def random_map(
+        self,
+        fn: Callable[[Any, np.random.Generator], Any],
+        num_parallel_calls: Tunable = None,
+        *,
+        seed: int | None = None,
+        sloppy: bool = False,
+        executor: Place = None,
+        buffer_size: Tunable = None,
+        retries: int | Retry = 0,
+        timeout: float | None = None,
+        name: str | None = None,
+    ) -> Dataset[Any]:
+        """Like `map`, but `fn(element, rng)` also gets a NumPy generator of the element's own.
+
+        Its values depend only on the seed, the epoch and the element's place, never on parallelism or a resume.
+
+        >>> noisy = ap.range(3).random_map(lambda x, rng: x + rng.random(), seed=0)
+        >>> list(noisy.open(epoch=0)) == list(noisy.open(epoch=0)) != list(noisy.open(epoch=1))
+        True
+        """
+        name = checks.stage_name(name, "random_map", fn)
+        settings = mapping.checked_settings(fn, num_parallel_calls, executor, buffer_size, retries, timeout)
+        keyed = Keyed.over(self._node, checks.optional_integer("seed", seed), name)
+        kind = Sloppy if checks.flag("sloppy", sloppy) else Map
+        return Dataset(kind(keyed, with_generator(fn), replace(settings, keyed=True), name=name))
+
+    def map_and_batch(
+        self,
+        fn: Callable[[T_co], Any],
+        batch_size: int,
+        num_parallel_calls: Tunable = AUTOTUNE,
+        *,
+        drop_remainder: bool = False,
+        sloppy: bool = False,
+        executor: Place = None,
+        buffer_size: Tunable = None,
+        retries: int | Retry = 0,
+        timeout: float | None = None,
+        name: str | None = None,
+    ) -> Dataset[Any]:
+        """The same as `map` followed by `batch`. Either way, each result is copied once, into its row of the batch.
+
+        >>> list(ap.range(4).map_and_batch(lambda x: x * x, 2))
+        [array([0, 1]), array([4, 9])]
+        """
+        mapped = self.map(
+            fn,
+            num_parallel_calls,
+            sloppy=sloppy,
+            executor=executor,
+            buffer_size=buffer_size,
+            retries=retries,
+            timeout=timeout,
+            name=checks.stage_name(name, "map_and_batch", fn),
+        )
+        return mapped.batch(batch_size, drop_remainder=drop_remainder)
+
+    def filter(self, fn: Callable[[T_co], object], *, name: str | None = None) -> Dataset[T_co]:
+        """Keep the elements for which `fn`, which may be async, is true.
+
+        >>> list(ap.range(5).filter(lambda x: x % 2))
+        [1, 3]
+        """
+        return Dataset(Filter(self._node, fn, name=checks.stage_name(name, "filter", fn)))
+
+    def enumerate(self, start: int = 0) -> Dataset[tuple[int, T_co]]:
+        """Pair each element with its number.
+
+        >>> list(ap.from_items("ab").enumerate(1))
+        [(1, 'a'), (2, 'b')]
+        """
+        return Dataset(Enumerate(self._node, checks.integer("start", start), name="enumerate"))
+
+    def pipe(self, fn: Callable[[AsyncIteratorLike[T_co]], AsyncIterable[U]], *, name: str | None = None) -> Dataset[U]:
+        """Your own operator: an async generator function from an async iterator to elements.
+
+        A failed element goes around it to the consumer. A restore runs it again from its start.
+
+        >>> async def twice(elements):
+        ...     async for element in elements:
+        ...         yield element
+        ...         yield element
+        >>> list(ap.range(2).pipe(twice))
+        [0, 0, 1, 1]
+        """
+        name = checks.stage_name(name, "pipe", fn)
+        return Dataset(Pipe(self._node, checks.async_generator_function("fn", fn), name=name))
+
+    def apply(self, fn: Callable[[Dataset[T_co]], U]) -> U:
+        """`fn(self)`, to keep a reusable part of a pipeline in the chain.
+
+        >>> list(ap.range(9).apply(lambda numbers: numbers.skip(1).take(2)))
+        [1, 2]
+        """
+        return checks.function("fn", fn)(self)
+
+    def ignore_errors(
+        self,
+        *types: type[BaseException],
+        max_errors: int | None = None,
+        on_error: Callable[[BaseException, Any], object] | None = None,
+        name: str | None = None,
+    ) -> Dataset[T_co]:
+        """Drop the elements that failed, and count them in this stage's statistics.
+
+        Args:
+            *types: The errors to drop; by default, any `Exception`.
+            max_errors: Past so many, they are raised.
+            on_error: Called, or awaited, with each error and the failing function's argument (or None).
+            name: For statistics and errors.
+
+        >>> list(ap.from_items(["1", "x", "3"]).map(int).ignore_errors(ValueError))
+        [1, 3]
+        """
+        types = checks.exception_types("types", types) or (Exception,)
+        max_errors = checks.optional_integer("max_errors", max_errors, 0)
+        on_error = None if on_error is None else checks.function("on_error", on_error)
+        return Dataset(IgnoreErrors(self._node, types, max_errors, on_error, name=checks.named(name, "ignore_errors")))
+
+    # Combining
+
+    def flat_map(self, fn: Opener[T_co, U], *, name: str | None = None) -> Dataset[U]:
+        """Replace each element with all of `fn(element)`: a dataset or a sync or async iterable. `fn` may be async.
+
+        >>> list(ap.range(4).flat_map(range))
+        [0, 0, 1, 0, 1, 2]
+        """
+        return Dataset(FlatMap(self._node, fn, interleaving.Settings(), name=checks.stage_name(name, "flat_map", fn)))
+
+    def interleave(
+        self,
+        fn: Opener[T_co, U],
+        cycle_length: int,
+        block_length: int = 1,
+        num_parallel_calls: Tunable = None,
+        *,
+        sloppy: bool = False,
+        buffer_output_elements: Tunable = None,
+        prefetch_input_elements: Tunable = None,
+        executor: Place = None,
+        name: str | None = None,
+    ) -> Dataset[U]:
+        """Open an input with `fn` for each element, and let several inputs take turns.
+
+        Args:
+            fn: Returns a dataset, a sync or async iterable, or an awaitable of one.
+            cycle_length: How many inputs take turns. One that is exhausted is replaced at its next turn.
+            block_length: The elements that each gives in a turn.
+            num_parallel_calls: How many inputs are read at once, or `AUTOTUNE`. The order stays the same.
+            sloppy: When the input whose turn it is has nothing ready, take from one that has.
+            buffer_output_elements: The size of each input's queue, when they are read in parallel.
+            prefetch_input_elements: Further inputs that are opened and started before their turn.
+            executor: Run each input there as a whole, as for `map`.
+            name: For statistics and errors.
+
+        >>> list(ap.from_items(["abc", "12", "XYZ"]).interleave(list, cycle_length=2))
+        ['a', '1', 'b', '2', 'c', 'X', 'Y', 'Z']
+        """
+        name = checks.stage_name(name, "interleave", fn)
+        buffers = buffer_output_elements, prefetch_input_elements
+        settings = interleaving.checked_settings(
+            cycle_length, block_length, num_parallel_calls, sloppy, *buffers, executor=executor
+        )
+        return Dataset(Interleave(self._node, fn, settings, name=name))
+
+    def parallel_interleave(
+        self,
+        fn: Opener[T_co, U],
+        cycle_length: int,
+        block_length: int = 1,
+        *,
+        sloppy: bool = False,
+        buffer_output_elements: Tunable = None,
+        prefetch_input_elements: Tunable = None,
+        executor: Place = None,
+        name: str | None = None,
+    ) -> Dataset[U]:
+        """`interleave` with every input of the cycle read at once.
+
+        >>> list(ap.from_items(["ab", "12"]).parallel_interleave(list, cycle_length=2))
+        ['a', '1', 'b', '2']
+        """
+        name = checks.stage_name(name, "parallel_interleave", fn)
+        buffers = buffer_output_elements, prefetch_input_elements
+        settings = interleaving.checked_settings(
+            cycle_length, block_length, None, sloppy, *buffers, every_slot=True, executor=executor
+        )
+        return Dataset(Interleave(self._node, fn, settings, name=name))
+
+    @overload
+    def zip(self, other: Dataset[U], /) -> Dataset[tuple[T_co, U]]: ...
+    @overload
+    def zip(self, other: Dataset[U], third: Dataset[V], /) -> Dataset[tuple[T_co, U, V]]: ...
+    @overload
+    def zip(self, *others: Dataset[Any]) -> Dataset[tuple[Any, ...]]: ...
+    def zip(self, *others: Dataset[Any]) -> Dataset[tuple[Any, ...]]:
+        """Tuples of one element from each dataset, as long as the shortest lasts.
+
+        >>> list(ap.count().zip(ap.from_items("ab")))
+        [(0, 'a'), (1, 'b')]
+        """
+        return Dataset(Zip((self._node, *nodes_of("others", others)), name="zip"))
+
+    def concatenate(self, *others: Dataset[U]) -> Dataset[T_co | U]:
+        """This dataset, and then each of the others.
+
+        >>> list(ap.range(2).concatenate(ap.from_items("ab")))
+        [0, 1, 'a', 'b']
+        """
+        first = self._node.parts if isinstance(self._node, Concatenate) else (self._node,)  # a long chain stays flat
+        return Dataset(Concatenate((*first, *nodes_of("others", others)), name="concatenate"))
+
+    # Batching
+
+    @overload
+    def batch(
+        self,
+        batch_size: int,
+        *,
+        drop_remainder: bool = False,
+        collate: Callable[[list[T_co]], Awaitable[U]],
+        name: str | None = None,
+    ) -> Dataset[U]: ...
+    @overload
+    def batch(
+        self,
+        batch_size: int,
+        *,
+        drop_remainder: bool = False,
+        collate: Callable[[list[T_co]], U],
+        name: str | None = None,
+    ) -> Dataset[U]: ...
+    @overload
+    def batch(
+        self, batch_size: int, *, drop_remainder: bool = False, collate: None = None, name: str | None = None
+    ) -> Dataset[Any]: ...
+    def batch(
+        self,
+        batch_size: int,
+        *,
+        drop_remainder: bool = False,
+        collate: Callable[[list[Any]], Any] | None = None,
+        name: str | None = None,
+    ) -> Dataset[Any]:
+        """Combine consecutive elements. A batch that holds a failed element fails as a whole.
+
+        Numbers, arrays and lists of numbers are stacked into an array, and tensors into a tensor. Dicts, tuples and
+        dataclasses are batched field by field. Anything else stays a list.
+
+        Args:
+            batch_size: Elements in each batch.
+            drop_remainder: Leave out a short last batch.
+            collate: Makes the batch from the list of elements instead.
+            name: For statistics and errors.
+
+        >>> list(ap.from_items([{"x": 1, "id": "a"}, {"x": 2, "id": "b"}]).batch(2))
+        [{'x': array([1, 2]), 'id': ['a', 'b']}]
+        """
+        size = checks.integer("batch_size", batch_size, 1)
+        collate = None if collate is None else checks.function("collate", collate)
+        drop_remainder = checks.flag("drop_remainder", drop_remainder)
+        return Dataset(Batch(self._node, size, drop_remainder, collate, name=checks.named(name, f"batch({size})")))
+
+    def unbatch(self) -> Dataset[Any]:
+        """Split each element, an array or a list or a structure of those, into its rows.
+
+        >>> list(ap.from_items([{"x": [1, 2]}]).unbatch())
+        [{'x': 1}, {'x': 2}]
+        """
+        return Dataset(Unbatch(self._node, rows_of, interleaving.Settings(), name="unbatch"))
+
+    # Selecting and ordering
+
+    def take(self, count: int | None) -> Dataset[T_co]:
+        """The first `count` elements; -1 or None is all. Stages without a buffer compute nothing beyond them.
+
+        >>> list(ap.count().take(3))
+        [0, 1, 2]
+        """
+        count = checks.amount("count", count)
+        return Dataset(self._node if count is None else Take(self._node, count, name=f"take({count})"))
+
+    def skip(self, count: int | None) -> Dataset[T_co]:
+        """All but the first `count` elements, whose maps are not computed; -1 or None skips all.
+
+        >>> list(ap.range(5).skip(3))
+        [3, 4]
+        """
+        count = checks.amount("count", count)
+        if count is None:
+            return Dataset(Take(self._node, 0, name="skip(-1)"))
+        return Dataset(Skip(self._node, count, name=f"skip({count})"))
+
+    def repeat(self, count: int | None = None) -> Dataset[T_co]:
+        """The elements `count` times; -1 or None is for ever. Each round shuffles anew, and an empty one is the last.
+
+        >>> list(ap.range(2).repeat(2))
+        [0, 1, 0, 1]
+        """
+        count = checks.amount("count", count)
+        name = f"repeat({'' if count is None else count})"
+        return Dataset(Take(self._node, 0, name=name) if count == 0 else Repeat(self._node, count, name=name))
+
+    def shuffle(
+        self, buffer_size: int | None = None, *, seed: int | None = None, reshuffle_each_iteration: bool = True
+    ) -> Dataset[T_co]:
+        """Put the elements in a random order.
+
+        Args:
+            buffer_size: Pick each element from a sliding buffer of so many. Without it, everything is permuted: in
+                constant memory over `range`, `from_items`, `from_slices`, `list_files` and maps of them, and else by
+                reading it all.
+            seed: Gives the same order on every machine and in every release. Without one, each pass draws its own.
+            reshuffle_each_iteration: Whether each epoch, and each round of `repeat`, has another order. If so, `take`
+                and `skip` after it do not make a train and a test set: use `split`.
+
+        >>> sorted(ap.range(5).shuffle(seed=0))
+        [0, 1, 2, 3, 4]
+        """
+        size = checks.optional_integer("buffer_size", buffer_size, 1)
+        seed = checks.optional_integer("seed", seed)
+        each_epoch = checks.flag("reshuffle_each_iteration", reshuffle_each_iteration)
+        seeding, name = Seeding.after(self._node, seed=seed, each_epoch=each_epoch), f"shuffle({size or ''})"
+        if size is None and self._node.endless():
+            raise ValueError("shuffle cannot permute an endless input; give it a buffer_size, or shuffle before repeat")
+        if size is None and foundation(self._node).random_access:
+            return Dataset(select(self._node, lambda input: Permute(input, None, seeding, name=name)))
+        return Dataset(Shuffle(self._node, size, seeding, name=name))
+
+    def shard(
+        self, num_shards: int, index: int, *, remainder: Literal["keep", "drop", "pad"] = "keep"
+    ) -> Dataset[T_co]:
+        """Keep the elements whose position modulo `num_shards` is `index`. The others' maps are not computed.
+
+        `remainder="drop"` leaves out an incomplete last round and `"pad"` fills it with repeats, so that all ranks
+        take the same number of steps. It is refused after a stage whose order could differ between ranks.
+
+        >>> [list(ap.range(5).shard(2, rank, remainder="pad")) for rank in range(2)]
+        [[0, 2, 4], [1, 3, 4]]
+        """
+        count, own = checks.integer("num_shards", num_shards, 1), checks.integer("index", index, 0)
+        if own >= count:
+            raise ValueError(f"index must be below num_shards ({count}), not {own}")
+        checks.choice("remainder", remainder, ("keep", "drop", "pad"))
+        refuse_hazards("shard", self._node)
+        name = f"shard({count}, {own})"
+        return Dataset(select(self._node, lambda input: Shard(input, count, own, remainder, name=name)))
+
+    # Buffering and watching
+
+    def prefetch(self, buffer_size: int | Autotune = AUTOTUNE) -> Dataset[T_co]:
+        """Keep up to `buffer_size` elements ready while the consumer does other things.
+
+        >>> list(ap.range(3).prefetch())
+        [0, 1, 2]
+        """
+        size = checks.tunable("buffer_size", buffer_size, 0)
+        if size == 0:
+            return Dataset(self._node)
+        return Dataset(Prefetch(self._node, size or AUTOTUNE, name=f"prefetch({size if type(size) is int else ''})"))
+
+    def cache(self, path: str | PathLike[str] | None = None, *, version: object = None) -> Dataset[T_co]:
+        """Store the first complete pass, so that later ones run nothing before this stage.
+
+        Args:
+            path: A folder, where the cache outlives the process and an interrupted pass is carried on. Without one,
+                it is kept in memory.
+            version: Change it to have a cache on disk rebuilt. Changed stages, functions and files are noticed
+                without it.
+
+        >>> calls = []
+        >>> squares = ap.range(3).map(lambda x: calls.append(x) or x * x).cache()
+        >>> list(squares), list(squares), calls
+        ([0, 1, 4], [0, 1, 4], [0, 1, 2])
+        """
+        folder = None if path is None else Path(checks.local_path("path", path))
+        return Dataset(Cache(self._node, folder, version, name="cache"))
+
+    def progress(self, **tqdm_options: Any) -> Dataset[T_co]:
+        """Show a tqdm bar, with the total if it is known, and the right count after a resume.
+
+        >>> list(ap.range(3).progress(desc="numbers", disable=True))
+        [0, 1, 2]
+        """
+        check_bar_options(tqdm_options)
+        return Dataset(Progress(self._node, tqdm_options, name="progress"))
+
+
+def nodes_of(name: str, datasets: Iterable[Any]) -> list[Node]:
+    nodes = []
+    for dataset in datasets:
+        if not isinstance(dataset, Dataset):
+            raise TypeError(f"{name} must be datasets, not {type(dataset).__name__}; wrap it in asyncpipe.from_items")
+        nodes.append(dataset._node)
+    return nodes

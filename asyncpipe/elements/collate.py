@@ -1,0 +1,122 @@
+"""The default way to make one batch of many elements."""
+
+import struct
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from asyncpipe.elements.structure import describe, fields_of, is_tensor, rebuilt
+from asyncpipe.executors.rows import assembled
+
+Path = tuple[Any, ...]
+_NUMBERS = (bool, int, float, complex, np.number, np.bool_, np.datetime64, np.void)
+_REMEDY = "make them equal in a map, or use padded_batch"
+
+
+def collate(elements: list[Any], leaf: Callable[[list[Any], Path], Any] | None = None, path: Path = ()) -> Any:
+    """Batch structures field by field, and hand each column of leaves to `leaf` (by default, `stack`)."""
+    first = elements[0]
+    fields = None if type(first) in (int, float, str, bytes, np.ndarray) else fields_of(first)
+    if fields is None:
+        return (leaf or stack)(elements, path)
+    rows: list[Mapping[Any, Any]] = []
+    for index, element in enumerate(elements):
+        row = element if type(element) is dict else fields_of(element)
+        if row is None or row.keys() != fields.keys():
+            found = f"the fields {list(row)}" if row is not None else f"the type {type(element).__name__}"
+            raise ValueError(
+                f"{describe(path)} has the fields {list(fields)} in element 0 and {found} in element {index}; "
+                "make them equal in a map, or pass collate=list"
+            )
+        rows.append(row)
+    keys = list(fields)
+    return rebuilt(first, keys, [collate([row[key] for row in rows], leaf, (*path, key)) for key in keys])
+
+
+def stack(column: list[Any], path: Path = ()) -> Any:
+    """An array or a tensor if all are numeric, else a list."""
+    if type(column[0]) is int:
+        batch = np.empty(len(column), np.int64)
+        try:  # several times faster than NumPy, and it refuses what does not fit instead of truncating it
+            struct.pack_into(f"{len(column)}q", batch.data, 0, *column)
+        except (struct.error, TypeError):
+            pass
+        else:
+            return batch
+    if type(column[0]) is np.ndarray and (ready := assembled(column)) is not None:
+        return ready
+    kinds = set(map(type, column))
+    if all(issubclass(kind, _NUMBERS) for kind in kinds):
+        return _exact(column)
+    if all(issubclass(kind, (str, bytes)) for kind in kinds):
+        return list(column)
+    arrays = [as_array(value, path, index) for index, value in enumerate(column)]
+    if any(array is None for array in arrays):
+        _refuse_gaps(column, arrays, path)
+        return list(column)
+    return _stack_arrays(arrays, path)
+
+
+def as_array(value: Any, path: Path, index: int) -> Any:
+    """`value` as an array or a tensor, or None if it is not numeric."""
+    if isinstance(value, np.ndarray) or is_tensor(value):
+        return value
+    innermost = value
+    while isinstance(innermost, list) and innermost:
+        innermost = innermost[0]
+    if not isinstance(innermost, (*_NUMBERS, list)):
+        return None
+    try:
+        array = _exact(value)
+    except ValueError:
+        raise ValueError(f"{describe(path)} is a ragged list in element {index}; {_REMEDY}") from None
+    if array.dtype == object:
+        members = array.ravel().tolist()
+        if any(member is None for member in members):
+            raise ValueError(f"{describe(path)} has None among its numbers in element {index}; replace it in a map")
+        return array if all(isinstance(member, _NUMBERS) for member in members) else None
+    return None if array.dtype.kind in "US" else array
+
+
+def _exact(numbers: Any) -> Any:
+    array = np.array(numbers)
+    if array.dtype == np.float64 and array.size and abs(array).max() >= 2.0**53:
+        # NumPy rounds integers to floats when no one integer type holds them all.
+        members = np.array(numbers, object)
+        if all(isinstance(member, (int, np.integer)) for member in members.flat):
+            return members
+    return array
+
+
+def _refuse_gaps(column: list[Any], arrays: list[Any], path: Path) -> None:
+    gaps = [index for index, value in enumerate(column) if value is None]
+    if gaps and len(gaps) < len(column) and len(gaps) == sum(array is None for array in arrays):
+        raise ValueError(
+            f"{describe(path)} is None in element {gaps[0]} and numeric in others, and neither batch nor padded_batch "
+            "can stack that; replace or filter the None, or pass collate=list"
+        )
+
+
+def _stack_arrays(arrays: list[Any], path: Path) -> Any:
+    first = arrays[0]
+    for index, array in enumerate(arrays):
+        if array.shape != first.shape:
+            raise ValueError(
+                f"{describe(path)} has shape {tuple(first.shape)} in element 0 and {tuple(array.shape)} "
+                f"in element {index}; {_REMEDY}"
+            )
+    if any(type(array) is not np.ndarray for array in arrays):
+        if any(map(is_tensor, arrays)):
+            torch = sys.modules["torch"]
+            return torch.stack([array if is_tensor(array) else torch.tensor(array) for array in arrays])
+        if any(hasattr(array, "mask") for array in arrays):
+            return np.ma.stack(arrays)
+    dtypes = {array.dtype for array in arrays}
+    kinds = {dtype.kind for dtype in dtypes}
+    if len(kinds) > 1 and not kinds <= set("biufcO"):
+        raise ValueError(f"{describe(path)} mixes the dtypes {sorted(map(str, dtypes))}; convert them in a map")
+    if kinds == {"i", "u"} and np.result_type(*dtypes).kind == "f":
+        return _exact([array.tolist() for array in arrays])
+    return np.stack(arrays) if "O" in kinds else np.array(arrays)

@@ -1,0 +1,195 @@
+"""A stage's place in a running pipeline: its inputs, its task group, its tapes and its meter."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any
+
+from asyncpipe.engine.failure import Failure
+from asyncpipe.engine.keys import Scope
+from asyncpipe.engine.limit import Limit
+from asyncpipe.engine.mark import Mark
+from asyncpipe.engine.meter import Meter
+from asyncpipe.engine.node import Node
+from asyncpipe.engine.port import Port
+from asyncpipe.engine.session import Session
+from asyncpipe.engine.tape import Cursor, Heads, Tape, Used
+from asyncpipe.executors import pool
+
+GRACE = 3.0  # seconds that closing waits for `finally` blocks, threads and processes
+
+
+class Context:
+    def __init__(self, session: Session, name: str, meter: Meter, scope: Scope, parent: Context | None) -> None:
+        self.session = session
+        self.name = name
+        self.meter = meter
+        self.scope = scope
+        self.parent = parent
+        self.pass_seed: int = parent.pass_seed if parent else session.seed
+        self.port: Port | None = None
+        # The current call is for elements that were consumed before the state was saved. Follow the tapes, read no
+        # more than the call needs, and start no work ahead. Once false after `restore`, it stays false.
+        self.replaying = False
+        self.exact = False  # read no more than the call needs: a replay, or a `take` downstream
+        self.closed = False
+        self.used: Used | None = None
+        self.stale_tapes: list[Tape] = []
+        self._children: dict[Context, None] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._lingering: list[concurrent.futures.Future[Any]] = []
+        self._listeners: list[tuple[Limit, Callable[[], None]]] = []
+
+    def open(
+        self,
+        node: Node,
+        mark: Mark | None,
+        role: int = 0,
+        *,
+        scope: Scope | None = None,
+        used: Used | None = None,
+        pass_seed: int | None = None,
+    ) -> Port:
+        """Open input number `role`, or an inner dataset. It closes with this stage, unless closed before."""
+        while node.stageless:
+            node = node.inputs[0]
+        child = Context(self.session, node.name, self.meter.child(role, node), scope or self.scope, self)
+        child.used = used
+        if pass_seed is not None:
+            child.pass_seed = pass_seed
+        self._children[child] = None
+        child.port = Port(node, child, mark)
+        child.meter.instances += 1
+        return child.port
+
+    def tape(self, cursor: Cursor | None, *, cut: bool = True) -> Tape:
+        """A new tape, or a saved one. `cut=False` keeps what was decided ahead of the consumer, too."""
+        tape = Tape(cursor, self._note_use)
+        if cut and cursor is not None:
+            self.stale_tapes.append(tape)
+        return tape
+
+    def heads(self, cursor: Cursor | None) -> Heads:
+        heads = Heads(cursor, self._note_use)
+        if cursor is not None:
+            self.stale_tapes.append(heads)
+        return heads
+
+    def _note_use(self) -> None:
+        context: Context | None = self
+        while context is not None:
+            if context.used is not None:
+                context.used.value = True
+            context = context.parent
+
+    def place(self, position: int, file: str | None = None) -> str:
+        """The note for an element that failed here."""
+        return f"in the pipeline's stage {self.name}, element {position}" + (f", from {file}" if file else "")
+
+    def caught(self, error: BaseException, argument: Any = None, place: str = "") -> Failure:
+        """The failure for what user code raised on the loop. Re-raises what was aimed at our task instead."""
+        if (self.closed and not isinstance(error, Exception)) or isinstance(error, KeyboardInterrupt):
+            raise error
+        if isinstance(error, (asyncio.CancelledError, GeneratorExit)):
+            try:
+                task = asyncio.current_task()
+            except RuntimeError:  # a coroutine is being collected after its loop closed
+                task = None
+            if task is None or task.cancelling():
+                raise error
+        return Failure(error, argument, place)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Start a task that is cancelled and awaited when the stage closes."""
+        task = start_task(work, self.name)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+        if self.closed:
+            task.cancel()
+        return task
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        error = None if task.cancelled() else task.exception()
+        if self.closed:
+            return
+        if task.cancelled():
+            error = RuntimeError(f"{self.name}: one of the stage's tasks was cancelled from outside")
+        if error is not None:  # whoever waits for the task would wait for ever
+            self.session.abort(error)
+
+    def linger(self, cleanup: concurrent.futures.Future[Any]) -> None:
+        """Have closing wait, for a few seconds at most, until `cleanup` is done."""
+        self._lingering = [future for future in self._lingering if not future.done()] + [cleanup]
+
+    def listen(self, limit: Limit, listener: Callable[[], None]) -> None:
+        """Call `listener` whenever `limit` changes, until the stage closes."""
+        limit.listeners.add(listener)
+        self._listeners.append((limit, listener))
+
+    def _subtree(self) -> Iterator[Context]:
+        contexts = [self]
+        for context in contexts:
+            yield context
+            contexts += context._children
+
+    def close(self) -> None:
+        """Stop this stage and all beneath it, without waiting. Works after the loop has closed too."""
+        contexts = [context for context in self._subtree() if not context.closed]
+        for context in contexts:
+            context.closed = True
+        for context in contexts:
+            for limit, listener in context._listeners:
+                limit.listeners.discard(listener)
+            for task in list(context._tasks):
+                stop_task(task)
+            if context.port is not None:
+                context.meter.instances -= 1
+                context.port.ended = True
+                try:
+                    context.port.stage.close()
+                except Exception as error:
+                    context.closing_failed(error)
+
+    def closing_failed(self, error: Exception) -> None:
+        self.session.warn(f"{self.name}: closing it raised {error!r}")
+
+    async def aclose(self) -> None:
+        self.close()
+        contexts = list(self._subtree())
+        tasks = [task for context in contexts for task in context._tasks if not task.done()]
+        if tasks or any(context._lingering for context in contexts):
+            try:
+                async with asyncio.timeout(GRACE):
+                    if tasks:
+                        await asyncio.wait(tasks)
+                    for future in [future for context in contexts for future in context._lingering]:
+                        await pool.finished(future)
+            except TimeoutError:
+                for task in tasks:
+                    task.cancel()
+        # Only now: had this wait been cancelled, whoever closes the parent would take it over.
+        if self.parent is not None:
+            self.parent._children.pop(self, None)
+        for context in contexts:  # so that buffers are freed without the cycle collector
+            context.port = None
+            context._children.clear()
+            context._listeners.clear()
+
+
+def start_task(work: Coroutine[Any, Any, None], name: str) -> asyncio.Task[None]:
+    task = asyncio.get_running_loop().create_task(work, name=f"asyncpipe {name}")
+    task._log_destroy_pending = False  # type: ignore[attr-defined]  # a loop may be closed under a pipeline
+    return task
+
+
+def stop_task(task: asyncio.Task[None]) -> None:
+    if task.get_loop().is_closed():
+        try:
+            task.get_coro().close()
+        except (RuntimeError, ValueError):  # it awaits in a `finally` block, or is the one being collected
+            return
+    elif not task.cancelling():  # a second cancellation would abort the user's `finally` block
+        task.cancel()

@@ -1,0 +1,129 @@
+"""Statistics. All the stages that run at one place of a pipeline, in every inner dataset and round, share a meter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from asyncpipe.elements.sizes import size_of
+from asyncpipe.engine.failure import Failure, Flawed
+from asyncpipe.engine.limit import AUTOTUNE, Autotune, Limit
+from asyncpipe.engine.node import Node
+from asyncpipe.engine.session import MAX_RUN_BYTES
+
+INNER = -1  # the role of an inner dataset; inputs have their index
+
+
+@dataclass(frozen=True)
+class StageStats:
+    """What one stage has done so far. Inner datasets and rounds of `repeat` add up in one entry for each stage.
+
+    Attributes:
+        elements: Elements given to the next stage, failed ones included.
+        errors: How many of those had failed; for `ignore_errors`, also those it dropped.
+        bytes: Their payload, estimated from a sample.
+        self_time: Seconds of the stage's own work, summed over parallel calls.
+        wait_time: Seconds it waited for its inputs.
+        parallelism: The limit on calls at once. This and the rest are None where they do not apply.
+        buffer_size: The limit on buffered elements; for `interleave`, in each slot.
+        buffered: Elements in the buffer now, and `buffered_bytes` their estimated payload.
+
+    >>> with ap.range(10).batch(4).open() as it:
+    ...     _ = list(it)
+    >>> [(stage.name, stage.elements) for stage in it.stats()]
+    [('range(0, 10)', 10), ('batch(4)', 3)]
+    """
+
+    name: str
+    elements: int
+    errors: int
+    bytes: int
+    self_time: float
+    wait_time: float
+    parallelism: int | None
+    buffer_size: int | None
+    buffered: int | None
+    buffered_bytes: int | None
+    executor: str | None
+
+
+class Meter:
+    def __init__(self, node: Node) -> None:
+        self.name, self.kind, self.serial, self.hidden = node.name, node.kind, node.serial, node.hidden
+        self.children: dict[tuple[int, str], Meter] = {}
+        self.limits: dict[str, Limit] = {}  # "parallelism", "buffer_size", "inputs_ahead"
+        self.instances = 0  # stages open now
+        self.elements = self.errors = self.bytes = 0
+        self.element_bytes = 0  # of a recent element
+        self.total_time = 0.0  # that its reader spent in it
+        self.wait_time = 0.0
+        self.busy_time: float | None = None  # counted by a stage that works ahead of its reader
+        self.cpu_time = 0.0  # of that, where it could be measured
+        self.buffered: int | None = None
+        self.executor: str | None = None
+        self.run_length = 1  # grows while elements prove small
+        self.shared: dict[type, Any] = {}  # what its stages have learnt, for the next ones
+
+    def child(self, role: int, node: Node) -> Meter:
+        key = role, node.kind
+        if key not in self.children:
+            self.children[key] = Meter(node)
+        return self.children[key]
+
+    def limit(self, name: str, asked: int | Autotune | None, default: int, **bounds: int) -> Limit:
+        """The user's value, or else a tunable limit that starts at `default` and outlives the stage."""
+        limit = self.limits.get(name)
+        if asked is not None and asked is not AUTOTUNE:
+            limit = Limit(asked, minimum=asked, maximum=asked)
+        elif limit is None or not limit.tunable:
+            limit = Limit(default, tunable=True, **bounds)
+        self.limits[name] = limit
+        return limit
+
+    def count(self, run: list[Any], longest: int) -> None:
+        length, sample = len(run), run[-1]
+        self.elements += length
+        if type(run) is Flawed:
+            good = [element for element in run if type(element) is not Failure]
+            self.errors += length - len(good)
+            if not good:
+                return
+            length, sample = len(good), good[-1]
+        self.size_up(sample, length, longest)
+        self.bytes += self.element_bytes * length
+
+    def size_up(self, sample: Any, length: int, longest: int) -> None:
+        self.element_bytes = size = size_of(sample)
+        self.run_length = min(max(self.run_length, 4 * length), longest, MAX_RUN_BYTES // (size + 1) + 1)
+
+    @property
+    def self_time(self) -> float:
+        return max(0.0, self.total_time - self.wait_time) if self.busy_time is None else self.busy_time
+
+    def walk(self) -> Iterator[Meter]:
+        """From source to sink as the user wrote them, with inner datasets just before the stage that opens them."""
+        outer = [self]
+        for meter in outer:
+            outer += [child for (role, _), child in list(meter.children.items()) if role != INNER]
+        for meter in sorted(outer, key=lambda meter: meter.serial):
+            for (role, _), child in list(meter.children.items()):
+                if role == INNER:
+                    yield from child.walk()
+            yield meter
+
+    def stats(self) -> StageStats:
+        parallelism, buffer_size = self.limits.get("parallelism"), self.limits.get("buffer_size")
+        return StageStats(
+            name=self.name,
+            elements=self.elements,
+            errors=self.errors,
+            bytes=self.bytes,
+            self_time=self.self_time + sum(part.self_time for part in list(self.children.values()) if part.hidden),
+            wait_time=self.wait_time,
+            parallelism=parallelism.value if parallelism else None,
+            buffer_size=buffer_size.value if buffer_size else None,
+            buffered=self.buffered,
+            buffered_bytes=None if self.buffered is None else self.buffered * self.element_bytes,
+            executor=self.executor,
+        )

@@ -1,0 +1,179 @@
+"""The wrapper through which a stage is read. It counts, times, restores lazily and keeps the loop alive."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
+
+from asyncpipe.engine.failure import joined, like
+from asyncpipe.engine.mark import Mark, changed
+from asyncpipe.engine.node import Node
+
+if TYPE_CHECKING:
+    from asyncpipe.engine.context import Context
+
+_SHORT_GAP = 256  # reading through so many plain elements is quicker than a call to skip them
+
+
+class Port:
+    """An async iterator of runs."""
+
+    def __init__(self, node: Node, context: Context, mark: Mark | None) -> None:
+        assert context.parent is not None
+        self.context = context
+        self._reader = context.parent
+        self.ended = False
+        self.bounded = False  # set by a reader that may stop early and wants nothing computed beyond that
+        self.buffered = False  # set by a reader that works ahead anyway
+        self.stage = node.open(context, mark)
+        # A transparent stage has handed its mark on, and it is restored further up.
+        self._pending = None if node.transparent else mark
+        if mark is not None:
+            self.stage.position = mark.position if node.transparent else mark.base
+
+    @property
+    def position(self) -> int:
+        """Of the next element."""
+        return self.stage.position if self._pending is None else self._pending.position
+
+    def mark(self) -> Mark:
+        return self.stage.mark() if self._pending is None else self._pending
+
+    def __aiter__(self) -> Port:
+        return self
+
+    async def __anext__(self) -> list[Any]:
+        if run := await self.pull(self.context.session.max_run_length):
+            return run
+        raise StopAsyncIteration
+
+    async def aclose(self) -> None:
+        await self.context.aclose()
+
+    async def pull(self, n: int) -> list[Any]:
+        """From 1 to `n` elements, or none at the end."""
+        started = perf_counter()
+        if self._pending is not None:
+            await self._restore(self._pending)
+        self._enter()
+        run = await self._pull(n)
+        await self._leave(started, run)
+        return run
+
+    async def skip(self, n: int) -> int:
+        """Move past `n` elements, and say how many there were."""
+        started = perf_counter()
+        if self._pending is not None:
+            await self._restore(self._pending)
+        self._enter()
+        skipped = await self._skip(n)
+        await self._leave(started, [])
+        return skipped
+
+    async def gather(self, positions: Sequence[int]) -> list[Any]:
+        """The elements at rising `positions`: all of them, unless the data ends. It then stands after the last."""
+        started = perf_counter()
+        if self._pending is not None:
+            await self._restore(self._pending)
+        self._enter()
+        run = [] if self.ended or not positions else await self.stage.gather(positions)
+        if run is None:
+            run = await self._gather(positions)
+        elif run:
+            self.stage.position = positions[len(run) - 1] + 1
+        await self._leave(started, run)
+        return run
+
+    async def recall(self, positions: Sequence[int], stop: int) -> list[Any]:
+        """For `restore`: the elements that a stage held, of all that it had read before position `stop`."""
+        run = await self.gather(positions)
+        if len(run) == len(positions) and stop > self.position:
+            await self.skip(stop - self.position)
+        if len(run) < len(positions) or self.position != stop:
+            raise self._too_short(stop)
+        return run
+
+    async def size(self) -> int:
+        """The number of elements, for a node with random access."""
+        if self._pending is not None:
+            await self._restore(self._pending)
+        return await self.stage.size()
+
+    def _enter(self) -> None:
+        context, reader = self.context, self._reader
+        context.replaying = reader.replaying
+        context.exact = reader.replaying or self.bounded or (reader.exact and not self.buffered)
+        while context.stale_tapes and not reader.replaying:
+            context.stale_tapes.pop().cut()
+
+    async def _leave(self, started: float, run: list[Any]) -> None:
+        meter, session = self.context.meter, self.context.session
+        if run:
+            meter.count(run, session.max_run_length)
+        now = perf_counter()
+        meter.total_time += now - started
+        if now > session.next_yield:
+            await session.breathe()
+            now = perf_counter()
+        self._reader.meter.wait_time += now - started
+
+    async def _restore(self, mark: Mark) -> None:
+        self.context.replaying = self.context.exact = True
+        await self.stage.restore()
+        if await self._skip(mark.skip) < mark.skip and not self.context.closed:
+            raise self._too_short(mark.position)
+        self._pending = None
+
+    def _too_short(self, expected: int) -> Exception:
+        return changed(self.context.name, f"it had given {expected} elements, and now ends before that")
+
+    async def _pull(self, n: int) -> list[Any]:
+        if self.ended:
+            return []
+        run = await self.stage.pull(min(n, self.context.meter.run_length))
+        self.stage.position += len(run)
+        if not run:
+            self.ended = True
+        return run
+
+    async def _skip(self, n: int) -> int:
+        context, left = self.context, n
+        while left and not self.ended:
+            moved = await self.stage.skip(left)
+            if moved is None:
+                moved = len(await self._sift(left))
+            elif moved:
+                self.stage.position += moved
+            else:
+                self.ended = True
+            left -= moved
+            await context.session.breathe()
+        return n - left
+
+    async def _sift(self, n: int) -> list[Any]:
+        """A run that is not handed on, and so not counted; it still teaches how long runs may be."""
+        run = await self._pull(n)
+        if run:
+            self.context.meter.size_up(run[-1], len(run), self.context.session.max_run_length)
+        return run
+
+    async def _gather(self, positions: Sequence[int]) -> list[Any]:
+        found: list[Any] = []
+        while (index := len(found)) < len(positions) and not self.ended:
+            start = self.stage.position
+            gap, lazy = positions[index] - start, self.stage.lazy
+            if gap > (0 if lazy else _SHORT_GAP):
+                await self._skip(gap)
+                continue
+            wanted = positions[-1] + 1 - start
+            if lazy:
+                wanted, longest = 1, min(len(positions) - index, self.context.meter.run_length)
+                while wanted < longest and positions[index + wanted] == start + wanted:
+                    wanted += 1
+            run = await self._sift(wanted)
+            inside = positions[index : bisect_left(positions, start + len(run), index)]
+            found = joined(found, like(run, [run[position - start] for position in inside]))
+            await self.context.session.breathe()
+        return found

@@ -1,0 +1,45 @@
+"""What all the stages of one pass share."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from time import perf_counter
+
+from asyncpipe.engine.options import Options
+from asyncpipe.engine.seeding import Seeding
+
+SLICE = 0.001  # seconds of work in a run, and between two yields to the loop
+MAX_RUN_LENGTH = 8192
+MAX_RUN_BYTES = 4 << 20
+
+
+class Session:
+    def __init__(self, options: Options, epoch: int, seed: int, drawn: dict[Seeding, int]) -> None:
+        self.options = options
+        self.epoch = epoch
+        self.seed = seed  # of the stages that were given none
+        self.drawn = drawn
+        self.max_run_length = options.max_run_length or MAX_RUN_LENGTH
+        self.next_yield = 0.0
+        # The consumer, which may be on another thread: elements handed to it, and seconds it has waited for them.
+        self.delivered = 0
+        self.waited = 0.0
+        self.waiting_since: float | None = None
+        self.warnings: deque[str] = deque()
+        self._warned: set[object] = set()
+        self.abort: Callable[[BaseException], None] = lambda error: None  # set by the driver
+
+    def warn(self, message: str, once: object = None) -> None:
+        """Queue a `PipelineWarning`, once for each `once`.
+
+        The consumer issues it, so it points at the user's line, and a filter that raises breaks no stage.
+        """
+        if (key := once or message) not in self._warned:
+            self._warned.add(key)
+            self.warnings.append(message)
+
+    async def breathe(self) -> None:
+        """Let other tasks run, if the time slice is used up."""
+        if perf_counter() > self.next_yield:
+            await asyncio.sleep(0)
+            self.next_yield = perf_counter() + SLICE

@@ -1,0 +1,105 @@
+"""Workers on the pipeline's loop: long-lived tasks, which cost far less than a task for each call."""
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable
+from time import perf_counter
+from typing import Any
+
+from asyncpipe.engine.calls import discard
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.pace import warn_if_blocking
+from asyncpipe.engine.session import SLICE
+from asyncpipe.executors.board import Board
+
+_STARTS_PER_TURN = 256
+
+
+class TaskWorkers:
+    lookahead = 0.002
+
+    def __init__(self, board: Board, context: Context, kind: str) -> None:
+        self.kind = kind
+        self._board = board
+        self._context = context
+        self._active = 0
+        self._idle: list[asyncio.Future[None]] = []
+        self._adopted: deque[tuple[int, Any, Awaitable[Any]]] = deque()
+        self._retired = False
+        self._turn_began = 0.0
+
+    def adopt(self, index: int, argument: Any, awaitable: Awaitable[Any]) -> None:
+        """Finish a call whose plain part has run elsewhere."""
+        self._adopted.append((index, argument, awaitable))
+
+    def wake(self) -> None:
+        board = self._board
+        if self._retired:
+            return
+        wanted = min(board.limit.value - self._active, len(board.todo) + len(self._adopted))
+        for _ in range(min(wanted, len(self._idle) + _STARTS_PER_TURN)):
+            self._active += 1
+            wanted -= 1
+            if not self._idle:
+                self._context.spawn(self._work())
+            elif not (waiter := self._idle.pop()).done():
+                waiter.set_result(None)
+        if wanted > 0:
+            board.loop.call_soon(self.wake)
+
+    def retire(self) -> None:
+        self._retired = True
+
+    def close(self) -> None:
+        self._retired = True
+        while self._adopted:
+            discard(self._adopted.pop()[2])
+
+    async def _work(self) -> None:
+        board, adopted = self._board, self._adopted
+        fn, todo, done, limit = board.fn, board.todo, board.done, board.limit
+        result: Any
+        while not self._context.closed:
+            while (todo or adopted) and self._active <= limit.value and not self._retired:
+                started = perf_counter()
+                try:
+                    if adopted:
+                        index, argument, result = adopted.popleft()
+                    else:
+                        try:
+                            index, argument = todo.popleft()
+                        except IndexError:  # a retiring thread took it
+                            continue
+                        result = fn(argument)
+                    if not hasattr(result, "__await__"):
+                        warn_if_blocking(self._context, perf_counter() - started, 'pass executor="thread"')
+                    elif board.timeout is None:
+                        result = await result
+                    else:
+                        result = await self._within_timeout(result)
+                except BaseException as error:
+                    result = self._context.caught(error, argument)
+                now = perf_counter()
+                board.calls += 1
+                board.call_time += now - started
+                done.append((index, result))
+                if not board.announced:
+                    board.announce()
+                    self._turn_began = now
+                elif started > self._turn_began < now - SLICE:  # calls that never suspend
+                    await asyncio.sleep(0)
+            argument = result = None
+            self._active -= 1
+            if not self._context.closed:
+                self._idle.append(waiter := board.loop.create_future())
+                await waiter
+
+    async def _within_timeout(self, awaitable: Awaitable[Any]) -> Any:
+        scope = asyncio.timeout(self._board.timeout)
+        try:
+            async with scope:
+                return await awaitable
+        except TimeoutError:
+            if scope.expired():
+                raise self._board.timed_out() from None
+            raise

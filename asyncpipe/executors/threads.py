@@ -1,0 +1,128 @@
+"""Workers on threads. They take calls straight from the board, so they keep busy while the loop is."""
+
+import asyncio
+import concurrent.futures
+import contextvars
+import threading
+from time import monotonic, perf_counter, thread_time
+from typing import Any
+
+from asyncpipe.engine.calls import discard
+from asyncpipe.engine.failure import Failure
+from asyncpipe.executors import pool
+from asyncpipe.executors.board import Board
+
+
+class ThreadWorkers:
+    kind = "thread"
+    lookahead = 0.012  # a busy thread may keep the GIL from the loop for 5 ms, more than once
+
+    def __init__(self, board: Board) -> None:
+        self._board = board
+        self._variables = contextvars.copy_context()
+        self._lock = threading.Lock()
+        self._active = 0  # threads that count against the limit; one that has timed out does not
+        self._starting = False
+        self._running: dict[int, tuple[Any, float]] = {}  # index: argument and start
+        self._retired = self._closed = False
+        self._watch: asyncio.TimerHandle | None = None
+        self._gone: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self.first_result = threading.Event()
+
+    def wake(self) -> None:
+        self._grow()
+        if self._board.timeout is not None and self._watch is None:
+            self._watch = self._board.loop.call_later(self._board.timeout, self._expire)
+
+    def retire(self) -> None:
+        self._retired = True
+
+    def close(self) -> None:
+        with self._lock:
+            self._retired = self._closed = True
+            if self._active:
+                self._board.owner.linger(self._gone)
+        if self._watch is not None:
+            self._watch.cancel()
+
+    def _grow(self) -> None:
+        """Start one thread, which starts the next: hundreds are started without holding the loop."""
+        board = self._board
+        with self._lock:
+            if self._starting or self._retired or not board.todo or self._active >= board.limit.value:
+                return
+            self._active += 1
+            self._starting = True
+        try:
+            pool.start(lambda: self._variables.copy().run(self._serve))
+        except RuntimeError as error:  # the system has no more threads
+            with self._lock:
+                self._starting = False
+                self._leave()
+                if not self._active:
+                    board.broken = error
+                    board.announce_from_thread()
+
+    def _leave(self) -> None:
+        self._active -= 1
+        if self._closed and not self._active and not self._gone.done():
+            self._gone.set_result(None)
+
+    def _serve(self) -> None:
+        board = self._board
+        self._starting = False
+        while (call := self._take()) is not None:
+            index, entry = call
+            if self._active < board.limit.value:
+                self._grow()
+            started, cpu_started = perf_counter(), thread_time()
+            try:
+                result = board.fn(entry[0])
+            except BaseException as error:
+                result = Failure(error, entry[0])
+            seconds, cpu_seconds = perf_counter() - started, thread_time() - cpu_started
+            with self._lock:
+                abandoned = self._running.get(index) is not entry
+                if not abandoned:
+                    del self._running[index]
+                    board.calls += 1
+                    board.call_time += seconds
+                    board.cpu_time += cpu_seconds
+                if abandoned or self._closed:
+                    discard(result)
+                else:
+                    board.done.append((index, result))
+            if abandoned:
+                return
+            del result
+            board.announce_from_thread()
+            if not self.first_result.is_set():
+                self.first_result.set()
+
+    def _take(self) -> tuple[int, tuple[Any, float]] | None:
+        with self._lock:
+            if not self._retired and self._active <= self._board.limit.value:
+                try:
+                    index, argument = self._board.todo.popleft()
+                except IndexError:
+                    pass
+                else:
+                    entry = self._running[index] = argument, monotonic()
+                    return index, entry
+            self._leave()
+            return None
+
+    def _expire(self) -> None:
+        """A thread cannot be stopped, so one whose call takes too long is left to itself and replaced."""
+        board, now = self._board, monotonic()
+        assert board.timeout is not None
+        with self._lock:
+            for index, (argument, started) in list(self._running.items()):
+                if now - started >= board.timeout:
+                    del self._running[index]
+                    self._leave()
+                    board.done.append((index, Failure(board.timed_out(), argument)))
+                    board.announce()
+            oldest = min((started for _, started in self._running.values()), default=now)
+        self._grow()
+        self._watch = board.loop.call_later(oldest + board.timeout - now, self._expire) if self._active else None

@@ -1,0 +1,175 @@
+"""`batch`: consecutive elements, collated."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from asyncpipe.elements.collate import collate
+from asyncpipe.engine.calls import Caller
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.failure import Failure, Flawed, joined, like, spoiled
+from asyncpipe.engine.mark import Mark, state_of
+from asyncpipe.engine.node import Cardinality, Unary
+from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.trail import Trail
+from asyncpipe.executors import pool
+
+_OFF_LOOP_BYTES = 8 << 20  # copying more than this would hold the loop for too long
+
+
+@dataclass(eq=False, repr=False)
+class Batch(Unary):
+    kind = "batch"
+
+    batch_size: int
+    drop_remainder: bool
+    collate: Callable[[list[Any]], Any] | None  # the user's
+
+    def open(self, context: Context, mark: Mark | None) -> Stage:
+        return _BatchStage(self, context, mark)
+
+    def stack(self, elements: list[Any]) -> Any:
+        """The built-in collation."""
+        return collate(elements)
+
+    def arguments(self) -> dict[str, Any]:
+        return {"batch_size": self.batch_size, "drop_remainder": self.drop_remainder}
+
+    def ingredients(self) -> dict[str, Any]:
+        return {"collate": self.collate}
+
+    def cardinality(self) -> Cardinality:
+        count = self.input.cardinality()
+        if count is None or count == math.inf:
+            return count
+        return count // self.batch_size if self.drop_remainder else -(-count // self.batch_size)
+
+    def rows(self) -> int | None:
+        return self.batch_size if self.drop_remainder and self.collate in (None, list) else None
+
+
+class Collator:
+    """Turns groups of elements into batches. A group that holds a failure fails as a whole."""
+
+    def __init__(self, context: Context, node: Batch) -> None:
+        self._context, self._node = context, node
+        self._caller = Caller(context, node.collate or self._stack, context.place)
+
+    @property
+    def stride(self) -> int:
+        return self._caller.pace.stride
+
+    async def apply(self, start: int, groups: list[Any], group_bytes: int) -> list[Any]:
+        """The batches of as many of the first `groups` as a run has time for. Pass each through `spoiled` first."""
+        if self._node.collate is None and group_bytes > _OFF_LOOP_BYTES and type(groups[0]) is not Failure:
+            try:
+                return [await pool.run(self._stack, groups[0])]
+            except Exception as error:
+                batches: list[Any] = Flawed([Failure(error, groups[0], self._context.place(start))])
+        else:
+            batches = await self._caller.apply(start, groups)
+        if type(batches) is Flawed:
+            for group, batch in zip(groups, batches, strict=False):
+                if type(batch) is Failure and batch is not group:
+                    batch.covers = len(group)
+        return batches
+
+    def close(self) -> None:
+        self._caller.close()
+
+    def _stack(self, group: list[Any]) -> Any:
+        try:
+            return self._node.stack(group)
+        except ValueError as error:
+            raise ValueError(f"{self._node.name}: {error}") from None
+
+
+class _BatchStage(Stage):
+    """Its state is the input's mark at the start of the next batch, and by how much a last batch fell short."""
+
+    lazy = True
+
+    def __init__(self, node: Batch, context: Context, mark: Mark | None) -> None:
+        super().__init__(context)
+        input_mark, self._shortfall = state_of(mark, (None, 0))
+        self._trail = Trail(context.open(node.input, input_mark))
+        self._node, self._size = node, node.batch_size
+        self._collator = Collator(context, node)
+        self._consumed = self._trail.position
+        self._loose: list[Any] = []  # fewer than a batch
+        self._groups: list[Any] = []  # not yet collated
+        if node.collate is None and type(node) is Batch:
+            self._trail.port.stage.expect_batches(self._size, self._consumed)
+
+    async def pull(self, n: int) -> list[Any]:
+        self._trail.at(self._consumed)
+        n = min(n, self._collator.stride)
+        while not self._groups:
+            if run := await self._trail.pull(n * self._size - len(self._loose)):
+                self._group(run)
+            elif not self._group_remainder():
+                return []
+        return await self._collate(n)
+
+    def mark(self) -> Mark:
+        return Mark(self.position, (self._trail.at(self._consumed), self._shortfall))
+
+    async def skip(self, n: int) -> int | None:
+        if self._groups or self._loose:
+            return None
+        skipped = await self._trail.skip(n * self._size)
+        # A replay may have to pass a dropped remainder that was given as an error.
+        whole, rest = divmod(skipped, self._size)
+        count = whole + (rest > 0 and (self.context.replaying or not self._node.drop_remainder))
+        self._advance(count)
+        return count
+
+    async def gather(self, positions: Sequence[int]) -> list[Any] | None:
+        """Asks for the wanted batches' elements only, so that a parallel map does not run ahead into the others."""
+        if self._groups or self._loose:
+            return None
+        batches: list[Any] = []
+        for position in positions:
+            start = self._consumed + (position - self.position) * self._size
+            self._group(await self._trail.gather(range(start, start + self._size)))
+            if not self._groups and not self._group_remainder():
+                break
+            self._consumed, self.position = start, position
+            batches = joined(batches, await self._collate(1))
+            self.position += 1
+        return batches
+
+    def close(self) -> None:
+        self._collator.close()
+
+    def _group(self, run: list[Any]) -> None:
+        loose, size = joined(self._loose, run), self._size
+        whole = len(loose) - len(loose) % size
+        if whole:
+            self._groups = [loose[start : start + size] for start in range(0, whole, size)]
+            if type(loose) is Flawed:
+                self._groups = Flawed(spoiled(group) or group for group in self._groups)
+            loose = like(loose, loose[whole:])
+        self._loose = loose
+
+    def _group_remainder(self) -> bool:
+        rest, self._loose = list(self._loose), []
+        if failure := spoiled(rest):  # never dropped: it may be why the input ended
+            self._groups = Flawed([failure])
+        elif rest and not self._node.drop_remainder:
+            self._groups = [rest]
+        return bool(self._groups)
+
+    async def _collate(self, n: int) -> list[Any]:
+        groups = self._groups
+        group_bytes = self._size * self._trail.port.context.meter.element_bytes
+        batches = await self._collator.apply(self.position, like(groups, groups[:n]), group_bytes)
+        self._groups = like(groups, groups[len(batches) :])
+        self._advance(len(batches))
+        return batches
+
+    def _advance(self, batches: int) -> None:
+        nominal = self._consumed + batches * self._size
+        self._consumed = min(nominal, self._trail.position)
+        self._shortfall += nominal - self._consumed

@@ -1,0 +1,54 @@
+"""Copies of elements, so that editing one downstream never reaches what a cache stores."""
+
+import copy
+import gc
+from typing import Any
+
+import numpy as np
+
+from asyncpipe.storage.codec import EncodeError
+
+_IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, *np.sctypeDict.values()} - {np.void})
+
+
+def duplicate(run: list[Any]) -> list[Any]:
+    """A deep copy of each element. Raises `EncodeError` if one has none."""
+    try:
+        return _each(run)
+    except RecursionError:  # `deepcopy` is slow, but knows about cycles
+        return [_deep(element) for element in run]
+
+
+def _each(items: Any) -> list[Any]:
+    kinds = set(map(type, items))
+    if kinds <= _IMMUTABLE:
+        return list(items)
+    if len(kinds) == 1 and kinds < {dict, list, tuple} and set(map(type, gc.get_referents(*items))) <= _IMMUTABLE:
+        cls = kinds.pop()
+        return list(items if cls is tuple else map(cls.copy, items))
+    return [_one(item) for item in items]
+
+
+def _one(value: Any) -> Any:
+    cls = type(value)
+    if cls in _IMMUTABLE:
+        return value
+    if cls in (np.ndarray, np.memmap) and not value.dtype.hasobject:
+        return np.array(value)
+    if cls is dict:
+        return {key: _one(item) for key, item in value.items()}
+    if cls is list or cls is tuple:
+        return cls(_each(value))
+    return _deep(value)
+
+
+def _deep(value: Any) -> Any:
+    try:
+        return copy.deepcopy(value)
+    except RecursionError:
+        raise
+    except Exception as error:
+        raise EncodeError(
+            f"cannot store a value of type {type(value).__qualname__}, because it cannot be copied ({error}); "
+            "convert it to plain values or arrays before the cache"
+        ) from error

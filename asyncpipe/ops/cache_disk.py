@@ -1,0 +1,291 @@
+"""A cache in a folder. Files are touched only on threads, one job at a time and at most one job ahead of the stage."""
+
+import concurrent.futures
+import contextlib
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from asyncpipe.engine.context import GRACE, Context
+from asyncpipe.errors import DataError, PipelineError
+from asyncpipe.executors import pool
+from asyncpipe.ops.cache_copies import duplicate
+from asyncpipe.ops.cache_identity import Identifier, change
+from asyncpipe.ops.cache_notes import Note, Recording
+from asyncpipe.sources.files.halt import Halt
+from asyncpipe.storage import codec
+from asyncpipe.storage.folder import Folder
+from asyncpipe.storage.frames import FrameError
+from asyncpipe.storage.segments import ROOT, Frame, Segment, SegmentReader, SegmentWriter
+
+_READ_BYTES = 1 << 22
+_SEGMENT_BYTES = 1 << 28
+_SEGMENT_WAYPOINTS = 256
+# A segment takes a share of the time spent so far, within these bounds: a kill loses little, and files stay few.
+_SEGMENT_SHARE, _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.2, 0.02, 10.0
+
+# The last commits of abandoned passes. The next pass waits for them, so that it carries on from there.
+_closing: dict[concurrent.futures.Future[Any], Path] = {}
+
+
+class CacheWriteError(PipelineError, OSError):
+    """A cache's files cannot be written."""
+
+
+class Site:
+    """The folder that one pipeline uses, through all its rounds. Its methods block."""
+
+    def __init__(self, parent: Path, identifier: Identifier, halt: Halt) -> None:
+        self._identifier = identifier
+        self._identity, self._prints = identifier.identify(halt)
+        self.folder = Folder(parent, self._identity.digest)
+
+    def prepare(self, inner: bool) -> tuple[Path, str] | None:
+        """Make the folder. If it is new and takes the place of another, gives that one and the reason."""
+        replaced = None if self.folder.path.exists() else change(self._identity, self.folder.neighbours(), inner)
+        self.folder.prepare(self._identity.plain())
+        return replaced
+
+    def publish(self, last: str) -> None:
+        self.folder.publish(last)
+        self._identifier.absolve(self._prints)
+
+
+class DiskStore:
+    def __init__(self, context: Context, locate: Callable[[Halt], Site]) -> None:
+        self._context = context
+        self._locate = locate
+        self._halt = Halt()
+        self._allow_pickle = context.session.options.allow_pickle
+        self._job: concurrent.futures.Future[Any] | None = None
+        self._segments: list[Segment] = []
+        self.end = self.durable = 0
+        self.complete = False
+        # Reading.
+        self._reader: SegmentReader | None = None
+        self._note: Note | None = None
+        self._frames: deque[Frame] = deque()
+        self._block: list[Any] = []
+        self._block_start = 0
+        # Writing.
+        self._writer: SegmentWriter | None = None
+        self._wanted = True  # no other writer has finished, and the folder is still there
+        self._began = self._committed_at = 0.0
+
+    async def open(self) -> None:
+        self._site = await pool.run(self._locate, self._halt)
+        self._folder = self._site.folder
+        try:
+            self._segments, self.complete = await pool.run(self._survey)
+        except FrameError as error:
+            raise await self._damaged(self._folder.marker.name, error) from None
+        self.end = self.durable = self._segments[-1].end if self._segments else 0
+
+    def _survey(self) -> tuple[list[Segment], bool]:
+        concurrent.futures.wait([job for job, path in _closing.copy().items() if path == self._folder.path], GRACE)
+        return self._folder.survey()
+
+    async def _settle(self) -> Any:
+        """The outcome of the job under way, if any. Should this be cancelled, `close` still finds the job."""
+        if self._job is None:
+            return None
+        await pool.finished(self._job)
+        job, self._job = self._job, None
+        return job.result()
+
+    async def _damaged(self, name: str, error: Exception) -> DataError:
+        removed = await pool.run(self._folder.remove, name)
+        remedy = "It has been removed, and the next pass" if removed else "Remove it, and the next pass"
+        return DataError(
+            f"{self._context.name}: the cache's file {self._folder.path / name} is damaged: {error}. "
+            f"{remedy} computes what is missing"
+        )
+
+    async def note(self, position: int) -> Note | None:
+        if self._reader is not None and self._reader.segment.start <= position < self._reader.segment.end:
+            return self._note
+        segment = self._segments[bisect_right(self._segments, position, key=lambda segment: segment.start) - 1]
+        await self._stop_reading()
+        self._job = pool.submit(self._open_segment, segment)
+        try:
+            await self._settle()
+        except FileNotFoundError:
+            return None
+        except FrameError as error:
+            raise await self._damaged(segment.name, error) from None
+        return self._note
+
+    def _open_segment(self, segment: Segment) -> None:
+        self._close_reader()
+        self._reader = SegmentReader(self._folder.path, segment)
+        try:
+            self._note = Note.decode(self._reader.note)
+        except (codec.DecodeError, TypeError, ValueError):
+            self._close_reader()
+            raise FrameError("its note cannot be read") from None
+
+    def _close_reader(self) -> None:
+        reader, self._reader = self._reader, None
+        if reader is not None:
+            reader.close()
+
+    async def _stop_reading(self) -> None:
+        with contextlib.suppress(FrameError, OSError):  # it was read ahead, and is not needed
+            await self._settle()
+        self._frames.clear()
+        self._block = []
+
+    async def read(self, position: int, n: int) -> list[Any]:
+        if not 0 <= position - self._block_start < len(self._block):
+            assert self._reader is not None
+            name = self._reader.segment.name
+            try:
+                frame = await self._frame(self._reader, position)
+                self._block_start, self._block = frame.start, frame.elements(self._allow_pickle)
+            except FrameError as error:
+                raise await self._damaged(name, error) from None
+            except codec.DecodeError as error:
+                path = self._folder.path / name
+                raise DataError(f"{self._context.name}: {path} cannot be read: {error}") from error.__cause__
+        return self._block[position - self._block_start : position - self._block_start + n]
+
+    async def _frame(self, reader: SegmentReader, position: int) -> Frame:
+        frames = self._frames
+        while True:
+            while frames:
+                if position < (frame := frames.popleft()).end:
+                    return frame
+            if self._job is None:
+                self._job = pool.submit(reader.read, position, _READ_BYTES)
+            frames += await self._settle()
+            if position < frames[-1].end < reader.segment.end:
+                self._job = pool.submit(reader.read, frames[-1].end, _READ_BYTES)
+
+    async def reject(self, remove: bool) -> None:
+        await self._stop_reading()
+        self._close_reader()
+        if remove:
+            await pool.run(self._remove_segments)
+        self._segments, self.end, self.durable = [], 0, 0
+
+    def _remove_segments(self) -> None:
+        for segment in reversed(self._segments):
+            self._folder.remove(segment.name)
+
+    async def begin(self) -> None:
+        await self._stop_reading()
+        self._close_reader()
+        self._job = pool.submit(self._site.prepare, self._context.scope.path != 0)
+        if replaced := await self._written():
+            self._context.session.warn(
+                f"{self._context.name}: building the cache anew, because {replaced[1]}. "
+                f"The old one lies in {replaced[0]}; delete that folder if you no longer need it"
+            )
+        self._began = self._committed_at = monotonic()
+        self._writer = SegmentWriter(self._folder.path, self.end, self._segments[-1].id if self._segments else ROOT)
+
+    async def _written(self) -> Any:
+        try:
+            return await self._settle()
+        except OSError as error:
+            self._wanted = False
+            if isinstance(error, FileNotFoundError) and self._writer is not None:
+                return None  # the folder was deleted, or tidied by a writer that finished first
+            raise CacheWriteError(
+                error.errno,
+                f"{self._context.name}: cannot write to the cache in {self._folder.path}: {error.strerror or error}. "
+                "Make room there or choose another path; the next pass carries on from what is stored",
+            ) from error
+
+    async def ready(self) -> bool:
+        await self._written()
+        return self._wanted
+
+    async def add(self, run: list[Any]) -> list[Any]:
+        assert self._writer is not None
+        if self._writer.add(codec.encode_parts(run, allow_pickle=self._allow_pickle), len(run)):
+            self._job = pool.submit(self._writer.write, self._writer.seal())
+        try:
+            return duplicate(run)  # the thread is still writing the originals, and they may be the source's own
+        except codec.EncodeError:  # they can be pickled, so those bytes are safe
+            await self._written()
+            return run
+
+    def check(self, element: Any) -> None:
+        codec.encode_parts(element, allow_pickle=self._allow_pickle)
+
+    async def keep(self, recording: Recording) -> Recording:
+        assert self._writer is not None
+        now = monotonic()
+        period = min(max((self._committed_at - self._began) * _SEGMENT_SHARE, _SHORTEST_SECONDS), _LONGEST_SECONDS)
+        full = self._writer.bytes >= _SEGMENT_BYTES or recording.waypoints >= _SEGMENT_WAYPOINTS
+        if (now - self._committed_at < period and not full) or not await self.ready():
+            return recording
+        note = recording.note()
+        self._job = pool.submit(self._commit, note)
+        await self._written()
+        self._committed_at = monotonic()
+        return recording.after(note)
+
+    def _commit(self, note: Note) -> None:
+        assert self._writer is not None
+        if self._folder.marker.exists():
+            self._wanted = False
+        elif self._writer.segment.size:
+            segment = self._writer.commit(note.encode())
+            self._segments.append(segment)
+            self._writer = SegmentWriter(self._folder.path, segment.end, segment.id)
+            self.durable = segment.end
+
+    async def finish(self, recording: Recording, complete: bool) -> None:
+        await self._written()
+        self._job = pool.submit(self._conclude, recording.note(), complete)
+        await self._written()
+        self._writer = None
+
+    def _conclude(self, note: Note, complete: bool) -> None:
+        assert self._writer is not None
+        try:
+            if self._wanted and (complete or note.refusal is None):
+                self._commit(note)
+            if self._wanted and complete:
+                self._site.publish(self._writer.segment.parent)
+                return
+        finally:
+            self._wanted = False
+            self._writer.discard()
+        if note.refusal is not None and not self._folder.marker.exists():
+            self._remove_segments()  # no pass could carry on from them
+        self._folder.tidy()
+
+    def contents(self, recording: Recording | None, stage: str) -> None:
+        return None
+
+    def close(self, recording: Recording | None) -> None:
+        self._halt.set()
+        self._frames.clear()
+        self._block = []
+        if self._job is None and self._writer is None:
+            self._close_reader()
+            return
+        note = recording.note() if recording is not None and self._writer is not None else None
+        try:
+            job = pool.submit(self._wind_up, self._job, recording and recording.tail.position, note)
+        except RuntimeError:  # the interpreter is exiting, and starts no more threads
+            return
+        _closing[job] = self._folder.path
+        job.add_done_callback(_closing.pop)
+        self._context.linger(job)
+
+    def _wind_up(self, job: concurrent.futures.Future[Any] | None, position: int | None, note: Note | None) -> None:
+        failed = job is not None and job.exception() is not None
+        self._close_reader()
+        if self._writer is not None:
+            # The note must describe exactly what was added.
+            if note is not None and not failed and self._writer.segment.end == position:
+                with contextlib.suppress(OSError):  # nobody is left to tell, and the next pass will find out
+                    self._conclude(note, complete=False)
+            self._writer.discard()

@@ -1,0 +1,207 @@
+"""Which upstream a file cache belongs to, in parts, so that a warning can say what changed. All of it blocks."""
+
+import os
+import reprlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
+
+from asyncpipe.engine.node import Described, Node
+from asyncpipe.sources.files.halt import Halt
+from asyncpipe.sources.files.listing import expand, look_up
+from asyncpipe.sources.files.names import File, is_url, shown
+from asyncpipe.storage.fingerprint import Fingerprint, fingerprints, is_iterator
+
+_NAMED_FILES = 1000  # with more, a warning does not say which one changed
+_NAMED_CHANGES = 4
+
+
+class Part(NamedTuple):
+    """One thing that decides the elements."""
+
+    stage: int
+    label: str
+    text: str | None  # how to show it, if it can be shown
+    digest: bytes
+    details: dict[str, bytes]
+
+
+class Identity(NamedTuple):
+    """Plain values, stored in the cache's folder."""
+
+    kinds: list[str]
+    names: list[str]
+    parts: list[Part]
+
+    @property
+    def digest(self) -> bytes:
+        return _digest([self.kinds, [(part.stage, part.label, part.digest) for part in self.parts]])
+
+    def plain(self) -> list[Any]:
+        return [self.kinds, self.names, [list(part) for part in self.parts]]
+
+
+class Identifier:
+    """Works out the identity of one cache node, afresh for each pass."""
+
+    def __init__(self, upstream: Node, version: Any) -> None:
+        self._nodes = _stages(upstream)
+        self._version = version
+        self._ingredients = [(at, *pair) for at, node in enumerate(self._nodes) for pair in _ingredients(node).items()]
+        self._aliases: dict[tuple[int, bytes | None], Fingerprint] = {}
+
+    def identify(self, halt: Halt) -> tuple[Identity, list[Fingerprint]]:
+        """The identity now, and what `absolve` needs."""
+        prints, inner = self._fingerprints()
+        for index, (_, _, value) in enumerate(self._ingredients):
+            if is_iterator(value):  # reading uses it up, so the first sight of it holds for good
+                prints[index] = self._aliases.setdefault((index, None), prints[index])
+            prints[index] = self._aliases.get((index, prints[index].digest), prints[index])
+        last = len(self._nodes)
+        parts = [Part(last, "version", reprlib.repr(self._version), _digest(self._version), {})]
+        for at, node in enumerate(self._nodes):
+            parts += [Part(at, key, reprlib.repr(value), _digest(value), {}) for key, value in node.arguments().items()]
+            parts += _file_parts(at, _files([node], halt))
+        parts += _file_parts(last, _files(inner, halt))
+        parts += [Part(at, key, None, *found) for (at, key, _), found in zip(self._ingredients, prints, strict=True)]
+        kinds = [f"{node.kind}/{len(node.inputs)}" for node in self._nodes]
+        return Identity(kinds, [node.name for node in self._nodes], parts), prints
+
+    def absolve(self, before: list[Fingerprint]) -> None:
+        """After a complete pass: what it changed itself, such as rows that a map edits in place, is no change."""
+        for index, (old, new) in enumerate(zip(before, self._fingerprints()[0], strict=True)):
+            if old.digest != new.digest:
+                self._aliases[index, new.digest] = old
+
+    def _fingerprints(self) -> tuple[list[Fingerprint], list[Node]]:
+        """Also gives the nodes of the datasets that the functions refer to."""
+        inner: dict[Node, None] = {}
+
+        def stand_in(value: Any) -> Any:
+            if not isinstance(value, Described):
+                return None
+            nodes = _stages(value._node)
+            inner.update(dict.fromkeys(nodes))
+            return [(node.kind, node.arguments(), _ingredients(node), _version(node)) for node in nodes]
+
+        values = [value for _, _, value in self._ingredients]
+        try:
+            prints = fingerprints(values, stand_in)
+        except RuntimeError:  # the loop's thread resized a container under us
+            prints = fingerprints(values, stand_in)
+        return prints, list(inner)
+
+
+def _stages(root: Node) -> list[Node]:
+    return [node for node in root.walk() if not node.cosmetic]
+
+
+def _version(node: Node) -> Any:
+    return getattr(node, "version", None)
+
+
+def _ingredients(node: Node) -> dict[str, Any]:
+    found = dict(node.ingredients())
+    if hasattr(node, "format"):
+        found["format"] = node.format
+    return found
+
+
+def _digest(value: Any) -> bytes:
+    return fingerprints([value])[0].digest
+
+
+def _files(nodes: Sequence[Any], halt: Halt) -> list[File]:
+    files: list[File] = []
+    for node in nodes:
+        if hasattr(node, "patterns"):
+            files += _listed(node.patterns, node.storage_options, halt)
+        for value in node.ingredients().values():
+            if type(value) in (list, tuple) and value and _is_local_file(value[0]):
+                paths = [os.fspath(path) for path in value if isinstance(path, str | PurePath)]
+                files += filter(None, look_up([path for path in paths if _is_local_file(path)], {}, halt))
+    return files
+
+
+def _is_local_file(value: Any) -> bool:
+    return isinstance(value, str | PurePath) and not is_url(str(value)) and os.path.isfile(value)
+
+
+def _listed(patterns: Sequence[str], options: Any, halt: Halt) -> list[File]:
+    files: list[File] = []
+    for pattern in patterns:
+        try:
+            files += expand(pattern, options, halt)
+        except FileNotFoundError:  # upstream reports it, in its turn
+            files.append(File(pattern))
+    unseen = [file.path for file in files if file.version is None and is_url(file.path)]
+    found = dict(zip(unseen, look_up(unseen, options, halt), strict=True))
+    return [found.get(file.path) or file for file in files]
+
+
+def _file_parts(stage: int, files: list[File]) -> list[Part]:
+    facts = [(shown(file.path), file.size, file.version) for file in files]  # a URL's signature changes daily
+    details = {f"the file {path}": repr(rest).encode() for path, *rest in facts} if len(facts) <= _NAMED_FILES else {}
+    return [Part(stage, "the files", None, _digest(facts), details)] if facts else []
+
+
+def change(identity: Identity, neighbours: list[tuple[Path, Any]], inner: bool) -> tuple[Path, str] | None:
+    """The cache that this one most likely replaces, and what changed. Other ranks' caches are not replaced.
+
+    Nor, for a cache in an `inner` dataset, are those of the other inputs.
+    """
+    best: tuple[Path, list[str]] | None = None
+    for path, stored in neighbours:
+        try:
+            old = Identity(stored[0], stored[1], [Part(*part) for part in stored[2]])
+            changes = list(_changes(old, identity))
+            if _rank(old) != _rank(identity) or (inner and old.kinds == identity.kinds and _fed_apart(old, identity)):
+                continue
+        except (TypeError, LookupError, AttributeError):  # another release wrote it
+            changes = []
+        changes = changes or ["it was stored by another release"]
+        if best is None or len(changes) < len(best[1]):
+            best = path, changes
+    if best is None:
+        return None
+    more = len(best[1]) - _NAMED_CHANGES
+    return best[0], "; ".join(best[1][:_NAMED_CHANGES]) + (f"; and {more} more" if more > 0 else "")
+
+
+def _rank(identity: Identity) -> list[bytes]:
+    selectors = {at for at, kind in enumerate(identity.kinds) if kind.startswith(("shard/", "split/"))}
+    return [part.digest for part in identity.parts if part.stage in selectors and part.label == "index"]
+
+
+def _fed_apart(old: Identity, new: Identity) -> bool:
+    def steady(identity: Identity) -> list[Any]:
+        code = [pair for part in identity.parts for pair in part.details.items() if pair[0].startswith("the code")]
+        return [identity.parts[0], code]
+
+    return steady(old) == steady(new)
+
+
+def _changes(old: Identity, new: Identity) -> Iterator[str]:
+    if old.kinds != new.kinds:
+        # Counted once for each stage that differs, so that a pipeline with the same stages is the closer match.
+        yield f"its stages were {', '.join(old.names)} and are now {', '.join(new.names)}"
+        yield from (f"{name} is new" for name in new.names if name not in old.names)
+        yield from (f"{name} is gone" for name in old.names if name not in new.names)
+        return
+    before, after = ({(part.stage, part.label): part for part in identity.parts} for identity in (old, new))
+    for key in {**before, **after}:
+        was, now = before.get(key), after.get(key)
+        where = f"{new.names[key[0]]}: " if key[0] < len(new.names) else ""
+        if was is None or now is None:
+            yield f"{where}{key[1]} changed"
+        elif was.digest != now.digest:
+            yield from (where + text for text in _part_changes(was, now))
+
+
+def _part_changes(was: Part, now: Part) -> list[str]:
+    if was.text != now.text:
+        return [f"{now.label} was {was.text} and is now {now.text}"]
+    changed = [f"{name} changed" for name, digest in now.details.items() if was.details.get(name, digest) != digest]
+    new = [f"{name} is new" for name in now.details if name not in was.details and was.details]
+    gone = [f"{name} is gone" for name in was.details if name not in now.details and now.details]
+    return changed or new + gone or [f"{now.label} changed"]

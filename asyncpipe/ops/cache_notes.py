@@ -1,0 +1,130 @@
+"""What a cache keeps beside the elements, so that a pass can be carried on, and a state can outlive the cache."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, NamedTuple
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.freezing import freeze, thaw
+from asyncpipe.engine.mark import Mark, Saving, Unsaveable
+from asyncpipe.engine.node import Node
+from asyncpipe.engine.seeding import drawn_seedings
+from asyncpipe.engine.tape import Used
+from asyncpipe.errors import CheckpointError
+from asyncpipe.storage import codec
+
+_WAYPOINT_ELEMENTS = 1024  # bounds the tape that a state must carry
+_OPENS_DATASETS = ("interleave", "flat_map")
+
+# An upstream mark: live, frozen to bytes, the reason why there can be none, or None for the very start.
+Way = Mark | bytes | Unsaveable | None
+
+
+class Origin(NamedTuple):
+    """The epoch and seeds that a pass began with."""
+
+    epoch: int
+    path: int
+    seed: int
+    drawn: tuple[int, ...]
+
+    @staticmethod
+    def here(upstream: Node, context: Context) -> Origin:
+        drawn = [context.session.drawn.get(seeding, context.pass_seed) for seeding in drawn_seedings(upstream)]
+        return Origin(*context.scope, context.pass_seed, tuple(drawn))
+
+    def effect(self, upstream: Node) -> tuple[Any, ...]:
+        """The parts that `upstream` may depend on."""
+        nodes = list(upstream.walk())
+        if any(node.kind in _OPENS_DATASETS or (node.random and node.hazard()) for node in nodes):
+            return self
+        return (self.epoch, self.path) if any(node.random for node in nodes) else ()
+
+
+class Note(NamedTuple):
+    """Describes a stretch of stored elements."""
+
+    origin: Origin
+    writer: str
+    settled: bool  # no timing or failure has decided anything so far: each pass from `origin` gives these elements
+    positions: list[int]
+    waypoints: list[bytes]  # upstream marks at `positions`, each with the decisions made up to the next
+    end: bytes | None  # the upstream mark after the stretch
+    refusal: str | None  # why there are no marks
+
+    def encode(self) -> bytes:
+        return codec.encode([list(self.origin), *self[1:]])
+
+    @staticmethod
+    def decode(data: bytes) -> Note:
+        origin, *rest = codec.decode(data)
+        return Note(Origin(*origin), *rest)
+
+
+def thawed(way: Way, context: Context) -> Mark | None:
+    if isinstance(way, Unsaveable):
+        raise CheckpointError(way.reason)
+    if not isinstance(way, bytes):
+        return way
+    try:
+        mark = thaw(codec.decode(way), context.session.options.allow_pickle)
+    except (codec.DecodeError, ValueError, TypeError, IndexError) as error:
+        raise CheckpointError(f"{context.name}: the position of its input cannot be read: {error}") from error
+    if not isinstance(mark, Mark):
+        raise CheckpointError(f"{context.name}: the position of its input is damaged")
+    return mark
+
+
+class Recording(NamedTuple):
+    """The note of the stretch that is being stored. Immutable, because saving may read it from another thread."""
+
+    origin: Origin
+    writer: str
+    unsettled: Used
+    saving: Saving
+    passed: Any  # the finished waypoints as a linked list, newest first: (position, bytes, rest)
+    pending: Mark  # a waypoint is frozen only at the next, when its tapes hold the decisions between them
+    tail: Mark
+    waypoints: int = 0
+    refusal: str | None = None
+
+    @staticmethod
+    def start(origin: Origin, unsettled: Used, context: Context, mark: Mark) -> Recording:
+        saving = Saving(allow_pickle=context.session.options.allow_pickle)
+        return Recording(origin, os.urandom(8).hex(), unsettled, saving, None, mark, mark)
+
+    def to(self, tail: Mark) -> Recording:
+        """After more elements were stored."""
+        moved = self._replace(tail=tail)
+        if self.unsettled.value and tail.position - self.pending.position >= _WAYPOINT_ELEMENTS:
+            return moved._past_waypoint()
+        return moved
+
+    def note(self) -> Note:
+        done = self._past_waypoint()
+        end, refusal = done._frozen(done.tail)
+        positions, waypoints, passed = [], [], done.passed
+        while passed is not None and refusal is None:
+            position, data, passed = passed
+            positions.append(position)
+            waypoints.append(data)
+        settled = refusal is None and not self.unsettled.value
+        return Note(self.origin, self.writer, settled, positions[::-1], waypoints[::-1], end, refusal)
+
+    def after(self, note: Note) -> Recording:
+        """For the next stretch."""
+        return self._replace(passed=None, waypoints=0, pending=self.tail, refusal=note.refusal)
+
+    def _past_waypoint(self) -> Recording:
+        data, refusal = self._frozen(self.pending)
+        passed = self.passed if data is None else (self.pending.position, data, self.passed)
+        return self._replace(passed=passed, waypoints=self.waypoints + 1, pending=self.tail, refusal=refusal)
+
+    def _frozen(self, mark: Mark) -> tuple[bytes | None, str | None]:
+        if self.refusal is not None:
+            return None, self.refusal
+        try:
+            return codec.encode(freeze(mark, self.saving)), None
+        except CheckpointError as error:
+            return None, str(error)

@@ -1,0 +1,1 @@
+"""`interleave`, `parallel_interleave` and `flat_map`."""

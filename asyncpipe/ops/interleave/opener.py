@@ -1,0 +1,193 @@
+"""Calls an interleave's function, and reads what it returns into a slot."""
+
+import asyncio
+import concurrent.futures
+import contextvars
+import os
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from asyncpipe.engine.calls import discard, is_async
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.failure import Failure, Flawed
+from asyncpipe.engine.mark import Setback, changed
+from asyncpipe.engine.meter import INNER
+from asyncpipe.engine.node import Described, Node
+from asyncpipe.engine.pace import warn_if_blocking
+from asyncpipe.engine.signature import Signed, check_signature
+from asyncpipe.engine.tape import Heads, Used
+from asyncpipe.engine.trail import Trail
+from asyncpipe.engine.verdicts import earlier_failure
+from asyncpipe.errors import CheckpointError
+from asyncpipe.executors import pool
+from asyncpipe.ops.interleave.slot import FAILED, Slot
+from asyncpipe.sources.iterable import Returned, is_iterable
+
+# Most functions only build a dataset. Waiting for one on the spot keeps the inputs starting in their order.
+_PATIENCE = 0.005
+_LISTED = 4096
+
+
+class Opener:
+    def __init__(
+        self, context: Context, fn: Callable[[Any], Any], heads: Heads, parallel: bool, salt: tuple[int, ...]
+    ) -> None:
+        self._context, self._fn, self._heads, self._parallel, self._salt = context, fn, heads, parallel, salt
+        self._inline = not parallel or is_async(fn)
+        self._patient = True
+        self.lazy: bool | None = None  # whether skipping in an inner dataset spares calls; None until one is seen
+
+    def open_now(self, slot: Slot) -> bool:
+        """Open `slot` if that needs no waiting."""
+        if slot.begun is not None:
+            return False
+        if type(slot.argument) is not Failure and not self._inline:
+            return False
+        if self._context.replaying and slot.saved is None:
+            self._look_up(slot)
+        if slot.saved == FAILED or type(slot.argument) is Failure:
+            self._fail(slot, slot.argument if slot.saved != FAILED else earlier_failure())
+            return True
+        started = perf_counter()
+        try:
+            result = self._fn(slot.argument)
+        except BaseException as error:
+            result = self._context.caught(error, slot.argument)
+        remedy = "use interleave with num_parallel_calls=, or make the function async"
+        warn_if_blocking(self._context, perf_counter() - started, remedy)
+        if hasattr(type(result), "__await__"):
+            slot.begun = result
+            return False
+        self._adopt(slot, result)
+        return True
+
+    async def fill(self, slot: Slot, n: int, *, skipping: bool = False) -> None:
+        """Open `slot` if need be, and queue up to `n` more elements, or placeholders for skipped ones."""
+        slot.reading = True
+        try:
+            if not slot.opened and not self.open_now(slot):
+                await self._open(slot)
+            if slot.trail is not None and not slot.ended:
+                await self._read(slot, slot.trail, n, skipping)
+        except Exception as error:
+            slot.error, slot.ended = error, True
+        finally:
+            slot.reading = False
+
+    def enrol(self, slot: Slot) -> None:
+        slot.enrolled = True
+        if slot.start is not None:
+            self._heads.record(slot.position, *slot.start)
+            slot.start = None
+
+    def _look_up(self, slot: Slot) -> None:
+        slot.saved = self._heads.recorded(slot.position)
+
+    async def _open(self, slot: Slot) -> None:
+        if slot.begun is None and self._context.replaying and slot.saved is None:
+            self._look_up(slot)
+        if slot.saved == FAILED:
+            return self._fail(slot, earlier_failure())
+        result, slot.begun = slot.begun, None
+        try:
+            if result is None:
+                result = await self._call_on_thread(slot.argument)
+            if hasattr(type(result), "__await__"):
+                result = await result
+        except BaseException as error:
+            result = self._context.caught(error, slot.argument)
+        if self._context.closed:  # the function swallowed its cancellation
+            raise asyncio.CancelledError
+        self._adopt(slot, result)
+
+    async def _call_on_thread(self, argument: Any) -> Any:
+        def call() -> Any:
+            try:
+                return self._fn(argument)
+            except BaseException as error:
+                return Failure(error, argument)
+
+        future = pool.submit(contextvars.copy_context().run, call)
+        self._context.linger(future)
+        if self._patient:
+            self._patient = bool(concurrent.futures.wait([future], _PATIENCE).done)
+        try:
+            await pool.finished(future)
+        except asyncio.CancelledError:
+            future.add_done_callback(lambda done: discard(done.result()))
+            raise
+        result = future.result()
+        is_async_iterable = hasattr(type(result), "__aiter__") and not isinstance(result, Described)
+        if hasattr(type(result), "__await__") or is_async_iterable:
+            self._inline = True
+        return result
+
+    def _adopt(self, slot: Slot, result: Any) -> None:
+        if type(result) is tuple or (type(result) is range and not result[_LISTED:]):
+            result = list(result)
+        if type(result) is list:
+            self._adopt_list(slot, result)
+        elif type(result) is Failure:
+            self._fail(slot, result)
+        elif isinstance(result, Described):
+            self._adopt_node(slot, result._node)
+        elif is_iterable(result):
+            blocking = self._parallel and not hasattr(type(result), "__aiter__") and type(result) is not range
+            self._adopt_node(slot, Returned(result, True, "thread" if blocking else None, name=self._context.name))
+        else:
+            wrong = f"{self._context.name}: fn must return a dataset or an iterable, not {type(result).__name__}"
+            self._fail(slot, Failure(TypeError(wrong), slot.argument))
+
+    def _adopt_list(self, slot: Slot, elements: list[Any]) -> None:
+        if slot.saved is not None:
+            slot.head, length = slot.saved
+            if length != len(elements):
+                raise self._other_shape(slot)
+        slot.queue, slot.opened, slot.ended, slot.argument = elements, True, True, None
+        self.lazy = self.lazy or False
+
+    def _adopt_node(self, slot: Slot, node: Node) -> None:
+        context, mark, used = self._context, None, Used()
+        if slot.saved is not None:
+            signature, mark = slot.saved
+            if not isinstance(signature, list):
+                raise self._other_shape(slot)
+            check_signature(signature, node)
+        port = context.open(node, mark, INNER, scope=context.scope.inner(slot.position, *self._salt), used=used)
+        port.buffered = self._parallel
+        slot.node, slot.trail, slot.opened = node, Trail(port), True
+        if mark is None:
+            slot.start = Signed(node, port.mark()), used
+        self.lazy = self.lazy or port.stage.lazy
+
+    def _other_shape(self, slot: Slot) -> CheckpointError:
+        return changed(self._context.name, f"the function now returns something else for element {slot.position}")
+
+    def _fail(self, slot: Slot, failure: Failure) -> None:
+        """Make `slot` an input of one failed element."""
+        if not failure.place:
+            named = isinstance(slot.argument, (str, os.PathLike)) and "://" not in str(slot.argument)
+            failure.place = self._context.place(slot.position, str(slot.argument)[:200] if named else None)
+        if slot.saved != FAILED:
+            if self._context.replaying or slot.saved is not None:
+                raise Setback(failure.release())
+            slot.start = FAILED, Used(True)
+        failure.uncertain = slot.opened = slot.ended = slot.failed = True
+        slot.queue, slot.argument, slot.trail = Flawed([failure]), None, None
+
+    async def _read(self, slot: Slot, trail: Trail, n: int, skipping: bool) -> None:
+        try:
+            run = [None] * await trail.skip(n) if skipping and trail.port.stage.lazy else await trail.pull(n)
+        except (CheckpointError, Setback):
+            raise
+        except Exception as error:
+            if slot.enrolled or trail.position:
+                raise
+            self._fail(slot, Failure(error, slot.argument))  # it could not even start: no file matched, say
+            return await trail.port.aclose()
+        if run:
+            slot.add(run)
+        else:
+            await trail.port.aclose()
+            slot.ended, slot.argument = True, None

@@ -1,0 +1,124 @@
+"""The stage of an interleave: takes turns, waits for what the next turn needs, and keeps snapshots."""
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from asyncpipe.engine.calls import discard
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.mark import Mark, state_of
+from asyncpipe.engine.node import Node
+from asyncpipe.engine.seeding import shard_salt
+from asyncpipe.engine.session import SLICE
+from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.trail import Trail
+from asyncpipe.ops.interleave.cycle import Cycle
+from asyncpipe.ops.interleave.opener import Opener
+from asyncpipe.ops.interleave.readers import Readers
+from asyncpipe.ops.interleave.settings import Settings
+from asyncpipe.ops.interleave.slot import FAILED, Slot
+
+
+class InterleaveStage(Stage):
+    def __init__(
+        self, context: Context, input: Node, fn: Callable[[Any], Any], settings: Settings, mark: Mark | None
+    ) -> None:
+        super().__init__(context)
+        outer_mark, self._saved, heads, jumps = state_of(mark, (None, None, None, None))
+        self._heads = context.heads(heads)
+        self._sloppy = settings.sloppy
+        parallel = settings.parallelism is not None
+        # Ranks, and interleaves in a row, open different inner datasets at equal positions.
+        salt = (sum(node.kind in ("interleave", "flat_map") for node in input.walk()), *shard_salt(input))
+        self._opener = Opener(context, fn, self._heads, parallel, salt)
+        outer = Trail(context.open(input, outer_mark))
+        self._cycle = Cycle(context, settings, outer, self._opener, context.tape(jumps))
+        self._readers = Readers(context, settings, self._cycle, self._opener) if parallel else None
+        self._snapshot: Mark | None = None
+        self._stride, self._admitted_at = 1, 0.0
+
+    @property
+    def lazy(self) -> bool:
+        return self._opener.lazy is not False and not (self._readers and self._readers.running)
+
+    async def restore(self) -> None:
+        cycle = self._cycle
+        cycle.next_input, turn, cycle.given, cycle.events, seats = self._saved
+        cycle.ring.rotate(-turn)
+        needed = []
+        for place, position, state in sorted(seats, key=lambda seat: seat[1]):
+            slot = cycle.seated[place] = Slot(position, None)
+            slot.saved, slot.enrolled = state, state is not None
+            if state == FAILED:
+                slot.opened = slot.ended = slot.failed = True
+            else:
+                slot.origin = cycle.outer.at(position)
+                needed.append(slot)
+        arguments = await cycle.outer.recall([slot.position for slot in needed], cycle.next_input)
+        for slot, argument in zip(needed, arguments, strict=True):
+            slot.argument = argument
+
+    async def pull(self, n: int) -> list[Any]:
+        readers = self._readers
+        if readers is None or self.context.replaying:
+            return await self._on_demand(n, skipping=False)
+        cycle, meter = self._cycle, self.context.meter
+        if not readers.running:
+            cycle.opens_inline = False
+            readers.start()
+        while True:
+            started = perf_counter()
+            run = cycle.take(self.position, n)
+            readers.settle(cycle.touched)
+            cycle.touched.clear()
+            meter.busy_time = (meter.busy_time or 0.0) + perf_counter() - started
+            if run or not cycle.ring:
+                return run
+            if self._sloppy and (cycle.seated or not cycle.outer.ended):
+                await readers.wait_for_any()
+            else:
+                await readers.wait_for_turn(cycle.seated.get(cycle.ring[0]))
+
+    def mark(self) -> Mark:
+        cycle = self._cycle
+        if self._snapshot is None or self.position - self._snapshot.base >= len(cycle.seated):
+            seats = tuple((place, slot.position, slot.state()) for place, slot in cycle.seated.items())
+            needed = [slot for slot, seat in zip(cycle.seated.values(), seats, strict=True) if seat[2] != FAILED]
+            oldest = min(needed, key=lambda slot: slot.position).origin if needed else cycle.outer.at(cycle.next_input)
+            turns = cycle.next_input, cycle.ring[0] if cycle.ring else 0, cycle.given, cycle.events, seats
+            self._snapshot = Mark(self.position, (oldest, turns, self._heads.cursor, cycle.jumps.cursor))
+        return self._snapshot.at(self.position)
+
+    async def skip(self, n: int) -> int | None:
+        if (self._readers and self._readers.running) or (self._sloppy and not self.context.replaying):
+            return None
+        return len(await self._on_demand(min(n, self.context.session.max_run_length), skipping=True))
+
+    def close(self) -> None:
+        if self._readers is not None:
+            self._readers.close()
+        for slot in self._cycle.open_slots():
+            discard(slot.begun)
+
+    async def _on_demand(self, n: int, *, skipping: bool) -> list[Any]:
+        """Reads from each slot only what the next `n` elements are sure to need."""
+        cycle = self._cycle
+        while True:
+            run = cycle.take(self.position, cycle.bound(self.position, n))
+            for touched in cycle.touched:
+                touched.settle()
+            cycle.touched.clear()
+            if run or not cycle.ring:
+                return run
+            if (slot := cycle.seated.get(cycle.ring[0])) is not None:
+                await self._opener.fill(slot, cycle.need(cycle.bound(self.position, n)), skipping=skipping)
+                await self.context.session.breathe()
+            else:
+                cycle.admit(await cycle.outer.pull(self._outer_stride()))
+
+    def _outer_stride(self) -> int:
+        """As many outer elements as were used up in a time slice."""
+        now = perf_counter()
+        quick = now - self._admitted_at < 2 * SLICE and not self.context.exact
+        self._stride, self._admitted_at = min(2 * self._stride, 1024) if quick else max(1, self._stride // 4), now
+        return 1 if self.context.exact else self._stride

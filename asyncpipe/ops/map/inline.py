@@ -1,0 +1,64 @@
+"""A map that makes one call at a time, on the loop, when asked."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from asyncpipe.engine.calls import Calls, place_of
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.failure import Failure, Flawed, joined, like
+from asyncpipe.engine.mark import Mark
+from asyncpipe.engine.port import Port
+from asyncpipe.ops.map.base import MapStage, unkey
+from asyncpipe.ops.map.settings import Settings
+
+
+class InlineMap(MapStage):
+    lazy = True
+
+    def __init__(self, context: Context, port: Port, fn: Callable[[Any], Any], settings: Settings, depth: int) -> None:
+        super().__init__(context, port)
+        self._calls = Calls(context, port, fn, depth)
+        self._keyed = settings.keyed
+        self._depth = depth
+        self._show_executor()
+
+    async def pull(self, n: int) -> list[Any]:
+        inputs, results = await self._calls.next(n)
+        self._show_executor()
+        return self._unkeyed(inputs, results)
+
+    def mark(self) -> Mark:
+        return self._calls.mark()
+
+    async def skip(self, n: int) -> int | None:
+        return await self._calls.skip(n)
+
+    async def gather(self, positions: Sequence[int]) -> list[Any] | None:
+        calls = self._calls
+        if calls.held:
+            return None
+        inputs = await calls.trail.gather(positions)
+        calls.position = calls.trail.position
+        results: list[Any] = []
+        while (done := len(results)) < len(inputs):
+            part = like(inputs, inputs[done : done + calls.caller.pace.stride])
+            results = joined(results, await calls.caller.apply(positions[done], part))
+            await self.context.session.breathe()
+        if type(results) is Flawed:
+            for position, argument, result in zip(positions, inputs, results, strict=False):
+                if type(result) is Failure and result is not argument:
+                    result.place = place_of(self.context, self.input, position, self._depth)
+        return self._unkeyed(inputs, results)
+
+    def close(self) -> None:
+        self._calls.close()
+
+    def _show_executor(self) -> None:
+        self.context.meter.executor = "coroutine" if self._calls.caller.awaits else "inline"
+
+    def _unkeyed(self, inputs: list[Any], results: list[Any]) -> list[Any]:
+        if self._keyed and type(results) is Flawed:
+            for argument, result in zip(inputs, results, strict=True):
+                if type(result) is Failure and result is not argument:
+                    unkey(result)
+        return results

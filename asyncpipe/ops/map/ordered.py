@@ -1,0 +1,62 @@
+"""A parallel map that keeps the order. It is a first-in, first-out buffer, so it leaves no trace in a state."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.mark import Mark
+from asyncpipe.engine.port import Port
+from asyncpipe.engine.trail import Trail
+from asyncpipe.ops.map.base import MapStage
+from asyncpipe.ops.map.dispatch import Dispatch
+from asyncpipe.ops.map.settings import Settings
+from asyncpipe.ops.map.window import Window
+
+
+class OrderedMap(MapStage):
+    def __init__(self, context: Context, port: Port, fn: Callable[[Any], Any], settings: Settings, depth: int) -> None:
+        super().__init__(context, port)
+        self._trail = Trail(port)
+        self._dispatch = Dispatch(context, port, fn, settings, depth)
+        self._window = None if settings.parallelism is None else Window(context, self._trail, self._dispatch, settings)
+
+    @property
+    def lazy(self) -> bool:
+        return self._window is None or not self._window.running
+
+    def expect_batches(self, size: int, start: int) -> None:
+        self._dispatch.rows = size, -start % size
+
+    async def pull(self, n: int) -> list[Any]:
+        trail, dispatch, window, start = self._trail, self._dispatch, self._window, self.position
+        trail.at(start)
+        if window is None or self.context.replaying:
+            run = await trail.pull(1 if window is None else n)
+            return await dispatch.compute(list(range(start, start + len(run))), run)
+        if not window.running:
+            window.start()
+        results = dispatch.results
+        while start not in results:
+            if trail.ended and start >= trail.position:
+                return trail.finish()
+            await dispatch.wait()
+        stop = start + 1
+        while stop in results and stop - start < n:
+            stop += 1
+        window.freed.set()
+        return dispatch.take(range(start, stop))
+
+    def mark(self) -> Mark:
+        return self._trail.at(self.position)
+
+    async def skip(self, n: int) -> int | None:
+        return await self._trail.skip(n) if self.lazy else None
+
+    async def gather(self, positions: Sequence[int]) -> list[Any] | None:
+        if not self.lazy:
+            return None
+        run = await self._trail.gather(positions)
+        return await self._dispatch.compute(list(positions[: len(run)]), run)
+
+    def close(self) -> None:
+        self._dispatch.close()

@@ -1,0 +1,51 @@
+"""Feeds a parallel map ahead of its reader, as far as its window allows."""
+
+from collections.abc import Callable
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.trail import Trail
+from asyncpipe.engine.wakeup import Wakeup
+from asyncpipe.ops.map.dispatch import Dispatch
+from asyncpipe.ops.map.settings import Settings
+
+_MAX_LOOKAHEAD_BYTES = 64 << 20
+
+
+class Window:
+    """Bounds the calls under way and the results that wait, together."""
+
+    def __init__(self, context: Context, trail: Trail, dispatch: Dispatch, settings: Settings) -> None:
+        self._context, self._trail, self._dispatch = context, trail, dispatch
+        self._buffer = context.meter.limit("buffer_size", settings.buffer_size, dispatch.parallelism.value)
+        self.freed = Wakeup()
+        self.running = False
+
+    def start(self, may_admit: Callable[[], bool] = lambda: True) -> None:
+        self.running = self._trail.port.buffered = True
+        self._context.listen(self._buffer, self.freed.set)
+        self._context.listen(self._dispatch.parallelism, self.freed.set)
+        self._context.spawn(self._feed(may_admit))
+
+    def size(self) -> int:
+        calls, board, meter = self._dispatch.parallelism.value, self._dispatch.board, self._context.meter
+        if not self._buffer.tunable or board is None or not board.calls:
+            return calls + self._buffer.value
+        # Quick calls need a queue, or the workers would run dry between two turns of the loop.
+        queued = int(calls * self._dispatch.lookahead * board.calls / max(board.call_time, 1e-9))
+        element_bytes = max(meter.element_bytes, self._trail.port.context.meter.element_bytes, 1)
+        queued = min(queued, 2 * meter.elements, board.max_chunk, _MAX_LOOKAHEAD_BYTES // element_bytes)
+        return calls + max(self._buffer.value, queued)
+
+    async def _feed(self, may_admit: Callable[[], bool]) -> None:
+        trail, dispatch = self._trail, self._dispatch
+        while not trail.ended:
+            size = self.size()
+            room = size - len(dispatch.arguments) - len(dispatch.results)
+            if room <= 0 or not may_admit():
+                await self.freed.wait()
+                continue
+            start = trail.position
+            run = await trail.fetch(room)
+            dispatch.submit(range(start, start + len(run)), run, size)
+            del run
+        dispatch.arrived.set()

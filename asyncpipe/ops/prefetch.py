@@ -1,0 +1,100 @@
+"""`prefetch`: a buffer that a task fills while the reader does other things."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from asyncpipe.engine.capacity import Capacity
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.failure import joined, like
+from asyncpipe.engine.limit import Autotune
+from asyncpipe.engine.mark import Mark
+from asyncpipe.engine.node import OneToOne
+from asyncpipe.engine.stage import Stage, Through
+from asyncpipe.engine.trail import Trail
+from asyncpipe.engine.wakeup import Wakeup
+
+
+@dataclass(eq=False, repr=False)
+class Prefetch(OneToOne):
+    kind = "prefetch"
+    cosmetic = selects = True
+
+    buffer_size: int | Autotune
+
+    def open(self, context: Context, mark: Mark | None) -> Stage:
+        return _PrefetchStage(self, context, mark)
+
+
+class _PrefetchStage(Through):
+    def __init__(self, node: Prefetch, context: Context, mark: Mark | None) -> None:
+        super().__init__(node, context, mark)
+        self._trail = Trail(self.input)
+        self._limit = context.meter.limit("buffer_size", node.buffer_size, 2)
+        self._capacity = Capacity(context, self._limit)
+        self._runs: deque[list[Any]] = deque()
+        self._arrived, self._freed = Wakeup(), Wakeup()
+        self._running = self._lending = False
+        context.meter.busy_time = 0.0
+
+    @property
+    def lazy(self) -> bool:
+        return not self._running and self.input.stage.lazy
+
+    async def pull(self, n: int) -> list[Any]:
+        trail, runs = self._trail, self._runs
+        trail.at(self.position)
+        if self.context.replaying:
+            return await trail.pull(n)
+        if not self._running:
+            self._running = self.input.buffered = True
+            self.context.listen(self._limit, self._freed.set)
+            self.context.spawn(self._fill())
+        while not runs:
+            if trail.ended:
+                return trail.finish()
+            await self._arrived.wait()
+        run = runs.popleft()
+        while runs and len(run) < n:
+            run = joined(run, runs.popleft())
+        if len(run) > n:
+            runs.appendleft(like(run, run[n:]))
+            del run[n:]
+        if not self._lending:
+            self._free(len(run))
+        return run
+
+    def lend(self) -> Callable[[int], None]:
+        self._lending = True
+        return self._free
+
+    def mark(self) -> Mark:
+        return self._trail.at(self.position)
+
+    async def skip(self, n: int) -> int | None:
+        return None if self._running else await self._trail.skip(n)
+
+    async def gather(self, positions: Sequence[int]) -> list[Any] | None:
+        return None if self._running else await self._trail.gather(positions)
+
+    def close(self) -> None:
+        self._capacity.remove(self._capacity.held)
+        self._runs.clear()
+
+    async def _fill(self) -> None:
+        while not self._trail.ended:
+            if room := self._capacity.room():
+                self._add(await self._trail.fetch(room))
+            else:
+                await self._freed.wait()
+
+    def _free(self, count: int) -> None:
+        self._capacity.remove(count)
+        self._freed.set()
+
+    def _add(self, run: list[Any]) -> None:
+        if run:
+            self._runs.append(run)
+            self._capacity.add(len(run))
+        self._arrived.set()

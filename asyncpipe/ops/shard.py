@@ -1,0 +1,164 @@
+"""`shard`: every so-manyth element. It is moved beneath one-to-one stages, which then compute only this rank's."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.failure import joined, like
+from asyncpipe.engine.mark import Mark, state_of
+from asyncpipe.engine.node import Cardinality, Node, Unary
+from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.trail import Trail
+
+
+def refuse_hazards(operator: str, input: Node) -> None:
+    for node in input.walk():
+        if reason := node.hazard():
+            raise ValueError(
+                f"{operator} cannot follow {node.name}: {reason}. The parts could overlap or miss elements; "
+                f"put {operator} before that stage"
+            )
+
+
+@dataclass(eq=False, repr=False)
+class Shard(Unary):
+    kind = "shard"
+    selects = True
+
+    num_shards: int
+    index: int
+    remainder: str
+
+    @property
+    def random_access(self) -> bool:
+        return self.input.random_access
+
+    def open(self, context: Context, mark: Mark | None) -> Stage:
+        return (_PickingShard if self.random_access else _StreamingShard)(self, context, mark)
+
+    def arguments(self) -> dict[str, Any]:
+        return {"num_shards": self.num_shards, "index": self.index, "remainder": self.remainder}
+
+    def cardinality(self) -> Cardinality:
+        count = self.input.cardinality()
+        return count if count is None or count == math.inf else self.share(int(count))
+
+    def share(self, count: int) -> int:
+        """This rank's number of `count` elements."""
+        rounds, rest = divmod(max(count, 0), self.num_shards)
+        return rounds + {"keep": self.index < rest, "drop": 0, "pad": rest > 0}[self.remainder]
+
+
+class _ShardStage(Stage):
+    """Element `i` is from the round that starts at `offset + i * num_shards`; padding repeats a round's first.
+
+    The offset is 0 unless the job was resumed on another number of ranks.
+    """
+
+    def __init__(self, node: Shard, context: Context, mark: Mark | None) -> None:
+        super().__init__(context)
+        input_mark, self.offset = state_of(mark, (None, 0))
+        self.node = node
+        self.input = context.open(node.input, input_mark)
+        self.end: int | float = math.inf  # of the input, once known
+
+    def round_start(self, position: int) -> int:
+        return int(self.offset + position * self.node.num_shards)
+
+    def sources(self, positions: Sequence[int]) -> list[int]:
+        first, step, index = self.offset + self.node.index, self.node.num_shards, self.node.index
+        sources = [first + position * step for position in positions]
+        if sources and max(sources) >= self.end:
+            return [source if source < self.end else source - index for source in sources]
+        return sources
+
+    def origins(self, positions: Sequence[int], depth: int) -> Sequence[int]:
+        return self.input.stage.origins(self.sources(positions), depth - 1) if depth else positions
+
+    def locate(self, position: int) -> str | None:
+        return self.input.stage.locate(self.sources([position])[0])
+
+
+class _PickingShard(_ShardStage):
+    lazy = True
+
+    async def size(self) -> int:
+        self.end = await self.input.size()
+        return self.position + self.node.share(self.end - self.round_start(self.position))
+
+    async def pull(self, n: int) -> list[Any]:
+        return await self.gather(range(self.position, min(self.position + n, await self.size())))
+
+    def mark(self) -> Mark:
+        return Mark(self.position, (self.input.mark(), self.offset))
+
+    async def skip(self, n: int) -> int:
+        return min(n, await self.size() - self.position)
+
+    async def gather(self, positions: Sequence[int]) -> list[Any]:
+        size = await self.size()
+        return await self.input.gather(self.sources([position for position in positions if position < size]))
+
+
+class _StreamingShard(_ShardStage):
+    def __init__(self, node: Shard, context: Context, mark: Mark | None) -> None:
+        super().__init__(node, context, mark)
+        self._trail = Trail(self.input)
+        self._held: list[Any] = []  # the start of a round that may prove incomplete
+        self._known = node.input.cardinality()
+
+    @property
+    def lazy(self) -> bool:
+        return self.input.stage.lazy
+
+    async def pull(self, n: int) -> list[Any]:
+        node, trail = self.node, self._trail
+        start = self.round_start(self.position)
+        trail.at(min(start, trail.position - len(self._held)))
+        if trail.position < start:
+            await trail.skip(start - trail.position)
+        if self.lazy and not self._held and trail.position == start:
+            return await self._pick(start)
+        while True:
+            rounds = len(self._held) // node.num_shards
+            if node.remainder != "drop":
+                rounds += len(self._held) % node.num_shards > node.index
+            if rounds or trail.ended:
+                break
+            last = start + (n - 1) * node.num_shards + (node.num_shards - 1 if node.remainder == "drop" else node.index)
+            self._held = joined(self._held, await trail.pull(last + 1 - trail.position))
+        held = self._held
+        if not rounds:
+            self._held, self.end = [], trail.position
+            return like(held, held[:1]) if node.remainder == "pad" else []
+        rounds = min(rounds, n)
+        self._held = like(held, held[rounds * node.num_shards :])
+        return like(held, held[node.index : rounds * node.num_shards : node.num_shards])
+
+    def mark(self) -> Mark:
+        consumed = min(self.round_start(self.position), self._trail.position - len(self._held))
+        return Mark(self.position, (self._trail.at(consumed), self.offset))
+
+    async def skip(self, n: int) -> int | None:
+        node, trail = self.node, self._trail
+        if self._held:
+            return None
+        start = self.round_start(self.position)
+        enough = {"keep": node.index + 1, "drop": node.num_shards, "pad": 1}[node.remainder]
+        await trail.skip(start + (n - 1) * node.num_shards + enough - trail.position)
+        return node.share(trail.position - start)
+
+    async def _pick(self, start: int) -> list[Any]:
+        """One element, without computing the other ranks'."""
+        node, trail = self.node, self._trail
+        own = start + node.index
+        may_pad = node.remainder == "pad" and node.index and (self._known is None or own >= self._known)
+        run = await trail.gather([start, own] if may_pad else [own])
+        if trail.ended:
+            self.end = own
+        rest = node.num_shards - 1 - node.index
+        if run and node.remainder == "drop" and await trail.skip(rest) < rest:
+            return []
+        return like(run, run[-1:])

@@ -1,0 +1,313 @@
+"""The sources that list and read files: their signatures, docstrings and argument checks."""
+
+import operator
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, overload
+
+from asyncpipe.dataset import Dataset
+from asyncpipe.sources.files.compression import compression_name
+from asyncpipe.sources.files.formats.csv.format import Csv
+from asyncpipe.sources.files.formats.fixed import FixedLength
+from asyncpipe.sources.files.formats.jsonl import JsonLines
+from asyncpipe.sources.files.formats.lines import encoding_name
+from asyncpipe.sources.files.formats.parquet import Parquet
+from asyncpipe.sources.files.formats.tar import Tar
+from asyncpipe.sources.files.formats.text import Text
+from asyncpipe.sources.files.formats.tfrecord import TFRecord
+from asyncpipe.sources.files.names import shown
+from asyncpipe.sources.files.reader import Format
+from asyncpipe.sources.list_files import ListFiles
+from asyncpipe.sources.read_files import ReadFiles
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+StorageOptions = Mapping[str, Any] | None
+
+_MAX_RECORD_BYTES = 256 << 20
+
+
+def list_files(patterns: Paths, *, storage_options: StorageOptions = None) -> Dataset[str]:
+    """The paths of the files that match, sorted, each once. They are listed when a pass starts.
+
+    Args:
+        patterns: A path or an fsspec URL, or a list of them. Each may have wildcards (`*`, `?`, `[ab]`, and `**` for
+            any depth), ranges (`{000..127}`) and choices (`{train,test}`). A name that exists is never taken for a
+            pattern. One that matches nothing raises `FileNotFoundError`.
+        storage_options: For the URL's fsspec filesystem, and also `idle_timeout` (30 seconds) and `max_retries` (6).
+
+    >>> for name in ("b.txt", "a.txt", "c.csv"):
+    ...     (folder / name).touch()
+    >>> [os.path.basename(path) for path in ap.list_files(folder / "*.txt")]
+    ['a.txt', 'b.txt']
+    """
+    given = _patterns("patterns", patterns)
+    return Dataset(ListFiles(given, _storage_options(storage_options), name=_name("list_files", given)))
+
+
+@overload
+def read_text(  # type: ignore[overload-overlap]
+    paths: Paths,
+    *,
+    encoding: Literal["bytes"],
+    compression: str | None = "auto",
+    max_record_bytes: int = _MAX_RECORD_BYTES,
+    storage_options: StorageOptions = None,
+) -> Dataset[bytes]: ...
+@overload
+def read_text(
+    paths: Paths,
+    *,
+    encoding: str = "auto",
+    compression: str | None = "auto",
+    max_record_bytes: int = _MAX_RECORD_BYTES,
+    storage_options: StorageOptions = None,
+) -> Dataset[str]: ...
+def read_text(
+    paths: Paths,
+    *,
+    encoding: str = "auto",
+    compression: str | None = "auto",
+    max_record_bytes: int = _MAX_RECORD_BYTES,
+    storage_options: StorageOptions = None,
+) -> Dataset[Any]:
+    """The lines of text files, without their ends (LF, CRLF or CR).
+
+    A bad line is one `DataError`, and reading goes on. A file that breaks gives one error, and the next file is read.
+
+    Args:
+        paths: A path, URL or pattern as for `list_files`, or a list of them, read in that order.
+        encoding: `"auto"` is UTF-8, and `"bytes"` gives the lines undecoded. A byte-order mark overrides a name.
+        compression: `"auto"` tells by the first bytes. Else `"gzip"`, `"zlib"`, `"zstd"`, `"bzip2"`, `"xz"` or `None`.
+        max_record_bytes: A longer record is refused, and no more than this much of it is held.
+        storage_options: As for `list_files`.
+
+    >>> _ = (folder / "poem.txt").write_bytes(b"roses\\r\\nviolets")
+    >>> list(ap.read_text(folder / "poem.txt"))
+    ['roses', 'violets']
+    """
+    format = Text(encoding_name(encoding, allow_bytes=True), _count("max_record_bytes", max_record_bytes, 1))
+    return _read("read_text", paths, format, compression, storage_options)
+
+
+def read_jsonl(
+    paths: Paths,
+    *,
+    encoding: str = "auto",
+    compression: str | None = "auto",
+    max_record_bytes: int = _MAX_RECORD_BYTES,
+    storage_options: StorageOptions = None,
+) -> Dataset[Any]:
+    """One JSON value for each line that is not blank, nested at most 500 deep. The arguments are `read_text`'s.
+
+    >>> _ = (folder / "a.jsonl").write_text('{"id": 1}\\n\\n[2, null]\\n')
+    >>> list(ap.read_jsonl(folder / "a.jsonl"))
+    [{'id': 1}, [2, None]]
+    """
+    format = JsonLines(encoding_name(encoding), _count("max_record_bytes", max_record_bytes, 1))
+    return _read("read_jsonl", paths, format, compression, storage_options)
+
+
+def read_csv(
+    paths: Paths,
+    *,
+    columns: Iterable[str] | None = None,
+    types: Mapping[str, Callable[[str], Any]] | None = None,
+    delimiter: str = "auto",
+    header: bool = True,
+    skip_rows: int | Literal["auto"] = "auto",
+    encoding: str = "auto",
+    compression: str | None = "auto",
+    max_record_bytes: int = _MAX_RECORD_BYTES,
+    storage_options: StorageOptions = None,
+) -> Dataset[dict[str, Any]]:
+    """A dict for each row that is not blank. Each file has its own header. The other arguments are `read_text`'s.
+
+    Args:
+        columns: The columns to keep, in this order. Names here and in `types` match in any letter case, and the keys
+            are spelled as you spell them.
+        types: A converter for each column that should not stay a `str`. An empty cell there is `None`. `float` takes
+            decimal commas, and `bool` takes true, false, yes, no, 1 and 0.
+        delimiter: One character. `"auto"` chooses among `,` `;` tab and `|`, or obeys a first line like `sep=;`.
+        header: If false, `columns` names every column; without it they are `column_0`, `column_1` and so on.
+        skip_rows: The number of lines above the table. `"auto"` skips a title.
+
+    >>> _ = (folder / "a.csv").write_text("Name;Height\\nAnn;1,62\\nBo;\\n")
+    >>> list(ap.read_csv(folder / "a.csv", types={"height": float}))
+    [{'Name': 'Ann', 'height': 1.62}, {'Name': 'Bo', 'height': None}]
+    """
+    if not isinstance(delimiter, str):
+        raise TypeError(f"delimiter must be 'auto' or one character, not {delimiter!r}")
+    if delimiter != "auto" and (len(delimiter) != 1 or delimiter in '"\r\n'):
+        raise ValueError(f"delimiter must be 'auto' or one character other than a quote or line end, not {delimiter!r}")
+    if not isinstance(header, bool):
+        raise TypeError(f"header must be True or False, not {header!r}; skip_rows and columns say more about it")
+    format = Csv(
+        _columns(columns),
+        _types(types),
+        delimiter,
+        header,
+        "auto" if skip_rows == "auto" else _count("skip_rows", skip_rows, 0),
+        encoding_name(encoding),
+        _count("max_record_bytes", max_record_bytes, 1),
+    )
+    return _read("read_csv", paths, format, compression, storage_options)
+
+
+def read_tfrecord(
+    paths: Paths,
+    *,
+    compression: str | None = "auto",
+    max_record_bytes: int = _MAX_RECORD_BYTES,
+    storage_options: StorageOptions = None,
+) -> Dataset[bytes]:
+    """The records of TFRecord files, with both checksums verified. The arguments are `read_text`'s.
+
+    `asyncpipe.tfrecord` parses the records and writes such files.
+
+    >>> from asyncpipe.tfrecord import Writer
+    >>> with Writer(folder / "a.tfrecord") as writer:
+    ...     writer.write(b"one")
+    >>> list(ap.read_tfrecord(folder / "a.tfrecord"))
+    [b'one']
+    """
+    format = TFRecord(_count("max_record_bytes", max_record_bytes, 1))
+    return _read("read_tfrecord", paths, format, compression, storage_options)
+
+
+def read_fixed_length(
+    paths: Paths,
+    record_bytes: int,
+    *,
+    header_bytes: int = 0,
+    footer_bytes: int = 0,
+    compression: str | None = "auto",
+    max_record_bytes: int = _MAX_RECORD_BYTES,
+    storage_options: StorageOptions = None,
+) -> Dataset[bytes]:
+    """Records of `record_bytes` each, between each file's header and footer. The other arguments are `read_text`'s.
+
+    Bytes that are left over are a `DataError`.
+
+    >>> _ = (folder / "a.bin").write_bytes(b"#aabbcc")
+    >>> list(ap.read_fixed_length(folder / "a.bin", 2, header_bytes=1))
+    [b'aa', b'bb', b'cc']
+    """
+    format = FixedLength(
+        _count("record_bytes", record_bytes, 1),
+        _count("header_bytes", header_bytes, 0),
+        _count("footer_bytes", footer_bytes, 0),
+    )
+    if record_bytes > _count("max_record_bytes", max_record_bytes, 1):
+        raise ValueError(f"record_bytes ({record_bytes:,}) is over max_record_bytes ({max_record_bytes:,}); raise that")
+    return _read("read_fixed_length", paths, format, compression, storage_options)
+
+
+def read_tar(
+    paths: Paths,
+    *,
+    compression: str | None = "auto",
+    max_record_bytes: int = _MAX_RECORD_BYTES,
+    storage_options: StorageOptions = None,
+) -> Dataset[dict[str, Any]]:
+    """WebDataset samples: neighbouring members whose names agree up to the first dot. The arguments are `read_text`'s.
+
+    A sample has its `"__key__"`, and each member's bytes under its extension in lower case. Nothing is decoded,
+    unpickled or written to disk. Folders, links, hidden files and names with no extension are skipped.
+
+    >>> import tarfile
+    >>> _ = (folder / "cat.cls").write_text("3")
+    >>> with tarfile.open(folder / "a.tar", "w") as archive:
+    ...     archive.add(folder / "cat.cls", "train/cat.cls")
+    >>> list(ap.read_tar(folder / "a.tar"))
+    [{'__key__': 'train/cat', 'cls': b'3'}]
+    """
+    return _read("read_tar", paths, Tar(_count("max_record_bytes", max_record_bytes, 1)), compression, storage_options)
+
+
+def read_parquet(
+    paths: Paths,
+    *,
+    columns: Iterable[str] | None = None,
+    max_record_bytes: int = _MAX_RECORD_BYTES,
+    storage_options: StorageOptions = None,
+) -> Dataset[dict[str, Any]]:
+    """A dict for each row, streamed by row group; only `columns` are read, if given. Needs pyarrow.
+
+    The other arguments are `read_text`'s.
+
+    >>> import pyarrow, pyarrow.parquet
+    >>> pyarrow.parquet.write_table(pyarrow.table({"id": [1, 2], "text": ["a", "b"]}), folder / "a.parquet")
+    >>> list(ap.read_parquet(folder / "a.parquet", columns=["text"]))
+    [{'text': 'a'}, {'text': 'b'}]
+    """
+    format = Parquet(_columns(columns), _count("max_record_bytes", max_record_bytes, 1))
+    return _read("read_parquet", paths, format, None, storage_options)
+
+
+def _read(reader: str, paths: Paths, format: Format, compression: object, options: object) -> Dataset[Any]:
+    patterns = _patterns("paths", paths)
+    name = _name(reader, patterns)
+    return Dataset(ReadFiles(patterns, format, compression_name(compression), _storage_options(options), name=name))
+
+
+def _name(function: str, patterns: tuple[str, ...]) -> str:
+    return function
+
+
+def _patterns(argument: str, value: object) -> tuple[str, ...]:
+    single = str | bytes | os.PathLike
+    if isinstance(value, Dataset):
+        raise TypeError(f"{argument} must be paths, not a dataset; use dataset.interleave(reader, cycle_length)")
+    if hasattr(value, "read"):
+        raise TypeError(f"{argument} must be paths, not an open file; pass its path, or use from_iterable")
+    items = list(value) if isinstance(value, Iterable) and not isinstance(value, single) else [value]
+    if not items:
+        raise ValueError(f"{argument} is empty; pass at least one path or pattern")
+    patterns = []
+    for item in items:
+        if not isinstance(item, single):
+            raise TypeError(f"{argument} must be a path, a pattern or a list of them, not {type(item).__name__}")
+        patterns.append(str(os.fsdecode(item)))
+        if not patterns[-1] or "\0" in patterns[-1]:
+            raise ValueError(f"{argument} has {shown(patterns[-1])!r}, which cannot name a file")
+    # A set's order differs from process to process.
+    return tuple(sorted(patterns) if isinstance(value, set | frozenset) else patterns)
+
+
+def _storage_options(value: object) -> dict[str, Any]:
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping):
+        raise TypeError(f"storage_options must be a dict, not {type(value).__name__}")
+    _count("storage_options['max_retries']", value.get("max_retries", 0), 0)
+    timeout = value.get("idle_timeout")
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        raise ValueError(f"storage_options['idle_timeout'] must be a positive number of seconds, not {timeout!r}")
+    return dict(value)
+
+
+def _columns(value: object) -> tuple[str, ...] | None:
+    if value is None:
+        return None
+    names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else None
+    if names is None or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"columns must be a list of names, not {value!r}")
+    if not names or len(set(names)) < len(names):
+        raise ValueError(f"columns must name at least one column, and each only once, not {list(names)!r}")
+    return tuple(map(str, sorted(names) if isinstance(value, set | frozenset) else names))
+
+
+def _types(value: object) -> tuple[tuple[str, Callable[[str], Any]], ...]:
+    if value is None:
+        return ()
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) and callable(fn) for key, fn in value.items()):
+        raise TypeError(f"types must be a dict from a column's name to a function, like {{'age': int}}, not {value!r}")
+    return tuple(value.items())
+
+
+def _count(argument: str, value: Any, minimum: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{argument} must be an integer, not {value!r}")
+    if value < minimum:
+        raise ValueError(f"{argument} must be at least {minimum}, not {value}")
+    return operator.index(value)

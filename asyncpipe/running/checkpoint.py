@@ -1,0 +1,58 @@
+"""Where a pass starts: afresh, or from a saved state."""
+
+from typing import Any, NamedTuple
+
+from asyncpipe.engine.freezing import freeze, thaw
+from asyncpipe.engine.mark import Mark, Saving
+from asyncpipe.engine.node import Node
+from asyncpipe.engine.seeding import drawn_seedings, fresh_seed
+from asyncpipe.engine.signature import check_signature, signature
+from asyncpipe.errors import CheckpointError
+from asyncpipe.running.reshard import resharded
+from asyncpipe.storage import codec
+from asyncpipe.storage.state import seal, unseal
+
+
+class Checkpoint(NamedTuple):
+    epoch: int
+    seed: int  # of the stages that were given none
+    drawn: list[int]  # likewise, for each of them that keeps its order from pass to pass
+    done: bool = False  # the end was seen, so nothing need be read to find it again
+    mark: Mark | None = None
+
+
+def fresh(root: Node, epoch: int) -> Checkpoint:
+    return Checkpoint(epoch, fresh_seed(), [seeding.drawn or 0 for seeding in drawn_seedings(root)])
+
+
+def dump(root: Node, checkpoint: Checkpoint, saving: Saving) -> bytes:
+    epoch, seed, drawn, done, mark = checkpoint
+    return seal([signature(root), epoch, seed, drawn, done, freeze(mark, saving)])
+
+
+def load(root: Node, state: bytes, allow_pickle: bool, max_bytes: int | None = None) -> Checkpoint:
+    contents = unseal(state, max_bytes)
+    try:
+        saved, epoch, seed, drawn, done, frozen = contents
+        mark = thaw(frozen, allow_pickle)
+        if any(type(number) is not int for number in (epoch, seed, *drawn)) or type(mark) is not Mark:
+            raise ValueError("a field has the wrong type")
+        mark = resharded(root, saved, mark)
+        check_signature(saved, root)
+    except CheckpointError:
+        raise
+    except codec.DecodeError as error:
+        raise CheckpointError(f"a value in the state cannot be read: {error}") from error
+    except Exception as error:
+        raise malformed(error) from error
+    return Checkpoint(epoch, seed, drawn, bool(done), mark)
+
+
+def copied(mark: Mark) -> Mark:
+    """`mark` with tapes of its own, from which stages can be built again."""
+    copy: Mark = thaw(freeze(mark, Saving(allow_pickle=True)), allow_pickle=True)
+    return copy
+
+
+def malformed(error: Any) -> CheckpointError:
+    return CheckpointError(f"the state is damaged: its contents are not what save() writes ({error!r:.200})")

@@ -1,0 +1,200 @@
+"""The task that pulls runs from the last stage. The consumer's task runs no stage, so cancelling a read is harmless."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import contextvars
+import os
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from asyncpipe.engine.context import Context, start_task, stop_task
+from asyncpipe.engine.failure import Failure
+from asyncpipe.engine.keys import Scope, derive
+from asyncpipe.engine.mark import Mark, Setback
+from asyncpipe.engine.meter import Meter
+from asyncpipe.engine.node import Node
+from asyncpipe.engine.session import Session
+from asyncpipe.engine.wakeup import Wakeup
+from asyncpipe.errors import PipelineError
+from asyncpipe.running.checkpoint import copied
+from asyncpipe.running.loop_thread import LoopThread
+
+_TRIES = 3  # of a restore that keeps failing, so that a consumer who reads past errors comes to an end
+
+
+class Delivery(NamedTuple):
+    run: list[Any]
+    mark: Mark  # after it
+    failure: Failure | None = None  # of the pass, not of an element
+    last: bool = False
+
+
+class Driver:
+    """`ask`, `taken` and `stop` work on any thread. Nothing here refers to the public iterator."""
+
+    def __init__(self, root: Node, session: Session, mark: Mark | None) -> None:
+        self.session = session
+        self.meter = Meter(root)  # stands for the consumer; its one child is the last stage's
+        self.mailbox: deque[Delivery] = deque()
+        self.listeners: list[Callable[[], None]] = []  # each is called once, when there is mail
+        self.finished: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self.loop: asyncio.AbstractEventLoop | None = None
+        self.thread: LoopThread | None = None
+        self._root = root
+        self._build(mark)
+        self.mark = self._port.mark()  # after the last delivery
+        self._task: asyncio.Task[None] | None = None
+        self._wanted = self._setbacks = 0
+        self._demand = Wakeup()
+        self._give_back: Callable[[int], None] | None = None
+        self._errors: list[BaseException] = []
+        self._stopping = self._complete = False
+        self._process = os.getpid()
+
+    def ask(self, n: int, own_thread: bool) -> None:
+        """Have a delivery of up to `n` elements made, unless there is one."""
+        if self.loop is None and not self._stopping:
+            self.thread = LoopThread(self.stop) if own_thread else None
+            self.loop = self.thread.loop if self.thread else asyncio.get_running_loop()
+        if self._process != os.getpid():
+            raise PipelineError("an iterator cannot be read after a fork; open the dataset in the new process")
+        if self._deserted():
+            self._halt()
+            self._finish(_loop_ended())
+        else:
+            self._on_loop(self._want, n)
+
+    def taken(self, count: int, n: int) -> None:
+        """The consumer has taken a delivery of `count` elements, and will probably want `n` next."""
+        if self._give_back is not None and count:
+            self._on_loop(self._refill, count, n)
+
+    def stop(self) -> None:
+        """Start closing. It is also the finalizer, so it may be called in the middle of anything."""
+        if self._stopping or self._process != os.getpid():
+            return
+        self._stopping = True
+        if self.loop is None or self._deserted():
+            self._halt()
+            self._finish(None)
+        else:
+            with contextlib.suppress(RuntimeError):  # the loop has just closed
+                self.loop.call_soon_threadsafe(self._stop_on_loop)
+
+    def _build(self, mark: Mark | None) -> None:
+        self._context = Context(self.session, "the consumer", self.meter, Scope(derive(self.session.epoch)), None)
+        self._port = self._context.open(self._root, mark)
+
+    def _deserted(self) -> bool:
+        return self.thread is None and self.loop is not None and not self.loop.is_running()
+
+    def _on_loop(self, fn: Callable[..., None], *args: Any) -> None:
+        if self.loop is None:
+            return
+        if self.loop is asyncio._get_running_loop():
+            fn(*args)
+        else:
+            with contextlib.suppress(RuntimeError):  # the pass has ended, and its loop with it
+                self.loop.call_soon_threadsafe(fn, *args, context=contextvars.copy_context())
+
+    def _want(self, n: int) -> None:
+        if self.mailbox or self._stopping or self.finished.done():
+            return
+        self._wanted = n
+        self._demand.set()
+        if self._task is None:
+            self._task = start_task(self._run(), "driver")
+            self._task.add_done_callback(self._reap)
+
+    def _refill(self, count: int, n: int) -> None:
+        if self._give_back is not None and not self._context.closed:
+            self._give_back(count)
+            self._want(n)
+
+    async def _run(self) -> None:
+        try:
+            if self._context.closed and not self._stopping:  # by a setback
+                self._build(copied(self.mark))
+            self.session.abort = self._abort
+            await self._serve()
+        except Exception as error:
+            self._errors.append(error)
+        except asyncio.CancelledError:
+            pass
+        finally:
+            self._give_back = None
+            self._context.close()
+        await self._context.aclose()
+
+    async def _serve(self) -> None:
+        port = self._port
+        # A hop between threads takes too long to make the consumer wait for it, so if the last stage is a buffer,
+        # its next run waits in the mailbox.
+        self._give_back = port.stage.lend() if self.thread else None
+        while not self._context.closed:
+            if not self._wanted:
+                await self._demand.wait()
+                continue
+            run = await port.pull(self._wanted)
+            if self._context.closed:  # user code swallowed the cancellation
+                return
+            self.mark, self._wanted, self._setbacks = port.mark(), 0, 0
+            if not run:
+                self._complete = True
+                return
+            self._post(Delivery(run, self.mark))
+            del run
+
+    def _abort(self, error: BaseException) -> None:
+        if not self._context.closed:
+            self._errors.append(error)
+            self._halt()
+
+    def _halt(self) -> None:
+        if not self._context.closed:  # or the task is already waiting for the stages' clean-up
+            self._context.close()
+            if self._task is not None:
+                stop_task(self._task)
+
+    def _stop_on_loop(self) -> None:
+        self._halt()
+        if self._task is None:
+            self._finish(None)
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._task = None
+        self._context.close()
+        error = None if task.cancelled() else task.exception()
+        error = self._errors[0] if self._errors else error
+        self._errors.clear()
+        if isinstance(error, Setback):
+            error = error.errors.pop()
+            self._setbacks += 1
+            if self._setbacks < _TRIES and not self._stopping:
+                self._wanted = 0
+                return self._post(Delivery([], self.mark, Failure(error)))
+        self._finish(error or (None if self._complete else _loop_ended()))
+
+    def _finish(self, error: BaseException | None) -> None:
+        if self.finished.done():
+            return
+        self.session.abort = lambda error: None
+        failure = None if error is None or self._stopping else Failure(error)
+        self.finished.set_result(None)
+        self._post(Delivery([], self.mark, failure, last=True))
+        if self.thread is not None:
+            self.thread.stop()
+
+    def _post(self, delivery: Delivery) -> None:
+        self.mailbox.append(delivery)
+        while self.listeners:
+            self.listeners.pop()()
+
+
+def _loop_ended() -> PipelineError:
+    return PipelineError(
+        "the event loop that this iterator ran on has ended, or its tasks were cancelled; "
+        "to go on from here, use dataset.open(state=iterator.save())"
+    )

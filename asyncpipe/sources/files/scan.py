@@ -1,0 +1,95 @@
+"""Reading the files of several patterns, one after another. Blocks, so it runs on a thread."""
+
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from asyncpipe.engine.mark import Setback, changed
+from asyncpipe.errors import CheckpointError
+from asyncpipe.sources.files.halt import Halt, Halted
+from asyncpipe.sources.files.inventory import Later, difference, summary
+from asyncpipe.sources.files.listing import expand
+from asyncpipe.sources.files.names import File, is_url, shown
+from asyncpipe.sources.files.reader import Cursor, Format, read_blocks
+
+Place = tuple[int, int]  # the index of a pattern, and of a file among its matches
+
+
+class Piece(NamedTuple):
+    """A block of records, or the error that ends a file."""
+
+    place: Place
+    file: File
+    records: list[Any]
+    cursor: Cursor | None
+    error: Exception | None = None
+
+
+def following(place: Place) -> Place:
+    return place[0], place[1] + 1
+
+
+class Scan:
+    def __init__(
+        self, stage: str, patterns: Sequence[str], format: Format, compression: str | None, options: Mapping[str, Any]
+    ) -> None:
+        self._stage, self._patterns, self._options = stage, patterns, options
+        self._format, self._compression = format, compression
+
+    def pieces(self, place: Place, cursor: Cursor | None, inventory: Later, halt: Halt) -> Generator[Piece, None, None]:
+        """From `cursor` in the file at `place`. Checks the files against `inventory`, and notes them there."""
+        listings = [self._list(pattern, halt) for pattern in self._patterns]
+        if inventory.value is not None:
+            self._check(listings, *inventory.value)
+        # What is missing now may be put in place before a restore.
+        missing = [at for at, listing in enumerate(listings) if _has_gaps(listing)]
+        inventory.value = summary(_files(listings, missing)), missing
+        for at in range(place[0], len(listings)):
+            listing, first = listings[at], place[1] if at == place[0] else 0
+            if isinstance(listing, Exception):
+                if first == 0:
+                    yield Piece((at, 0), File(self._patterns[at]), [], None, listing)
+                continue
+            for index in range(first, len(listing)):
+                yield from self._read((at, index), listing[index], cursor if (at, index) == place else None, halt)
+
+    def _list(self, pattern: str, halt: Halt) -> list[File] | Exception:
+        halt.check()
+        try:
+            return expand(pattern, self._options, halt)
+        except (OSError, ValueError) as error:
+            return error.with_traceback(None)
+
+    def _check(self, listings: list[list[File] | Exception], saved: Any, missing: list[int]) -> None:
+        excused = set(missing)
+        for at, listing in enumerate(listings):
+            if isinstance(listing, Exception) and at not in excused:
+                if isinstance(listing, FileNotFoundError):
+                    raise changed(self._stage, f"no file matches {shown(self._patterns[at])!r} any more")
+                raise Setback(listing)
+        if problem := difference(saved, _files(listings, missing)):
+            raise changed(self._stage, problem)
+
+    def _read(self, place: Place, file: File, cursor: Cursor | None, halt: Halt) -> Generator[Piece, None, None]:
+        blocks = read_blocks(file.path, self._format, self._compression, self._options, cursor, halt)
+        try:
+            for records, after in blocks:
+                yield Piece(place, file, records, after)
+                del records
+        except CheckpointError as error:
+            raise changed(self._stage, str(error)) from None
+        except (Halted, ImportError):
+            raise
+        except Exception as error:
+            yield Piece(place, file, [], None, error.with_traceback(None))
+        finally:
+            blocks.close()
+
+
+def _has_gaps(listing: list[File] | Exception) -> bool:
+    return isinstance(listing, Exception) or any(file.version is None and not is_url(file.path) for file in listing)
+
+
+def _files(listings: list[list[File] | Exception], missing: list[int]) -> list[File]:
+    left_out = set(missing)
+    kept = (listing for at, listing in enumerate(listings) if at not in left_out)
+    return [file for listing in kept if not isinstance(listing, Exception) for file in listing]

@@ -1,0 +1,153 @@
+"""Sources in memory: ranges, sequences and the rows of arrays."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from asyncpipe.elements.structure import Rows, fields_of
+from asyncpipe.engine.calls import Caller
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.failure import joined
+from asyncpipe.engine.mark import Mark
+from asyncpipe.engine.node import Cardinality, Node
+from asyncpipe.engine.stage import Stage
+
+
+@dataclass(eq=False, repr=False)
+class Indexed(Node):
+    """A source whose elements are found by position, so its position is all its state."""
+
+    random_access = True
+
+    def length(self) -> int | float:
+        raise NotImplementedError
+
+    def at(self, positions: Sequence[int]) -> list[Any]:
+        raise NotImplementedError
+
+    def open(self, context: Context, mark: Mark | None) -> Stage:
+        return _IndexedStage(self, context)
+
+    def arguments(self) -> dict[str, Any]:
+        return {"its length": self.length()}
+
+    def cardinality(self) -> Cardinality:
+        return self.length()
+
+
+class _IndexedStage(Stage):
+    def __init__(self, node: Indexed, context: Context) -> None:
+        super().__init__(context)
+        self._node = node
+        self._length = node.length()
+
+    async def pull(self, n: int) -> list[Any]:
+        return self._node.at(range(self.position, self.position + await self.skip(n)))
+
+    def mark(self) -> Mark:
+        return Mark(self.position)
+
+    async def skip(self, n: int) -> int:
+        return int(max(0, min(n, self._length - self.position)))
+
+    async def gather(self, positions: Sequence[int]) -> list[Any]:
+        return self._node.at([position for position in positions if position < self._length])
+
+    async def size(self) -> int:
+        return int(self._length)
+
+
+@dataclass(eq=False, repr=False)
+class Range(Indexed):
+    kind = "range"
+
+    start: int
+    stop: int | None
+    step: int
+
+    @property
+    def random_access(self) -> bool:  # type: ignore[override]
+        return self.stop is not None
+
+    def length(self) -> int | float:
+        return math.inf if self.stop is None else max(0, -((self.start - self.stop) // self.step))
+
+    def at(self, positions: Sequence[int]) -> list[Any]:
+        start, step = self.start, self.step
+        if isinstance(positions, range) and step:
+            return list(range(start + positions.start * step, start + positions.stop * step, step))
+        return [start + position * step for position in positions]
+
+    def arguments(self) -> dict[str, Any]:
+        return {"start": self.start, "stop": self.stop, "step": self.step}
+
+
+@dataclass(eq=False, repr=False)
+class Slices(Indexed):
+    kind = "from_slices"
+
+    structure: Any
+    slices: Rows
+
+    def length(self) -> int:
+        return self.slices.count
+
+    def at(self, positions: Sequence[int]) -> list[Any]:
+        return self.slices.at(positions)
+
+    def ingredients(self) -> dict[str, Any]:
+        return {"contents": self.structure}
+
+    def rows(self) -> int | None:
+        columns = list((fields_of(self.structure) or {0: self.structure}).values())
+        shapes: list[Sequence[int]] = [getattr(column, "shape", ()) for column in columns]
+        widths = {shape[1] if len(shape) > 1 else None for shape in shapes}
+        return widths.pop() if len(widths) == 1 else None
+
+
+@dataclass(eq=False, repr=False)
+class Items(Indexed):
+    kind = "from_items"
+
+    sequence: Any
+
+    def length(self) -> int:
+        return len(self.sequence)
+
+    def at(self, positions: Sequence[int]) -> list[Any]:
+        if isinstance(positions, range):
+            return list(self.sequence[positions.start : positions.stop])
+        return [self.sequence[position] for position in positions]
+
+    def open(self, context: Context, mark: Mark | None) -> Stage:
+        return (_IndexedStage if type(self.sequence) in (list, tuple) else _ItemsStage)(self, context)
+
+    def ingredients(self) -> dict[str, Any]:
+        return {"contents": self.sequence}
+
+
+class _ItemsStage(_IndexedStage):
+    """For a sequence whose `__getitem__` is the user's code: it may be slow, or fail."""
+
+    lazy = True
+
+    def __init__(self, node: Items, context: Context) -> None:
+        super().__init__(node, context)
+        self._asked: Sequence[int] = ()
+        self._caller = Caller(context, node.sequence.__getitem__, lambda index: context.place(self._asked[index]))
+
+    async def pull(self, n: int) -> list[Any]:
+        self._asked = range(self.position, self.position + await self.skip(n))
+        return await self._caller.apply(0, list(self._asked)) if self._asked else []
+
+    async def gather(self, positions: Sequence[int]) -> list[Any]:
+        self._asked = asked = [position for position in positions if position < self._length]
+        found: list[Any] = []
+        while (done := len(found)) < len(asked):
+            found = joined(found, await self._caller.apply(done, asked[done : done + self._caller.pace.stride]))
+            await self.context.session.breathe()
+        return found
+
+    def close(self) -> None:
+        self._caller.close()

@@ -1,0 +1,147 @@
+"""The source behind every `read_*` function: the records of some files, in one format."""
+
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+from asyncpipe.engine.context import Context
+from asyncpipe.engine.failure import Failure, Flawed, like
+from asyncpipe.engine.mark import Mark, Setback, changed, state_of
+from asyncpipe.engine.node import Node
+from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.verdicts import earlier_failure
+from asyncpipe.sources.files.inventory import Later
+from asyncpipe.sources.files.names import shown
+from asyncpipe.sources.files.reader import Cursor, Format
+from asyncpipe.sources.files.scan import Piece, Place, Scan, following
+from asyncpipe.sources.files.worker import Worker
+
+_BROKE = -1
+_RECENT_FILES = 1024
+
+
+@dataclass(eq=False, repr=False)
+class ReadFiles(Node):
+    kind: ClassVar[str] = "read_files"
+
+    patterns: tuple[str, ...]
+    format: Format
+    compression: str | None
+    storage_options: Mapping[str, Any]
+
+    def open(self, context: Context, mark: Mark | None) -> Stage:
+        return _Reading(self, context, mark)
+
+    def arguments(self) -> dict[str, Any]:
+        arguments = {"format": type(self.format).__name__, "compression": self.compression, **self.format.arguments()}
+        # Each open input of an interleave puts these in the state, so the usual values are left out.
+        given = {name: value for name, value in arguments.items() if value not in (None, "auto")}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in given.items()}
+
+
+class _Reading(Stage):
+    """Its mark is the cursor before the block in hand, and how many of the block's records to skip.
+
+    Its tape has what a replay could not find out again: where a file broke, and the size of one that was listed
+    without it. An entry is a position, a place, and that size or `_BROKE`.
+    """
+
+    def __init__(self, node: ReadFiles, context: Context, mark: Mark | None) -> None:
+        super().__init__(context)
+        self._scan = Scan(node.name, node.patterns, node.format, node.compression, node.storage_options)
+        place, cursor, inventory, tape = state_of(mark, ((0, 0), None, None, None))
+        self._place: Place = place
+        self._cursor: Cursor | None = cursor  # after the block in hand
+        self._inventory = Later(inventory)
+        self._tape = context.tape(tape)
+        self._before: Mark | None = None
+        self._block: list[Any] = []
+        self._taken = 0
+        self._recent: deque[tuple[int, str]] = deque(maxlen=_RECENT_FILES)
+        self._worker: Worker[Piece] | None = None
+
+    async def pull(self, n: int) -> list[Any]:
+        count = await self._advance(n)
+        return like(self._block, self._block[self._taken - count : self._taken])
+
+    async def skip(self, n: int) -> int:
+        return await self._advance(n)
+
+    def mark(self) -> Mark:
+        if self._before is not None and self._taken < len(self._block):
+            return self._before.at(self.position)
+        return Mark(self.position, (self._place, self._cursor, self._inventory, self._tape.cursor))
+
+    def locate(self, position: int) -> str | None:
+        return next((name for start, name in reversed(self._recent) if start <= position), None)
+
+    def close(self) -> None:
+        worker, self._worker, self._block = self._worker, None, []
+        if worker is not None:
+            worker.close()
+
+    async def _advance(self, n: int) -> int:
+        """Move over up to `n` records of the block in hand, or of the next one."""
+        if self._taken == len(self._block) or self._before_break() == 0:
+            await self._next_block()
+        count = min(n, len(self._block) - self._taken, self._before_break() or n)
+        self._taken += count
+        return count
+
+    def _before_break(self) -> int | None:
+        """In a replay, the number of records before the next place where a file broke."""
+        entry = self._tape.peek()
+        return entry[0] - self.position if entry is not None and entry[2] == _BROKE else None
+
+    async def _next_block(self) -> None:
+        self._before, self._block, self._taken = self.mark(), [], 0
+        if self._before_break() == 0:
+            self.close()
+            self._break(self._tape.peek()[1], earlier_failure())
+            self._tape.advance()
+            return
+        if self._worker is None:
+            self._worker = Worker(self.context, partial(self._scan.pieces, self._place, self._cursor, self._inventory))
+        worker = self._worker
+        piece = await worker.next()
+        if piece is None:
+            return
+        name = shown(piece.file.path)
+        if not self._recent or self._recent[-1][1] != name:
+            self._recent.append((self.position, name))
+        if piece.error is not None:
+            if self.context.replaying:
+                raise Setback(piece.error)
+            self._break(piece.place, Failure(piece.error, None, self.context.place(self.position, name)))
+            self._tape.write((self.position, piece.place, _BROKE))
+            return
+        self._accept(piece, name)
+        if not self.context.exact and self.context.session.max_run_length > 1:
+            worker.begin()
+
+    def _break(self, place: Place, failure: Failure) -> None:
+        failure.uncertain = True
+        self._place, self._cursor, self._block = following(place), None, Flawed([failure])
+
+    def _accept(self, piece: Piece, name: str) -> None:
+        assert piece.cursor is not None
+        if piece.place != self._place or self._cursor is None:
+            self._before = Mark(self.position, (piece.place, None, self._inventory, self._tape.cursor))
+            if piece.file.size is None:
+                self._note_size(piece.place, piece.cursor[0], name)
+        self._place, self._cursor, self._block = piece.place, piece.cursor, piece.records
+        if type(self._block) is Flawed:
+            for position, record in enumerate(self._block, self.position):
+                if type(record) is Failure:
+                    record.place = self.context.place(position, name)
+
+    def _note_size(self, place: Place, size: int | None, name: str) -> None:
+        entry = self._tape.peek()
+        if entry is None:
+            self._tape.write((self.position, place, size))
+        elif entry[:2] == (self.position, place) and (entry[2] == size or None in (entry[2], size)):
+            self._tape.advance()
+        else:
+            raise changed(self.context.name, f"{name}, or a file before it, has another size than it had")

@@ -1,0 +1,60 @@
+"""The envelope of a saved state: a msgpack array of a name, a version, a checksum and the deflated contents."""
+
+import zlib
+from typing import Any
+
+import msgpack
+import xxhash
+
+from asyncpipe.errors import CheckpointError
+from asyncpipe.storage import codec
+
+VERSION = 1
+_NAME = "asyncpipe"
+_OPENING = b"\x94" + msgpack.packb(_NAME)
+_LARGE = 1 << 20  # only a cache's contents make a state this large, and deflating those is slow for little gain
+
+
+def seal(contents: Any) -> bytes:
+    plain = codec.encode(contents)
+    body = zlib.compress(plain, 6 if len(plain) < _LARGE else 0)
+    return bytes(msgpack.packb([_NAME, VERSION, xxhash.xxh3_64_intdigest(body, VERSION), body]))
+
+
+def unseal(state: bytes, max_bytes: int | None = None) -> Any:
+    """The contents. `max_bytes` bounds their inflated size, for a state that is not trusted."""
+    if not state.startswith(_OPENING):
+        if _OPENING.startswith(state):
+            raise CheckpointError("the state is truncated" if state else "the state is truncated: it is empty")
+        raise CheckpointError("the state is damaged, or is not what an asyncpipe iterator's save() returned")
+    version, checksum, body = _fields(state)
+    if checksum != xxhash.xxh3_64_intdigest(body, version):
+        raise CheckpointError("the state is damaged: it does not match its checksum")
+    if version > VERSION:
+        raise CheckpointError(
+            f"the state is newer than this release: its format has version {version}, not {VERSION}; upgrade asyncpipe"
+        )
+    try:
+        inflater = zlib.decompressobj()
+        plain = inflater.decompress(body, max_bytes or 0)
+        if inflater.unconsumed_tail:
+            raise CheckpointError(f"the state holds more than {max_bytes} bytes")
+        return codec.decode(plain)
+    except (zlib.error, codec.DecodeError) as error:
+        raise CheckpointError(f"the state is damaged: {error}") from None
+
+
+def _fields(state: bytes) -> tuple[int, int, bytes]:
+    unpacker = msgpack.Unpacker(max_buffer_size=len(state), max_array_len=4, max_map_len=0)
+    unpacker.feed(state)
+    try:
+        _, version, checksum, body = unpacker.unpack()
+    except msgpack.OutOfData:
+        raise CheckpointError(f"the state is truncated or damaged: it ends early, after {len(state)} bytes") from None
+    except (ValueError, msgpack.UnpackException):
+        raise CheckpointError("the state is truncated or damaged: its header cannot be read") from None
+    if (type(version), type(checksum), type(body)) != (int, int, bytes) or version < 1:
+        raise CheckpointError("the state is damaged: its header cannot be read")
+    if unpacker.tell() < len(state):
+        raise CheckpointError("the state is damaged: other bytes follow its end")
+    return version, checksum, body

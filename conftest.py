@@ -1,0 +1,97 @@
+"""What every test and doctest gets: a check for leaks, and a guard that keeps sockets on this machine."""
+
+import asyncio
+import gc
+import ipaddress
+import os
+import sys
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+import pytest_asyncio
+
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_DEFAULTS_MODE="legacy")
+
+import asyncpipe
+from asyncpipe.executors import pool
+
+PATIENCE = 10
+
+
+def _stay_local(event, args):
+    if event in ("socket.connect", "socket.bind", "socket.sendto") and isinstance(args[1], tuple):
+        host = args[1][0]
+        if isinstance(host, str) and host != "localhost" and not _is_loopback(host):
+            raise RuntimeError(f"tests use 127.0.0.1 only, not {host!r}")
+
+
+def _is_loopback(host):
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+sys.addaudithook(_stay_local)
+
+
+@pytest.fixture(autouse=True)
+def _doctest_names(request, doctest_namespace):
+    if isinstance(request.node, pytest.DoctestItem):
+        doctest_namespace.update(ap=asyncpipe, np=np, asyncio=asyncio, folder=request.getfixturevalue("tmp_path"))
+
+
+def _resources():
+    process = psutil.Process()
+    idle = len(pool._idle)  # these wait a moment for more work, and then end by themselves
+    threads = [thread.name for thread in threading.enumerate()]
+    return {
+        "threads": len(threads) - idle,
+        "descriptors": process.num_fds() if hasattr(process, "num_fds") else 0,
+        "processes": len(process.children()),
+    }
+
+
+def _stop_idle_workers():
+    if processes := sys.modules.get("asyncpipe.executors.processes"):
+        processes.stop_idle_workers()
+
+
+@pytest.fixture(autouse=True)
+def _no_leaks(request):
+    """Fixtures of wider scope are set up before this one, so what they hold is not counted."""
+    before = _resources()
+    yield
+    if request.node.get_closest_marker("keeps_resources"):
+        return
+    deadline = time.monotonic() + PATIENCE
+    while True:
+        _stop_idle_workers()
+        leaked = {kind: count - before[kind] for kind, count in _resources().items() if count > before[kind]}
+        if not leaked:
+            return
+        if time.monotonic() > deadline:
+            pytest.fail(f"left behind: {leaked}; threads: {[thread.name for thread in threading.enumerate()]}")
+        if time.monotonic() > deadline - PATIENCE + 0.2:
+            gc.collect()  # for the test's own cycles; tests of prompt clean-up turn the collector off themselves
+        time.sleep(0.01)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if isinstance(item, pytest.Function) and pytest_asyncio.is_async_test(item):
+            item.fixturenames.append("_no_tasks")
+
+
+@pytest.fixture
+async def _no_tasks():
+    yield
+    for _ in range(100 * PATIENCE):
+        if not (tasks := [task for task in asyncio.all_tasks() if task.get_name().startswith("asyncpipe")]):
+            return
+        await asyncio.sleep(0.01)
+    pytest.fail(f"tasks left behind: {tasks}")

@@ -1,0 +1,63 @@
+import asyncio
+import itertools
+import random
+
+import fsspec.asyn
+import pytest
+
+from asyncpipe.sources.files.local import LocalFile
+from asyncpipe.sources.files.remote import client, retry
+from tests.sources.files.server import Server
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Writes bytes, or a str as UTF-8, to a new file."""
+    numbers = itertools.count()
+
+    def write(data, name=None):
+        path = tmp_path / (name or f"file{next(numbers)}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data.encode() if isinstance(data, str) else data)
+        return path
+
+    return write
+
+
+@pytest.fixture
+def trickle(monkeypatch):
+    """After `trickle(n)`, each read of a local file gives from 1 to `n` bytes, as a slow stream would."""
+    read, rng = LocalFile.read, random.Random(0)
+
+    def trickle(most):
+        monkeypatch.setattr(LocalFile, "read", lambda file, count: read(file, min(count, rng.randint(1, most))))
+
+    return trickle
+
+
+@pytest.fixture
+def server(remote):
+    server = Server()
+    yield server
+    server.close()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _io_loop():
+    """fsspec's loop lasts as long as the process. Started here, it is not taken for some test's leak."""
+    fsspec.asyn.get_loop()
+
+
+@pytest.fixture
+def remote(monkeypatch):
+    """Shortens the pauses between attempts, and ends by waiting until the clients have closed themselves."""
+    monkeypatch.setattr(retry, "_FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(client, "_LINGER_SECONDS", 0.05)
+    yield
+
+    async def settle():
+        while others := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(others)
+
+    client.start(settle()).result(20)
+    assert not client._shared

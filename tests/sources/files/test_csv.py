@@ -1,0 +1,205 @@
+import csv
+import decimal
+import io
+import random
+
+import numpy as np
+import pytest
+
+import asyncpipe as ap
+from tests.sources.files.samples import outcomes, shapes
+
+PEOPLE = [{"name": "Ann", "age": 31, "height": 1.62}, {"name": "Zoë", "age": None, "height": 1.8}]
+TYPES = {"age": int, "height": float}
+CLEAN = "name,age,height\nAnn,31,1.62\nZoë,,1.8\n"
+SAVED = {
+    "clean": CLEAN,
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "bars": CLEAN.replace(",", "|"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last end": CLEAN.strip(),
+    "mark": "\ufeff" + CLEAN,
+    "utf-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "sep line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "unusual sep line": "\ufeffsep=^\r\n" + CLEAN.replace(",", "^"),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "quoted decimal commas": 'name,age,height\nAnn,31,"1,62"\nZoë,,"1,8"\n',
+    "title": "Staff list\n" + CLEAN,
+    "title and blank": "Staff list\n\n" + CLEAN,
+    "padded title": "Staff list,,\n,,\n" + CLEAN,
+    "title with a comma": "Staff, 2024\n" + CLEAN,
+    "title with a comma over semicolons": "Staff, 2024\n" + CLEAN.replace(",", ";"),
+    "title as wide as the table": "Staff, Paris, spring\n\n" + CLEAN,
+    "several titles": 'Staff list\nExported by:,Bo\n"Draft" only\n\n' + CLEAN,
+    "blank rows": "\n\n" + CLEAN.replace("\n", "\n\n"),
+    "blank row under the header": CLEAN.replace("\n", "\n\n", 1),
+    "empty rows": CLEAN.replace("\n", "\n,,\n  \n"),
+    "many blank rows on top": "\n" * 250 + CLEAN,
+    "spaced header": CLEAN.replace("name,age,height", " name , age ,height "),
+    "spaced cells": CLEAN.replace(",", ", ").replace("Ann", '"Ann"'),
+    "all quoted": '"name","age","height"\n"Ann","31","1.62"\n"Zoë","","1.8"\n',
+    "spare delimiters": CLEAN.replace("\n", ",,\n"),
+    "spare delimiters in rows": "name,age,height\nAnn,31,1.62,\nZoë,,1.8,\n",
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+def test_as_people_save_it(write, trickle, way):
+    path = write(SAVED[way])
+    assert list(ap.read_csv(path, types=TYPES)) == PEOPLE
+    trickle(1)
+    assert [(row["name"], row["age"], len(row)) for row in ap.read_csv(path)] == [("Ann", "31", 3), ("Zoë", "", 3)]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("", []),
+        ("a,b\n", []),
+        (",,\n\n", []),
+        ("word\ncat\ndog\n", [{"word": "cat"}, {"word": "dog"}]),
+        ('word\n"a, b"\nc;d\ne\n', [{"word": "a, b"}, {"word": "c;d"}, {"word": "e"}]),
+        ("id,tags\n1,a;b;c\n2,d;e;f\n", [{"id": "1", "tags": "a;b;c"}, {"id": "2", "tags": "d;e;f"}]),
+        ("id\ttext\n1\ta, b\n2\tc, d\n", [{"id": "1", "text": "a, b"}, {"id": "2", "text": "c, d"}]),
+        (",a\n0,x\n", [{"": "0", "a": "x"}]),
+        ("land,2019,2020\nPeru,1,2\n", [{"land": "Peru", "2019": "1", "2020": "2"}]),
+        ("Friends\nname,city\nAnn,Oslo\n", [{"name": "Ann", "city": "Oslo"}]),
+        ('a,b\n"x\r\n\ny""",5" disk\n', [{"a": 'x\r\n\ny"', "b": '5" disk'}]),
+        ("a,b\nx\u2028y,\x0c\x85z\n", [{"a": "x\u2028y", "b": "\x0c\x85z"}]),
+    ],
+)
+def test_ordinary_files(write, text, expected):
+    assert list(ap.read_csv(write(text))) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "argument", "settled", "expected"),
+    [
+        ("a,b;c\n1,2;3\n", "delimiter=", {"delimiter": ";"}, [{"a,b": "1,2", "c": "3"}]),
+        ("tags\na;b\nc;d\n", "delimiter=", {"delimiter": ","}, [{"tags": "a;b"}, {"tags": "c;d"}]),
+        ("tags\na;b\nc;d\n", "skip_rows=", {"skip_rows": 1}, [{"a": "c", "b": "d"}]),
+        ("My pets\n\nname\nRex\n", "skip_rows=", {"skip_rows": 2}, [{"name": "Rex"}]),
+        ("a,b,a\n1,2,3\n", "columns=", {"columns": ["b"]}, [{"b": "2"}]),
+        (
+            "a,a\n1,2\n",
+            "header=False",
+            {"header": False, "skip_rows": 1, "columns": ["x", "y"]},
+            [{"x": "1", "y": "2"}],
+        ),
+        ("é,b\n1,2\n".encode("cp1252"), "encoding=", {"encoding": "cp1252"}, [{"é": "1", "b": "2"}]),
+    ],
+)
+def test_an_ambiguous_file_names_the_argument_that_settles_it(write, text, argument, settled, expected):
+    path = write(text)
+    (error,) = outcomes(ap.read_csv(path))
+    assert isinstance(error, ap.DataError)
+    assert argument in str(error)
+    assert f"{path}, line 1" in str(error)
+    assert list(ap.read_csv(path, **settled)) == expected
+
+
+def test_names_match_in_any_case_and_keys_are_the_users(write):
+    path = write(CLEAN.replace("name,age,height", "NAME,Age,Height"))
+    rows = list(ap.read_csv(path, columns=["age", "name"], types={"AGE": int}))
+    assert [list(row.items()) for row in rows] == [[("age", 31), ("name", "Ann")], [("age", None), ("name", "Zoë")]]
+    assert list(ap.read_csv(write("x,X\n1,2\n"), types={"X": int})) == [{"x": "1", "X": 2}]
+
+
+def test_an_unknown_column(write):
+    with pytest.raises(ap.DataError, match=r"types names 'hieght' \(did you mean 'height'\?\)"):
+        list(ap.read_csv(write(CLEAN), types={"hieght": float}))
+
+
+def test_without_a_header(write):
+    path = write("1;x\n2;y\n")
+    assert list(ap.read_csv(path, header=False, columns=["n", "s"], types={"n": int})) == [
+        {"n": 1, "s": "x"},
+        {"n": 2, "s": "y"},
+    ]
+    assert next(iter(ap.read_csv(path, header=False))) == {"column_0": "1", "column_1": "x"}
+
+
+@pytest.mark.parametrize("most", [1, 1 << 20])
+@pytest.mark.parametrize(
+    ("row", "problem"),
+    [
+        (b"2", "1 cells"),
+        (b"2,x,y", "3 cells"),
+        (b'2,"x"y', "quote"),
+        (b"two,x", "'two' in the column 'n'"),
+        (b"2,\xe9", "encoding="),
+        (b"2," + b"x" * 99, "max_record_bytes"),
+        (b'2,"' + b"x" * 99 + b'\n9,inside\n"', "max_record_bytes"),
+        (b'2,"' + b"9,inside\n" * 20 + b'"', "max_record_bytes"),
+    ],
+)
+def test_a_bad_row_is_one_error(write, trickle, row, problem, most):
+    trickle(most)
+    path = write(b'n,s\n1,"a\nb"\n' + row + b"\n3,c\nfour,d\n")
+    found = outcomes(ap.read_csv(path, types={"n": int}, max_record_bytes=40))
+    assert shapes(found) == [{"n": 1, "s": "a\nb"}, ap.DataError, {"n": 3, "s": "c"}, ap.DataError]
+    assert "line 4: " in str(found[1])
+    assert problem in str(found[1])
+    assert f"line {6 + row.count(10)}: " in str(found[3])
+
+
+def test_rows_wider_than_the_header_are_not_taken_for_the_table(write):
+    assert shapes(outcomes(ap.read_csv(write("a,b\n1,2,3\n4,5,6\n")))) == [ap.DataError, ap.DataError]
+
+
+def test_an_unclosed_quote_ends_the_file(write):
+    found = outcomes(ap.read_csv([write('a,b\n1,2\n3,"4\n5,6\n'), write("a,b\n7,8\n")]))
+    assert shapes(found) == [{"a": "1", "b": "2"}, ap.DataError, {"a": "7", "b": "8"}]
+    assert "line 3: a quote in this row is never closed" in str(found[1])
+
+
+def test_a_long_cell_is_read_and_the_csv_module_is_left_alone(write):
+    cell = 'a "line"\n' * 40_000
+    path = write('id,text\n1,"' + cell.replace('"', '""') + '"\n')
+    assert list(ap.read_csv(path)) == [{"id": "1", "text": cell}]
+    assert csv.field_size_limit() < len(cell)
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["2,5", "1,234", "1.234", "1.234,5", "-1 000,5", "1e3"], [2.5, 1.234, 1234, 1234.5, -1000.5, 1000]),
+        (["2.5", "1,234", "1.234", "1,234.5", "inf"], [2.5, 1234, 1.234, 1234.5, float("inf")]),
+        (["1,234", "7", " "], [ap.DataError, 7, None]),
+        (["1,2,3", "x"], [ap.DataError, ap.DataError]),
+    ],
+)
+def test_decimal_marks(write, cells, expected):
+    path = write("id;x\n" + "".join(f"0;{cell}\n" for cell in cells))
+    assert shapes(outcomes(ap.read_csv(path, types={"x": float}).map(lambda row: row["x"]))) == expected
+
+
+def test_one_column_with_decimal_commas(write):
+    assert list(ap.read_csv(write("x\n1,5\n2,25\n"), types={"x": float})) == [{"x": 1.5}, {"x": 2.25}]
+
+
+def test_other_converters(write):
+    types = {"a": bool, "b": decimal.Decimal, "c": np.float32, "d": str.split}
+    rows = list(ap.read_csv(write("a;b;c;d\nFALSE;0,10;0,5;x y\nyes;;;\n"), types=types))
+    assert rows[0] == {"a": False, "b": decimal.Decimal("0.10"), "c": 0.5, "d": ["x", "y"]}
+    assert rows[1] == {"a": True, "b": None, "c": None, "d": None}
+
+
+def test_a_converter_that_raises_stop_iteration_ends_nothing(write):
+    rows = ap.read_csv(write("a,b\n1,x\n2,y\n"), types={"b": lambda cell: next(iter(cell.strip("x")))})
+    assert shapes(outcomes(rows)) == [ap.DataError, {"a": "2", "b": "y"}]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_what_the_csv_module_writes_is_read_back(write, seed):
+    rng = random.Random(seed)
+    cells = ["", "", "1", "2.5", "a", "b c", "x,y", "p;q", "m|n", "t\tu", 'say "hi"', "two\nlines", " pad ", "\n"]
+    for _ in range(60):
+        header = [f"name{at}" for at in range(rng.randint(2, 5))]
+        rows = [rng.choices(cells, k=len(header)) for _ in range(rng.randint(0, 8))]
+        text = io.StringIO()
+        csv.writer(text, delimiter=rng.choice(",;\t|")).writerows([header, *rows])
+        expected = [dict(zip(header, row, strict=True)) for row in rows if "".join(row).strip()]
+        assert outcomes(ap.read_csv(write(text.getvalue()))) == expected, text.getvalue()
