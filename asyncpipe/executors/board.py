@@ -47,6 +47,8 @@ class Board:
         self.done: deque[tuple[int, Any]] = deque()  # (index, the result or a Failure)
         self.window = 1  # how many calls the stage lets be under way or waiting, for sizing chunks
         self.max_chunk = 4096
+        # (size, phase), if results will be stacked: `divmod(index + phase, size)` is a call's batch and row.
+        self.rows: tuple[int, int] | None = None
         self.broken: BaseException | None = None  # why no call can be made at all; it ends the pass
         # Totals over finished calls, measured where they ran. Update them before posting the results.
         self.calls = 0

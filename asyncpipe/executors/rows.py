@@ -1,7 +1,44 @@
-"""Batches that worker processes have built in place."""
+"""Batches that worker processes have built in place, row by row, so that stacking them copies nothing."""
 
+import sys
+import weakref
 from typing import Any
+
+import numpy as np
+
+# By address. A block is given out once: rows that come by again are views of a batch that somebody owns.
+_unclaimed: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+
+
+def offer(block: Any) -> None:
+    """Announce a byte array whose rows are about to be written."""
+    _unclaimed[block.ctypes.data] = block
 
 
 def assembled(rows: list[Any]) -> Any:
+    """The batch of `rows`, arrays or tensors, if they already lie one after another at the start of a block."""
+    if not _unclaimed or (head := _layout(first := rows[0])) is None:
+        return None
+    start, size = head[0], first.nbytes
+    block = _unclaimed.get(start)
+    if block is None or not 0 < size * len(rows) <= len(block):
+        return None
+    if any(_layout(row) != (start + number * size, *head[1:]) for number, row in enumerate(rows)):
+        return None
+    if _unclaimed.pop(start, None) is None:
+        return None
+    data = block[: size * len(rows)]
+    if type(first) is not np.ndarray:
+        data = sys.modules["torch"].from_numpy(data)
+    return data.view(first.dtype).reshape(len(rows), *first.shape)
+
+
+def _layout(row: Any) -> tuple[Any, ...] | None:
+    kind = type(row)
+    if kind is np.ndarray:
+        if row.base is None or not row.flags.c_contiguous:
+            return None
+        return row.ctypes.data, kind, row.shape, row.dtype
+    if kind.__name__ == "Tensor" and kind.__module__ == "torch" and not row.is_sparse and not row.requires_grad:
+        return (row.data_ptr(), kind, row.shape, row.dtype) if row.is_contiguous() else None
     return None

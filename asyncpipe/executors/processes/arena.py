@@ -1,0 +1,154 @@
+"""One stretch of shared memory, handed out in blocks. Blocks are reused, because fresh pages are slow."""
+
+import bisect
+import mmap
+import os
+import threading
+import weakref
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from asyncpipe.autotune.machine import available_memory
+from asyncpipe.executors.processes.worker.memory import Shared, Span
+
+_LARGEST = 4 << 30
+_SPARE_BYTES = 256 << 20  # of free blocks that are kept although other sizes are in demand
+
+
+@dataclass(eq=False)
+class Block:
+    offset: int
+    size: int
+    committed: int = 0
+    forked: bool = False  # a forked process may hold an array over it, so it is never used again
+
+
+class Lease(NamedTuple):
+    """The block is in use for as long as `data`, or any view of it, is alive."""
+
+    block: Block
+    data: Any
+
+
+class Arena:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.memory = Shared(size)
+        self._lock = threading.Lock()
+        self._gaps: list[Span] = [(0, size)]
+        self._spare: dict[int, list[Block]] = {}  # by size
+        self._leased: dict[Block, weakref.ref[Any]] = {}
+        self._leased_bytes = 0
+        self._returned: deque[Block] = deque()  # an array may be freed on any thread, even one that holds the lock
+        self._closed = False
+        _arenas.add(self)
+
+    @classmethod
+    def create(cls) -> "Arena | None":
+        size = min(available_memory() // 4, _LARGEST)
+        try:
+            return cls(size - size % mmap.ALLOCATIONGRANULARITY)
+        except (OSError, ValueError, OverflowError):
+            return None
+
+    @property
+    def crowded(self) -> bool:
+        """Whether so much is being kept that results should be copied out, to leave room for moving the next ones."""
+        return self._leased_bytes > self.size // 2
+
+    def lease(self, size: int) -> Lease | None:
+        """A block of at least `size` bytes, if there is room. Commit it before use."""
+        step = max(mmap.PAGESIZE, 1 << max(size.bit_length() - 3, 0))  # few sizes, so that blocks fit again
+        size += -size % step
+        with self._lock:
+            self._take_back()
+            spare = self._spare.get(size)
+            block = spare.pop() if spare else self._carve(size)
+            if block is None:
+                return None
+            data = np.ndarray(size, np.uint8, self.memory.map, block.offset)
+            self._leased[block] = weakref.ref(data, lambda _: self._give_back(block))
+            self._leased_bytes += size
+        return Lease(block, data)
+
+    def commit(self, block: Block, size: int) -> bool:
+        """Whether the first `size` bytes of `block` can be touched without a bus error."""
+        if size > block.committed:
+            try:
+                self.memory.commit(block.offset + block.committed, size - block.committed)
+            except OSError:
+                return False
+            block.committed = size
+        return True
+
+    def _note_fork(self) -> None:
+        for block, data in self._leased.copy().items():
+            block.forked = block.forked or data() is not None
+
+    def close(self) -> None:
+        """Free all but the blocks still in use, which are freed as their arrays go."""
+        with self._lock:
+            self._closed = True
+            self._take_back()
+            self._trim(0)
+            self.memory.close_descriptor()
+
+    def _give_back(self, block: Block) -> None:
+        if not self._closed:
+            self._returned.append(block)
+            return
+        self._leased.pop(block, None)
+        if not block.forked:
+            self.memory.discard(block.offset, block.size)
+
+    def _take_back(self) -> None:
+        while self._returned:
+            block = self._returned.popleft()
+            del self._leased[block]
+            if not block.forked:
+                self._leased_bytes -= block.size
+                self._spare.setdefault(block.size, []).append(block)
+
+    def _carve(self, size: int) -> Block | None:
+        for kept in (_SPARE_BYTES, 0):
+            self._trim(kept)
+            for position, (offset, room) in enumerate(self._gaps):
+                if room >= size:
+                    self._gaps[position : position + 1] = [(offset + size, room - size)] if room > size else []
+                    return Block(offset, size)
+        return None
+
+    def _trim(self, kept: int) -> None:
+        excess = sum(size * len(blocks) for size, blocks in self._spare.items()) - kept
+        for blocks in self._spare.values():
+            while blocks and excess > 0:
+                block = blocks.pop()
+                excess -= block.size
+                self.memory.discard(block.offset, block.size)
+                self._open_gap(block.offset, block.size)
+
+    def _open_gap(self, offset: int, size: int) -> None:
+        gaps = self._gaps
+        position = bisect.bisect(gaps, (offset, size))
+        if position < len(gaps) and gaps[position][0] == offset + size:
+            size += gaps.pop(position)[1]
+        if position and sum(gaps[position - 1]) == offset:
+            position -= 1
+            offset, before = gaps.pop(position)
+            size += before
+        gaps.insert(position, (offset, size))
+
+
+_arenas: "weakref.WeakSet[Arena]" = weakref.WeakSet()
+
+
+def _before_fork() -> None:
+    for arena in list(_arenas):
+        arena._note_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork)

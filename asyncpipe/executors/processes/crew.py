@@ -1,0 +1,204 @@
+"""The worker processes of one pass: keeps them fed, and deals with those that stall or die. It runs on the loop."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+from functools import partial
+from time import monotonic
+from typing import Any
+
+from asyncpipe.engine.failure import Failure
+from asyncpipe.errors import WorkerError
+from asyncpipe.executors.backlog import Backlog
+from asyncpipe.executors.board import Board
+from asyncpipe.executors.processes import reserve
+from asyncpipe.executors.processes.child import Child, cause_of_death
+from asyncpipe.executors.processes.courier import Courier
+from asyncpipe.executors.processes.hiring import Hiring
+from asyncpipe.executors.processes.results import problem
+from asyncpipe.executors.processes.watch import Watch
+from asyncpipe.executors.processes.worker.channel import RECALLED, RESULTS
+
+_CHUNK_SECONDS = 0.008
+_TICK = 0.025  # between two looks at busy workers
+_STALL = 0.05  # of silence, after which a worker's other calls should no longer wait behind the one it is making
+_BLAMELESS_DEATHS = 3  # in a row and for each worker, before giving up
+
+
+class Crew:
+    kind = "process"
+    lookahead = 4 * _CHUNK_SECONDS
+
+    def __init__(self, board: Board) -> None:
+        self._board = board
+        self._backlog = Backlog(board, _CHUNK_SECONDS)
+        self._courier = Courier(board, self._backlog)
+        self._hiring = Hiring(board, self.wake)
+        self._watches: dict[Child, Watch] = {}
+        self._dying: dict[Child, int | None] = {}  # the call for whose timeout it was killed
+        self._blameless = 0
+        self._timer: asyncio.TimerHandle | None = None
+        self._closed = False
+        self.farewell: Any = None  # if set, each worker gets it as the argument of a last call, on closing
+
+    def wake(self) -> None:
+        if self._closed:
+            return
+        while self._hiring.arrivals:
+            child = self._hiring.arrivals.popleft()
+            self._watches[child] = Watch(self._board.loop, child.channel.socket, partial(self._hear, child))
+            self._watches[child].write(bool(child.channel.unsent))
+        if len(self._watches) != self._board.limit.value or self._backlog.retired:
+            self._resize()
+        if self._backlog:
+            self._feed()
+
+    def retire(self) -> None:
+        self._backlog.retired = True
+        self.wake()
+
+    def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        if self._timer is not None:
+            self._timer.cancel()
+        children = list(self._watches)
+        for child in children:
+            self._watches.pop(child).stop()
+        self._backlog.clear()
+        self._courier.close()
+        busy = [child for child in children if child.pending or child.recalling or self.farewell is not None]
+        try:
+            self._hiring.close()
+            for child in children:
+                if child.pending:
+                    child.recall(spare_one=False)
+                elif child not in busy:
+                    reserve.keep(child)
+            if busy:
+                self._board.owner.linger(reserve.errand(reserve.recover, busy, self.farewell))
+        except RuntimeError:  # no thread can be started, as when the interpreter is exiting
+            for child in busy:
+                child.kill()
+
+    def _resize(self) -> None:
+        backlog, hiring, watches = self._backlog, self._hiring, self._watches
+        limit = 0 if backlog.retired and not backlog else self._board.limit.value
+        for child in [child for child in watches if not child.pending and not child.recalling]:
+            if len(watches) > limit:
+                watches.pop(child).stop()
+                reserve.keep(child)
+        calls = len(backlog) + sum(len(child.pending) for child in watches)
+        if (missing := min(limit, calls) - len(watches) - len(self._dying)) > 0:
+            hiring.hire(missing)
+            if hiring.error is not None and not (watches or self._dying or hiring.arrivals):
+                error, hiring.error = hiring.error, None
+                self._break(error)
+
+    def _feed(self) -> None:
+        backlog, length = self._backlog, self._backlog.chunk_length()
+        team = list(self._watches)[: self._board.limit.value]
+        ready = [child for child in team if not child.unanswered and not child.recalling]
+        idle = [child for child in ready if not child.pending]
+        for position, child in enumerate(idle):
+            while not child.pending and (calls := backlog.take(min(length, -(-len(backlog) // len(idle[position:]))))):
+                self._send(child, calls)
+        # The next chunk waits in the worker's socket. Only a whole one is worth sending ahead.
+        for child in ready if backlog.measured and not backlog.suspects else ():
+            queues = len(child.pending) <= length <= len(backlog) and not child.stalled
+            if queues and (calls := backlog.take(length)):
+                self._send(child, calls)
+
+    def _send(self, child: Child, calls: list[tuple[int, Any]]) -> None:
+        self._courier.send(child, calls)
+        self._watches[child].write(bool(child.channel.unsent))
+        if self._timer is None:
+            self._timer = self._board.loop.call_later(min(_TICK, self._board.timeout or _TICK), self._inspect)
+
+    def _hear(self, child: Child) -> None:
+        if child not in self._watches:
+            return
+        try:
+            self._read(child)
+        except EOFError:
+            self._bury(child, None)
+            return
+        self._watches[child].write(bool(child.channel.unsent))
+        if child.refusal is not None:
+            self._watches.pop(child).stop()
+            self._board.owner.linger(reserve.errand(reserve.end, child))
+            reason = f"{self._board.name}: the function cannot be loaded in a worker process:\n{child.refusal}"
+            self._break(WorkerError(reason))
+        self.wake()
+
+    def _read(self, child: Child) -> bool:
+        messages = child.messages()
+        for message in messages:
+            if message[0] == RESULTS:
+                self._blameless = 0
+                self._courier.receive(child, *message[1:])
+            elif message[0] == RECALLED:
+                self._backlog.put_back(self._courier.take_back(child, message[1]))
+        return bool(messages)
+
+    def _inspect(self) -> None:
+        board, now, pause = self._board, monotonic(), _TICK
+        busy = [child for child in self._watches if child.pending]
+        usual = board.call_time / board.calls if board.calls and len(busy) == len(self._watches) else 0.0
+        for child in busy:
+            number, since = child.running()
+            if board.timeout is not None:
+                if number > 0 and now - since >= board.timeout:
+                    self._bury(child, number)
+                    continue
+                pause = min(pause, since + board.timeout - now if number > 0 else board.timeout)
+            # Queued calls may as well stay while everyone is busy and this is how long calls take.
+            patience = _STALL if number > child.oldest else _STALL + 2 * usual
+            if len(child.pending) > 1 and not child.stalled and now - child.heard > patience:
+                child.recall(spare_one=True)
+        self._timer = board.loop.call_later(pause, self._inspect) if busy else None
+
+    def _bury(self, child: Child, overdue: int | None) -> None:
+        """Its calls go to others only once it has gone, for until then it may write to their shared memory."""
+        self._watches.pop(child).stop()
+        if overdue is not None:
+            child.kill()
+            with contextlib.suppress(EOFError):
+                while self._read(child):
+                    continue
+        self._dying[child] = overdue
+
+        def gone(ending: concurrent.futures.Future[int]) -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._board.loop.call_soon_threadsafe(self._mourn, child, ending.result())
+
+        ending = reserve.errand(reserve.end, child)
+        ending.add_done_callback(gone)
+        self._board.owner.linger(ending)
+
+    def _mourn(self, child: Child, code: int) -> None:
+        overdue = self._dying.pop(child)
+        if self._closed:
+            return
+        board, number = self._board, overdue or child.running()[0]
+        position = abs(number) - child.oldest
+        calls = self._courier.take_back(child, 0)
+        if not 0 <= position < len(calls):
+            self._blameless += 1
+            if self._blameless >= _BLAMELESS_DEATHS * board.limit.value:
+                when = "while starting or loading the function" if child.unanswered else "between calls"
+                self._break(WorkerError(f"{board.name}: worker processes keep dying {when} ({cause_of_death(code)})"))
+        elif overdue:
+            self._backlog.post(calls.pop(position)[0], Failure(board.timed_out()))
+        elif number > 0 or len(calls) == 1:
+            death = problem(board.name, f"the worker process died on this element ({cause_of_death(code)})")
+            self._backlog.post(calls.pop(position)[0], death)
+        if not self._closed:
+            self._backlog.put_back(calls, suspect=number < 0)
+            self.wake()
+
+    def _break(self, error: BaseException) -> None:
+        self._board.broken = error
+        self._board.announce()
+        self.close()
