@@ -1,0 +1,187 @@
+"""`Loader`: its signature, documentation and argument checks."""
+
+import math
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from asyncpipe import checks
+from asyncpipe.dataset import Dataset
+from asyncpipe.engine.limit import Autotune
+from asyncpipe.errors import CheckpointError
+from asyncpipe.running.iterators import AsyncIterator, Iterator
+from asyncpipe.running.reader import Reader
+from asyncpipe.torch.epochs import Epochs, Start
+from asyncpipe.torch.iterators import AsyncBatches, Batches
+from asyncpipe.torch.recipe import Recipe
+from asyncpipe.torch.tensors import torch
+from asyncpipe.torch.transfer import Transfer, checked_device
+
+_Batches = TypeVar("_Batches", Batches, AsyncBatches)
+
+
+class _Unset:
+    def __repr__(self) -> str:
+        return "<1 for a torch dataset>"
+
+
+_UNSET: Any = _Unset()
+_INSTEAD = {
+    "batch_size": ".batch(size)",
+    "shuffle": ".shuffle(seed=...)",
+    "sampler": ".shuffle(seed=...) and .shard(ranks, rank)",
+    "batch_sampler": ".batch(size) or .bucket_by_sequence_length(...)",
+    "num_workers": '.map(fn, executor="process")',
+    "collate_fn": ".batch(size, collate=fn)",
+    "drop_last": ".batch(size, drop_remainder=True)",
+    "generator": ".shuffle(seed=...)",
+}
+_STATE = {"epoch": (int,), "position": (bytes, type(None)), "after_end": (bool,), "seed": (int, type(None))}
+
+
+class Loader:
+    """Stands in for a `torch.utils.data.DataLoader`. Each `for` or `async for` over it is the next epoch.
+
+    It works ahead of the step, and NumPy arrays arrive as tensors over the same memory.
+
+    Args:
+        dataset: An asyncpipe `Dataset`, whose elements are the batches; or a torch dataset, map-style or iterable.
+        device: Deliver tensors there. For CUDA, the copy runs on a side stream while the step before computes.
+        pin_memory: Put tensors in page-locked memory first, in the background. Without CUDA it has no effect.
+        batch_size, shuffle, sampler, batch_sampler, collate_fn, drop_last, generator: For a torch dataset, as in a
+            `DataLoader`. The seed of `shuffle` is drawn from torch's generator now, and kept in the state.
+        num_workers: For a map-style dataset: processes, or `AUTOTUNE`. With 0, batches are made on one thread.
+
+    >>> loader = Loader(ap.range(5).batch(2))
+    >>> len(loader), list(loader)
+    (3, [tensor([0, 1]), tensor([2, 3]), tensor([4])])
+    >>> list(Loader([(0.5, "a"), (1.5, "b")], batch_size=2))
+    [[tensor([0.5000, 1.5000], dtype=torch.float64), ('a', 'b')]]
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = _UNSET,
+        *,
+        device: Any = None,
+        pin_memory: bool = False,
+        shuffle: bool | None = False,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int | Autotune = 0,
+        collate_fn: Callable[[Any], Any] | None = None,
+        drop_last: bool = False,
+        generator: Any = None,
+    ) -> None:
+        self.dataset, self.sampler, self.batch_sampler = dataset, sampler, batch_sampler
+        self._recipe: Recipe | None = None
+        self._seed: int | None = None
+        if isinstance(dataset, Dataset):
+            given = locals()
+            for name, instead in _INSTEAD.items():
+                if not any(given[name] is nothing for nothing in (_UNSET, None, False, 0)):
+                    raise TypeError(f"{name} is for a torch dataset; in a pipeline, write {instead}")
+        else:
+            size, shuffle = 1 if batch_size is _UNSET else batch_size, False if shuffle is None else shuffle
+            workers = 0 if num_workers is None else num_workers
+            self._recipe = Recipe(dataset, size, shuffle, sampler, batch_sampler, workers, collate_fn, drop_last)
+            if generator is not None and not isinstance(generator, torch.Generator):
+                raise TypeError(f"generator must be a torch.Generator, not {type(generator).__name__}")
+            if shuffle:
+                place = "cpu" if generator is None else generator.device
+                self._seed = int(torch.randint(2**62, (), generator=generator, device=place))
+        self.batch_size = self._recipe.batch_size if self._recipe and batch_sampler is None else None
+        self._device, self._pin_memory = device, checks.flag("pin_memory", pin_memory)
+        checked_device(device)
+        self._transfers: dict[Any, Transfer] = {}
+        self._epochs = Epochs(Start(0))
+
+    def __repr__(self) -> str:
+        return f"Loader({self._pipeline(self._seed)!r}, epoch={self.epoch})"
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._begin(Batches)
+
+    def __aiter__(self) -> AsyncIterator[Any]:
+        return self._begin(AsyncBatches)
+
+    def __len__(self) -> int:
+        """The batches in a whole epoch. `TypeError` if only reading would tell."""
+        count = self.dataset.cardinality() if self._recipe is None else self._recipe.length()
+        if count is None or count == math.inf:
+            reason = "it is endless" if count else "only reading would tell how many batches there are"
+            raise TypeError(f"this Loader has no len(): {reason}; .repeat().take(steps) gives a pipeline a length")
+        return int(count)
+
+    def __bool__(self) -> bool:
+        return True  # or `if loader:` would ask for the length
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the pass under way, or else of the next pass.
+
+        >>> loader = Loader(ap.range(2))
+        >>> [loader.epoch for _ in loader], loader.epoch
+        ([0, 0], 1)
+        """
+        return self._epochs.current
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass this epoch, and count on from there. Naming a loaded state's epoch keeps its position.
+
+        >>> loader = Loader(ap.range(100).shuffle(seed=0))
+        >>> first = list(loader)
+        >>> loader.set_epoch(0)
+        >>> list(loader) == first
+        True
+        """
+        self._epochs.choose(checks.integer("epoch", epoch, 0))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the loader stands: after the last batch delivered, or, once a pass has ended, before the next epoch.
+
+        It holds plain values only, so `torch.load(weights_only=True)` takes it.
+
+        >>> loader, restarted = Loader(ap.range(4)), Loader(ap.range(4))
+        >>> for number in loader:
+        ...     if number == 1:
+        ...         break
+        >>> restarted.load_state_dict(loader.state_dict())
+        >>> list(restarted), list(restarted)
+        ([2, 3], [0, 1, 2, 3])
+        """
+        try:
+            return {**self._epochs.save()._asdict(), "seed": self._seed}
+        except CheckpointError as error:
+            if self._recipe is None or (reason := self._recipe.why_unsaveable()) is None:
+                raise
+            raise CheckpointError(reason) from error
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Have the next pass go on from `state`. One that does not fit raises `CheckpointError` and changes nothing."""
+        if not isinstance(state, Mapping):
+            raise TypeError(f"state must be the dict that Loader.state_dict() returned, not {type(state).__name__}")
+        for key, kinds in _STATE.items():
+            if key not in state or type(state[key]) not in kinds or (key == "epoch" and state[key] < 0):
+                fault = f"its {key!r} is {state[key]!r:.60}" if key in state else f"it has no {key!r}"
+                raise CheckpointError(f"the state is not what Loader.state_dict() returns: {fault}")
+        start = Start(state["epoch"], state["position"], state["after_end"])
+        seed = self._seed if self._seed is None or state["seed"] is None else state["seed"]
+        if start.position is not None:
+            Reader(self._pipeline(seed)._node, start.position, start.epoch).close()
+        self._seed, self._epochs = seed, Epochs(start)
+
+    def _pipeline(self, seed: int | None) -> Dataset[Any]:
+        """Built for each pass, since a torch dataset may have changed its length."""
+        return self.dataset if self._recipe is None else self._recipe.build(seed)
+
+    def _begin(self, kind: type[_Batches]) -> _Batches:
+        device = checked_device(self._device)
+        if device not in self._transfers:  # a new stream for each pass could not reuse the memory of the one before
+            self._transfers[device] = Transfer(device, self._pin_memory, convert=self._recipe is None)
+        transfer, epochs = self._transfers[device], self._epochs
+        current = epochs.begin(transfer.after(self._pipeline(self._seed))._node)
+        iterator = kind(current, transfer.hand_over)
+        weakref.finalize(iterator, epochs.drop, current).atexit = False
+        return iterator

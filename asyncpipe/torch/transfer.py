@@ -1,0 +1,86 @@
+"""Brings batches to the device: `prepare` works ahead in the pipeline, and `hand_over` on the consumer's thread."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from asyncpipe.dataset import Dataset
+from asyncpipe.ops.map.nodes import Map
+from asyncpipe.ops.map.settings import Settings
+from asyncpipe.torch.tensors import map_leaves, moves_itself, to_tensors, torch
+
+_SCARCE_BUFFER = 2  # batches that wait in pinned or device memory, which the tuner's budget does not cover
+
+
+@dataclass(eq=False, repr=False)
+class _Prepare(Map):
+    cosmetic = True  # so that a state fits any device, and the bare dataset too
+
+
+def checked_device(device: Any) -> Any:
+    """The device with its index, which for `"cuda"` is the calling thread's current one."""
+    if device is None:
+        return None
+    if isinstance(device, bool) or not isinstance(device, (str, int, torch.device)):
+        raise TypeError(f'device must be a torch.device, a name such as "cuda:0" or an index, not {device!r}')
+    try:
+        return torch.empty(0, device=device).device
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise ValueError(f"device={device!r} cannot be used here: {reason}") from error
+
+
+class Transfer:
+    def __init__(self, device: Any, pin_memory: bool, convert: bool) -> None:
+        self._device, self._convert = device, convert
+        self._pin = pin_memory and torch.cuda.is_available()
+        self._stream = torch.cuda.Stream(device) if device is not None and device.type == "cuda" else None
+        self._gpu = device if self._stream is not None else torch.cuda.current_device() if self._pin else None
+
+    def after(self, dataset: Dataset[Any]) -> Dataset[Any]:
+        if self._gpu is not None:
+            settings = Settings(parallelism=1, executor="thread", buffer_size=0)
+            name = "pin_memory" if self._stream is None else "to_device"
+            return Dataset(_Prepare(dataset._node, self.prepare, settings, name=name)).prefetch(_SCARCE_BUFFER)
+        if self._convert:
+            dataset = Dataset(_Prepare(dataset._node, to_tensors, Settings(), name="to_tensors"))
+        return dataset.prefetch()
+
+    def prepare(self, batch: Any) -> Any:
+        torch.cuda.set_device(self._gpu)  # each thread starts on GPU 0, and would set up a context there
+        if self._convert:
+            batch = to_tensors(batch)
+        if self._pin:
+            batch = map_leaves(_pinned, batch, lambda value: hasattr(type(value), "pin_memory"))
+        if self._stream is None:
+            return batch
+        with torch.cuda.stream(self._stream):
+            moved = map_leaves(self._copied, batch, moves_itself)
+        # Waiting here holds up nobody. The step then needs no event, the source may be reused as soon as it is
+        # dropped, and a failed copy is an error in its batch's place. A blocking event sleeps; a stream would spin.
+        self._stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
+        return moved
+
+    def hand_over(self, batch: Any) -> Any:
+        return batch if self._device is None else map_leaves(self._handed_over, batch, moves_itself)
+
+    def _copied(self, value: Any) -> Any:
+        return value.to(self._device, non_blocking=True) if _is_dense(value) else value
+
+    def _handed_over(self, value: Any) -> Any:
+        if self._stream is not None and _is_dense(value):
+            # It was allocated on the side stream, which would reuse its memory as soon as Python drops it, while
+            # the step's kernels are still queued.
+            value.record_stream(torch.cuda.current_stream(self._device))
+            return value
+        # What cannot be recorded is moved on the consumer's own stream, and so is all for other kinds of device.
+        return value.to(self._device) if moves_itself(value) else value
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
+
+
+def _pinned(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.pin_memory() if _is_dense(value) and value.device.type == "cpu" else value
+    return value.pin_memory() if hasattr(type(value), "pin_memory") else value
