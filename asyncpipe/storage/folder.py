@@ -30,6 +30,7 @@ class Chain(NamedTuple):
 
 class Folder:
     def __init__(self, parent: Path, digest: bytes) -> None:
+        self.digest = digest
         self.path = parent / f"v{VERSION}-{digest.hex()}"
         self.marker = self.path / "complete"
 

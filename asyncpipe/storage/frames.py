@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 
 from asyncpipe.errors import DataError
+from asyncpipe.storage import transfer
 from asyncpipe.storage.codec import Buffer
 
 VERSION = 1
@@ -78,16 +79,12 @@ def read(file: _Readable, max_bytes: int, seed: int = 0) -> list[memoryview]:
     """The parts of the next frame in a blocking file. Raises `FrameError`, also at the end of the file."""
     parser = parse(max_bytes, seed)
     try:
-        while True:
-            for buffer in next(parser):
-                while buffer:
-                    count = file.readinto(buffer)
-                    if not count:
-                        raise FrameError("a frame is cut short")
-                    buffer = buffer[count:]
+        while transfer.fill(file, next(parser)):
+            pass
     except StopIteration as done:
         parts: list[memoryview] = done.value
         return parts
+    raise FrameError("a frame is cut short")
 
 
 def size(parts: Sequence[Buffer]) -> int:

@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import io
 import itertools
 import os
 import re
@@ -13,15 +14,15 @@ from typing import Any, BinaryIO, NamedTuple
 import msgpack
 import xxhash
 
-from asyncpipe.storage import codec, frames
+from asyncpipe.storage import codec, frames, transfer
 from asyncpipe.storage.codec import Buffer
 
 ROOT = "0" * 16  # the parent of a pass's first segment
 _NAME = re.compile(r"(\d{12,20})-(\d{1,20})-([0-9a-f]{16})-([0-9a-f]{16})\.segment", re.ASCII)
 _TRAILER = struct.Struct("<Q")  # where the index starts
-_FRAME_BYTES = 1 << 16
-_FRAME_ELEMENTS = 1024  # a reader decodes a frame in one go, on the loop
-_MAX_BUFFERS = 512  # in one system call
+_FRAME_BYTES, _FRAME_ELEMENTS = 1 << 15, 1024  # a reader decodes a frame in one go, on the loop
+_WRITE_BYTES = 1 << 20
+_SLURP_BYTES = 1 << 18
 
 
 class Segment(NamedTuple):
@@ -54,7 +55,7 @@ def _seed(name: str, offset: int) -> int:
 
 
 class SegmentWriter:
-    """Collects runs for a new segment. `add` and `seal` only compute; `write`, `commit` and `discard` block."""
+    """Collects runs for a new segment. `add` and `take` only compute; `write`, `commit` and `discard` block."""
 
     def __init__(self, folder: Path, start: int, parent: str) -> None:
         self.segment = Segment(start, 0, parent, os.urandom(8).hex())
@@ -63,41 +64,49 @@ class SegmentWriter:
         self._file: BinaryIO | None = None
         self._index: list[int] = []  # for each frame, its offset and its number of elements
         self._documents: list[Buffer] = []
-        self._arrays: list[Buffer] = []
-        self._elements = self._pending_bytes = 0
+        self._elements = self._document_bytes = 0
+        self._sealed: list[Buffer] = []
+        self._taken_bytes = 0
+        self.due = False  # it is time to `take` and `write`
 
-    def add(self, parts: Sequence[Buffer], count: int) -> bool:
-        """Add a run of `count` elements, as `codec.encode_parts` gave it. True if it is time to `seal` and `write`."""
-        self._documents.append(parts[0])
-        self._arrays += parts[1:]
+    def add(self, parts: Sequence[Buffer], count: int) -> None:
+        """Add a run of `count` elements, as `codec.encode_parts` gave it."""
+        document, *arrays = parts
+        self._documents.append(document)
         self._elements += count
-        self._pending_bytes += len(parts[0])
+        self._document_bytes += len(document)
         self.segment = self.segment._replace(size=self.segment.size + count)
+        if arrays or self._document_bytes >= _FRAME_BYTES or self._elements >= _FRAME_ELEMENTS:
+            self._seal(arrays)
         # The arrays are borrowed, so they cannot wait.
-        return bool(self._arrays) or self._pending_bytes >= _FRAME_BYTES or self._elements >= _FRAME_ELEMENTS
+        self.due |= bool(arrays) or self.bytes - self._taken_bytes >= _WRITE_BYTES
 
-    def seal(self) -> list[Buffer]:
-        """The runs added since the last call, as one frame, which must be written next."""
-        if not self._documents:
-            return []
+    def take(self) -> list[Buffer]:
+        """The frames that were finished since the last call. They must be written next."""
+        sealed, self._sealed = self._sealed, []
+        self._taken_bytes, self.due = self.bytes, False
+        return sealed
+
+    def _seal(self, arrays: Sequence[Buffer]) -> None:
         head = b"".join([b"\xdd", len(self._documents).to_bytes(4, "big"), *self._documents])  # a msgpack array
-        frame = frames.pack([head, *self._arrays], _seed(self.segment.id, self.bytes))
+        frame = frames.pack([head, *arrays], _seed(self.segment.id, self.bytes))
         self._index += self.bytes, self._elements
         self.bytes += sum(map(len, frame))
-        self._documents, self._arrays = [], []
-        self._elements = self._pending_bytes = 0
-        return frame
+        self._sealed += frame
+        self._documents = []
+        self._elements = self._document_bytes = 0
 
     def write(self, buffers: Sequence[Buffer]) -> None:
         if self._file is None:
             self._file = open(self._path, "xb", buffering=0)  # noqa: SIM115
-        _write_all(self._file, buffers)
+        transfer.write(self._file, buffers)
 
     def commit(self, note: bytes) -> Segment:
         """Finish the file and give it its name, in one step. `note` is kept for whoever carries on from here."""
-        rest = self.seal()
+        if self._documents:
+            self._seal([])
         index = frames.pack([msgpack.packb(self._index), note], _seed(self.segment.name, self.bytes))
-        self.write([*rest, *index, _TRAILER.pack(self.bytes)])
+        self.write([*self.take(), *index, _TRAILER.pack(self.bytes)])
         assert self._file is not None
         self._file.close()
         os.replace(self._path, self._path.with_name(self.segment.name))
@@ -110,24 +119,6 @@ class SegmentWriter:
                 self._file.close()
             with contextlib.suppress(OSError):
                 self._path.unlink()
-
-
-def _write_all(file: BinaryIO, buffers: Sequence[Buffer]) -> None:
-    # One call for many buffers, because after each this thread must win the GIL back from a busy loop.
-    pending = [memoryview(buffer) for buffer in reversed(buffers) if len(buffer)]
-    while pending:
-        if hasattr(os, "writev"):
-            done = os.writev(file.fileno(), pending[: -_MAX_BUFFERS - 1 : -1])
-        else:
-            done = file.write(pending[-1])
-        _advance(pending, done)
-
-
-def _advance(pending: list[memoryview], done: int) -> None:
-    while pending and done >= len(pending[-1]):
-        done -= len(pending.pop())
-    if done:
-        pending[-1] = pending[-1][done:]
 
 
 class SegmentReader:
@@ -164,19 +155,22 @@ class SegmentReader:
     def read(self, position: int, max_bytes: int) -> list["Frame"]:
         """Frames from the one that holds element `position`, until they reach `max_bytes` or the segment's end."""
         first = bisect.bisect_right(self._starts, position) - 1
-        self._file.seek(self._offsets[first])
+        start = self._file.seek(self._offsets[first])
+        stop = min(bisect.bisect_left(self._offsets, start + max_bytes, first + 1), len(self._offsets) - 1)
+        source: Any = self._file
+        # Each system call hands the GIL to a busy loop for a while, so small frames are fetched together.
+        if self._offsets[stop] - start <= (stop - first) * _SLURP_BYTES:
+            source = io.BytesIO(source.read(self._offsets[stop] - start))
         found: list[Frame] = []
-        for number in range(first, len(self._starts) - 1):
+        for number in range(first, stop):
             offset, end = self._offsets[number : number + 2]
             try:
-                parts = frames.read(self._file, end - offset, _seed(self.segment.id, offset))
+                parts = frames.read(source, end - offset, _seed(self.segment.id, offset))
             except frames.FrameError as error:
                 if found:  # what lies before the damage is delivered first
                     break
                 raise frames.FrameError(f"{error}, at byte {offset}") from None
             found.append(Frame(self._starts[number], self._starts[number + 1], parts))
-            if end - self._offsets[first] >= max_bytes:
-                break
         return found
 
     def close(self) -> None:

@@ -20,8 +20,9 @@ def cache(tmp_path):
 def store(cache, runs, after=None):
     writer = SegmentWriter(cache.path, after.end if after else 0, after.id if after else ROOT)
     for run in runs:
-        if writer.add(codec.encode_parts(run), len(run)):
-            writer.write(writer.seal())
+        writer.add(codec.encode_parts(run), len(run))
+        if writer.due:
+            writer.write(writer.take())
     return writer.commit(b"note")
 
 

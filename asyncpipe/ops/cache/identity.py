@@ -2,8 +2,8 @@
 
 import os
 import reprlib
-from collections.abc import Iterator, Sequence
-from pathlib import Path, PurePath
+from collections.abc import Sequence
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from asyncpipe.engine.node import Described, Node
@@ -13,7 +13,6 @@ from asyncpipe.sources.files.names import File, is_url, shown
 from asyncpipe.storage.fingerprint import Fingerprint, fingerprints, is_iterator
 
 _NAMED_FILES = 1000  # with more, a warning does not say which one changed
-_NAMED_CHANGES = 4
 
 
 class Part(NamedTuple):
@@ -60,7 +59,7 @@ class Identifier:
         last = len(self._nodes)
         parts = [Part(last, "version", reprlib.repr(self._version), _digest(self._version), {})]
         for at, node in enumerate(self._nodes):
-            parts += [Part(at, key, reprlib.repr(value), _digest(value), {}) for key, value in node.arguments().items()]
+            parts += [Part(at, key, reprlib.repr(value), _digest(value), {}) for key, value in _arguments(node).items()]
             parts += _file_parts(at, _files([node], halt))
         parts += _file_parts(last, _files(inner, halt))
         parts += [Part(at, key, None, *found) for (at, key, _), found in zip(self._ingredients, prints, strict=True)]
@@ -82,7 +81,7 @@ class Identifier:
                 return None
             nodes = _stages(value._node)
             inner.update(dict.fromkeys(nodes))
-            return [(node.kind, node.arguments(), _ingredients(node), _version(node)) for node in nodes]
+            return [(node.kind, _arguments(node), _ingredients(node)) for node in nodes]
 
         values = [value for _, _, value in self._ingredients]
         try:
@@ -96,8 +95,10 @@ def _stages(root: Node) -> list[Node]:
     return [node for node in root.walk() if not node.cosmetic]
 
 
-def _version(node: Node) -> Any:
-    return getattr(node, "version", None)
+def _arguments(node: Node) -> dict[str, Any]:
+    # `enumerate().shard()` and `shard().enumerate()` are the same tree but for this.
+    beneath = getattr(node, "beneath", 0)
+    return node.arguments() | ({"the number of shards and shuffles after it": beneath} if beneath else {})
 
 
 def _ingredients(node: Node) -> dict[str, Any]:
@@ -143,65 +144,3 @@ def _file_parts(stage: int, files: list[File]) -> list[Part]:
     facts = [(shown(file.path), file.size, file.version) for file in files]  # a URL's signature changes daily
     details = {f"the file {path}": repr(rest).encode() for path, *rest in facts} if len(facts) <= _NAMED_FILES else {}
     return [Part(stage, "the files", None, _digest(facts), details)] if facts else []
-
-
-def change(identity: Identity, neighbours: list[tuple[Path, Any]], inner: bool) -> tuple[Path, str] | None:
-    """The cache that this one most likely replaces, and what changed. Other ranks' caches are not replaced.
-
-    Nor, for a cache in an `inner` dataset, are those of the other inputs.
-    """
-    best: tuple[Path, list[str]] | None = None
-    for path, stored in neighbours:
-        try:
-            old = Identity(stored[0], stored[1], [Part(*part) for part in stored[2]])
-            changes = list(_changes(old, identity))
-            if _rank(old) != _rank(identity) or (inner and old.kinds == identity.kinds and _fed_apart(old, identity)):
-                continue
-        except (TypeError, LookupError, AttributeError):  # another release wrote it
-            changes = []
-        changes = changes or ["it was stored by another release"]
-        if best is None or len(changes) < len(best[1]):
-            best = path, changes
-    if best is None:
-        return None
-    more = len(best[1]) - _NAMED_CHANGES
-    return best[0], "; ".join(best[1][:_NAMED_CHANGES]) + (f"; and {more} more" if more > 0 else "")
-
-
-def _rank(identity: Identity) -> list[bytes]:
-    selectors = {at for at, kind in enumerate(identity.kinds) if kind.startswith(("shard/", "split/"))}
-    return [part.digest for part in identity.parts if part.stage in selectors and part.label == "index"]
-
-
-def _fed_apart(old: Identity, new: Identity) -> bool:
-    def steady(identity: Identity) -> list[Any]:
-        code = [pair for part in identity.parts for pair in part.details.items() if pair[0].startswith("the code")]
-        return [identity.parts[0], code]
-
-    return steady(old) == steady(new)
-
-
-def _changes(old: Identity, new: Identity) -> Iterator[str]:
-    if old.kinds != new.kinds:
-        # Counted once for each stage that differs, so that a pipeline with the same stages is the closer match.
-        yield f"its stages were {', '.join(old.names)} and are now {', '.join(new.names)}"
-        yield from (f"{name} is new" for name in new.names if name not in old.names)
-        yield from (f"{name} is gone" for name in old.names if name not in new.names)
-        return
-    before, after = ({(part.stage, part.label): part for part in identity.parts} for identity in (old, new))
-    for key in {**before, **after}:
-        was, now = before.get(key), after.get(key)
-        where = f"{new.names[key[0]]}: " if key[0] < len(new.names) else ""
-        if was is None or now is None:
-            yield f"{where}{key[1]} changed"
-        elif was.digest != now.digest:
-            yield from (where + text for text in _part_changes(was, now))
-
-
-def _part_changes(was: Part, now: Part) -> list[str]:
-    if was.text != now.text:
-        return [f"{now.label} was {was.text} and is now {now.text}"]
-    changed = [f"{name} changed" for name, digest in now.details.items() if was.details.get(name, digest) != digest]
-    new = [f"{name} is new" for name in now.details if name not in was.details and was.details]
-    gone = [f"{name} is gone" for name in was.details if name not in now.details and now.details]
-    return changed or new + gone or [f"{now.label} changed"]

@@ -4,7 +4,6 @@ import concurrent.futures
 import contextlib
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -12,12 +11,11 @@ from typing import Any
 from asyncpipe.engine.context import GRACE, Context
 from asyncpipe.errors import DataError, PipelineError
 from asyncpipe.executors import pool
-from asyncpipe.ops.cache_copies import duplicate
-from asyncpipe.ops.cache_identity import Identifier, change
-from asyncpipe.ops.cache_notes import Note, Recording
+from asyncpipe.ops.cache.copies import duplicate
+from asyncpipe.ops.cache.notes import Note, Recording
+from asyncpipe.ops.cache.site import Site
 from asyncpipe.sources.files.halt import Halt
 from asyncpipe.storage import codec
-from asyncpipe.storage.folder import Folder
 from asyncpipe.storage.frames import FrameError
 from asyncpipe.storage.segments import ROOT, Frame, Segment, SegmentReader, SegmentWriter
 
@@ -35,35 +33,17 @@ class CacheWriteError(PipelineError, OSError):
     """A cache's files cannot be written."""
 
 
-class Site:
-    """The folder that one pipeline uses, through all its rounds. Its methods block."""
-
-    def __init__(self, parent: Path, identifier: Identifier, halt: Halt) -> None:
-        self._identifier = identifier
-        self._identity, self._prints = identifier.identify(halt)
-        self.folder = Folder(parent, self._identity.digest)
-
-    def prepare(self, inner: bool) -> tuple[Path, str] | None:
-        """Make the folder. If it is new and takes the place of another, gives that one and the reason."""
-        replaced = None if self.folder.path.exists() else change(self._identity, self.folder.neighbours(), inner)
-        self.folder.prepare(self._identity.plain())
-        return replaced
-
-    def publish(self, last: str) -> None:
-        self.folder.publish(last)
-        self._identifier.absolve(self._prints)
-
-
 class DiskStore:
-    def __init__(self, context: Context, locate: Callable[[Halt], Site]) -> None:
+    def __init__(self, context: Context, site: Site) -> None:
         self._context = context
-        self._locate = locate
+        self._site = site
         self._halt = Halt()
         self._allow_pickle = context.session.options.allow_pickle
         self._job: concurrent.futures.Future[Any] | None = None
         self._segments: list[Segment] = []
         self.end = self.durable = 0
         self.complete = False
+        self.identity = b""
         # Reading.
         self._reader: SegmentReader | None = None
         self._note: Note | None = None
@@ -73,18 +53,19 @@ class DiskStore:
         # Writing.
         self._writer: SegmentWriter | None = None
         self._wanted = True  # no other writer has finished, and the folder is still there
+        self._borrowed = False  # the job under way reads the memory of the last run's arrays
         self._began = self._committed_at = 0.0
 
     async def open(self) -> None:
-        self._site = await pool.run(self._locate, self._halt)
-        self._folder = self._site.folder
         try:
             self._segments, self.complete = await pool.run(self._survey)
         except FrameError as error:
             raise await self._damaged(self._folder.marker.name, error) from None
+        self.identity = self._folder.digest[:8]
         self.end = self.durable = self._segments[-1].end if self._segments else 0
 
     def _survey(self) -> tuple[list[Segment], bool]:
+        self._folder = self._site.locate(self._halt)
         concurrent.futures.wait([job for job, path in _closing.copy().items() if path == self._folder.path], GRACE)
         return self._folder.survey()
 
@@ -201,29 +182,35 @@ class DiskStore:
             ) from error
 
     async def ready(self) -> bool:
-        await self._written()
+        if self._borrowed:
+            await self._written()
         return self._wanted
 
-    async def add(self, run: list[Any]) -> list[Any]:
+    def add(self, run: list[Any]) -> list[Any]:
         assert self._writer is not None
-        if self._writer.add(codec.encode_parts(run, allow_pickle=self._allow_pickle), len(run)):
-            self._job = pool.submit(self._writer.write, self._writer.seal())
+        parts = codec.encode_parts(run, allow_pickle=self._allow_pickle)
         try:
-            return duplicate(run)  # the thread is still writing the originals, and they may be the source's own
-        except codec.EncodeError:  # they can be pickled, so those bytes are safe
-            await self._written()
-            return run
+            # The originals may still be being written, or be a source's own, whose contents are in the identity.
+            run = duplicate(run)
+        except codec.EncodeError:  # they can be pickled, but not copied
+            parts = list(map(bytes, parts))
+        self._writer.add(parts, len(run))
+        self._borrowed = len(parts) > 1
+        return run
 
     def check(self, element: Any) -> None:
         codec.encode_parts(element, allow_pickle=self._allow_pickle)
 
     async def keep(self, recording: Recording) -> Recording:
         assert self._writer is not None
-        now = monotonic()
+        if self._writer.due:
+            await self._written()
+            self._job = pool.submit(self._writer.write, self._writer.take())
         period = min(max((self._committed_at - self._began) * _SEGMENT_SHARE, _SHORTEST_SECONDS), _LONGEST_SECONDS)
         full = self._writer.bytes >= _SEGMENT_BYTES or recording.waypoints >= _SEGMENT_WAYPOINTS
-        if (now - self._committed_at < period and not full) or not await self.ready():
+        if monotonic() - self._committed_at < period and not full:
             return recording
+        await self._written()
         note = recording.note()
         self._job = pool.submit(self._commit, note)
         await self._written()
@@ -232,7 +219,7 @@ class DiskStore:
 
     def _commit(self, note: Note) -> None:
         assert self._writer is not None
-        if self._folder.marker.exists():
+        if not self._wanted or self._folder.marker.exists():
             self._wanted = False
         elif self._writer.segment.size:
             segment = self._writer.commit(note.encode())
@@ -249,7 +236,7 @@ class DiskStore:
     def _conclude(self, note: Note, complete: bool) -> None:
         assert self._writer is not None
         try:
-            if self._wanted and (complete or note.refusal is None):
+            if complete or note.refusal is None:
                 self._commit(note)
             if self._wanted and complete:
                 self._site.publish(self._writer.segment.parent)
@@ -263,6 +250,9 @@ class DiskStore:
 
     def contents(self, recording: Recording | None, stage: str) -> None:
         return None
+
+    def load(self, contents: Any) -> None:
+        pass  # the state was saved with a cache in memory
 
     def close(self, recording: Recording | None) -> None:
         self._halt.set()

@@ -14,11 +14,13 @@ from asyncpipe.engine.tape import Used
 from asyncpipe.errors import CheckpointError
 from asyncpipe.storage import codec
 
-_WAYPOINT_ELEMENTS = 1024  # bounds the tape that a state must carry
+# Elements between waypoints. The first bounds the tape that a state must carry, and the second what a mark keeps alive.
+_UNSETTLED_SPACING, _SETTLED_SPACING = 1024, 65536
 _OPENS_DATASETS = ("interleave", "flat_map")
 
-# An upstream mark: live, frozen to bytes, the reason why there can be none, or None for the very start.
-Way = Mark | bytes | Unsaveable | None
+# An upstream mark: live, frozen to bytes, the reason why there can be none (as text, if it comes from a state), or None
+# for the very start.
+Way = Mark | bytes | Unsaveable | str | None
 
 
 class Origin(NamedTuple):
@@ -31,8 +33,12 @@ class Origin(NamedTuple):
 
     @staticmethod
     def here(upstream: Node, context: Context) -> Origin:
+        """With the scope of the first round, so that it does not matter which round finds the cache empty."""
+        first = context
+        while (reader := first.parent) and reader.scope.path == context.scope.path and reader.meter.kind != "cache":
+            first = reader
         drawn = [context.session.drawn.get(seeding, context.pass_seed) for seeding in drawn_seedings(upstream)]
-        return Origin(*context.scope, context.pass_seed, tuple(drawn))
+        return Origin(*first.scope, context.pass_seed, tuple(drawn))
 
     def effect(self, upstream: Node) -> tuple[Any, ...]:
         """The parts that `upstream` may depend on."""
@@ -63,8 +69,8 @@ class Note(NamedTuple):
 
 
 def thawed(way: Way, context: Context) -> Mark | None:
-    if isinstance(way, Unsaveable):
-        raise CheckpointError(way.reason)
+    if isinstance(way, Unsaveable | str):
+        raise CheckpointError(way if isinstance(way, str) else way.reason)
     if not isinstance(way, bytes):
         return way
     try:
@@ -87,6 +93,7 @@ class Recording(NamedTuple):
     pending: Mark  # a waypoint is frozen only at the next, when its tapes hold the decisions between them
     tail: Mark
     waypoints: int = 0
+    weight: int = 0  # the bytes of the latest
     refusal: str | None = None
 
     @staticmethod
@@ -97,13 +104,13 @@ class Recording(NamedTuple):
     def to(self, tail: Mark) -> Recording:
         """After more elements were stored."""
         moved = self._replace(tail=tail)
-        if self.unsettled.value and tail.position - self.pending.position >= _WAYPOINT_ELEMENTS:
-            return moved._past_waypoint()
-        return moved
+        spacing = _UNSETTLED_SPACING if self.unsettled.value else _SETTLED_SPACING
+        # Large waypoints lie further apart, so that they add about a byte to an element.
+        return moved._past_waypoint() if tail.position - self.pending.position >= max(spacing, self.weight) else moved
 
     def note(self) -> Note:
         done = self._past_waypoint()
-        end, refusal = done._frozen(done.tail)
+        end, refusal = done.frozen(done.tail)
         positions, waypoints, passed = [], [], done.passed
         while passed is not None and refusal is None:
             position, data, passed = passed
@@ -117,11 +124,14 @@ class Recording(NamedTuple):
         return self._replace(passed=None, waypoints=0, pending=self.tail, refusal=note.refusal)
 
     def _past_waypoint(self) -> Recording:
-        data, refusal = self._frozen(self.pending)
+        data, refusal = self.frozen(self.pending)
         passed = self.passed if data is None else (self.pending.position, data, self.passed)
-        return self._replace(passed=passed, waypoints=self.waypoints + 1, pending=self.tail, refusal=refusal)
+        return self._replace(
+            passed=passed, waypoints=self.waypoints + 1, weight=len(data or b""), pending=self.tail, refusal=refusal
+        )
 
-    def _frozen(self, mark: Mark) -> tuple[bytes | None, str | None]:
+    def frozen(self, mark: Mark) -> tuple[bytes | None, str | None]:
+        """The bytes of `mark`, or else the reason why there are none."""
         if self.refusal is not None:
             return None, self.refusal
         try:

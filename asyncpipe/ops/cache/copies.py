@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from asyncpipe.elements.structure import is_tensor
 from asyncpipe.storage.codec import EncodeError
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, *np.sctypeDict.values()} - {np.void})
@@ -39,14 +40,16 @@ def _one(value: Any) -> Any:
         return {key: _one(item) for key, item in value.items()}
     if cls is list or cls is tuple:
         return cls(_each(value))
+    if is_tensor(value):  # `deepcopy` would copy the whole tensor that a row belongs to
+        return value.detach().clone().requires_grad_(value.requires_grad)
+    if isinstance(value, tuple) and hasattr(cls, "_make") and not hasattr(value, "__dict__"):
+        return tuple.__new__(cls, _each(value))
     return _deep(value)
 
 
 def _deep(value: Any) -> Any:
     try:
         return copy.deepcopy(value)
-    except RecursionError:
-        raise
     except Exception as error:
         raise EncodeError(
             f"cannot store a value of type {type(value).__qualname__}, because it cannot be copied ({error}); "

@@ -1,0 +1,99 @@
+"""A cache in memory."""
+
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from asyncpipe.engine.mark import Stored
+from asyncpipe.engine.pace import Pace
+from asyncpipe.ops.cache.copies import duplicate
+from asyncpipe.ops.cache.notes import Note, Recording
+
+
+class Filled(NamedTuple):
+    """A memory cache's elements. Nobody changes them."""
+
+    elements: list[Any]
+    note: Note
+    complete: bool
+
+
+class Shelf:
+    """Where a complete pass waits for the later ones."""
+
+    filled: Filled | None = None
+
+
+class MemoryStore:
+    durable = 0
+    identity = b""
+
+    def __init__(self, shelf: Shelf, own: Shelf) -> None:
+        self._shelf = shelf
+        self._own = own  # for contents from a state: its later rounds read those, whatever other iterators stored
+        self._filled: Filled | None = None
+        self._added: list[Any] = []
+        self._pace = Pace()
+        self.end, self.complete = 0, False
+
+    async def open(self) -> None:
+        self._filled = filled = self._own.filled or self._shelf.filled or self._filled
+        if filled is not None:
+            self.end, self.complete = len(filled.elements), filled.complete
+
+    async def note(self, position: int) -> Note | None:
+        return self._filled and self._filled.note
+
+    async def read(self, position: int, n: int) -> list[Any]:
+        assert self._filled is not None
+        started = perf_counter()
+        run = duplicate(self._filled.elements[position : position + min(n, self._pace.stride)])
+        self._pace.learn(len(run), started)
+        return run
+
+    async def reject(self, remove: bool) -> None:
+        self._filled, self.end = None, 0
+
+    async def begin(self) -> None:
+        self._added = list(self._filled.elements) if self._filled else []
+
+    async def ready(self) -> bool:
+        return True
+
+    def add(self, run: list[Any]) -> list[Any]:
+        self._added += duplicate(run)
+        return run
+
+    def check(self, element: Any) -> None:
+        duplicate([element])
+
+    async def keep(self, recording: Recording) -> Recording:
+        return recording
+
+    async def finish(self, recording: Recording, complete: bool) -> None:
+        self._filled = Filled(self._added, self._note(recording), complete)
+        if complete and self._shelf.filled is None:
+            self._shelf.filled = self._filled
+
+    def contents(self, recording: Recording | None, stage: str) -> Any:
+        filled = self._filled or self._own.filled or self._shelf.filled
+        if recording is not None and not (self._filled and self._filled.complete):
+            filled = Filled(self._added[: recording.tail.position], self._note(recording), False)
+        return filled and (Stored(filled.elements, stage), filled.note.encode(), filled.complete)
+
+    def load(self, contents: Any) -> None:
+        elements, note, complete = contents
+        self._filled = Filled(elements.value, Note.decode(note), complete)
+        if complete:
+            self._own.filled = self._filled
+            self._shelf.filled = self._shelf.filled or self._filled
+
+    def close(self, recording: Recording | None) -> None:
+        pass  # a state may still be saved; the elements go with the last mark
+
+    def _note(self, recording: Recording) -> Note:
+        """All of a memory cache is one stretch, so a continued pass takes the earlier waypoints over."""
+        note = recording.note()
+        if self._filled is None or note.refusal is not None or self._filled.note.writer == note.writer:
+            return note
+        old = self._filled.note
+        return note._replace(positions=old.positions + note.positions, waypoints=old.waypoints + note.waypoints)
