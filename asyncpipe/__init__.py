@@ -4,7 +4,15 @@
 [array([0, 1, 4]), array([ 9, 16, 25])]
 """
 
-from asyncpipe.constructors import count, from_items, from_iterable, from_slices, range
+from asyncpipe.constructors import (
+    choose_from_datasets,
+    count,
+    from_items,
+    from_iterable,
+    from_slices,
+    range,
+    sample_from_datasets,
+)
 from asyncpipe.dataset import Dataset
 from asyncpipe.engine.limit import AUTOTUNE, Autotune
 from asyncpipe.engine.meter import StageStats
@@ -20,6 +28,7 @@ from asyncpipe.readers import (
     read_text,
     read_tfrecord,
 )
+from asyncpipe.remote import read_remote
 from asyncpipe.running.iterators import AsyncIterator, Iterator
 
 __version__ = "0.1.0"
@@ -37,6 +46,7 @@ __all__ = [
     "Retry",
     "StageStats",
     "WorkerError",
+    "choose_from_datasets",
     "count",
     "from_items",
     "from_iterable",
@@ -47,7 +57,9 @@ __all__ = [
     "read_fixed_length",
     "read_jsonl",
     "read_parquet",
+    "read_remote",
     "read_tar",
     "read_text",
     "read_tfrecord",
+    "sample_from_datasets",
 ]

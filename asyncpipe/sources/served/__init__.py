@@ -1,0 +1,1 @@
+"""The client of a service: the source behind `read_remote`."""

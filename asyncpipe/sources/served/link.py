@@ -1,0 +1,160 @@
+"""One attempt at a time to read a served dataset: a request, and the messages of its reply."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from asyncpipe import extras
+from asyncpipe.engine.context import Context
+from asyncpipe.errors import CheckpointError, DataError, PipelineError
+from asyncpipe.sources.files.names import scrubbed, shown
+from asyncpipe.storage import frames, wire
+
+if TYPE_CHECKING:
+    import aiohttp
+
+IDLE_TIMEOUT = 6 * wire.HEARTBEAT
+_SECOND_LOOK = 1.0
+_BUFFER_BYTES = 1 << 19
+_PASSING_STATUSES = {408, 425, 429, 500, 502, 503, 504}
+_REFUSALS: dict[int, type[Exception]] = {
+    400: ValueError,
+    401: PermissionError,
+    403: PermissionError,
+    404: FileNotFoundError,
+    409: CheckpointError,
+    413: CheckpointError,
+}
+
+
+class Cut(Exception):
+    """The attempt failed in a way that another may not. Its text holds no credentials."""
+
+    def __init__(self, cause: str, retry_after: float = 0.0) -> None:
+        super().__init__(cause)
+        self.retry_after = retry_after
+
+
+class Link:
+    def __init__(self, context: Context, url: str, token: str | None) -> None:
+        self._aiohttp = extras.require("aiohttp", "read_remote")
+        self._context, self._url = context, url
+        self._headers = {"Accept-Encoding": "identity", **({"Authorization": f"Bearer {token}"} if token else {})}
+        self._session: asyncio.Future[aiohttp.ClientSession] | None = None
+        self._done = asyncio.Event()
+        self._response: aiohttp.ClientResponse | None = None
+        self._chunk = memoryview(b"")
+        self.answered = False  # whether any server has ever replied
+
+    @property
+    def is_open(self) -> bool:
+        return self._response is not None
+
+    async def open(self, query: Mapping[str, str | int], ticket: bytes | None) -> None:
+        """Raises `Cut`, or the error for a refusal that will last."""
+        if self._session is None:
+            self._session = asyncio.get_running_loop().create_future()
+            self._context.spawn(self._keep_session(self._session))
+        session, method = await asyncio.shield(self._session), "GET" if ticket is None else "POST"
+        try:
+            async with asyncio.timeout(IDLE_TIMEOUT):
+                self._response = response = await session.request(
+                    method, self._url, params=query, data=ticket, headers=self._headers, allow_redirects=False
+                )
+                self.answered = True
+                if response.status == 200 and response.content_type == wire.CONTENT_TYPE:
+                    return
+                text = await response.content.read(1000) if response.content_type == "text/plain" else b""
+            error = self._refusal(response, text.decode(errors="replace").strip())
+        except (self._aiohttp.ClientSSLError, ValueError) as mistake:
+            error = ConnectionError(f"{shown(self._url)}: {self._cause(mistake)}")
+        except (self._aiohttp.ClientError, OSError) as cut:
+            error = Cut(self._cause(cut))
+        self.drop()
+        raise error  # outside the `except` block: aiohttp's errors hold the request's headers
+
+    async def receive(self) -> wire.Data | wire.End:
+        """The next message. Raises `Cut`, or `DataError` for one that is whole and makes no sense."""
+        parser = frames.parse(wire.MAX_FRAME_BYTES)
+        try:
+            while True:
+                for buffer in next(parser):
+                    await self._fill(buffer)
+        except StopIteration as done:
+            parts = done.value
+        except (self._aiohttp.ClientError, self._aiohttp.http.HttpProcessingError, OSError, DataError) as error:
+            parts, cause = None, self._cause(error)
+        if parts is None:
+            raise Cut(cause)
+        try:
+            return wire.decode(parts, self._context.session.options.allow_pickle)
+        except DataError as error:
+            raise DataError(f"{shown(self._url)}: {error}") from None
+
+    def drop(self) -> None:
+        """End the attempt."""
+        response, self._response, self._chunk = self._response, None, memoryview(b"")
+        if response is not None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                response.close()
+
+    def finish(self) -> None:
+        """End the attempt, and make no other."""
+        self.drop()
+        self._done.set()
+
+    async def _keep_session(self, ready: asyncio.Future[aiohttp.ClientSession]) -> None:
+        # Closing a session has to be awaited, which a stage's `close` cannot do and its task can.
+        async with self._aiohttp.ClientSession(
+            connector=self._aiohttp.TCPConnector(force_close=True),
+            timeout=self._aiohttp.ClientTimeout(total=None),
+            auto_decompress=False,
+            read_bufsize=_BUFFER_BYTES,
+        ) as session:
+            ready.set_result(session)
+            await self._done.wait()
+
+    async def _fill(self, buffer: memoryview) -> None:
+        while buffer:
+            if not self._chunk:
+                self._chunk = memoryview(await self._read())
+                if not self._chunk:
+                    raise ConnectionResetError("the reply ended before the dataset did")
+            count = min(len(buffer), len(self._chunk))
+            buffer[:count] = self._chunk[:count]
+            buffer, self._chunk = buffer[count:], self._chunk[count:]
+
+    async def _read(self) -> bytes:
+        assert self._response is not None
+        content = self._response.content
+        if chunk := content.read_nowait():
+            return chunk
+        # If the consumer has held the loop all this time, the silence was not the server's.
+        for patience in (IDLE_TIMEOUT, _SECOND_LOOK):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(patience):
+                    return await content.readany()
+        raise TimeoutError
+
+    def _refusal(self, response: aiohttp.ClientResponse, text: str) -> Exception:
+        status = response.status
+        cause = self._scrubbed(f"the server answered {status} {response.reason}" + (f": {text}" if text else ""))
+        if status in _PASSING_STATUSES:
+            asked = response.headers.get("Retry-After", "")
+            return Cut(cause, int(asked) if asked.isdecimal() and len(asked) < 6 else 0)
+        if status < 400:
+            cause += ", but not with a dataset; the URL of one ends in /datasets/NAME, and is not redirected"
+        return _REFUSALS.get(status, PipelineError)(f"{shown(self._url)}: {cause}")
+
+    def _cause(self, error: Any) -> str:
+        if isinstance(error, TimeoutError):
+            return "the server went silent"
+        if isinstance(error, self._aiohttp.ClientPayloadError):
+            return "the reply ended before the dataset did"
+        return self._scrubbed(str(error)[:300] or type(error).__name__)
+
+    def _scrubbed(self, text: str) -> str:
+        return scrubbed(text, self._url, {"token": self._headers.get("Authorization")})
