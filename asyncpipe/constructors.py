@@ -1,13 +1,17 @@
-"""The sources in memory and over iterables: their signatures, docstrings and argument checks."""
+"""The sources in memory, over iterables and over other datasets: their signatures, docstrings and argument checks."""
 
 import inspect
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Set, Sized
 from typing import Any, Literal, Protocol, TypeVar, overload
 
 from asyncpipe import checks
-from asyncpipe.dataset import Dataset
+from asyncpipe.dataset import Dataset, nodes_of
 from asyncpipe.elements.structure import Rows
 from asyncpipe.engine.calls import is_async
+from asyncpipe.engine.node import Node
+from asyncpipe.engine.seeding import Seeding
+from asyncpipe.ops.mixing.choose import Choose, as_choice
+from asyncpipe.ops.mixing.sample import Sample, checked_weights
 from asyncpipe.sources.indexed import Items, Range, Slices
 from asyncpipe.sources.iterable import FromIterable, is_iterable
 
@@ -112,3 +116,58 @@ def from_iterable(
     if checks.choice("executor", executor, ("inline", "thread", None)) == "thread" and asynchronous:
         raise TypeError('executor="thread" is for a blocking iterable, and source is async; leave executor out')
     return Dataset(FromIterable(source, checks.flag("replayable", replayable), executor, name=name))
+
+
+def choose_from_datasets(
+    datasets: Iterable[Dataset[T]], choices: Dataset[int] | Iterable[int], *, stop_on_empty_dataset: bool = True
+) -> Dataset[T]:
+    """For each index in `choices`, the next element of that dataset.
+
+    Args:
+        datasets: To choose from.
+        choices: A dataset or a sequence of indexes.
+        stop_on_empty_dataset: End when the chosen dataset has run out. Otherwise that choice is passed over.
+
+    >>> list(ap.choose_from_datasets([ap.from_items("ab"), ap.range(9)], [0, 1, 1, 0]))
+    ['a', 0, 1, 'b']
+    """
+    parts, stops = _parts(datasets), checks.flag("stop_on_empty_dataset", stop_on_empty_dataset)
+    if not isinstance(choices, Dataset):
+        if not isinstance(choices, Sized) or isinstance(choices, (str, Mapping, Set)):
+            raise TypeError(f"choices must be a dataset or a sequence, not {type(choices).__name__}")
+        choices = Dataset(Items([as_choice(choice, len(parts)) for choice in choices], name="choices"))
+    return Dataset(Choose(parts, stops, choices._node, name="choose_from_datasets"))
+
+
+def sample_from_datasets(
+    datasets: Iterable[Dataset[T]],
+    weights: Iterable[float] | None = None,
+    *,
+    seed: int | None = None,
+    stop_on_empty_dataset: bool = False,
+) -> Dataset[T]:
+    """A mixture: each element is the next one of a dataset drawn at random.
+
+    Args:
+        datasets: To draw from. Each keeps its own order.
+        weights: In any unit; equal by default. A dataset of weight 0 is not read. They may differ on resume.
+        seed: Gives the same mixture on every machine and in every release. Without one, each pass draws its own.
+        stop_on_empty_dataset: End when the drawn dataset has run out. Otherwise the others share its weight.
+
+    >>> sorted(ap.sample_from_datasets([ap.range(3), ap.range(10, 12)], [3, 1], seed=0))
+    [0, 1, 2, 10, 11]
+    """
+    parts, stops = _parts(datasets), checks.flag("stop_on_empty_dataset", stop_on_empty_dataset)
+    shares = [1.0] * len(parts) if weights is None else checked_weights(weights)
+    if len(shares) != len(parts):
+        raise ValueError(f"weights must have one number for each of the {len(parts)} datasets, not {len(shares)}")
+    seeding = Seeding.after(*parts, seed=checks.optional_integer("seed", seed))
+    return Dataset(Sample(parts, stops, shares, seeding, name="sample_from_datasets"))
+
+
+def _parts(datasets: Any) -> tuple[Node, ...]:
+    if isinstance(datasets, Dataset) or not isinstance(datasets, Iterable):
+        raise TypeError(f"datasets must be a list of datasets, not {type(datasets).__name__}")
+    if not (parts := tuple(nodes_of("datasets", datasets))):
+        raise ValueError("datasets must not be empty")
+    return parts

@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any, Generic, Literal, TypeAlias, TypeVar, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from asyncpipe import checks
+from asyncpipe.elements import padding
 from asyncpipe.engine.limit import AUTOTUNE, Autotune
 from asyncpipe.engine.node import Described, Node, foundation, select, spelled
 from asyncpipe.engine.options import WithOptions, checked_options
@@ -23,22 +25,35 @@ from asyncpipe.ops.cache import Cache
 from asyncpipe.ops.concatenate import Concatenate
 from asyncpipe.ops.enumerate import Enumerate
 from asyncpipe.ops.filter import Filter
+from asyncpipe.ops.grouping.by_key import BucketByLength, GroupByWindow, checked_buckets
+from asyncpipe.ops.grouping.by_size import BatchBySize
+from asyncpipe.ops.grouping.pack import Pack
+from asyncpipe.ops.grouping.rebatch import Rebatch
 from asyncpipe.ops.ignore_errors import IgnoreErrors
 from asyncpipe.ops.interleave import settings as interleaving
 from asyncpipe.ops.interleave.node import FlatMap, Interleave
 from asyncpipe.ops.map import settings as mapping
 from asyncpipe.ops.map.keyed import Keyed, with_generator
 from asyncpipe.ops.map.nodes import Map, Sloppy
+from asyncpipe.ops.mixing.sample import checked_weights
+from asyncpipe.ops.padded_batch import PaddedBatch
 from asyncpipe.ops.permute import Permute
 from asyncpipe.ops.pipe import Pipe
 from asyncpipe.ops.prefetch import Prefetch
 from asyncpipe.ops.progress import Progress, check_bar_options
 from asyncpipe.ops.repeat import Repeat
+from asyncpipe.ops.scan import Scan, checked_state
 from asyncpipe.ops.shard import Shard, refuse_hazards
 from asyncpipe.ops.shuffle import Shuffle
 from asyncpipe.ops.skip import Skip
+from asyncpipe.ops.split import Split, intervals, refuse_reordering
 from asyncpipe.ops.take import Take
+from asyncpipe.ops.take_while import TakeWhile
+from asyncpipe.ops.throttle import Throttle
+from asyncpipe.ops.timed_batch import TimedBatch
 from asyncpipe.ops.unbatch import Unbatch, rows_of
+from asyncpipe.ops.unique import Unique
+from asyncpipe.ops.window import Window
 from asyncpipe.ops.zip import Zip
 from asyncpipe.running import folds
 from asyncpipe.running.iterators import AsyncIterator, Iterator, Opening
@@ -52,6 +67,9 @@ Tunable: TypeAlias = int | Autotune | None
 Place: TypeAlias = Literal["inline", "thread", "process", "auto"] | Executor | None
 Inner: TypeAlias = "Dataset[U] | Iterable[U] | AsyncIterable[U]"
 Opener: TypeAlias = "Callable[[V], Inner[U] | Awaitable[Inner[U]]]"
+Size: TypeAlias = Callable[[V], float | Awaitable[float]]
+
+_LEN: Callable[[Any], int] = len
 
 
 class _Unchanged:
@@ -329,6 +347,25 @@ class Dataset(Described, Generic[T_co]):
         """
         return Dataset(Filter(self._node, fn, name=checks.stage_name(name, "filter", fn)))
 
+    @overload
+    def scan(
+        self, initial_state: V, fn: Callable[[V, T_co], Awaitable[tuple[V, U]]], *, name: str | None = None
+    ) -> Dataset[U]: ...
+    @overload
+    def scan(
+        self, initial_state: V, fn: Callable[[V, T_co], tuple[V, U]], *, name: str | None = None
+    ) -> Dataset[U]: ...
+    def scan(self, initial_state: Any, fn: Callable[[Any, Any], Any], *, name: str | None = None) -> Dataset[Any]:
+        """A map with a state: `fn(state, element)`, which may be async, returns the next state and the output.
+
+        Each pass starts from its own copy of `initial_state`. A failed element leaves the state as it was.
+
+        >>> list(ap.range(5).scan(0, lambda total, x: (total + x, total + x)))
+        [0, 1, 3, 6, 10]
+        """
+        name = checks.stage_name(name, "scan", fn)
+        return Dataset(Scan(self._node, checked_state(initial_state), fn, name=name))
+
     def enumerate(self, start: int = 0) -> Dataset[tuple[int, T_co]]:
         """Pair each element with its number.
 
@@ -473,8 +510,7 @@ class Dataset(Described, Generic[T_co]):
         >>> list(ap.range(2).concatenate(ap.from_items("ab")))
         [0, 1, 'a', 'b']
         """
-        first = self._node.parts if isinstance(self._node, Concatenate) else (self._node,)  # a long chain stays flat
-        return Dataset(Concatenate((*first, *nodes_of("others", others)), name="concatenate"))
+        return Dataset(Concatenate.of(self._node, nodes_of("others", others)))
 
     # Batching
 
@@ -485,6 +521,7 @@ class Dataset(Described, Generic[T_co]):
         *,
         drop_remainder: bool = False,
         collate: Callable[[list[T_co]], Awaitable[U]],
+        timeout: float | None = None,
         name: str | None = None,
     ) -> Dataset[U]: ...
     @overload
@@ -494,11 +531,18 @@ class Dataset(Described, Generic[T_co]):
         *,
         drop_remainder: bool = False,
         collate: Callable[[list[T_co]], U],
+        timeout: float | None = None,
         name: str | None = None,
     ) -> Dataset[U]: ...
     @overload
     def batch(
-        self, batch_size: int, *, drop_remainder: bool = False, collate: None = None, name: str | None = None
+        self,
+        batch_size: int,
+        *,
+        drop_remainder: bool = False,
+        collate: None = None,
+        timeout: float | None = None,
+        name: str | None = None,
     ) -> Dataset[Any]: ...
     def batch(
         self,
@@ -506,6 +550,7 @@ class Dataset(Described, Generic[T_co]):
         *,
         drop_remainder: bool = False,
         collate: Callable[[list[Any]], Any] | None = None,
+        timeout: float | None = None,
         name: str | None = None,
     ) -> Dataset[Any]:
         """Combine consecutive elements. A batch that holds a failed element fails as a whole.
@@ -517,6 +562,7 @@ class Dataset(Described, Generic[T_co]):
             batch_size: Elements in each batch.
             drop_remainder: Leave out a short last batch.
             collate: Makes the batch from the list of elements instead.
+            timeout: Give a short batch so many seconds after its first element, whatever `drop_remainder` says.
             name: For statistics and errors.
 
         >>> list(ap.from_items([{"x": 1, "id": "a"}, {"x": 2, "id": "b"}]).batch(2))
@@ -525,7 +571,30 @@ class Dataset(Described, Generic[T_co]):
         size = checks.integer("batch_size", batch_size, 1)
         collate = None if collate is None else checks.function("collate", collate)
         drop_remainder = checks.flag("drop_remainder", drop_remainder)
-        return Dataset(Batch(self._node, size, drop_remainder, collate, name=checks.named(name, f"batch({size})")))
+        name = checks.named(name, f"batch({size})")
+        if timeout is None:
+            return Dataset(Batch(self._node, size, drop_remainder, collate, name=name))
+        seconds = checks.seconds("timeout", timeout)
+        return Dataset(TimedBatch(self._node, size, drop_remainder, collate, seconds, name=name))
+
+    def padded_batch(
+        self, batch_size: int, *, padded_shapes: Any = None, padding_values: Any = 0, drop_remainder: bool = False
+    ) -> Dataset[Any]:
+        """Like `batch`, but arrays, tensors and lists of numbers are first padded at their ends to one shape.
+
+        Args:
+            batch_size: Elements in each batch.
+            padded_shapes: A length or a shape, where None or -1 is the longest in the batch; for dicts, tuples and
+                dataclasses, one for each field. An element that exceeds it fails its batch.
+            padding_values: One value for all fields, or one for each. A dict may leave fields out, in both.
+            drop_remainder: Leave out a short last batch.
+
+        >>> [batch.tolist() for batch in ap.from_items([[1], [2, 3], [4]]).padded_batch(2, padding_values=-1)]
+        [[[1, -1], [2, 3]], [[4]]]
+        """
+        size, drop = checks.integer("batch_size", batch_size, 1), checks.flag("drop_remainder", drop_remainder)
+        shapes, values = padding.checked_shapes(padded_shapes), padding.checked_values(padding_values)
+        return Dataset(PaddedBatch(self._node, size, drop, None, shapes, values, name=f"padded_batch({size})"))
 
     def unbatch(self) -> Dataset[Any]:
         """Split each element, an array or a list or a structure of those, into its rows.
@@ -534,6 +603,140 @@ class Dataset(Described, Generic[T_co]):
         [{'x': 1}, {'x': 2}]
         """
         return Dataset(Unbatch(self._node, rows_of, interleaving.Settings(), name="unbatch"))
+
+    def rebatch(self, batch_size: int, *, drop_remainder: bool = False) -> Dataset[Any]:
+        """The same rows in batches of another size. Arrays stay arrays, and lists stay lists.
+
+        >>> list(ap.range(5).batch(2).rebatch(3))
+        [array([0, 1, 2]), array([3, 4])]
+        """
+        size, drop = checks.integer("batch_size", batch_size, 1), checks.flag("drop_remainder", drop_remainder)
+        return Dataset(Rebatch(self._node, size, drop, name=f"rebatch({size})"))
+
+    def window(
+        self, size: int, shift: int | None = None, stride: int = 1, *, drop_remainder: bool = False
+    ) -> Dataset[list[T_co]]:
+        """Lists of elements, which may overlap. Each window that holds a failed element fails as a whole.
+
+        Args:
+            size: Elements in each window.
+            shift: From the start of one window to that of the next; by default, `size`.
+            stride: From one element of a window to the next.
+            drop_remainder: Leave out the short windows at the end.
+
+        >>> list(ap.range(4).window(2, shift=1, drop_remainder=True))
+        [[0, 1], [1, 2], [2, 3]]
+        """
+        size, stride = checks.integer("size", size, 1), checks.integer("stride", stride, 1)
+        shift, drop = checks.optional_integer("shift", shift, 1) or size, checks.flag("drop_remainder", drop_remainder)
+        return Dataset(Window(self._node, size, shift, stride, drop, name=f"window({size})"))
+
+    # Grouping. These pass a failed element on at once, and the groups that are open stay open.
+
+    def group_by_window(
+        self, key: Callable[[T_co], object], window_size: int, *, name: str | None = None
+    ) -> Dataset[list[T_co]]:
+        """Lists of `window_size` elements with one `key(element)`, which may be async, each as soon as it is full.
+
+        The short ones come at the end, in the order of their keys.
+
+        >>> list(ap.range(7).group_by_window(lambda x: x % 2, 3))
+        [[0, 2, 4], [1, 3, 5], [6]]
+        """
+        name = checks.stage_name(name, "group_by_window", checks.function("key", key))
+        return Dataset(GroupByWindow(self._node, key, checks.integer("window_size", window_size, 1), name=name))
+
+    def bucket_by_sequence_length(
+        self,
+        bucket_boundaries: Iterable[int],
+        bucket_batch_sizes: Iterable[int],
+        *,
+        length: Callable[[T_co], int | Awaitable[int]] = _LEN,
+        padding_values: Any = 0,
+        name: str | None = None,
+    ) -> Dataset[Any]:
+        """Padded batches of elements of like length, so that little is padding.
+
+        Args:
+            bucket_boundaries: Rising lengths. A length that equals one goes to the bucket above it.
+            bucket_batch_sizes: One for each bucket, so one more than there are boundaries.
+            length: Gives an element's length. It may be async.
+            padding_values: As for `padded_batch`.
+            name: For statistics and errors.
+
+        >>> sentences = ap.from_items([[1], [2, 2, 2], [3, 3], [4, 4, 4, 4]])
+        >>> [batch.tolist() for batch in sentences.bucket_by_sequence_length([3], [2, 1])]
+        [[[2, 2, 2]], [[1, 0], [3, 3]], [[4, 4, 4, 4]]]
+        """
+        name = checks.stage_name(name, "bucket_by_sequence_length", checks.function("length", length))
+        boundaries, sizes = checked_buckets(bucket_boundaries, bucket_batch_sizes)
+        values = padding.checked_values(padding_values)
+        return Dataset(BucketByLength(self._node, length, boundaries, sizes, values, name=name))
+
+    @overload
+    def batch_by_size(
+        self, max_size: float, *, size: Size[T_co] = _LEN, name: str | None = None
+    ) -> Dataset[list[T_co]]: ...
+    @overload
+    def batch_by_size(
+        self,
+        max_size: float,
+        *,
+        size: Size[T_co] = _LEN,
+        collate: Callable[[list[T_co]], Awaitable[U]],
+        name: str | None = None,
+    ) -> Dataset[U]: ...
+    @overload
+    def batch_by_size(
+        self, max_size: float, *, size: Size[T_co] = _LEN, collate: Callable[[list[T_co]], U], name: str | None = None
+    ) -> Dataset[U]: ...
+    @overload
+    def batch_by_size(
+        self, max_size: float, *, size: Size[T_co] = _LEN, collate: None, name: str | None = None
+    ) -> Dataset[Any]: ...
+    def batch_by_size(
+        self,
+        max_size: float,
+        *,
+        size: Size[Any] = len,
+        collate: Callable[[list[Any]], Any] | None = list,
+        name: str | None = None,
+    ) -> Dataset[Any]:
+        """Batches of consecutive elements, up to a total of tokens or bytes.
+
+        Args:
+            max_size: The most that a batch's sizes add up to. An element that exceeds it is a batch by itself.
+            size: Gives an element's size. It may be async.
+            collate: Makes the batch from the list of elements. With None, they are stacked as by `batch`.
+            name: For statistics and errors.
+
+        >>> list(ap.from_items(["ab", "c", "def", "g"]).batch_by_size(4))
+        [['ab', 'c'], ['def', 'g']]
+        """
+        name = checks.stage_name(name, "batch_by_size", checks.function("size", size))
+        collate = None if collate is None else checks.function("collate", collate)
+        return Dataset(BatchBySize(self._node, size, checks.positive("max_size", max_size), collate, name=name))
+
+    def pack(self, length: int, *, num_bins: int = 1, padding_value: float = 0) -> Dataset[dict[str, NDArray[Any]]]:
+        """Fill rows of one length with several 1-D arrays each. A longer array is cut into pieces first.
+
+        A row is a dict of arrays: `"values"`, `"segment_ids"` (from 1, and 0 for padding) and `"positions"` (from 0
+        in each segment).
+
+        Args:
+            length: Of each row.
+            num_bins: Rows that are open at once. An array goes to the first with room; if none has any, the oldest
+                is given. More leave less padding, and keep the order less.
+            padding_value: Fills the rest of `"values"`.
+
+        >>> (row,) = ap.from_items([[7, 8], [9]]).pack(4)
+        >>> {field: array.tolist() for field, array in row.items()}
+        {'values': [7, 8, 9, 0], 'segment_ids': [1, 1, 2, 0], 'positions': [0, 1, 0, 0]}
+        """
+        length, bins = checks.integer("length", length, 1), checks.integer("num_bins", num_bins, 1)
+        if not padding.is_number(padding_value):
+            raise TypeError(f"padding_value must be a number, not {type(padding_value).__name__}")
+        return Dataset(Pack(self._node, length, bins, padding_value, name=f"pack({length})"))
 
     # Selecting and ordering
 
@@ -545,6 +748,26 @@ class Dataset(Described, Generic[T_co]):
         """
         count = checks.amount("count", count)
         return Dataset(self._node if count is None else Take(self._node, count, name=f"take({count})"))
+
+    def take_while(self, fn: Callable[[T_co], object], *, name: str | None = None) -> Dataset[T_co]:
+        """The elements before the first for which `fn`, which may be async, is false. An error does not end it.
+
+        >>> list(ap.count().take_while(lambda x: x * x < 10))
+        [0, 1, 2, 3]
+        """
+        return Dataset(TakeWhile(self._node, fn, name=checks.stage_name(name, "take_while", fn)))
+
+    def unique(self, key: Callable[[T_co], object] | None = None, *, name: str | None = None) -> Dataset[T_co]:
+        """Leave out each element that equals an earlier one, or whose `key`, which may be async, does.
+
+        All keys are kept in memory, and a restore reads the input from its start to find them again.
+
+        >>> list(ap.from_items("abAcB").unique(str.lower))
+        ['a', 'b', 'c']
+        """
+        if key is None:
+            return Dataset(Unique(self._node, None, name=checks.named(name, "unique")))
+        return Dataset(Unique(self._node, key, name=checks.stage_name(name, "unique", checks.function("key", key))))
 
     def skip(self, count: int | None) -> Dataset[T_co]:
         """All but the first `count` elements, whose maps are not computed; -1 or None skips all.
@@ -612,6 +835,27 @@ class Dataset(Described, Generic[T_co]):
         name = f"shard({count}, {own})"
         return Dataset(select(self._node, lambda input: Shard(input, count, own, remainder, name=name)))
 
+    def split(self, *weights: float, seed: int = 0) -> tuple[Dataset[T_co], ...]:
+        """Disjoint datasets, one for each weight, that together hold every element.
+
+        A hash of each position decides, so the parts are the same in every epoch, their sizes are near the weights
+        and not exact, and one part does not compute another's maps. It is refused after a stage whose order changes.
+
+        >>> train, test = ap.range(100).split(0.8, 0.2)
+        >>> sorted([*train, *test]) == list(range(100))
+        True
+        """
+        edges, seed = intervals(checked_weights(weights)), checks.integer("seed", seed)
+        refuse_reordering(self._node)
+
+        def part(index: int, low: float, high: float) -> Node:
+            name = f"split({', '.join(map(str, weights))})[{index}]"
+            if low == high:
+                return Take(self._node, 0, name=name)
+            return select(self._node, lambda input: Split(input, low, high, seed, name=name))
+
+        return tuple(Dataset(part(index, low, high)) for index, (low, high) in enumerate(edges))
+
     # Buffering and watching
 
     def prefetch(self, buffer_size: int | Autotune = AUTOTUNE) -> Dataset[T_co]:
@@ -624,6 +868,17 @@ class Dataset(Described, Generic[T_co]):
         if size == 0:
             return Dataset(self._node)
         return Dataset(Prefetch(self._node, size or AUTOTUNE, name=f"prefetch({size if type(size) is int else ''})"))
+
+    def throttle(self, rate: float, *, burst: int = 1) -> Dataset[T_co]:
+        """Let at most `rate` elements a second through; at the start or after a pause, up to `burst` at once.
+
+        Put it before the map that calls a service. That map's retries are not counted.
+
+        >>> list(ap.range(3).throttle(1000))
+        [0, 1, 2]
+        """
+        per_second, burst = checks.positive("rate", rate), checks.integer("burst", burst, 1)
+        return Dataset(Throttle(self._node, per_second, burst, name=f"throttle({rate})"))
 
     def cache(self, path: str | PathLike[str] | None = None, *, version: object = None) -> Dataset[T_co]:
         """Store the first complete pass, so that later ones run nothing before this stage.

@@ -1,0 +1,1 @@
+"""Sources that take each element from one of several datasets. They share one stage."""
