@@ -1,10 +1,10 @@
 """The sources that list and read files: their signatures, docstrings and argument checks."""
 
-import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, overload
 
+from asyncpipe import checks
 from asyncpipe.dataset import Dataset
 from asyncpipe.sources.files.compression import compression_name
 from asyncpipe.sources.files.formats.csv.format import Csv
@@ -41,7 +41,7 @@ def list_files(patterns: Paths, *, storage_options: StorageOptions = None) -> Da
     ['a.txt', 'b.txt']
     """
     given = _patterns("patterns", patterns)
-    return Dataset(ListFiles(given, _storage_options(storage_options), name=_name("list_files", given)))
+    return Dataset(ListFiles(given, _storage_options(storage_options), name="list_files"))
 
 
 @overload
@@ -85,7 +85,7 @@ def read_text(
     >>> list(ap.read_text(folder / "poem.txt"))
     ['roses', 'violets']
     """
-    format = Text(encoding_name(encoding, allow_bytes=True), _count("max_record_bytes", max_record_bytes, 1))
+    format = Text(encoding_name(encoding, allow_bytes=True), _limit(max_record_bytes))
     return _read("read_text", paths, format, compression, storage_options)
 
 
@@ -103,7 +103,7 @@ def read_jsonl(
     >>> list(ap.read_jsonl(folder / "a.jsonl"))
     [{'id': 1}, [2, None]]
     """
-    format = JsonLines(encoding_name(encoding), _count("max_record_bytes", max_record_bytes, 1))
+    format = JsonLines(encoding_name(encoding), _limit(max_record_bytes))
     return _read("read_jsonl", paths, format, compression, storage_options)
 
 
@@ -125,8 +125,8 @@ def read_csv(
     Args:
         columns: The columns to keep, in this order. Names here and in `types` match in any letter case, and the keys
             are spelled as you spell them.
-        types: A converter for each column that should not stay a `str`. An empty cell there is `None`. `float` takes
-            decimal commas, and `bool` takes true, false, yes, no, 1 and 0.
+        types: A converter for each column that should not stay a `str`. An empty cell there is `None`. `float` and
+            `int` take decimal commas and thousands marks, and `bool` takes true, false, yes, no, 1 and 0.
         delimiter: One character. `"auto"` chooses among `,` `;` tab and `|`, or obeys a first line like `sep=;`.
         header: If false, `columns` names every column; without it they are `column_0`, `column_1` and so on.
         skip_rows: The number of lines above the table. `"auto"` skips a title.
@@ -139,16 +139,14 @@ def read_csv(
         raise TypeError(f"delimiter must be 'auto' or one character, not {delimiter!r}")
     if delimiter != "auto" and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise ValueError(f"delimiter must be 'auto' or one character other than a quote or line end, not {delimiter!r}")
-    if not isinstance(header, bool):
-        raise TypeError(f"header must be True or False, not {header!r}; skip_rows and columns say more about it")
     format = Csv(
         _columns(columns),
         _types(types),
         delimiter,
-        header,
-        "auto" if skip_rows == "auto" else _count("skip_rows", skip_rows, 0),
+        checks.flag("header", header),
+        "auto" if skip_rows == "auto" else checks.integer("skip_rows", skip_rows, 0, "'auto' or an integer"),
         encoding_name(encoding),
-        _count("max_record_bytes", max_record_bytes, 1),
+        _limit(max_record_bytes),
     )
     return _read("read_csv", paths, format, compression, storage_options)
 
@@ -170,7 +168,7 @@ def read_tfrecord(
     >>> list(ap.read_tfrecord(folder / "a.tfrecord"))
     [b'one']
     """
-    format = TFRecord(_count("max_record_bytes", max_record_bytes, 1))
+    format = TFRecord(_limit(max_record_bytes))
     return _read("read_tfrecord", paths, format, compression, storage_options)
 
 
@@ -193,11 +191,11 @@ def read_fixed_length(
     [b'aa', b'bb', b'cc']
     """
     format = FixedLength(
-        _count("record_bytes", record_bytes, 1),
-        _count("header_bytes", header_bytes, 0),
-        _count("footer_bytes", footer_bytes, 0),
+        checks.integer("record_bytes", record_bytes, 1),
+        checks.integer("header_bytes", header_bytes, 0),
+        checks.integer("footer_bytes", footer_bytes, 0),
     )
-    if record_bytes > _count("max_record_bytes", max_record_bytes, 1):
+    if record_bytes > _limit(max_record_bytes):
         raise ValueError(f"record_bytes ({record_bytes:,}) is over max_record_bytes ({max_record_bytes:,}); raise that")
     return _read("read_fixed_length", paths, format, compression, storage_options)
 
@@ -221,7 +219,7 @@ def read_tar(
     >>> list(ap.read_tar(folder / "a.tar"))
     [{'__key__': 'train/cat', 'cls': b'3'}]
     """
-    return _read("read_tar", paths, Tar(_count("max_record_bytes", max_record_bytes, 1)), compression, storage_options)
+    return _read("read_tar", paths, Tar(_limit(max_record_bytes)), compression, storage_options)
 
 
 def read_parquet(
@@ -240,35 +238,33 @@ def read_parquet(
     >>> list(ap.read_parquet(folder / "a.parquet", columns=["text"]))
     [{'text': 'a'}, {'text': 'b'}]
     """
-    format = Parquet(_columns(columns), _count("max_record_bytes", max_record_bytes, 1))
+    format = Parquet(_columns(columns), _limit(max_record_bytes))
     return _read("read_parquet", paths, format, None, storage_options)
 
 
 def _read(reader: str, paths: Paths, format: Format, compression: object, options: object) -> Dataset[Any]:
     patterns = _patterns("paths", paths)
-    name = _name(reader, patterns)
-    return Dataset(ReadFiles(patterns, format, compression_name(compression), _storage_options(options), name=name))
+    return Dataset(ReadFiles(patterns, format, compression_name(compression), _storage_options(options), name=reader))
 
 
-def _name(function: str, patterns: tuple[str, ...]) -> str:
-    return function
+def _limit(max_record_bytes: object) -> int:
+    return checks.integer("max_record_bytes", max_record_bytes, 1)
 
 
 def _patterns(argument: str, value: object) -> tuple[str, ...]:
-    single = str | bytes | os.PathLike
     if isinstance(value, Dataset):
         raise TypeError(f"{argument} must be paths, not a dataset; use dataset.interleave(reader, cycle_length)")
     if hasattr(value, "read"):
         raise TypeError(f"{argument} must be paths, not an open file; pass its path, or use from_iterable")
-    items = list(value) if isinstance(value, Iterable) and not isinstance(value, single) else [value]
+    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes) else [value]
     if not items:
         raise ValueError(f"{argument} is empty; pass at least one path or pattern")
     patterns = []
     for item in items:
-        if not isinstance(item, single):
+        if not isinstance(item, str | bytes | os.PathLike):  # its value stays out of the message: it may hold a URL
             raise TypeError(f"{argument} must be a path, a pattern or a list of them, not {type(item).__name__}")
-        patterns.append(str(os.fsdecode(item)))
-        if not patterns[-1] or "\0" in patterns[-1]:
+        patterns.append(checks.path(argument, str(os.fsdecode(item))))
+        if "\0" in patterns[-1]:
             raise ValueError(f"{argument} has {shown(patterns[-1])!r}, which cannot name a file")
     # A set's order differs from process to process.
     return tuple(sorted(patterns) if isinstance(value, set | frozenset) else patterns)
@@ -279,10 +275,9 @@ def _storage_options(value: object) -> dict[str, Any]:
         return {}
     if not isinstance(value, Mapping):
         raise TypeError(f"storage_options must be a dict, not {type(value).__name__}")
-    _count("storage_options['max_retries']", value.get("max_retries", 0), 0)
-    timeout = value.get("idle_timeout")
-    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
-        raise ValueError(f"storage_options['idle_timeout'] must be a positive number of seconds, not {timeout!r}")
+    checks.integer("storage_options['max_retries']", value.get("max_retries", 0), 0)
+    if value.get("idle_timeout") is not None:
+        checks.seconds("storage_options['idle_timeout']", value["idle_timeout"])
     return dict(value)
 
 
@@ -303,11 +298,3 @@ def _types(value: object) -> tuple[tuple[str, Callable[[str], Any]], ...]:
     if not isinstance(value, Mapping) or not all(isinstance(key, str) and callable(fn) for key, fn in value.items()):
         raise TypeError(f"types must be a dict from a column's name to a function, like {{'age': int}}, not {value!r}")
     return tuple(value.items())
-
-
-def _count(argument: str, value: Any, minimum: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{argument} must be an integer, not {value!r}")
-    if value < minimum:
-        raise ValueError(f"{argument} must be at least {minimum}, not {value}")
-    return operator.index(value)

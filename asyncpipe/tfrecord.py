@@ -11,6 +11,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, Self
 
+from asyncpipe import checks
 from asyncpipe.errors import DataError
 from asyncpipe.sources.files.compression import COMPRESSIONS, compression_name
 from asyncpipe.sources.files.formats import tf_example
@@ -74,7 +75,7 @@ class Writer:
     """
 
     def __init__(self, path: str | os.PathLike[str], *, compression: str | None = None) -> None:
-        name, path = compression_name(compression, auto=False), os.fsdecode(path)
+        name, path = compression_name(compression, auto=False), checks.path("path", path)
         if is_url(path):
             raise ValueError(f"path must be local, not {shown(path)!r}; write the file, then upload it")
         self._compressor = COMPRESSIONS[name].compressor() if name else None

@@ -30,6 +30,7 @@ import asyncpipe as ap
         (lambda: ap.read_csv("a", types={"x": "int"}), TypeError, "types"),
         (lambda: ap.read_csv("a", delimiter="::"), ValueError, "delimiter"),
         (lambda: ap.read_csv("a", header=0), TypeError, "header"),
+        (lambda: ap.read_csv("a", skip_rows="all"), TypeError, "skip_rows"),
         (lambda: ap.read_csv("a", skip_rows=-1), ValueError, "skip_rows"),
         (lambda: ap.read_fixed_length("a", 1.5), TypeError, "record_bytes"),
         (lambda: ap.read_fixed_length("a", 9, max_record_bytes=8), ValueError, "max_record_bytes"),

@@ -14,12 +14,15 @@ from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.verdicts import earlier_failure
 from asyncpipe.sources.files.inventory import Later
 from asyncpipe.sources.files.names import shown
-from asyncpipe.sources.files.reader import Cursor, Format
+from asyncpipe.sources.files.reader import Cursor, Format, Method
 from asyncpipe.sources.files.scan import Piece, Place, Scan, following
 from asyncpipe.sources.files.worker import Worker
 
 _BROKE = -1
 _RECENT_FILES = 1024
+_NOTES_AT_ONCE, _ELEMENTS_PER_NOTE = 64, 1000
+_BLOCKS_IN_ALL = 8 << 20  # bytes, shared among the open files of an interleave
+_SMALLEST_BLOCK = 1 << 14
 
 
 @dataclass(eq=False, repr=False)
@@ -44,13 +47,13 @@ class ReadFiles(Node):
 class _Reading(Stage):
     """Its mark is the cursor before the block in hand, and how many of the block's records to skip.
 
-    Its tape has what a replay could not find out again: where a file broke, and the size of one that was listed
-    without it. An entry is a position, a place, and that size or `_BROKE`.
+    Its tape has what a replay could not find out again: where a file broke, and the sizes of files. An entry
+    is a position, a place, and that size or `_BROKE`.
     """
 
     def __init__(self, node: ReadFiles, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
-        self._scan = Scan(node.name, node.patterns, node.format, node.compression, node.storage_options)
+        self._node = node
         place, cursor, inventory, tape = state_of(mark, ((0, 0), None, None, None))
         self._place: Place = place
         self._cursor: Cursor | None = cursor  # after the block in hand
@@ -61,6 +64,7 @@ class _Reading(Stage):
         self._taken = 0
         self._recent: deque[tuple[int, str]] = deque(maxlen=_RECENT_FILES)
         self._worker: Worker[Piece] | None = None
+        self._allowance: _Allowance = context.meter.shared.setdefault(_Allowance, _Allowance())
 
     async def pull(self, n: int) -> list[Any]:
         count = await self._advance(n)
@@ -103,7 +107,7 @@ class _Reading(Stage):
             self._tape.advance()
             return
         if self._worker is None:
-            self._worker = Worker(self.context, partial(self._scan.pieces, self._place, self._cursor, self._inventory))
+            self._worker = self._start()
         worker = self._worker
         piece = await worker.next()
         if piece is None:
@@ -121,6 +125,13 @@ class _Reading(Stage):
         if not self.context.exact and self.context.session.max_run_length > 1:
             worker.begin()
 
+    def _start(self) -> Worker[Piece]:
+        node = self._node
+        share = max(_SMALLEST_BLOCK, _BLOCKS_IN_ALL // max(1, self.context.meter.instances))
+        method = Method(node.format, node.compression, node.storage_options, min(node.format.block_bytes, share))
+        scan = Scan(node.name, node.patterns, method)
+        return Worker(self.context, partial(scan.pieces, self._place, self._cursor, self._inventory))
+
     def _break(self, place: Place, failure: Failure) -> None:
         failure.uncertain = True
         self._place, self._cursor, self._block = following(place), None, Flawed([failure])
@@ -129,19 +140,34 @@ class _Reading(Stage):
         assert piece.cursor is not None
         if piece.place != self._place or self._cursor is None:
             self._before = Mark(self.position, (piece.place, None, self._inventory, self._tape.cursor))
-            if piece.file.size is None:
-                self._note_size(piece.place, piece.cursor[0], name)
+            self._note_size(piece, piece.cursor[0], name)
         self._place, self._cursor, self._block = piece.place, piece.cursor, piece.records
         if type(self._block) is Flawed:
             for position, record in enumerate(self._block, self.position):
                 if type(record) is Failure:
                     record.place = self.context.place(position, name)
 
-    def _note_size(self, place: Place, size: int | None, name: str) -> None:
+    def _note_size(self, piece: Piece, size: int | None, name: str) -> None:
         entry = self._tape.peek()
         if entry is None:
-            self._tape.write((self.position, place, size))
-        elif entry[:2] == (self.position, place) and (entry[2] == size or None in (entry[2], size)):
+            # The inventory covers a listed file, but an inner dataset is in a state only if its tape was written to.
+            if (piece.file.size is None or self.position == 0) and self._allowance.spend(self.context.meter.elements):
+                self._tape.write((self.position, piece.place, size))
+        elif entry[1] < piece.place or (entry[1] == piece.place and entry[2] != _BROKE):
+            if entry[:2] != (self.position, piece.place) or (entry[2] != size and None not in (entry[2], size)):
+                raise changed(self.context.name, f"{name}, or a file before it, has another size than it had")
             self._tape.advance()
-        else:
-            raise changed(self.context.name, f"{name}, or a file before it, has another size than it had")
+
+
+class _Allowance:
+    """Rations notes of sizes, or a shuffle over a great many tiny files would put one for each in the state."""
+
+    def __init__(self) -> None:
+        self._left, self._elements = float(_NOTES_AT_ONCE), 0
+
+    def spend(self, elements: int) -> bool:
+        """`elements` is how many have been read in all."""
+        self._left = min(_NOTES_AT_ONCE, self._left + (elements - self._elements) / _ELEMENTS_PER_NOTE)
+        self._elements, allowed = elements, self._left >= 1
+        self._left -= allowed
+        return allowed

@@ -128,5 +128,5 @@ def _is_zlib(stream: Stream) -> bool:
             piece = stream.peek(min(stream.in_hand, _TRIAL_BYTES))[tried:]
             trial.decompress(piece)
             tried += len(piece)
-        return True
+        return trial.eof or not _TEXT.match(stream.peek(tried))
     return False

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Generator, Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from asyncpipe.errors import CheckpointError
 from asyncpipe.sources.files.compression import detect
@@ -44,10 +44,18 @@ class Format:
         raise NotImplementedError
 
 
-def read_blocks(
-    path: str, format: Format, compression: str | None, options: Mapping[str, Any], cursor: Cursor | None, halt: Halt
-) -> Generator[Block, None, None]:
+class Method(NamedTuple):
+    """How the files of one reader are read."""
+
+    format: Format
+    compression: str | None
+    storage_options: Mapping[str, Any]
+    block_bytes: int
+
+
+def read_blocks(path: str, method: Method, cursor: Cursor | None, halt: Halt) -> Generator[Block, None, None]:
     """The file's blocks, none of them empty. Closing the generator closes the file."""
+    format, compression, options, block_bytes = method
     name = shown(path)
     try:
         raw = open_raw(path, options, halt)
@@ -56,14 +64,14 @@ def read_blocks(
             raise not_a_file(path) from None
         raise
     try:
-        stream = Stream(raw, name, format.block_bytes, halt)
+        stream = Stream(raw, name, block_bytes, halt)
         inner = None
         if cursor is not None:
             saved_size, compression, inner = cursor
         elif compression == "auto":
             compression = None if format.recognizes(stream) else detect(stream)
         if compression is not None:
-            stream = Stream(Decompressed(stream, compression), name, format.block_bytes, halt, decompressed=True)
+            stream = Stream(Decompressed(stream, compression), name, block_bytes, halt, decompressed=True)
         elif inner is not None:
             stream.seek(inner[0])  # before the size is asked for, so that a download starts at the right byte
         size = raw.size()

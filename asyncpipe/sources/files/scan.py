@@ -1,6 +1,6 @@
 """Reading the files of several patterns, one after another. Blocks, so it runs on a thread."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple
 
 from asyncpipe.engine.mark import Setback, changed
@@ -9,7 +9,7 @@ from asyncpipe.sources.files.halt import Halt, Halted
 from asyncpipe.sources.files.inventory import Later, difference, summary
 from asyncpipe.sources.files.listing import expand
 from asyncpipe.sources.files.names import File, is_url, shown
-from asyncpipe.sources.files.reader import Cursor, Format, read_blocks
+from asyncpipe.sources.files.reader import Cursor, Method, read_blocks
 
 Place = tuple[int, int]  # the index of a pattern, and of a file among its matches
 
@@ -29,11 +29,8 @@ def following(place: Place) -> Place:
 
 
 class Scan:
-    def __init__(
-        self, stage: str, patterns: Sequence[str], format: Format, compression: str | None, options: Mapping[str, Any]
-    ) -> None:
-        self._stage, self._patterns, self._options = stage, patterns, options
-        self._format, self._compression = format, compression
+    def __init__(self, stage: str, patterns: Sequence[str], method: Method) -> None:
+        self._stage, self._patterns, self._method = stage, patterns, method
 
     def pieces(self, place: Place, cursor: Cursor | None, inventory: Later, halt: Halt) -> Generator[Piece, None, None]:
         """From `cursor` in the file at `place`. Checks the files against `inventory`, and notes them there."""
@@ -55,7 +52,7 @@ class Scan:
     def _list(self, pattern: str, halt: Halt) -> list[File] | Exception:
         halt.check()
         try:
-            return expand(pattern, self._options, halt)
+            return expand(pattern, self._method.storage_options, halt)
         except (OSError, ValueError) as error:
             return error.with_traceback(None)
 
@@ -70,7 +67,7 @@ class Scan:
             raise changed(self._stage, problem)
 
     def _read(self, place: Place, file: File, cursor: Cursor | None, halt: Halt) -> Generator[Piece, None, None]:
-        blocks = read_blocks(file.path, self._format, self._compression, self._options, cursor, halt)
+        blocks = read_blocks(file.path, self._method, cursor, halt)
         try:
             for records, after in blocks:
                 yield Piece(place, file, records, after)

@@ -1,4 +1,5 @@
 import asyncio
+import concurrent.futures
 import itertools
 import random
 
@@ -44,8 +45,11 @@ def server(remote):
 
 @pytest.fixture(scope="session", autouse=True)
 def _io_loop():
-    """fsspec's loop lasts as long as the process. Started here, it is not taken for some test's leak."""
-    fsspec.asyn.get_loop()
+    """fsspec's loop and its executor last as long as the process. Started here, they are taken for no test's leak."""
+    asyncio.set_event_loop(None)  # or the virtual clock's plugin makes a default loop inside the first plain test
+    executor = concurrent.futures.ThreadPoolExecutor(1)
+    executor.submit(int).result()
+    fsspec.asyn.get_loop().set_default_executor(executor)
 
 
 @pytest.fixture

@@ -48,7 +48,7 @@ def drain(iterator) -> list[Any]:
 
 
 def outcomes(dataset, state=None) -> list[Any]:
-    with dataset.open(state=state) as iterator:
+    with dataset.open(state=state, epoch=None if state else 0) as iterator:
         return drain(iterator)
 
 

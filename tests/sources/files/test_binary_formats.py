@@ -119,6 +119,15 @@ def test_parquet_without_rows(tmp_path):
     assert list(ap.read_parquet(tmp_path / "a")) == []
 
 
+def test_a_long_repeated_parquet_value_is_not_unpacked_for_all_rows_at_once(tmp_path):
+    column = pyarrow.DictionaryArray.from_arrays([0] * 2000, ["x" * 100_000])
+    pyarrow.parquet.write_table(pyarrow.table({"text": column}), tmp_path / "a", store_schema=False)
+    before = pyarrow.total_allocated_bytes()
+    held = [pyarrow.total_allocated_bytes() - before for _ in ap.read_parquet(tmp_path / "a")]
+    assert len(held) == 2000
+    assert max(held) < 20 << 20
+
+
 def test_a_bad_parquet_row_is_one_error(write, tmp_path):
     path = write(parquet([{"s": "a"}, {"s": "b" * 500}, {"s": "c"}]))
     assert shapes(outcomes(ap.read_parquet(path, max_record_bytes=100))) == [{"s": "a"}, ap.DataError, {"s": "c"}]

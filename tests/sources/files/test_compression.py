@@ -68,7 +68,7 @@ def test_the_argument_overrides_detection(write):
 @pytest.mark.parametrize("read", [ap.read_text, ap.read_csv])
 def test_a_bomb_is_refused_in_little_memory(write, read, compression):
     pack = COMPRESS[compression]
-    path = write(pack(b"a,b\n") + pack(b"xy" * (8 << 20)) + pack(b"\n1,2\n"))
+    path = write(pack(b"a,b\n") + pack(b"x" * (16 << 20)) + pack(b"\n1,2\n"))
     tracemalloc.start()
     try:
         *_, error, last = outcomes(read(path, max_record_bytes=100_000))

@@ -33,6 +33,8 @@ SAVED = {
     "title with a comma over semicolons": "Staff, 2024\n" + CLEAN.replace(",", ";"),
     "title as wide as the table": "Staff, Paris, spring\n\n" + CLEAN,
     "several titles": 'Staff list\nExported by:,Bo\n"Draft" only\n\n' + CLEAN,
+    "labelled titles": "Exported:,2020-01-01,\nUser:,Bo,\n\n" + CLEAN.replace("Zoë", "\nZoë"),
+    "whole numbers with a point": CLEAN.replace("31", "31.0"),
     "blank rows": "\n\n" + CLEAN.replace("\n", "\n\n"),
     "blank row under the header": CLEAN.replace("\n", "\n\n", 1),
     "empty rows": CLEAN.replace("\n", "\n,,\n  \n"),
@@ -50,7 +52,8 @@ def test_as_people_save_it(write, trickle, way):
     path = write(SAVED[way])
     assert list(ap.read_csv(path, types=TYPES)) == PEOPLE
     trickle(1)
-    assert [(row["name"], row["age"], len(row)) for row in ap.read_csv(path)] == [("Ann", "31", 3), ("Zoë", "", 3)]
+    rows = [(row["name"], row["age"][:2], len(row)) for row in ap.read_csv(path)]
+    assert rows == [("Ann", "31", 3), ("Zoë", "", 3)]
 
 
 @pytest.mark.parametrize(
@@ -81,6 +84,8 @@ def test_ordinary_files(write, text, expected):
         ("tags\na;b\nc;d\n", "delimiter=", {"delimiter": ","}, [{"tags": "a;b"}, {"tags": "c;d"}]),
         ("tags\na;b\nc;d\n", "skip_rows=", {"skip_rows": 1}, [{"a": "c", "b": "d"}]),
         ("My pets\n\nname\nRex\n", "skip_rows=", {"skip_rows": 2}, [{"name": "Rex"}]),
+        ("My pets\nage\n3\n", "skip_rows=", {"skip_rows": 1}, [{"age": "3"}]),
+        ("By,Bo\nFor,Al\n\npet,age\nRex,3\n", "skip_rows=", {"skip_rows": 3}, [{"pet": "Rex", "age": "3"}]),
         ("a,b,a\n1,2,3\n", "columns=", {"columns": ["b"]}, [{"b": "2"}]),
         (
             "a,a\n1,2\n",
@@ -174,6 +179,43 @@ def test_a_long_cell_is_read_and_the_csv_module_is_left_alone(write):
 def test_decimal_marks(write, cells, expected):
     path = write("id;x\n" + "".join(f"0;{cell}\n" for cell in cells))
     assert shapes(outcomes(ap.read_csv(path, types={"x": float}).map(lambda row: row["x"]))) == expected
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (
+            ["7", "7.0", "7,00", "1 052", "1,234,567", "−3", "１２", "9" * 30],
+            [7, 7, 7, 1052, 1234567, -3, 12, 10**30 - 1],
+        ),
+        (["1.234.567", "1.052"], [1234567, 1052]),
+        (["1.000", "1,000", "1e3"], [ap.DataError] * 3),
+        (["1.2E+15"], [ap.DataError]),
+        (["2.5", "1,052", "1.052"], [ap.DataError, 1052, ap.DataError]),
+    ],
+)
+def test_whole_numbers_are_never_rounded_or_guessed(write, cells, expected):
+    path = write("id;n\n" + "".join(f"0;{cell}\n" for cell in cells))
+    assert shapes(outcomes(ap.read_csv(path, types={"n": int}).map(lambda row: row["n"]))) == expected
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+@pytest.mark.parametrize("title", ["", "Staff list\n", "Staff list\n\n", "Staff, spring\n\n", "From:|May\nBy:|Bo\n\n"])
+def test_titles_and_blank_rows_cost_no_data(write, delimiter, title):
+    rng = random.Random(delimiter + title)
+    kinds = [["Ann", "Cy Lee", "n/a"], ["1", "305", "2020"], ["a, b", "no; yes", "ok"], ["n/a", "4", ""], ["", "x"]]
+    for _ in range(15):
+        columns = rng.choices(kinds, k=rng.randint(3, 5))
+        header = rng.sample(["id", "name", "city", "full name", "score"], len(columns))
+        rows = [["Bo", *map(rng.choice, columns[1:])] for _ in range(rng.randint(2, 8))]
+        expected = [dict(zip(header, row, strict=True)) for row in rows]
+        rows.insert(rng.randint(0, len(rows)), rng.choice([[], [""] * len(header)]))
+        text = io.StringIO()
+        csv.writer(text, delimiter=delimiter).writerows([header, *rows])
+        found = outcomes(ap.read_csv(write(title.replace("|", delimiter) + text.getvalue())))
+        if found != expected:
+            assert title, text.getvalue()
+            assert "pass skip_rows=" in str(found[0]), text.getvalue()
 
 
 def test_one_column_with_decimal_commas(write):

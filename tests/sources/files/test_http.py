@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import subprocess
 import sys
 import threading
@@ -9,6 +10,7 @@ from aiohttp import web
 
 import asyncpipe as ap
 from asyncpipe.sources.files.remote import retry
+from asyncpipe.storage.state import unseal
 from tests.sources.files.samples import COMPRESS, KINDS, outcomes, sample, shapes, state_after
 from tests.sources.files.server import cut, send, stall
 
@@ -228,9 +230,23 @@ def test_credentials_reach_nothing_else(server, fault):
         with pytest.raises((OSError, ap.DataError)) as raised:
             list(iterator)
         error = raised.value
-        said = [traceback.format_exception(error), error, error.__context__, dataset, iterator.save(), iterator.stats()]
+        said = [traceback.format_exception(error), error, error.__context__, dataset, iterator.stats()]
+        said.append(unseal(iterator.save()))
     assert "/a" in str(error)
     assert "SECRET" not in repr(said)
+
+
+def test_credentials_stay_out_of_the_stages_around_a_reader(server):
+    url = server.add("a", b"1\nx\n").replace("//", "//ann:SECRET1@") + "?token=SECRET2"
+    options = {"headers": {"X-Key": "SECRET3"}}
+    inner = functools.partial(ap.read_text, storage_options=options)
+    for dataset in (inner(url).map(int), ap.list_files(url, storage_options=options).interleave(inner, 2).map(int)):
+        with dataset.open() as iterator:
+            assert next(iterator) == 1
+            state = unseal(iterator.save())
+            with pytest.raises(ValueError, match="invalid literal") as raised:
+                next(iterator)
+        assert "SECRET" not in repr([dataset, state, raised.value.__notes__, iterator.stats()])
 
 
 def test_a_program_that_ends_in_mid_download_prints_nothing(server):

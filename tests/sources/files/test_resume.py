@@ -1,12 +1,13 @@
 import errno
+import itertools
+import random
 import shutil
 
-import psutil
 import pytest
 
 import asyncpipe as ap
 from asyncpipe.sources.files.local import LocalFile
-from tests.sources.files.samples import COMPRESS, KINDS, drain, outcomes, sample, shapes, state_after, told
+from tests.sources.files.samples import COMPRESS, KINDS, drain, outcomes, parquet, sample, shapes, state_after, told
 
 
 def states(dataset):
@@ -54,11 +55,36 @@ def test_around_refused_records_and_a_broken_file(write, trickle, kind):
     assert_resumes(dataset, trickle)
 
 
-def test_under_an_interleave_and_a_shuffle(write, trickle, tmp_path):
-    for number in range(4):
-        write(sample("text", 6, number).data, f"{number}.txt")
-    lines = ap.list_files(tmp_path / "*.txt").shuffle(seed=0).interleave(ap.read_text, 3, num_parallel_calls=2)
-    assert_resumes(lines.shuffle(5, seed=0), trickle)
+ARRANGEMENTS = {
+    "interleave": lambda pattern, read: ap.list_files(pattern).interleave(read, 2, 2),
+    "shuffles": lambda pattern, read: (
+        ap.list_files(pattern).shuffle(seed=0).interleave(read, 2, num_parallel_calls=2).shuffle(4, seed=0)
+    ),
+    "shard": lambda pattern, read: read(pattern).shard(2, 1).repeat(2).prefetch(3),
+    "shard of files": lambda pattern, read: ap.list_files(pattern).shard(2, 0).repeat().flat_map(read).take(11),
+}
+
+
+@pytest.mark.parametrize("arrangement", ARRANGEMENTS)
+@pytest.mark.parametrize("kind", sorted(set(KINDS) - {"utf-16"}))
+def test_under_other_operators(write, trickle, tmp_path, kind, arrangement):
+    for number, count in enumerate([4, 1, 4]):
+        read, data, _ = sample(kind, count, number)
+        write(data if number or kind == "parquet" else COMPRESS["gzip"](data), f"part-{number}")
+    assert_resumes(ARRANGEMENTS[arrangement](tmp_path / "part-*", read), trickle)
+
+
+def test_sixteen_files_and_a_large_shuffle_make_a_small_state(write, tmp_path):
+    for number in range(16):
+        lines = (f"{number} {line} {'x' * (line % (9 + number))}\n" for line in range(12_000 + 99 * number))
+        write("".join(lines), f"train-{number:05}-of-00016.txt")
+    files = ap.list_files(tmp_path / "train-*").shuffle(seed=0)
+    lines = files.interleave(ap.read_text, 16, num_parallel_calls=ap.AUTOTUNE).shuffle(10_000, seed=0).batch(100)
+    with lines.open() as iterator:
+        batches, saved = zip(*((batch, iterator.save()) for batch in itertools.islice(iterator, 1900)), strict=True)
+    assert max(map(len, saved)) < 4000
+    with lines.open(state=saved[-9]) as iterator:
+        assert tuple(itertools.islice(iterator, 8)) == batches[-8:]
 
 
 @pytest.mark.parametrize("kind", ["text", "csv", "tfrecord", "fixed", "tar"])
@@ -87,6 +113,53 @@ def test_a_file_of_another_size_is_refused(write, tmp_path, changed, count):
     with pytest.raises(ap.CheckpointError, match="read_text") as raised:
         outcomes(ap.read_text(tmp_path / "*"), state)
     assert str(path) in str(raised.value)
+
+
+@pytest.mark.parametrize("source", [ap.read_text, lambda pattern: ap.list_files(pattern).interleave(ap.read_text, 2)])
+def test_the_changed_file_is_named_among_many(write, tmp_path, source):
+    for number in range(300):
+        write("1\n2\n", f"{number:03}")
+    state = state_after(source(tmp_path / "*"), 1)
+    assert len(state) < 1000
+    path = write("1\n", "137")
+    with pytest.raises(ap.CheckpointError, match="another size") as raised:
+        outcomes(source(tmp_path / "*"), state)
+    assert f": {path} has" in str(raised.value)
+    write("1\n", "138")
+    with pytest.raises(ap.CheckpointError, match="more than one file from .*130 to .*139"):
+        outcomes(source(tmp_path / "*"), state)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("buffer", [1, 5])
+def test_an_open_input_of_another_size_is_refused(write, kind, buffer):
+    read, data, _ = sample(kind, 6)
+    paths = [write(data, "a"), write(data, "b")]
+    dataset = ap.from_items(paths).interleave(read, 2).shuffle(buffer, seed=0)
+    state = state_after(dataset, 3)
+    write(sample(kind, 60).data, "b")
+    with pytest.raises(ap.CheckpointError) as raised:
+        outcomes(dataset, state)
+    assert str(paths[1]) in str(raised.value)
+
+
+@pytest.mark.parametrize("scheme", ["", "file://"])
+def test_many_tiny_files_under_a_shuffle_make_a_small_state(write, scheme):
+    paths = [scheme + str(write(f"{'x' * number}\n")) for number in range(400)]
+    dataset = ap.from_items(paths).flat_map(ap.read_text).shuffle(300, seed=0)
+    state = state_after(dataset, 50)
+    assert len(state) < 2500
+    assert outcomes(dataset, state) == outcomes(dataset)[50:]
+
+
+def test_restoring_parquet_reads_no_earlier_row_group(write, monkeypatch):
+    rows = [{"id": at, "blob": random.Random(at).randbytes(4000)} for at in range(1000)]
+    dataset = ap.read_parquet(write(data := parquet(rows, row_group_size=50)))
+    state = state_after(dataset, 990)
+    sizes, original = [], LocalFile.read
+    monkeypatch.setattr(LocalFile, "read", lambda *args: sizes.append(len(piece := original(*args))) or piece)
+    assert outcomes(dataset, state) == rows[990:]
+    assert sum(sizes) < len(data) // 5
 
 
 def test_a_file_that_is_gone_and_other_arguments_are_refused(write):
@@ -162,20 +235,3 @@ def test_an_outage_while_restoring_shifts_nothing(write, outage):
     outage.clear()
     with dataset.open(state=state) as iterator:
         assert drain(iterator) == whole[3:]
-
-
-@pytest.mark.parametrize("kind", ["text", "parquet"])
-async def test_leaving_in_mid_file_closes_it(write, kind):
-    read, data, _ = sample(kind, 20_000)
-    path = write(data)
-    async with read(path).with_options(max_run_length=1).open() as iterator:
-        await anext(iterator)
-        assert str(path) in [file.path for file in psutil.Process().open_files()]
-    assert str(path) not in [file.path for file in psutil.Process().open_files()]
-
-
-def test_a_later_error_names_the_file(write):
-    paths = [write("1\n"), write("x\n"), write("3\n")]
-    with pytest.raises(ValueError, match="invalid literal") as raised:
-        list(ap.read_text(paths).map(int))
-    assert str(paths[1]) in raised.value.__notes__[0]

@@ -6,6 +6,7 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 import asyncpipe as ap
+from asyncpipe.storage.state import unseal
 from tests.sources.files.samples import COMPRESS, outcomes, sample, shapes, state_after
 from tests.sources.files.server import cut
 
@@ -58,7 +59,7 @@ def test_reads_and_resumes(bucket, kind):
     assert list(dataset) == records
     for count in (40, 100):
         state = state_after(dataset, count)
-        assert b"SECRET" not in state
+        assert "SECRET" not in repr(unseal(state))
         assert outcomes(dataset, state) == records[count:]
 
 

@@ -86,7 +86,7 @@ def test_a_line_is_given_as_soon_as_it_arrives(tmp_path):
 
 
 def test_a_file_that_shrinks_is_not_a_short_read(write):
-    path = write("a line of text\n" * 100_000)
+    path = write(("a line of text" * 100 + "\n") * 1000)
     with ap.read_text(path).with_options(max_run_length=1).open() as lines:
         next(lines)
         os.truncate(path, 300_000)

@@ -15,6 +15,7 @@ from asyncpipe.sources.files.stream import Stream
 
 _BLOCK_CELLS = 8192
 _BATCH_BYTES = 1 << 20
+_FIRST_ROWS = 16
 
 
 class _File(io.RawIOBase):
@@ -23,6 +24,12 @@ class _File(io.RawIOBase):
     def __init__(self, stream: Stream, size: int) -> None:
         self._stream, self._size = stream, size
         self.error: Exception | None = None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
 
     def tell(self) -> int:
         return self._stream.offset
@@ -101,11 +108,15 @@ class Parquet(Format):
         if row_bytes > self.max_record_bytes + 1024 * len(chunks):  # pages have headers
             raise DataError(f"{where}: {self._too_long()}")
         row_cells = max(1, sum(chunk.num_values for chunk in chunks) // details.num_rows)
-        rows = max(1, min(_BLOCK_CELLS // row_cells, _BATCH_BYTES // max(1, row_bytes)))
+        most = max(1, min(_BLOCK_CELLS // row_cells, _BATCH_BYTES // max(1, row_bytes)))
+        # A dictionary stores a repeated value once, so the size of strings shows only as they are read.
+        rows = min(most, _FIRST_ROWS) if any(chunk.physical_type.endswith("BYTE_ARRAY") for chunk in chunks) else most
         end = 0
         wanted = list(dict.fromkeys(names)) if self.columns else None
         for batch in reader.iter_batches(rows, row_groups=[group], columns=wanted, use_threads=False):
             start, end = end, end + batch.num_rows
+            fit = _BATCH_BYTES * batch.num_rows // max(1, batch.get_total_buffer_size())
+            reader.reader.set_batch_size(max(1, min(most, fit)))
             if end <= first:
                 continue
             if self.columns:

@@ -64,8 +64,8 @@ class Table:
                 position(next(name for at, name in enumerate(names) if name in names[:at]), "")
             self._positions = list(range(len(names)))
             self._keys = [typed[at][0] if at in typed else name for at, name in enumerate(names)]
-        reals = [at for at, (_, convert) in typed.items() if converters.is_real(convert)]
-        mark = converters.decimal_mark(row[at] for row in body if len(row) >= self._width for at in reals)
+        numeric = [at for at, (_, convert) in typed.items() if converters.is_numeric(convert)]
+        mark = converters.decimal_mark(row[at] for row in body if len(row) >= self._width for at in numeric)
         used = [(key, typed[at][1]) for key, at in zip(self._keys, self._positions, strict=True) if at in typed]
         self._converters = [(key, converters.tolerant(fn, mark), converters.strict(fn, mark)) for key, fn in used]
         self._selects = self._positions != list(range(self._width))
@@ -106,5 +106,5 @@ class Table:
                 record[key] = convert(record[key])
             except Exception as error:
                 problem = f"types cannot convert {record[key][:80]!r} in the column {key!r}: {str(error)[:200]}"
-                raise BadRow(problem) from error
+                raise BadRow(f"{problem}; correct the cell, or give types= a function that takes it") from error
         return record
