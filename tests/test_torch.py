@@ -122,22 +122,24 @@ class TestInPlaceOfDataLoader:
 
     def test_workers_are_processes_that_stay_and_see_changes_between_epochs(self):
         class Scaled:
-            factor = 1
+            factor, reads = 1, 0
 
             def __len__(self):
                 return 6
 
             def __getitem__(self, index):
-                return torch.tensor([index * self.factor]), os.getpid()
+                self.reads += 1
+                return torch.tensor([index * self.factor]), os.getpid(), self.reads
 
         dataset = Scaled()
-        loader = Loader(dataset, 4, num_workers=1)
+        loader = Loader(dataset, 4, num_workers=1, persistent_workers=True)
         first = list(loader)
+        assert list(loader)[-1][2].tolist() == [11, 12]
         dataset.factor = 10
         second = list(loader)
-        assert torch.cat([values for values, _ in first]).flatten().tolist() == [0, 1, 2, 3, 4, 5]
-        assert torch.cat([values for values, _ in second]).flatten().tolist() == [0, 10, 20, 30, 40, 50]
-        (worker,) = set(torch.cat([pids for _, pids in first + second]).tolist())
+        assert torch.cat([values for values, *_ in first]).flatten().tolist() == [0, 1, 2, 3, 4, 5]
+        assert torch.cat([values for values, *_ in second]).flatten().tolist() == [0, 10, 20, 30, 40, 50]
+        (worker,) = set(torch.cat([pids for _, pids, _ in first + second]).tolist())
         assert worker != os.getpid()
 
     def test_a_batch_is_fetched_at_once_where_the_dataset_can(self):
@@ -146,6 +148,16 @@ class TestInPlaceOfDataLoader:
                 return [len(indices)] * len(indices)
 
         assert numbers(Loader(Table(range(5)), 3)) == [[3, 3, 3], [2, 2]]
+
+    def test_prefetch_factor_sizes_the_buffer(self):
+        batches = iter(Loader(PAIRS, prefetch_factor=3))
+        assert (len(list(batches)), batches.stats()[-1].buffer_size) == (10, 3)
+
+    def test_a_sampler_that_is_used_up_is_an_error_and_not_an_empty_epoch(self):
+        loader = Loader(PAIRS, sampler=iter([0, 1]))
+        assert len(list(loader)) == 2
+        with pytest.raises(ap.PipelineError, match="used up"):
+            list(loader)
 
     def test_a_dataset_may_grow_between_epochs(self):
         loader = Loader(items := [0], 2)
@@ -187,6 +199,7 @@ class TestInPlaceOfDataLoader:
             (PAIRS, {"batch_size": "8"}, TypeError, "batch_size"),
             (PAIRS, {"shuffle": "yes"}, TypeError, "shuffle"),
             (PAIRS, {"num_workers": -2}, ValueError, "num_workers"),
+            (PAIRS, {"prefetch_factor": 0}, ValueError, "prefetch_factor"),
             (PAIRS, {"collate_fn": 3}, TypeError, "collate_fn"),
             (PAIRS, {"sampler": 3}, TypeError, "sampler"),
             (PAIRS, {"generator": 3}, TypeError, "generator"),

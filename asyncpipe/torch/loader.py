@@ -35,6 +35,7 @@ _INSTEAD = {
     "collate_fn": ".batch(size, collate=fn)",
     "drop_last": ".batch(size, drop_remainder=True)",
     "generator": ".shuffle(seed=...)",
+    "prefetch_factor": ".prefetch(size)",
 }
 _STATE = {"epoch": (int,), "position": (bytes, type(None)), "after_end": (bool,), "seed": (int, type(None))}
 
@@ -51,6 +52,8 @@ class Loader:
         batch_size, shuffle, sampler, batch_sampler, collate_fn, drop_last, generator: For a torch dataset, as in a
             `DataLoader`. The seed of `shuffle` is drawn from torch's generator now, and kept in the state.
         num_workers: For a map-style dataset: processes, or `AUTOTUNE`. With 0, batches are made on one thread.
+        prefetch_factor: Finished batches that may wait, for each worker. By default that is tuned.
+        persistent_workers: Has no effect, since workers always stay for the next epoch.
 
     >>> loader = Loader(ap.range(5).batch(2))
     >>> len(loader), list(loader)
@@ -73,10 +76,14 @@ class Loader:
         collate_fn: Callable[[Any], Any] | None = None,
         drop_last: bool = False,
         generator: Any = None,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
     ) -> None:
         self.dataset, self.sampler, self.batch_sampler = dataset, sampler, batch_sampler
         self._recipe: Recipe | None = None
         self._seed: int | None = None
+        self._ahead: int | None = None
+        checks.flag("persistent_workers", persistent_workers)
         if isinstance(dataset, Dataset):
             given = locals()
             for name, instead in _INSTEAD.items():
@@ -86,6 +93,8 @@ class Loader:
             size, shuffle = 1 if batch_size is _UNSET else batch_size, False if shuffle is None else shuffle
             workers = 0 if num_workers is None else num_workers
             self._recipe = Recipe(dataset, size, shuffle, sampler, batch_sampler, workers, collate_fn, drop_last)
+            if factor := checks.optional_integer("prefetch_factor", prefetch_factor, 1):
+                self._ahead = factor * (1 if isinstance(workers, Autotune) else workers or 1)
             if generator is not None and not isinstance(generator, torch.Generator):
                 raise TypeError(f"generator must be a torch.Generator, not {type(generator).__name__}")
             if shuffle:
@@ -94,7 +103,7 @@ class Loader:
         self.batch_size = self._recipe.batch_size if self._recipe and batch_sampler is None else None
         self._device, self._pin_memory = device, checks.flag("pin_memory", pin_memory)
         checked_device(device)
-        self._transfers: dict[Any, Transfer] = {}
+        self._built: tuple[Any, Transfer, Dataset[Any]] | None = None
         self._epochs = Epochs(Start(0))
 
     def __repr__(self) -> str:
@@ -173,15 +182,18 @@ class Loader:
         self._seed, self._epochs = seed, Epochs(start)
 
     def _pipeline(self, seed: int | None) -> Dataset[Any]:
-        """Built for each pass, since a torch dataset may have changed its length."""
         return self.dataset if self._recipe is None else self._recipe.build(seed)
 
     def _begin(self, kind: type[_Batches]) -> _Batches:
+        # One pipeline serves for as long as it can, so that an epoch inherits the tuner's settings, the workers'
+        # copies of the dataset and the side stream's memory.
         device = checked_device(self._device)
-        if device not in self._transfers:  # a new stream for each pass could not reuse the memory of the one before
-            self._transfers[device] = Transfer(device, self._pin_memory, convert=self._recipe is None)
-        transfer, epochs = self._transfers[device], self._epochs
-        current = epochs.begin(transfer.after(self._pipeline(self._seed))._node)
+        basis = device, self._seed, self._recipe and self._recipe.indices()
+        if self._built is None or self._built[0] != basis:
+            transfer = Transfer(device, self._pin_memory, convert=self._recipe is None)
+            self._built = basis, transfer, transfer.after(self._pipeline(self._seed), self._ahead)
+        (_, transfer, pipeline), epochs = self._built, self._epochs
+        current = epochs.begin(pipeline._node)
         iterator = kind(current, transfer.hand_over)
         weakref.finalize(iterator, epochs.drop, current).atexit = False
         return iterator

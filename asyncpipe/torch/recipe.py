@@ -79,6 +79,10 @@ class Recipe:
             batches = keys.map(fetch, self.num_workers or 1, executor=executor, name=f"fetch({self._name})")
         return batches.with_options(background=True)
 
+    def indices(self) -> int | None:
+        """The dataset's length, if `build` depends on it. It may change between passes."""
+        return len(self.dataset) if self._source() is None else None
+
     def length(self) -> int | None:
         source = self._source()
         source = self.dataset if source is None else source

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe.dataset import Dataset
+from asyncpipe.engine.limit import AUTOTUNE
 from asyncpipe.ops.map.nodes import Map
 from asyncpipe.ops.map.settings import Settings
 from asyncpipe.torch.tensors import map_leaves, moves_itself, to_tensors, torch
@@ -36,14 +37,14 @@ class Transfer:
         self._stream = torch.cuda.Stream(device) if device is not None and device.type == "cuda" else None
         self._gpu = device if self._stream is not None else torch.cuda.current_device() if self._pin else None
 
-    def after(self, dataset: Dataset[Any]) -> Dataset[Any]:
+    def after(self, dataset: Dataset[Any], ahead: int | None) -> Dataset[Any]:
         if self._gpu is not None:
             settings = Settings(parallelism=1, executor="thread", buffer_size=0)
             name = "pin_memory" if self._stream is None else "to_device"
-            return Dataset(_Prepare(dataset._node, self.prepare, settings, name=name)).prefetch(_SCARCE_BUFFER)
+            return Dataset(_Prepare(dataset._node, self.prepare, settings, name=name)).prefetch(ahead or _SCARCE_BUFFER)
         if self._convert:
             dataset = Dataset(_Prepare(dataset._node, to_tensors, Settings(), name="to_tensors"))
-        return dataset.prefetch()
+        return dataset.prefetch(ahead or AUTOTUNE)
 
     def prepare(self, batch: Any) -> Any:
         torch.cuda.set_device(self._gpu)  # each thread starts on GPU 0, and would set up a context there
