@@ -8,7 +8,7 @@ import sys
 import sysconfig
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from asyncpipe.storage import bytecode
@@ -22,6 +22,7 @@ _MUTATORS = {
     *("append", "appendleft", "extend", "extendleft", "insert", "add", "update", "subtract", "setdefault"),
     *("pop", "popleft", "popitem", "remove", "discard", "clear", "move_to_end", "__setitem__", "__delitem__"),
 }
+_BIRTH = ("__init__", "__post_init__")
 _PROTOCOLS = (
     *("__getitem__", "__len__", "__iter__", "__next__", "__aiter__", "__anext__"),
     *("__enter__", "__exit__", "__aenter__", "__aexit__", "forward"),  # torch calls `forward`
@@ -179,10 +180,18 @@ class Scratch:
         for method in self._protocols[id(cls)]:
             self._add_call(method, {0: value})
 
-    def _add_call(self, target: Any, given: Given, depth: int = 0) -> None:
+    def _add_class(self, cls: type, named: Sequence[str], depth: int) -> None:
+        """Note what a new instance changes: in its special methods, those `named`, and those that these name."""
+        names = [*_BIRTH, "__call__", *_PROTOCOLS, *named]
+        for name in names:
+            if _is_own_function(method := inspect.getattr_static(cls, name, None)):
+                names += [inner for inner in method.__code__.co_names if inner not in names]
+                self._add_call(method, {}, depth + 1)
+
+    def _add_call(self, target: Any, given: Given, depth: int = 0, named: Sequence[str] = ()) -> None:
         target, given = unwrap(target, given)
         if isinstance(target, type):
-            target, given = inspect.getattr_static(target, "__init__", None), {}
+            return self._add_class(target, named, depth)
         if isinstance(target, types.BuiltinMethodType | types.MethodWrapperType):
             self._add_method(target.__self__, target.__name__)
         key = id(target), *((name, id(value)) for name, value in given.items())
@@ -194,7 +203,7 @@ class Scratch:
         for path in uses.writes:
             self._add_write(follow(target, known, path[:-1] or path), path[-1] if len(path) > 1 else None)
         for callee, arguments in self._calls(target, known, uses):
-            self._add_call(callee, arguments, depth + 1)
+            self._add_call(callee, arguments, depth + 1, target.__code__.co_names)
 
     def _calls(self, function: Any, known: dict[str, Any], uses: bytecode.Uses) -> Iterator[tuple[Any, Given]]:
         # Whatever is read may be called, by `map` or in a thread, say.

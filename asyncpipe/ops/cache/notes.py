@@ -16,6 +16,7 @@ from asyncpipe.storage import codec
 
 # Elements between waypoints. The first bounds the tape that a state must carry, and the second what a mark keeps alive.
 _UNSETTLED_SPACING, _SETTLED_SPACING = 1024, 65536
+_BYTES_PER_ELEMENT = 2  # that waypoints may add: large ones lie further apart
 _OPENS_DATASETS = ("interleave", "flat_map")
 
 # An upstream mark: live, frozen to bytes, the reason why there can be none (as text, if it comes from a state), or None
@@ -105,8 +106,8 @@ class Recording(NamedTuple):
         """After more elements were stored."""
         moved = self._replace(tail=tail)
         spacing = _UNSETTLED_SPACING if self.unsettled.value else _SETTLED_SPACING
-        # Large waypoints lie further apart, so that they add about a byte to an element.
-        return moved._past_waypoint() if tail.position - self.pending.position >= max(spacing, self.weight) else moved
+        spacing = max(spacing, self.weight // _BYTES_PER_ELEMENT)
+        return moved._past_waypoint() if tail.position - self.pending.position >= spacing else moved
 
     def note(self) -> Note:
         done = self._past_waypoint()
