@@ -29,6 +29,7 @@ from asyncpipe.readers import (
     read_tfrecord,
 )
 from asyncpipe.remote import read_remote
+from asyncpipe.report.report import Report
 from asyncpipe.running.iterators import AsyncIterator, Iterator
 
 __version__ = "0.1.0"
@@ -43,6 +44,7 @@ __all__ = [
     "Iterator",
     "PipelineError",
     "PipelineWarning",
+    "Report",
     "Retry",
     "StageStats",
     "WorkerError",

@@ -13,12 +13,12 @@ from typing import Any
 from asyncpipe.autotune import saved
 from asyncpipe.autotune.gradient_descent import gradient_descent
 from asyncpipe.autotune.hill_climb import hill_climb
-from asyncpipe.autotune.machine import usable_cores
 from asyncpipe.autotune.nodes import Node, Parameter
 from asyncpipe.autotune.search import Goal, Reason
 from asyncpipe.autotune.snapshot import Snapshot
-from asyncpipe.autotune.units import printable, show_bytes, show_seconds
 from asyncpipe.autotune.work import total_work
+from asyncpipe.machine import usable_cores
+from asyncpipe.units import printable, show_bytes, show_seconds
 
 _ALGORITHMS = {"hill_climb": hill_climb, "gradient_descent": gradient_descent}
 

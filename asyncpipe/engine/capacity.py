@@ -1,34 +1,78 @@
-"""How much a buffer may hold."""
+"""How much a buffer may hold: by count, and by bytes if its size was left to us."""
 
+from collections.abc import Callable
+
+from asyncpipe.engine.budget import Account
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.gauge import FULL, STARVED, Probe
 from asyncpipe.engine.limit import Limit
 
 
 class Capacity:
-    """Counts what one buffer holds, and says how much more to read."""
+    """Counts what one buffer holds, and says how much more to read.
 
-    def __init__(self, context: Context, limit: Limit, longest_run: int | None = None) -> None:
-        self._meter = context.meter
+    By default it is the stage's only buffer, and holds its input's elements. A stage with several gives `measure`,
+    for the size of the elements that have just come in, and keeps its gauge by itself.
+    """
+
+    def __init__(
+        self, context: Context, limit: Limit, longest_run: int | None = None, measure: Callable[[], int] | None = None
+    ) -> None:
+        self._context, self._meter = context, context.meter
         self._limit = limit
         self._longest = min(context.session.max_run_length, longest_run or context.session.max_run_length)
         self._stride = 1
-        self.held = 0
+        self._measure = measure
+        self._probe: Probe | None = None
+        self._ended = False
+        self._account = Account(self._meter.holdings(), context.session.ledger if limit.tunable else None)
         self._meter.buffered = self._meter.buffered or 0
+
+    @property
+    def held(self) -> int:
+        return self._account.held
 
     def room(self) -> int:
         """How many elements to ask for now; 0 to wait."""
-        room = max(0, self._limit.value - self.held)
-        if self._limit.tunable and (room or self.held < self._stride // 2):
-            # Cheap elements must cross in whole runs, or the hand-over would cost more than they do.
-            return max(room, self._stride)
+        held = self._account.held
+        room = max(0, self._limit.value - held)
+        if self._limit.tunable:
+            if room or held < self._stride // 2:
+                # Cheap elements must cross in whole runs, or the hand-over would cost more than they do.
+                room = max(room, self._stride)
+            room = max(0, self._account.allow(held + room) - held)
+        if self._measure is None:
+            if self._probe is None:
+                self._probe = Probe(self._meter.gauge(), self._context.session)
+                self._probe.set(STARVED, not held)
+            self._probe.set(FULL, not room)
         return room
 
     def add(self, count: int) -> None:
         """A run has come in."""
-        self.held += count
-        self._meter.buffered = (self._meter.buffered or 0) + count
-        self._stride = min(2 * count, self._longest)
+        if count:
+            self._account.add(count, self._measure() if self._measure else self._input_size())
+            self._meter.buffered = (self._meter.buffered or 0) + count
+            self._stride = min(2 * count, self._longest)
+            if self._probe is not None:
+                self._probe.set(STARVED, False)
 
     def remove(self, count: int) -> None:
-        self.held -= count
+        self._account.remove(count)
         self._meter.buffered = (self._meter.buffered or 0) - count
+        if self._context.closed or (self._ended and not self.held):
+            self._account.close()
+            if self._probe is not None:
+                self._probe.close()
+        elif not self._ended:
+            self._meter.gauge().left(self.held)
+            if self._probe is not None:
+                self._probe.set(STARVED, not self.held)
+
+    def end(self) -> None:
+        """Nothing more will come in."""
+        self._ended = True
+        self.remove(0)
+
+    def _input_size(self) -> int:
+        return max((child.element_bytes for child in self._meter.children.values()), default=0)

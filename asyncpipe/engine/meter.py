@@ -7,12 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe.elements.sizes import size_of
+from asyncpipe.engine.budget import Holdings
 from asyncpipe.engine.failure import Failure, Flawed
-from asyncpipe.engine.limit import AUTOTUNE, Autotune, Limit
+from asyncpipe.engine.gauge import Gauge
+from asyncpipe.engine.limit import AUTOTUNE, Autotune, Choice, Limit
 from asyncpipe.engine.node import Node
 from asyncpipe.engine.session import MAX_RUN_BYTES
 
 INNER = -1  # the role of an inner dataset; inputs have their index
+_SAMPLES = 32  # of a run, where sizes matter
+_LARGE = 64 << 10
+_AS_BEFORE = "as in the pass before"
 
 
 @dataclass(frozen=True)
@@ -49,11 +54,19 @@ class StageStats:
 
 
 class Meter:
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, careful: bool = False) -> None:
+        self.careful = careful  # about sizes, since the user has set a budget
+        self.random = node.random
         self.name, self.kind, self.serial, self.hidden = node.name, node.kind, node.serial, node.hidden
         self.children: dict[tuple[int, str], Meter] = {}
         self.limits: dict[str, Limit] = {}  # "parallelism", "buffer_size", "inputs_ahead"
+        self.choice: Choice | None = None
+        self.gauges: dict[str, Gauge] = {}  # of a stage that works ahead: "work", and an interleave's "opening"
+        self.held: Holdings | None = None
+        self.remembered: dict[str, Any] = {}  # settings from an earlier pass; see `settings`
+        self.cycle_length = 0  # of a parallel interleave
         self.instances = 0  # stages open now
+        self.endings = 0  # stages that were read to their end
         self.elements = self.errors = self.bytes = 0
         self.element_bytes = 0  # of a recent element
         self.total_time = 0.0  # that its reader spent in it
@@ -68,8 +81,46 @@ class Meter:
     def child(self, role: int, node: Node) -> Meter:
         key = role, node.kind
         if key not in self.children:
-            self.children[key] = Meter(node)
+            self.children[key] = Meter(node, self.careful)
+            self.children[key].remembered = self.remembered.get(_label(key), {})
         return self.children[key]
+
+    def gauge(self, name: str = "work") -> Gauge:
+        if name not in self.gauges:
+            self.gauges[name] = Gauge()
+        return self.gauges[name]
+
+    def holdings(self) -> Holdings:
+        self.held = self.held or Holdings()
+        return self.held
+
+    def settings(self) -> dict[str, Any]:
+        """What was tuned here and beneath, as JSON for `recall`."""
+        found: dict[str, Any] = {name: limit.value for name, limit in self.limits.items() if limit.tunable}
+        if self.choice is not None:
+            found["executor"] = self.choice.place
+        if found:
+            found["name"] = self.name
+        beneath = {_label(key): child.settings() for key, child in self.children.items()}
+        return self.remembered | found | {label: settings for label, settings in beneath.items() if settings}
+
+    def recall(self, settings: dict[str, Any]) -> None:
+        """Start from an earlier pass's settings, in stages yet to be opened too."""
+        self.remembered = settings
+        if self.choice is not None and (place := self.recalled("executor")) not in (None, *self.choice.barred):
+            self.choice.move(place, _AS_BEFORE)
+        for name, limit in self.limits.items():
+            self._start_warm(name, limit)
+        for key, child in self.children.items():
+            child.recall(settings.get(_label(key), {}))
+
+    def recalled(self, name: str) -> Any:
+        return self.remembered.get(name) if self.remembered.get("name") == self.name else None
+
+    def _start_warm(self, name: str, limit: Limit) -> None:
+        if limit.tunable and (value := self.recalled(name)) is not None:
+            limit.resize(value)
+            limit.reason = _AS_BEFORE
 
     def limit(self, name: str, asked: int | Autotune | None, default: int, **bounds: int) -> Limit:
         """The user's value, or else a tunable limit that starts at `default` and outlives the stage."""
@@ -78,23 +129,33 @@ class Meter:
             limit = Limit(asked, minimum=asked, maximum=asked)
         elif limit is None or not limit.tunable:
             limit = Limit(default, tunable=True, **bounds)
+            self._start_warm(name, limit)
         self.limits[name] = limit
         return limit
 
     def count(self, run: list[Any], longest: int) -> None:
-        length, sample = len(run), run[-1]
-        self.elements += length
+        self.elements += len(run)
         if type(run) is Flawed:
             good = [element for element in run if type(element) is not Failure]
-            self.errors += length - len(good)
+            self.errors += len(run) - len(good)
             if not good:
                 return
-            length, sample = len(good), good[-1]
-        self.size_up(sample, length, longest)
-        self.bytes += self.element_bytes * length
+            run = good
+        self._note_size(self.mean_size(run), len(run), longest)
+        self.bytes += self.element_bytes * len(run)
+
+    def mean_size(self, run: list[Any]) -> int:
+        """Judged by the last element, unless a mistake could cost much memory."""
+        if len(run) == 1 or not (self.careful or self.element_bytes > _LARGE):
+            return size_of(run[-1])
+        samples = run[:: -(1 + (len(run) - 1) // _SAMPLES)]
+        return sum(map(size_of, samples)) // len(samples)
 
     def size_up(self, sample: Any, length: int, longest: int) -> None:
-        self.element_bytes = size = size_of(sample)
+        self._note_size(size_of(sample), length, longest)
+
+    def _note_size(self, size: int, length: int, longest: int) -> None:
+        self.element_bytes = size
         self.run_length = min(max(self.run_length, 4 * length), longest, MAX_RUN_BYTES // (size + 1) + 1)
 
     @property
@@ -124,6 +185,10 @@ class Meter:
             parallelism=parallelism.value if parallelism else None,
             buffer_size=buffer_size.value if buffer_size else None,
             buffered=self.buffered,
-            buffered_bytes=None if self.buffered is None else self.buffered * self.element_bytes,
+            buffered_bytes=self.held.bytes if self.held else self.buffered and self.buffered * self.element_bytes,
             executor=self.executor,
         )
+
+
+def _label(key: tuple[int, str]) -> str:
+    return f"{key[0]} {key[1]}"

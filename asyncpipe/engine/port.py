@@ -114,6 +114,8 @@ class Port:
             meter.count(run, session.max_run_length)
         now = perf_counter()
         meter.total_time += now - started
+        if session.journal.spans is not None:
+            session.journal.spans.append((meter, started, now, len(run)))
         if now > session.next_yield:
             await session.breathe()
             now = perf_counter()
@@ -136,6 +138,7 @@ class Port:
         self.stage.position += len(run)
         if not run:
             self.ended = True
+            self.context.meter.endings += 1
         return run
 
     async def _skip(self, n: int) -> int:

@@ -3,14 +3,23 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from time import perf_counter
+from time import monotonic, perf_counter
 
+from asyncpipe.engine.budget import SHARED, Ledger
+from asyncpipe.engine.journal import Journal
 from asyncpipe.engine.options import Options
 from asyncpipe.engine.seeding import Seeding
+from asyncpipe.engine.wakeup import Wakeup
 
 SLICE = 0.001  # seconds of work in a run, and between two yields to the loop
 MAX_RUN_LENGTH = 8192
 MAX_RUN_BYTES = 4 << 20
+
+
+def now() -> float:
+    """The time by the running loop's clock, if there is one."""
+    loop = asyncio._get_running_loop()
+    return loop.time() if loop else monotonic()
 
 
 class Session:
@@ -28,6 +37,11 @@ class Session:
         self.warnings: deque[str] = deque()
         self._warned: set[object] = set()
         self.abort: Callable[[BaseException], None] = lambda error: None  # set by the driver
+        self.clock: Callable[[], float] = monotonic  # the loop's, once the pass has begun
+        self.tune: Callable[[], None] = lambda: None  # starts the tuner, if it is not running
+        self.pulse = Wakeup()  # of any stage that works ahead, so that the tuner can sleep while nothing moves
+        self.ledger = SHARED if options.ram_budget is None else Ledger(options.ram_budget)
+        self.journal = Journal(tracing=options.trace is not None)
 
     def warn(self, message: str, once: object = None) -> None:
         """Queue a `PipelineWarning`, once for each `once`.

@@ -18,8 +18,10 @@ from asyncpipe.engine.node import Node
 from asyncpipe.engine.session import Session
 from asyncpipe.engine.wakeup import Wakeup
 from asyncpipe.errors import PipelineError
+from asyncpipe.executors import pool
 from asyncpipe.running.checkpoint import copied
 from asyncpipe.running.loop_thread import LoopThread
+from asyncpipe.running.tuning import Tuning
 
 _TRIES = 3  # of a restore that keeps failing, so that a consumer who reads past errors comes to an end
 
@@ -43,6 +45,7 @@ class Driver:
         self.loop: asyncio.AbstractEventLoop | None = None
         self.thread: LoopThread | None = None
         self._root = root
+        self._tuning = Tuning(root, self.meter, session)
         self._build(mark)
         self.mark = self._port.mark()  # after the last delivery
         self._task: asyncio.Task[None] | None = None
@@ -118,6 +121,7 @@ class Driver:
             if self._context.closed and not self._stopping:  # by a setback
                 self._build(copied(self.mark))
             self.session.abort = self._abort
+            await self._tuning.begin(self._context, own_loop=self.thread is not None)
             await self._serve()
         except Exception as error:
             self._errors.append(error)
@@ -126,7 +130,10 @@ class Driver:
         finally:
             self._give_back = None
             self._context.close()
+            self._tuning.end()
         await self._context.aclose()
+        if self._tuning.has_files():
+            await pool.run(self._tuning.write_files)
 
     async def _serve(self) -> None:
         port = self._port
@@ -181,6 +188,9 @@ class Driver:
         if self.finished.done():
             return
         self.session.abort = lambda error: None
+        self._tuning.end()
+        self._tuning.write_files()  # only if the loop went away before the task could
+        del self._port  # and with it whatever the stages still hold
         failure = None if error is None or self._stopping else Failure(error)
         self.finished.set_result(None)
         self._post(Delivery([], self.mark, failure, last=True))

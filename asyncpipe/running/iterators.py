@@ -15,6 +15,7 @@ from asyncpipe.engine.context import GRACE
 from asyncpipe.engine.meter import StageStats
 from asyncpipe.engine.session import SLICE
 from asyncpipe.executors import pool
+from asyncpipe.report.report import Report
 from asyncpipe.running.reader import END, WAIT, Reader
 
 T_co = TypeVar("T_co", covariant=True)
@@ -60,6 +61,15 @@ class _Pass:
         4
         """
         return self._reader.stats()
+
+    def explain(self) -> Report:
+        """What holds this pass back, and what would help. It works during the pass, and after closing.
+
+        >>> with ap.count().cache().open() as it:
+        ...     print(it.explain().advice[-1])  # doctest: +ELLIPSIS
+        cache... never completes, since its input is endless, ...
+        """
+        return self._reader.explain()
 
 
 class AsyncIterator(_Pass, Generic[T_co]):

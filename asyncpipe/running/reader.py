@@ -15,7 +15,10 @@ from asyncpipe.engine.node import Node
 from asyncpipe.engine.options import options_of
 from asyncpipe.engine.seeding import drawn_seedings
 from asyncpipe.engine.session import SLICE, Session
+from asyncpipe.engine.session import now as loop_time
 from asyncpipe.errors import CheckpointError, PipelineWarning
+from asyncpipe.report.explain import explain
+from asyncpipe.report.report import Report
 from asyncpipe.running import checkpoint
 from asyncpipe.running.driver import Driver
 
@@ -51,6 +54,7 @@ class Reader:
         self._done = start.done
         self._first_epoch = state is None and epoch is None
         self._stride, self._length, self._taken_at = 1, 0, 0.0
+        self._asked_at = 0.0
         self.ended = False
         self.outwaited = False  # closing has been waited for as long as it may be
         if start.done:
@@ -78,8 +82,8 @@ class Reader:
 
     def ask(self, own_thread: bool) -> None:
         if self.session.waiting_since is None:
-            self.session.waiting_since = perf_counter()
-            self._learn(self.session.waiting_since)
+            self.session.waiting_since, self._asked_at = loop_time(), perf_counter()
+            self._learn(self._asked_at)
         self.driver.ask(self._stride, own_thread or self.session.options.background)
 
     def close(self) -> None:
@@ -97,6 +101,9 @@ class Reader:
     def stats(self) -> list[StageStats]:
         (last,) = self.driver.meter.children.values()
         return [meter.stats() for meter in last.walk() if not meter.hidden]
+
+    def explain(self) -> Report:
+        return explain(self.root, self.driver.meter, self.session)
 
     def issue_warnings(self) -> None:
         while self.session.warnings:
@@ -126,7 +133,9 @@ class Reader:
         if session.waiting_since is None:
             self._learn(now)
         else:
-            session.waited += now - session.waiting_since
+            session.waited += loop_time() - session.waiting_since
+            if session.journal.spans is not None and not last:
+                session.journal.spans.append((None, self._asked_at, now, len(run)))
         session.waiting_since, self._length, self._taken_at = None, len(run), now
         self.ended = last
         if failure is not None:

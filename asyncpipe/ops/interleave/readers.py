@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from asyncpipe.engine.capacity import Capacity
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.gauge import FULL, SATURATED, STARVED, Probe
 from asyncpipe.engine.wakeup import Wakeup
 from asyncpipe.ops.interleave.cycle import Cycle
 from asyncpipe.ops.interleave.opener import Opener
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from anyio import CapacityLimiter
 
 _QUEUED_IN_ALL = 32_768  # cheap elements in all the queues together
+_SAMPLE = 32
 
 
 class Readers:
@@ -30,16 +33,24 @@ class Readers:
         meter, length = context.meter, settings.cycle_length
         self._parallelism = meter.limit("parallelism", settings.parallelism, length, maximum=length)
         self._buffer = meter.limit("buffer_size", settings.buffer_size, 2 * min(settings.block_length, 1024))
-        self._ahead = meter.limit("inputs_ahead", settings.inputs_ahead, min(length, 2), minimum=0, maximum=length)
+        most = max(64, min(2 * length, 256))  # each may hold a descriptor
+        self._ahead = meter.limit("inputs_ahead", settings.inputs_ahead, min(length, 2), maximum=most)
+        meter.cycle_length = length
         meter.busy_time, meter.buffered = meter.busy_time or 0.0, meter.buffered or 0
         self._permits: CapacityLimiter | None = None
         self._permitted: set[Slot] = set()
         self._vacancy, self._input_arrived = Wakeup(), Wakeup()
         self.running = False
+        self._probe: Probe | None = None
+        self._opening: Probe | None = None  # of inputs on their way to a first element, after the first cycle
+        self._reading = self._full = 0  # slots
+        self._unprimed: set[Slot] = set()
 
     def start(self) -> None:
         context = self._context
         self.running = self._cycle.outer.port.buffered = True
+        self._probe = Probe(context.meter.gauge(), context.session)
+        self._opening = Probe(context.meter.gauge("opening"), context.session)
         context.listen(self._parallelism, self._resize)
         context.listen(self._buffer, self._wake_workers)
         context.listen(self._ahead, self._vacancy.set)
@@ -49,10 +60,12 @@ class Readers:
     def settle(self, slots: Iterable[Slot]) -> None:
         for slot in slots:
             slot.settle()
+        self._note_wait(False, False)
         if self._wanted_inputs() > 0:
             self._vacancy.set()
 
     async def wait_for_turn(self, slot: Slot | None) -> None:
+        self._note_wait(True, slot in self._unprimed)
         if slot is None:
             await self._input_arrived.wait()
         elif slot.reading:
@@ -62,7 +75,8 @@ class Readers:
             await self._fill(slot)
 
     async def wait_for_any(self) -> None:
-        waits = [slot.arrived.wait() for slot in self._cycle.seated.values()]
+        self._note_wait(True, not self._unprimed.isdisjoint(self._cycle.seated.values()))
+        waits = [slot.arrived.wait() for slot in self._cycle.open_slots()]
         await asyncio.wait([*waits, self._input_arrived.wait()], return_when=asyncio.FIRST_COMPLETED)
 
     def close(self) -> None:
@@ -70,6 +84,34 @@ class Readers:
             if slot.capacity is not None:
                 slot.capacity.remove(slot.capacity.held)
                 slot.capacity = None
+        for probe in (self._probe, self._opening):
+            if probe is not None:
+                probe.close()
+
+    def _note_wait(self, waiting: bool, for_opening: bool) -> None:
+        assert self._probe is not None
+        assert self._opening is not None
+        self._probe.set(STARVED, waiting)
+        self._opening.set(STARVED, for_opening)
+        self._opening.set(SATURATED, for_opening)
+
+    def _note_reads(self, change: int, opening: bool) -> None:
+        assert self._probe is not None
+        assert self._opening is not None
+        self._reading += change
+        limit = self._parallelism.value
+        saturated = limit < self._settings.cycle_length and self._reading >= limit
+        self._probe.calls(change < 0, self._reading, saturated)
+        if opening:
+            self._opening.calls(change < 0, self._opening.running + change, bool(self._opening.state & STARVED))
+
+    def _note_full(self, change: int) -> None:
+        assert self._probe is not None
+        self._full += change
+        self._probe.set(FULL, self._full > 0)
+
+    def _measure(self, slot: Slot) -> int:
+        return self._context.meter.mean_size(slot.queue[-_SAMPLE:])
 
     def _wanted_inputs(self) -> int:
         return self._settings.cycle_length + self._ahead.value - len(self._cycle.seated) - len(self._cycle.upcoming)
@@ -88,14 +130,19 @@ class Readers:
             slot.arrived, slot.freed = Wakeup(), Wakeup()
             if not slot.ended:
                 longest = max(64, _QUEUED_IN_ALL // self._settings.cycle_length)
-                slot.capacity = Capacity(self._context, self._buffer, longest)
+                slot.capacity = Capacity(self._context, self._buffer, longest, partial(self._measure, slot))
                 slot.capacity.add(slot.available)
+                if not slot.opened and slot.position >= self._settings.cycle_length:
+                    self._unprimed.add(slot)
                 self._context.spawn(self._work(slot, slot.capacity))
 
     async def _work(self, slot: Slot, capacity: Capacity) -> None:
         while not slot.ended:
             if slot.reading or not capacity.room():
+                full = not slot.reading
+                self._note_full(full)
                 await slot.freed.wait()
+                self._note_full(-full)
                 continue
             await self._acquire(slot)
             if not slot.reading and not slot.ended and capacity.room():
@@ -104,7 +151,18 @@ class Readers:
 
     async def _fill(self, slot: Slot) -> None:
         assert slot.capacity is not None
+        opening = slot in self._unprimed
+        self._note_reads(1, opening)
         await self._opener.fill(slot, max(1, slot.capacity.room()))
+        if self._context.closed:  # the user's code swallowed the cancellation
+            raise asyncio.CancelledError
+        self._unprimed.discard(slot)
+        self._note_reads(-1, opening)
+        if slot.failed:
+            self._context.meter.gauge().failed += 1
+            self._context.meter.gauge("opening").failed += opening
+        if slot.ended:
+            slot.capacity.end()
         slot.arrived.set()
         slot.freed.set()
 

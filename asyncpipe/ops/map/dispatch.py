@@ -1,15 +1,18 @@
 """Gets a parallel map's calls made: chooses the workers, tries failures again, and keeps the results."""
 
 import asyncio
-import os
+from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
+from itertools import islice
 from typing import Any
 
-from asyncpipe.engine.calls import discard, is_async, place_of
+from asyncpipe.engine.budget import Account
+from asyncpipe.engine.calls import discard, place_of
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.failure import Failure, Flawed, flagged
-from asyncpipe.engine.limit import Limit
+from asyncpipe.engine.gauge import FULL, STARVED, Probe
+from asyncpipe.engine.limit import AUTOTUNE, Choice, Limit
 from asyncpipe.engine.port import Port
 from asyncpipe.engine.wakeup import Wakeup
 from asyncpipe.executors.board import Board, Workers
@@ -19,27 +22,13 @@ from asyncpipe.executors.retry import pause_before_retry
 from asyncpipe.executors.tasks import TaskWorkers
 from asyncpipe.executors.threads import ThreadWorkers
 from asyncpipe.ops.map.base import unkey
+from asyncpipe.ops.map.fallback import Fallback
+from asyncpipe.ops.map.places import first_place, parallelism_at
 from asyncpipe.ops.map.settings import Settings
 
 # How long the loop waits, once, to see whether a plain function only hands back an awaitable.
 _PATIENCE = 0.005
-
-
-def _place(fn: Callable[[Any], Any], settings: Settings, known: str | None) -> str | Executor:
-    """Where the calls run at first. `known` is where earlier stages at this place of the pipeline ended up."""
-    if is_async(fn) or (known == "coroutine" and settings.executor != "process"):
-        return "coroutine"
-    if settings.executor in (None, "auto"):
-        return "inline" if settings.parallelism is None and settings.timeout is None else "thread"
-    assert settings.executor is not None
-    return settings.executor
-
-
-def _default_parallelism(place: str | Executor) -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if not isinstance(place, str):
-        return getattr(place, "_max_workers", cores)
-    return {"coroutine": 64, "inline": 64, "thread": min(32, cores + 4), "process": cores}[place]
+_UNSENDABLE = "the function or its elements cannot be sent to another process"
 
 
 class Dispatch:
@@ -47,12 +36,26 @@ class Dispatch:
         self._context, self._port, self._fn, self._settings, self._depth = context, port, fn, settings, depth
         meter = context.meter
         self._first_here = meter.executor is None
-        self._place = _place(fn, settings, meter.executor)
+        self._place = first_place(fn, settings, meter.executor)
+        self._choice = self._join_choice() if settings.executor == "auto" and self._place != "coroutine" else None
         meter.executor = self._place if isinstance(self._place, str) else type(self._place).__name__
         meter.busy_time, meter.buffered = meter.busy_time or 0.0, meter.buffered or 0
         self.parallelism = Limit(1)
         if settings.parallelism is not None:
-            self.parallelism = meter.limit("parallelism", settings.parallelism, _default_parallelism(self._place))
+            start, most = parallelism_at(self._place, context.session.options)
+            if meter.recalled("parallelism") and self._place == "thread" and settings.executor is None:
+                most = parallelism_at("coroutine", context.session.options)[1]  # it may turn out to be one again
+            self.parallelism = meter.limit("parallelism", settings.parallelism, start, maximum=most)
+        tuned = settings.parallelism is not None and (
+            settings.parallelism is AUTOTUNE or settings.buffer_size in (None, AUTOTUNE)
+        )
+        self._account = Account(meter.holdings(), context.session.ledger if tuned else None)
+        self._parked: deque[tuple[int, Any]] = deque()  # calls taken off the board, since results outgrew the budget
+        self._wanted = 1  # the window, were there no budget
+        self._fallback: Fallback | None = None
+        self._on_room: Callable[[], None] = lambda: None
+        self.probe: Probe | None = None
+        self.call_time = 0.0  # of a recent call; 0 until one has finished
         self.arguments: dict[int, Any] = {}  # of the calls that have no result yet
         self.results: dict[int, Any] = {}  # in order of completion
         self.arrived = Wakeup()
@@ -63,11 +66,23 @@ class Dispatch:
         self._retries: dict[int, asyncio.TimerHandle] = {}
         self._flawed = False
         self._plain: type | None = None  # the type of the last result, known to need no attention
-        self._counted = 0.0, 0.0
+        self._counted = 0, 0.0, 0.0
 
     @property
     def lookahead(self) -> float:
         return self._workers[-1].lookahead if self._workers else 0.0
+
+    def work_ahead(self, on_room: Callable[[], None]) -> None:
+        """A window starts to feed it. `on_room` is called when the budget may allow more than before."""
+        self.probe = Probe(self._context.meter.gauge(), self._context.session)
+        self._on_room = on_room
+
+    def allowed(self, wanted: int) -> int:
+        """How much of a window of `wanted` calls and results the budget has room for."""
+        self._wanted = wanted
+        pending = len(self.arguments) - len(self._parked)
+        allowed = self._account.allow(wanted, pending, self._port.context.meter.element_bytes)
+        return allowed if self.parallelism.tunable else max(allowed, self.parallelism.value)
 
     def submit(self, positions: Iterable[int], run: list[Any], window: int) -> None:
         """Have the calls made. A failed input is its own result, at once."""
@@ -78,13 +93,14 @@ class Dispatch:
             self._flawed = True
             self.results.update(failed)
             self._count_buffered(len(failed))
+            self._account.add(len(failed), self._context.meter.element_bytes)
             self.arrived.set()
         if not calls:
             return
         board = self.board or self._start()
         board.window = window
         self.arguments.update(calls)
-        board.todo.extend(calls)
+        (self._parked or board.todo).extend(calls)
         self._wake()
         if self._first_here and self._settings.executor is None and isinstance(self._workers[-1], ThreadWorkers):
             self._workers[-1].first_result.wait(_PATIENCE)
@@ -95,11 +111,22 @@ class Dispatch:
         if self.board is not None and self.board.broken is not None:
             error, self.board.broken = self.board.broken, None
             raise error
+        if self._parked:
+            self._ration()
+        if self.probe is not None:
+            self.probe.set(STARVED, True)
         await self.arrived.wait()
 
     def take(self, positions: Iterable[int]) -> list[Any]:
         run = list(map(self.results.pop, positions))
         self._count_buffered(-len(run))
+        self._account.remove(len(run))
+        if self.probe is not None:
+            self.probe.set(STARVED, False)
+            self.probe.set(FULL, False)
+            self._context.meter.gauge().left(len(self.results))
+        if self._parked:
+            self._ration()
         return flagged(run) if self._flawed else run
 
     async def compute(self, positions: list[int], run: list[Any]) -> list[Any]:
@@ -124,6 +151,14 @@ class Dispatch:
             timer.cancel()
         for workers in self._workers:
             workers.close()
+        if self._fallback is not None:
+            self._fallback.close()
+        if self._choice is not None:
+            self._choice.listeners.discard(self._follow)
+        if self.probe is not None:
+            self.probe.close()
+        self._account.close()
+        self._parked.clear()
         if self.board is not None:
             self.board.todo.clear()
             while self.board.done:
@@ -131,6 +166,31 @@ class Dispatch:
         self._count_buffered(-len(self.results))
         self.results.clear()
         self.arguments.clear()
+
+    def _join_choice(self) -> Choice:
+        meter = self._context.meter
+        if meter.choice is None:
+            meter.choice = Choice("thread", {"inline"} if self._settings.timeout is not None else set())
+            meter.recall(meter.remembered)
+        self._place = meter.choice.place
+        meter.choice.listeners.add(self._follow)
+        return meter.choice
+
+    def _follow(self) -> None:
+        assert self._choice is not None
+        self._go(self._choice.place)
+
+    def _go(self, place: str) -> None:
+        """Move, and start the search for a parallelism again, unless another stage at this place has done so."""
+        meter, limit = self._context.meter, self.parallelism
+        if limit.tunable and meter.executor != place:
+            start, limit.maximum = parallelism_at(place, self._context.session.options)
+            for workers in self._workers:  # or they would grow to the new limit
+                workers.retire()
+            limit.resize(max(start, limit.value) if place == "coroutine" else start)
+        self._place = meter.executor = place
+        if self.board is not None:
+            self.move(place)
 
     def _start(self) -> Board:
         context = self._context
@@ -149,20 +209,60 @@ class Dispatch:
         return ThreadWorkers(board) if self._place == "thread" else TaskWorkers(board, self._context, self._place)
 
     def _wake(self) -> None:
-        self._workers[-1].wake()
+        if self._workers:
+            self._workers[-1].wake()
+        self._note_calls(0)
+
+    def _note_calls(self, finished: int) -> None:
+        if self.probe is not None:
+            pending, limit = len(self.arguments) - len(self._parked) - len(self._retries), self.parallelism.value
+            # Lowering the limit revokes nothing.
+            running = min(pending, max(limit, self.probe.running - finished))
+            self.probe.calls(finished, running, pending >= limit)
+
+    def _ration(self) -> None:
+        """Keep calls that have not begun off the board, as far as their results would not fit in the budget."""
+        assert self.board is not None
+        todo, parked = self.board.todo, self._parked
+        pending = len(self.arguments) - len(parked)
+        # Even with no room, one call goes on if the reader may be waiting for it.
+        room = max(self.allowed(self._wanted) - len(self.results), self.probe is None or self.probe.state & STARVED)
+        for _ in range(pending - room):
+            try:
+                parked.appendleft(todo.pop())
+            except IndexError:
+                break
+        if pending < room and parked:
+            todo.extend(parked.popleft() for _ in range(min(room - pending, len(parked))))
+            self._wake()
+
+    def _weigh(self, count: int) -> None:
+        """Book the newest results."""
+        meter = self._context.meter
+        before = meter.holdings().expected
+        newest = list(islice(reversed(self.results.values()), count if meter.careful else 1))
+        size = meter.mean_size(newest[::-1])
+        self._account.add(count, size)
+        if before is None:
+            self._on_room()
+        if self.probe is not None and (self._parked or size > 2 * (before or 0)):
+            self._ration()
 
     def _count_buffered(self, change: int) -> None:
         self._context.meter.buffered = (self._context.meter.buffered or 0) + change
 
     def _collect(self) -> None:
-        board, meter = self.board, self._context.meter
+        board = self.board
         if board is None or self._context.closed:
             return
         done, results, arguments, plain = board.done, self.results, self.arguments, self._plain
-        before = len(results)
-        for _ in range(len(done)):
+        before, finished = len(results), len(done)
+        suspects = self._fallback.calls if self._fallback else ()
+        for _ in range(finished):
             index, result = done.popleft()
-            if type(result) is not plain:
+            if type(result) is not plain or suspects:
+                if self._choice is not None and self._second_opinion(index, result):
+                    continue
                 if type(result) is Failure:
                     if self._try_again(index, result):
                         continue
@@ -176,16 +276,72 @@ class Dispatch:
         if self._failures:
             self._failures = {index: count for index, count in self._failures.items() if index in arguments}
         self._count_buffered(len(results) - before)
-        totals = board.call_time, board.cpu_time
-        meter.busy_time = (meter.busy_time or 0.0) + totals[0] - self._counted[0]
-        meter.cpu_time += totals[1] - self._counted[1]
-        self._counted = totals
+        if len(results) > before:
+            self._weigh(len(results) - before)
+        self._count_time(board, finished)
+        if board.broken is not None and self._choice is not None and self._used_processes():
+            self._leave_processes(board, self._choice)
         self.arrived.set()
+
+    def _count_time(self, board: Board, finished: int) -> None:
+        meter, totals = self._context.meter, (board.calls, board.call_time, board.cpu_time)
+        calls, seconds = totals[0] - self._counted[0], totals[1] - self._counted[1]
+        meter.busy_time = (meter.busy_time or 0.0) + seconds
+        meter.cpu_time += totals[2] - self._counted[2]
+        self._counted = totals
+        if self.probe is not None:
+            gauge = meter.gauge()
+            latency = gauge.latency
+            self._note_calls(finished)
+            if self._place == "coroutine":  # by the loop's clock, on which it sleeps
+                calls, seconds = finished, gauge.latency - latency
+        if calls:
+            weight = calls / (calls + 16) if self.call_time else 1.0
+            self.call_time += weight * (max(seconds / calls, 1e-7) - self.call_time)
+
+    def _second_opinion(self, index: int, result: Any) -> bool:
+        """Whether a failed call is being made again on a thread, in case it was the process that it failed of."""
+        choice, fallback = self._choice, self._fallback
+        assert choice is not None
+        assert self.board is not None
+        if fallback is not None and index in fallback.calls:
+            fallback.calls.remove(index)
+            if type(result) is not Failure and choice.place == "process":
+                choice.barred.add("process")
+                choice.move("thread", _UNSENDABLE)
+            return False
+        if type(result) is not Failure or isinstance(result.error, TimeoutError):
+            return False
+        if not self._used_processes():
+            return False
+        self._fallback = fallback or Fallback(self.board, self._collect)
+        self._fallback.submit(index, self.arguments[index])
+        return True
+
+    def _used_processes(self) -> bool:
+        return any(workers.kind == "process" for workers in self._workers)
+
+    def _leave_processes(self, board: Board, choice: Choice) -> None:
+        """The workers have given up, and taken calls with them."""
+        board.broken = None
+        for workers in self._workers:
+            workers.close()
+        if self._fallback is not None:
+            self._fallback.close()
+        board.done.clear()
+        board.todo.clear()
+        self._workers, self._fallback, self._parked = [], None, deque()
+        board.todo.extend(call for call in self.arguments.items() if call[0] not in self._retries)
+        choice.barred.add("process")
+        choice.move("thread", _UNSENDABLE)
+        if not self._workers:  # another stage at this place had moved the choice already
+            self.move("thread")
 
     def _try_again(self, index: int, failure: Failure) -> bool:
         """Arrange another attempt, or else make `failure` final."""
         assert self.board is not None
         failures = self._failures[index] = self._failures.get(index, 0) + 1
+        self._context.meter.gauge().failed += 1
         retry = self._settings.retry
         pause = None if retry is None else pause_before_retry(retry, failures, failure.error)
         if pause is not None:
@@ -207,9 +363,10 @@ class Dispatch:
 
     def _await_on_loop(self, index: int, awaitable: Any) -> None:
         if self._place != "coroutine":
-            self.move("coroutine")
-            if self.parallelism.tunable:
-                self.parallelism.resize(max(self.parallelism.value, _default_parallelism("coroutine")))
+            if self._choice is not None:
+                self._choice.listeners.discard(self._follow)
+                self._context.meter.choice = self._choice = None
+            self._go("coroutine")
         workers = self._workers[-1]
         assert isinstance(workers, TaskWorkers)
         workers.adopt(index, self.arguments[index], awaitable)

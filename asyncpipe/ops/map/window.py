@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.gauge import FULL
 from asyncpipe.engine.trail import Trail
 from asyncpipe.engine.wakeup import Wakeup
 from asyncpipe.ops.map.dispatch import Dispatch
@@ -24,26 +25,32 @@ class Window:
         self.running = self._trail.port.buffered = True
         self._context.listen(self._buffer, self.freed.set)
         self._context.listen(self._dispatch.parallelism, self.freed.set)
+        self._dispatch.work_ahead(self.freed.set)
         self._context.spawn(self._feed(may_admit))
 
     def size(self) -> int:
-        calls, board, meter = self._dispatch.parallelism.value, self._dispatch.board, self._context.meter
-        if not self._buffer.tunable or board is None or not board.calls:
-            return calls + self._buffer.value
+        calls, meter, dispatch = self._dispatch.parallelism.value, self._context.meter, self._dispatch
+        if not self._buffer.tunable or not dispatch.call_time:
+            return dispatch.allowed(calls + self._buffer.value)
         # Quick calls need a queue, or the workers would run dry between two turns of the loop.
-        queued = int(calls * self._dispatch.lookahead * board.calls / max(board.call_time, 1e-9))
+        queued = int(calls * dispatch.lookahead / dispatch.call_time)
         element_bytes = max(meter.element_bytes, self._trail.port.context.meter.element_bytes, 1)
-        queued = min(queued, 2 * meter.elements, board.max_chunk, _MAX_LOOKAHEAD_BYTES // element_bytes)
-        return calls + max(self._buffer.value, queued)
+        longest = self._context.session.max_run_length
+        queued = min(queued, 2 * meter.elements, longest, _MAX_LOOKAHEAD_BYTES // element_bytes)
+        return dispatch.allowed(calls + max(self._buffer.value, queued))
 
     async def _feed(self, may_admit: Callable[[], bool]) -> None:
         trail, dispatch = self._trail, self._dispatch
+        probe = dispatch.probe
+        assert probe is not None
         while not trail.ended:
             size = self.size()
             room = size - len(dispatch.arguments) - len(dispatch.results)
             if room <= 0 or not may_admit():
+                probe.set(FULL, True)
                 await self.freed.wait()
                 continue
+            probe.set(FULL, False)
             start = trail.position
             run = await trail.fetch(room)
             dispatch.submit(range(start, start + len(run)), run, size)

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from asyncpipe.autotune.machine import available_memory, usable_cores
+from asyncpipe.machine import available_memory, usable_cores
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+"""Seeing inside a pass: `explain()` as text and HTML, and the trace."""

@@ -1,0 +1,237 @@
+"""Finds how many calls a stage should make at once, by trying.
+
+A stage can finish `calls / latency` calls a second. While more calls leave the latency alone, they are gain. Past the
+*knee* something else is used up (a server, the cores, the GIL), and the latency grows in step with them. Comparing
+latencies, rather than elements delivered, gives an answer that does not depend on the consumer or on other stages.
+"""
+
+import math
+from typing import NamedTuple
+
+from asyncpipe.engine.gauge import Totals
+from asyncpipe.engine.limit import Limit
+
+MARGIN = 1.3  # kept above the knee, and above what the reader needs
+FACTOR = 2.0  # of a step up
+LEAP = 4.0  # of a step up after a perfect one, when calls are so slow that steps are dear
+NUDGE = 1.3  # of a later probe, up or down
+WORTH = 0.12  # the gain for which doubling is worth it
+HARMLESS = 0.04  # the loss for which a step down is worth it
+SHIFT = 1.6  # the change in latency that means another workload
+SPAN = 0.04  # seconds, at least, of a measurement while climbing
+FINE_SPAN = 0.12  # and for a probe, whose effect is smaller
+CALLS = 12  # at least, in a measurement
+PRESSED = 0.01  # the share of the time for which the reader waits on busy calls, if more are needed
+FIRST_REST, LAST_REST = 0.15, 20.0  # seconds between probes; it doubles while they find nothing
+_SLOW_CALL = 0.04
+_HEADROOM = 1.5  # above the model's proposal, which knows nothing of contention
+
+
+class Level(NamedTuple):
+    """A measurement at one setting."""
+
+    value: int
+    latency: float
+    running: float  # calls under way, on average
+    pressed: float
+    failures: float  # as a share of the calls
+    calls: int
+
+
+class Guidance(NamedTuple):
+    proposal: int | None = None  # the model's
+    why: str = ""  # it proposes no more
+    ceiling: int | None = None  # that a budget sets
+    ceiling_why: str = ""
+    hungry: bool = True  # the consumer waits
+    exhausted: bool = False  # what the calls compute on is used up, so a knee is no server's
+
+
+class Climber:
+    def __init__(self, limit: Limit, totals: Totals, now: float, *, offset: int = 0, patience: float = 0.0) -> None:
+        """`offset` calls are made whatever the limit. New workers take `patience` seconds to come up to speed."""
+        self.limit = limit
+        self.level: Level | None = None  # the latest
+        self.eager = True  # it is on its way somewhere, and should be shown measurements often
+        self.shifted = False  # the workload has changed; for the caller to clear
+        self.probes_down = True
+        self._offset, self._patience = offset, patience
+        self._value = limit.value
+        self._start: Totals | None = totals if not patience else None  # of the measurement, once the change has told
+        self._since = self._changed_at = self._needed_at = now
+        self._old_calls = totals.finished + bool(patience)
+        self._before: Level | None = None  # where the step under trial came from
+        self._usual: Level | None = None  # at this setting
+        self._factor = FACTOR
+        self._perfect = True  # the last step gained all that it could, which says more than the model does
+        self._linear = 0  # the largest setting that a step has shown to be below the knee
+        self._rest, self._next_probe, self._probes = FIRST_REST, now, 0
+        self._calm, self._shrunk = 0.25, False
+
+    def step(self, now: float, totals: Totals, started: int, guidance: Guidance) -> None:
+        """`started` counts the calls that have begun, as `totals.finished` counts those that have ended."""
+        if self.limit.value != self._value:  # somebody else has moved it
+            self._before = None
+            self._move(self.limit.value, self.limit.reason, now, started)
+        if guidance.ceiling is not None and self._value > guidance.ceiling:
+            self._before = None
+            return self._move(guidance.ceiling, guidance.ceiling_why, now, started)
+        level = self._measure(now, totals)
+        if level is None:
+            return
+        self.level, before, self._before = level, self._before, None
+        if before is None:
+            value, reason = self._at_rest(level, now, guidance)
+        elif level.value > before.value:
+            value, reason = self._judge_rise(before, level, now, guidance)
+        else:
+            value, reason = self._judge_fall(level, before, now)
+        self._move(value, reason, now, started)
+        self.eager = self._before is not None or self._usual is None or now + FINE_SPAN >= self._next_probe > now - 1
+
+    def _measure(self, now: float, totals: Totals) -> Level | None:
+        if self._start is None:
+            # Calls that began under the old setting say nothing about the new.
+            if totals.finished >= self._old_calls and now >= self._changed_at + self._patience:
+                self._start, self._since = totals, now
+            return None
+        span, seconds = totals.since(self._start), now - self._since
+        running = span.share(span.busy)
+        least = SPAN if self._factor >= FACTOR else FINE_SPAN
+        calls = CALLS if seconds < 0.5 else 2
+        if seconds < least or span.finished < max(calls, running / 2) or span.latency <= 0:
+            return None
+        self._start, self._since = totals, now
+        latency = span.latency / span.finished
+        pressed, failures = span.share(span.pressed), min(1.0, span.failed / span.finished)
+        return Level(self._value, latency, running, pressed, failures, span.finished)
+
+    def _move(self, value: int, reason: str, now: float, started: int) -> None:
+        self.limit.resize(value)
+        self.limit.reason = reason or self.limit.reason
+        if self.limit.value == self._value:
+            self._before = None
+        else:
+            self._value, self._changed_at, self._old_calls = self.limit.value, now, started
+            self._start = self._usual = None
+
+    def _at_rest(self, level: Level, now: float, guidance: Guidance) -> tuple[int, str]:
+        usual, value = self._usual, level.value
+        self._usual = level if usual is None else _blend(usual, level)
+        if usual is not None and _differ(usual, level):
+            self._usual, self.shifted, self._perfect = level, True, True
+            self._linear, self._rest, self._next_probe = 0, FIRST_REST, now
+            self._factor = LEAP if level.latency > LEAP * usual.latency else FACTOR
+            return value, ""  # this measurement may straddle the change, so the next is the one to compare with
+        assert self._usual is not None
+        if level.pressed > PRESSED and guidance.hungry:
+            self._needed_at = now
+            if self._shrunk:
+                self._calm, self._shrunk = min(2 * self._calm, LAST_REST), False
+        elif not (level.failures and now >= self._next_probe):
+            return self._enough(self._usual, now, guidance)
+        if now < self._next_probe:
+            return value, ""
+        self._probes += 1
+        failing = level.failures > 0.01
+        turn = self._probes % (2 if guidance.exhausted or failing else 4) == 0
+        if self._factor < FACTOR and turn and (self.probes_down or failing) and value > self.limit.minimum:
+            return self._lower(self._usual, FACTOR if failing else NUDGE)
+        return self._raise(self._usual, now, guidance)
+
+    def _enough(self, level: Level, now: float, guidance: Guidance) -> tuple[int, str]:
+        # While the consumer waits for some other stage, this one may soon be needed again.
+        calm = self._calm * (8 if guidance.hungry else 1)
+        least, most = math.ceil(MARGIN * level.running) + 1, math.ceil(2 * level.running) + 1
+        wanted = max(least, min(guidance.proposal or least, most))
+        reason = "enough, since " + ("another stage is slower" if guidance.hungry else "the consumer does not wait")
+        if now - self._needed_at < calm:
+            return level.value, "" if guidance.hungry else reason
+        if wanted * MARGIN > level.value:
+            return level.value, reason
+        self._shrunk, self._factor, self._next_probe = True, FACTOR, now
+        return wanted, reason
+
+    def _raise(self, level: Level, now: float, guidance: Guidance) -> tuple[int, str]:
+        value = level.value
+        wanted = max(value + 1, round((value + self._offset) * self._factor) - self._offset)
+        if guidance.proposal is not None and self._factor >= FACTOR and not self._perfect:
+            # Where the model sees no gain, that is checked too, but gently.
+            wanted = min(wanted, max(math.ceil(_HEADROOM * guidance.proposal), math.ceil(value * NUDGE)))
+        most = min(self.limit.maximum, guidance.ceiling or wanted)
+        if value >= most:
+            self._pause(now)
+            return value, guidance.ceiling_why if most == guidance.ceiling else "the most that is allowed"
+        self._before = level
+        return min(wanted, most), "" if self._factor < FACTOR else "rising, since more calls have helped so far"
+
+    def _lower(self, level: Level, factor: float) -> tuple[int, str]:
+        self._before = level
+        return min(level.value - 1, round(level.value / factor)), ""
+
+    def _gain(self, low: Level, high: Level) -> tuple[float, float]:
+        """How many times as many calls `high` makes at once, and how many times as many succeed in a second."""
+        ratio = (high.value + self._offset) / (low.value + self._offset)
+        return ratio, ratio * low.latency / high.latency * (1.001 - high.failures) / (1.001 - low.failures)
+
+    def _judge_rise(self, low: Level, high: Level, now: float, guidance: Guidance) -> tuple[int, str]:
+        ratio, gain = self._gain(low, high)
+        self._perfect = gain > ratio**0.8
+        if _fails_more(high, low):
+            self._pause(now)
+            return low.value, "more calls at once make more of them fail"
+        if gain >= 1 + min(WORTH * max(1.0, math.log2(ratio)), (ratio - 1) / 2):
+            self._linear = high.value if gain > ratio**0.6 else low.value
+            self._rest, self._next_probe, self._needed_at = FIRST_REST, now, now
+            self._factor = LEAP if self._perfect and high.latency > _SLOW_CALL and ratio >= FACTOR else FACTOR
+            if high.pressed > PRESSED and guidance.hungry:
+                return self._raise(high, now, guidance)
+            return high.value, "enough to keep up with its reader"
+        reason = (guidance.exhausted and guidance.why) or "more calls at once only take longer each"
+        bold, known = self._factor >= FACTOR, self._linear
+        self._pause(now)
+        if bold and not known and self.probes_down:  # the knee may lie far below
+            self._next_probe, self._probes = now, -1
+            return low.value, reason
+        value = low.value
+        if known >= low.value or (bold and guidance.exhausted and gain > 1):
+            value = min(high.value, math.ceil(MARGIN * low.value * max(gain, 1.0)))
+        self._linear = min(known, low.value - 1)
+        return value, reason
+
+    def _judge_fall(self, low: Level, high: Level, now: float) -> tuple[int, str]:
+        ratio, gain = self._gain(low, high)
+        if _fails_more(high, low):
+            reason = "more calls at once make more of them fail"
+            self._pause(now)
+            return (self._lower(low, FACTOR)[0], reason) if low.failures > 0.01 else (low.value, reason)
+        reason = "more calls at once only take longer each"
+        if gain < 1 + HARMLESS and low.value > self.limit.minimum:
+            self._rest = FIRST_REST
+            return self._lower(low, FACTOR)[0], reason
+        self._pause(now)
+        self._linear = max(self._linear, 1)
+        # Whatever the lower setting lost, it lost by being that far below the knee.
+        return min(high.value, math.ceil(MARGIN * low.value * min(max(gain, 1.0), ratio))), reason
+
+    def _pause(self, now: float) -> None:
+        self._factor, self._next_probe = NUDGE, now + self._rest
+        self._rest = min(2 * self._rest, LAST_REST)
+
+
+def _blend(old: Level, new: Level) -> Level:
+    """Recent measurements weigh most."""
+    latency, running, pressed, failures = (0.6 * a + 0.4 * b for a, b in zip(old[1:5], new[1:5], strict=True))
+    return Level(new.value, latency, running, pressed, failures, min(old.calls + new.calls, 4 * new.calls))
+
+
+def _differ(usual: Level, level: Level) -> bool:
+    scatter = 1 + 2 / math.sqrt(min(usual.calls, level.calls))
+    return not 1 / (SHIFT * scatter) < level.latency / usual.latency < SHIFT * scatter
+
+
+def _fails_more(high: Level, low: Level) -> bool:
+    """By more than chance would explain."""
+    pooled = (high.failures * high.calls + low.failures * low.calls) / (high.calls + low.calls)
+    scatter = math.sqrt(pooled * (1 - pooled) * (1 / high.calls + 1 / low.calls))
+    return high.failures - low.failures > max(0.005, 2 * scatter)

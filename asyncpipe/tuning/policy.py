@@ -1,0 +1,128 @@
+"""Every decision of the tuner, as a function of the meters and the vitals that it is shown."""
+
+import math
+from collections.abc import Generator
+
+from asyncpipe.autotune import Model
+from asyncpipe.engine.limit import Limit
+from asyncpipe.engine.meter import Meter
+from asyncpipe.tuning.mirror import Cost, Mirror
+from asyncpipe.tuning.station import Station
+from asyncpipe.tuning.vitals import Climate, Vitals
+
+MEMORY = 0.06  # seconds after which a reading of the vitals has lost most of its weight
+FIRST_INTERVAL, LAST_INTERVAL = 0.01, 60.0  # between two optimisations
+
+_WHY = {
+    "cpu_budget": "the cores are in full use",
+    "gil": "the GIL is in full use",
+    "ram_budget": "ram_budget has no room for more",
+}
+
+
+class Policy:
+    """The model proposes settings. Each place's `Station` steps toward them, and keeps what measurement bears out."""
+
+    def __init__(self, consumer: Meter, vitals: Vitals, algorithm: str, cores: float, budget: float | None) -> None:
+        self._consumer, self._algorithm, self._shared = consumer, algorithm, budget is None
+        self._last = vitals
+        self._stations: dict[Meter, Station] = {}
+        self._proposals: dict[Limit, int] = {}
+        self._why = ""
+        self._totals: dict[Meter, tuple[int, float, float]] = {}
+        self._costs: dict[Meter, Cost] = {}
+        self._consumer_time = 0.0
+        self._interval, self._next_plan = FIRST_INTERVAL, vitals.time
+        self._fresh = True
+        self.model: Model | None = None
+        self.meters: list[Meter] = []
+        strict = budget is not None and budget < cores
+        self.climate = Climate(vitals.time, 1.0, 0.0, 0.0, 0.0, min(budget or cores, cores), strict)
+
+    @property
+    def eager(self) -> bool:
+        """Whether some setting is on its way, so that the next look should come soon."""
+        return any(station.eager for station in self._stations.values() if station.meter.instances)
+
+    @property
+    def plan_is_due(self) -> bool:
+        return self.climate.now >= self._next_plan and bool(self._stations)
+
+    def step(self, vitals: Vitals, may_open: bool = True) -> None:
+        self._observe(vitals)
+        self.meters = [self._consumer]
+        for meter in self.meters:
+            self.meters += meter.children.values()
+            if "work" not in meter.gauges or not meter.gauges["work"].probes:
+                continue
+            if meter not in self._stations:
+                self._stations[meter] = Station(meter, vitals.time)
+            station = self._stations[meter]
+            station.step(self.climate, self._proposals, self._why, may_open)
+            if station.calls is not None and self._parted(station):
+                station.calls.shifted = False
+                self._proposals.pop(station.calls.limit, None)
+                self._interval, self._next_plan = FIRST_INTERVAL, vitals.time
+
+    def _parted(self, station: Station) -> bool:
+        """Whether what was measured has left what the model predicted."""
+        assert station.calls is not None
+        limit = station.calls.limit
+        return station.calls.shifted or (limit.value > 2 * self._proposals.get(limit, math.inf) and self._interval > 1)
+
+    def plan(self, ram_budget: int) -> Generator[None, None, None]:
+        """Optimise the model, in steps between which the caller may let others run."""
+        climate = self.climate
+        self._next_plan, self._interval = climate.now + self._interval, min(2 * self._interval, LAST_INTERVAL)
+        mirror = self.mirror()
+        own = climate.loop + sum(station.cores for station in self._stations.values())
+        others = max(0.0, climate.used - own) if self._shared else 0.0
+        budget = max(climate.budget - others, climate.budget / 4)
+        yield
+        result = yield from mirror.model._optimize_in_steps(self._algorithm, budget, ram_budget)
+        self._proposals = {limit: int(parameter.value) for limit, parameter in mirror.parameters.items()}
+        self._why, self.model = _WHY.get(result.reason, ""), mirror.model
+
+    def mirror(self) -> Mirror:
+        return Mirror(self._consumer, self._cost, self._consumer_time)
+
+    def _observe(self, vitals: Vitals) -> None:
+        seconds, waited, delivered, process, loop, workers = (a - b for a, b in zip(vitals, self._last, strict=True))
+        if seconds <= 0:
+            return
+        self._last, old = vitals, self.climate
+        weight = 1.0 if self._fresh else 1 - math.exp(-seconds / MEMORY)
+        self._fresh = False
+        own = loop / seconds + sum(station.cores for station in self._stations.values())
+        used = (process + workers) / seconds if self._shared else own
+        recent = min(1.0, max(0.0, waited / seconds)), process / seconds, loop / seconds, used
+        waiting, process, loop, used = (a + weight * (b - a) for a, b in zip(old[1:5], recent, strict=True))
+        self.climate = Climate(vitals.time, waiting, process, loop, used, old.budget, old.strict)
+        if delivered:
+            self._consumer_time += max(weight, 0.3) * (max(0.0, seconds - waited) / delivered - self._consumer_time)
+
+    def _cost(self, meter: Meter) -> Cost:
+        """From what the stage has done since the last plan, if that was anything."""
+        totals = meter.elements, meter.self_time, meter.cpu_time
+        count, seconds, cpu = (a - b for a, b in zip(totals, self._totals.get(meter, (0, 0.0, 0.0)), strict=True))
+        if count < 1:
+            return self._costs.get(meter, Cost(0.0, 0.0, 0.0))
+        self._totals[meter] = totals
+        time, cpu = max(seconds, 0.0) / count, max(cpu, 0.0) / count
+        station = self._stations.get(meter)
+        level = station.calls.level if station and station.calls and not meter.cycle_length else None
+        if level is not None:
+            time = level.latency
+        if meter.executor == "inline":
+            cpu = gil = time
+        elif meter.executor == "thread":
+            shares_one_core = level is not None and level.running > 1.7 and 0.75 < self.climate.process < 1.25
+            gil = cpu if shares_one_core else 0.0
+        elif meter.executor == "coroutine" and level is not None:
+            # The loop's time is not known by stage, so each parallel one is charged an even part.
+            stages = sum(other.executor == "coroutine" for other in self._stations)
+            cpu = gil = self.climate.loop * level.latency / max(level.running, 1e-3) / stages
+        else:
+            gil = 0.0
+        self._costs[meter] = Cost(time, min(cpu, time), min(gil, time))
+        return self._costs[meter]

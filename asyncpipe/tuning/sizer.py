@@ -1,0 +1,74 @@
+"""Sizes a buffer. One that is both full and empty at times would do more if it were larger."""
+
+import math
+
+from asyncpipe.engine.gauge import Gauge, Totals
+from asyncpipe.engine.limit import Limit
+from asyncpipe.tuning.vitals import CONTENT, Climate
+
+SPAN = 0.04  # seconds, at least, between two changes
+HORIZON = 1.0  # seconds of output that a buffer may grow to hold
+LATENCIES = 16  # or so many times what is under way, if that is more: stragglers take that long
+FIRST_CALM = 0.5  # seconds without a wait before it shrinks; it doubles whenever that proves too soon
+_FULL = 0.01  # a larger buffer gains at most the share of the time for which this one is full
+_SMALLEST = 2
+
+
+class Sizer:
+    def __init__(self, limit: Limit, gauge: Gauge, now: float, *, holds_calls: bool, copies: int = 1) -> None:
+        """A map's window `holds_calls`. An interleave has `copies` of the buffer, one for each slot."""
+        self.limit, self._gauge = limit, gauge
+        self.eager = True
+        self._holds_calls, self._copies = holds_calls, copies
+        self._start, self._since, self._elements = gauge.totals(now), now, 0
+        self._full_at = -math.inf
+        self._needed_at, self._calm, self._shrunk = now, FIRST_CALM, False
+        self._least = min(limit.value, _SMALLEST) if copies == 1 else limit.value
+
+    def follow(self, factor: float, reason: str) -> None:
+        """Keep in proportion to the calls."""
+        self.limit.resize(max(self._least, math.ceil(self.limit.value * factor)))
+        self.limit.reason = self.limit.reason or reason
+
+    def step(self, climate: Climate, totals: Totals, elements: int, proposal: int | None, squeezed: bool) -> None:
+        now, span, limit = climate.now, totals.since(self._start), self.limit
+        seconds, given = now - self._since, elements - self._elements
+        if seconds < SPAN or given < 2:
+            return
+        self._start, self._since, self._elements, self.eager = totals, now, elements, False
+        # A reader that takes bursts finds it empty some time after it was full.
+        recently = now - self._full_at < 2 * seconds + SPAN
+        if span.share(span.full) > _FULL * (1 + 3 * span.share(span.starved)):
+            self._full_at, recently = now, True
+        starved = span.share(span.starved) > CONTENT and climate.hungry
+        if squeezed:
+            limit.reason = "ram_budget has no room for more"
+        elif starved and recently:
+            self._grow(climate, given / max(span.open, seconds), span.share(span.busy))
+        if starved:
+            self._needed_at, self._gauge.lowest = now, None
+            if self._shrunk:
+                self._calm, self._shrunk = min(4 * self._calm, 120.0), False
+        elif now - self._needed_at > self._calm:
+            self._shrink(proposal)
+            self._needed_at, self._gauge.lowest = now, None
+
+    def _grow(self, climate: Climate, rate: float, running: float) -> None:
+        limit = self.limit
+        most = math.ceil(max(rate * HORIZON / self._copies, LATENCIES * running * self._holds_calls, 8))
+        if climate.loop_is_full or climate.cores_are_full:
+            limit.reason = "more would not help, since the CPU is in full use"
+        elif limit.value < most:
+            limit.resize(min(2 * limit.value, most))
+            limit.reason, self.eager = "grown, since it was full at times and empty at others", True
+
+    def _shrink(self, proposal: int | None) -> None:
+        """Give up half of what was never used."""
+        limit, unused = self.limit, self._gauge.lowest or 0
+        wanted = max(self._least, limit.value - (unused + 1) // 2)
+        if proposal is not None and proposal < limit.value and unused < limit.value // 2:
+            wanted = max(wanted, proposal)
+        if wanted < limit.value:
+            limit.resize(wanted)
+            self._shrunk = True
+        limit.reason = "enough, since its reader does not wait"

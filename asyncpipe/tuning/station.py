@@ -1,0 +1,113 @@
+"""All that is tuned at one place of a pipeline."""
+
+import math
+
+from asyncpipe.engine.limit import Limit
+from asyncpipe.engine.meter import Meter
+from asyncpipe.tuning.climber import Climber, Guidance
+from asyncpipe.tuning.placer import Placer, Work
+from asyncpipe.tuning.sizer import Sizer
+from asyncpipe.tuning.vitals import Climate
+
+PROCESS_START = 1.0  # seconds after a change before worker processes are measured
+_TOLERANCE = 1.15  # of the CPU budget, since measured cores scatter
+
+
+class Station:
+    def __init__(self, meter: Meter, now: float) -> None:
+        self.meter = meter
+        self.cores = 0.0  # that its calls have lately used
+        self._gauge = meter.gauge()
+        self._place = meter.executor
+        self._cpu, self._busy, self._since = meter.cpu_time, self._gauge.totals(now).busy, now
+        self._cores_each: float | None = None  # for one call under way
+        self.calls: Climber | None = None
+        self._ahead: Climber | None = None
+        self._sizer: Sizer | None = None
+        self._placer: Placer | None = None
+
+    @property
+    def eager(self) -> bool:
+        return any(part is not None and part.eager for part in (self.calls, self._ahead, self._sizer, self._placer))
+
+    def step(self, climate: Climate, proposals: dict[Limit, int], why: str, may_open: bool) -> None:
+        """`may_open` is false when the process is short of descriptors."""
+        meter, now = self.meter, climate.now
+        totals = self._gauge.totals(now)
+        self._equip(now)
+        self._note_cores(now, totals.busy)
+        squeezed = meter.held is not None and meter.held.squeezed
+        if self._placer is not None:
+            work = Work(totals.finished, meter.busy_time or 0.0, meter.cpu_time, totals.starved)
+            size = meter.element_bytes + max((child.element_bytes for child in meter.children.values()), default=0)
+            self._placer.step(climate, work, size, 2 * len(self._gauge.probes) * (math.ceil(climate.budget) + 4))
+        if self.calls is not None and meter.executor == self._place:
+            limit, before = self.calls.limit, self.calls.limit.value
+            on_loop = meter.executor == "coroutine"
+            exhausted = climate.loop_is_full if on_loop else self.cores > 0.5 or climate.cores_are_full
+            ceiling, reason = self._ceiling(climate, limit, squeezed, may_open)
+            guidance = Guidance(proposals.get(limit), why, ceiling, reason, climate.hungry, exhausted)
+            self.calls.step(now, totals, self._gauge.started, guidance)
+            if self._sizer is not None and limit.value != before and not meter.cycle_length:
+                self._sizer.follow(limit.value / before, "in proportion to the calls")
+        if self._ahead is not None:
+            opening, limit = meter.gauge("opening"), self._ahead.limit
+            ceiling, reason = self._ceiling(climate, limit, squeezed, may_open)
+            guidance = Guidance(None, why, ceiling, reason, climate.hungry, climate.loop_is_full)
+            self._ahead.step(now, opening.totals(now), opening.started, guidance)
+        if self._sizer is not None:
+            self._sizer.step(climate, totals, meter.elements, proposals.get(self._sizer.limit), squeezed)
+
+    def _equip(self, now: float) -> None:
+        """Inner datasets may bring other limits to a place, and a move makes old measurements useless."""
+        meter, gauge = self.meter, self._gauge
+        if meter.executor != self._place:
+            self._place, self.calls, self._cores_each = meter.executor, None, None
+        calls, ahead, room = (self._tunable(name) for name in ("parallelism", "inputs_ahead", "buffer_size"))
+        if calls is not (self.calls and self.calls.limit):
+            patience = PROCESS_START if meter.executor == "process" else 0.0
+            self.calls = Climber(calls, gauge.totals(now), now, patience=patience) if calls else None
+            if self.calls is not None:
+                self.calls.probes_down = not meter.cycle_length and meter.executor != "process"
+        if ahead is not (self._ahead and self._ahead.limit):
+            opening = meter.gauge("opening").totals(now)
+            self._ahead = Climber(ahead, opening, now, offset=meter.cycle_length) if ahead else None
+            if self._ahead is not None:
+                self._ahead.probes_down = False
+        if room is not (self._sizer and self._sizer.limit):
+            holds_calls = "parallelism" in meter.limits and not meter.cycle_length
+            copies = meter.cycle_length or 1
+            self._sizer = Sizer(room, gauge, now, holds_calls=holds_calls, copies=copies) if room else None
+        if meter.choice is None:
+            self._placer = None
+        elif self._placer is None:
+            self._placer = Placer(meter.choice, Work(0, 0.0, 0.0, 0.0), now - gauge.totals(now).open)
+
+    def _tunable(self, name: str) -> Limit | None:
+        limit = self.meter.limits.get(name)
+        return limit if limit is not None and limit.tunable and limit.minimum < limit.maximum else None
+
+    def _note_cores(self, now: float, busy: float) -> None:
+        cpu, seconds, calls = self.meter.cpu_time - self._cpu, now - self._since, busy - self._busy
+        if cpu > 0 and calls > 0 and seconds >= 0.03:
+            self._cpu, self._busy, self._since = self.meter.cpu_time, busy, now
+            self.cores = cpu / seconds
+            # Calls that compete for cores seem to wait, so the highest share that was seen is the truest.
+            self._cores_each = max(min(1.0, cpu / calls), 0.98 * (self._cores_each or 0.0))
+
+    def _ceiling(self, climate: Climate, limit: Limit, squeezed: bool, may_open: bool) -> tuple[int | None, str]:
+        place = self.meter.executor
+        if place == "process" or (place == "thread" and climate.strict):
+            if self._cores_each is None:
+                return limit.value, limit.reason
+            spare = climate.budget - max(0.0, climate.used - self.cores) if climate.strict else climate.budget
+            # A process costs memory and a start, so one more must have most of a core to itself.
+            cores = max(spare, 0.0) * (_TOLERANCE if climate.strict else 1.3)
+            most = max(1, math.floor(cores / self._cores_each / max(1, len(self._gauge.probes))))
+            if most <= 4 * limit.value and (most <= limit.value or not squeezed):
+                if not climate.strict:
+                    return max(most, min(limit.value, math.ceil(climate.budget))), "the cores are in full use"
+                return most, f"cpu_budget={climate.budget:g} allows no more"
+        if squeezed:
+            return limit.value, "ram_budget has no room for more"
+        return (None, "") if may_open else (limit.value, "the process is short of file descriptors")
