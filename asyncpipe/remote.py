@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from asyncpipe import checks, extras
 from asyncpipe.dataset import Dataset
 from asyncpipe.sources.files.names import is_http, shown
-from asyncpipe.sources.served.stage import ReadRemote
+from asyncpipe.sources.served.stage import ReadRemote, RemoteShard
 from asyncpipe.storage import wire
 
 
@@ -32,7 +32,8 @@ def read_remote(
     secret = wire.checked_token(token)
     extras.require("aiohttp", "read_remote")
     name = urlsplit(address).path.rpartition("/")[2]
-    return Dataset(ReadRemote(address, secret, part, patience, name=f"read_remote({name})"))
+    node = ReadRemote(address, secret, part, patience, name=f"read_remote({name})")
+    return Dataset(node if part is None else RemoteShard(node, *part, name=node.name))
 
 
 def _checked_url(url: Any) -> str:

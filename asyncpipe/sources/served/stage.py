@@ -9,7 +9,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.failure import Failure, Flawed, like
 from asyncpipe.engine.keys import derive
 from asyncpipe.engine.mark import Mark, Setback, changed, state_of
-from asyncpipe.engine.node import Node
+from asyncpipe.engine.node import Node, Unary
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.verdicts import earlier_failure
 from asyncpipe.errors import CheckpointError, DataError, PipelineError
@@ -41,6 +41,20 @@ class ReadRemote(Node):
 
     def ingredients(self) -> dict[str, Any]:
         return {"url": shown(self.url)}
+
+
+@dataclass(eq=False, repr=False)
+class RemoteShard(Unary):
+    """Stands for the server's `shard`, so that later random stages give each rank values of its own."""
+
+    kind = "shard"
+    hidden = stageless = selects = True
+
+    num_shards: int
+    index: int
+
+    def arguments(self) -> dict[str, Any]:
+        return {"num_shards": self.num_shards, "index": self.index}
 
 
 class _RemoteStage(Stage):
@@ -111,12 +125,10 @@ class _RemoteStage(Stage):
     async def _next_run(self, until: int | None) -> list[Any]:
         loop, failures, since = asyncio.get_running_loop(), 0, 0.0
         while True:
+            greeting = not self._link.is_open
             try:
-                if not self._link.is_open:
+                if greeting:
                     await self._connect(until)
-                    greeting = True
-                else:
-                    greeting = False
                 message = await self._link.receive()
             except Cut as cut:
                 self._drop()

@@ -1,0 +1,287 @@
+"""The server's guards: tokens, bad requests, invented states, limits and shutdown."""
+
+import asyncio
+import base64
+import hmac
+import logging
+import os
+import pickle
+import random
+import traceback
+
+import aiohttp
+import msgpack
+import pytest
+
+import asyncpipe as ap
+from asyncpipe.engine.mark import Mark, Saving, Stored
+from asyncpipe.running import checkpoint
+from asyncpipe.service import asking, key, tickets
+from asyncpipe.storage import wire
+from asyncpipe.storage.state import unseal
+from tests.service.harness import fetch, messages, outcomes, read, until
+
+TOKEN = "open sesamé"
+ROUTES = ["/", "/status", "/metrics", "/datasets/data", "/datasets/unknown", "/nowhere"]
+
+
+class Resumable:
+    """Its state says what to read."""
+
+    loaded = None
+
+    def __init__(self, state="public"):
+        self.state = state
+
+    def __iter__(self):
+        return iter(range(3))
+
+    def state_dict(self):
+        return {"path": self.state}
+
+    def load_state_dict(self, state):
+        Resumable.loaded = state
+
+
+class Bomb:
+    def __reduce__(self):
+        return setattr, (Resumable, "loaded", "unpickled")
+
+
+async def first_ticket(service):
+    return messages((await fetch(service.url))[1])[0].ticket.data
+
+
+def forged(ticket, dataset, mark, signing_key=bytes(32)):
+    """A well-formed ticket for `dataset`, with an invented mark."""
+    state = checkpoint.dump(dataset._node, checkpoint.Checkpoint(0, 0, [], False, mark), Saving(allow_pickle=True))
+    body = msgpack.packb([*msgpack.unpackb(ticket[32:])[:4], True, state])
+    return hmac.digest(signing_key, body, "sha256") + body
+
+
+@pytest.mark.parametrize("header", [None, "Bearer wrong", "Bearer", f"Basic {TOKEN}", "Basic ====", f"Other {TOKEN}"])
+async def test_every_route_asks_for_the_token(serve, header):
+    service = await serve(ap.range(3), token=TOKEN)
+    for route in ROUTES:
+        status, text = await fetch(service.base + route, headers=header and {"Authorization": header})
+        assert status == 401 and b"token" in text and b"sesam" not in text
+    assert (await fetch(service.url, b"state"))[0] == 401
+
+
+async def test_the_token_opens_every_route_and_shows_nowhere(serve, caplog):
+    caplog.set_level(logging.DEBUG)
+    service = await serve(ap.range(9), token=TOKEN)
+    shown = []
+    for header in (f"Bearer {TOKEN}", "Basic " + base64.b64encode(f"anyone:{TOKEN}".encode()).decode()):
+        replies = [await fetch(service.base + route, headers={"Authorization": header}) for route in ROUTES]
+        assert [status for status, _ in replies] == [200, 200, 200, 200, 404, 404]
+        shown += replies
+    remote = ap.read_remote(service.url, token=TOKEN, reconnect_timeout=0)
+    async with remote.open() as iterator:
+        assert await outcomes(iterator, 4) == [0, 1, 2, 3]
+        shown += [remote, iterator.stats(), unseal(iterator.save())]
+    (refused,), _ = await read(ap.read_remote(service.url, token=f"{TOKEN}!"))
+    await service.stop()
+    (gone,), _ = await read(remote)
+    assert (type(refused), type(gone)) == (PermissionError, ConnectionError)
+    assert refused.__context__ is None and gone.__context__ is None
+    shown += [traceback.format_exception(error) for error in (refused, gone)]
+    assert "sesam" not in repr(shown) + caplog.text
+
+
+@pytest.mark.parametrize(
+    ("query", "reason"),
+    [
+        ("shard=2", "NUM_SHARDS,INDEX"),
+        ("shard=2,2", "index must be below"),
+        ("shard=0,0", "index must be below"),
+        ("shard=-1,0", "whole number"),
+        ("shard=99999999,0", "from 0 to 4096"),
+        ("epoch=x", "epoch must be"),
+        ("epoch=²", "epoch must be"),
+        (f"from={'9' * 5000}", "from must be"),
+        ("from=3&until=3", "until must be above"),
+        ("epoch=1&epoch=2", "twice"),
+        ("version=2", "upgrade"),
+        ("state=abc", "not a parameter"),
+    ],
+    ids=lambda value: value[:20],
+)
+async def test_a_bad_query_is_told_why(serve, query, reason):
+    async with aiohttp.ClientSession() as session, session.get(f"{(await serve(ap.range(3))).url}?{query}") as reply:
+        assert reply.status == 400 and reason in await reply.text()
+
+
+async def test_wrong_addresses_are_told_why(serve):
+    service = await serve(ap.range(3))
+    with pytest.raises(FileNotFoundError, match="404.*no dataset 'date'; there are: data"):
+        await ap.read_remote(f"{service.base}/datasets/date").to_list()
+    with pytest.raises(ap.PipelineError, match="not with a dataset.*/datasets/NAME"):
+        await ap.read_remote(service.base).to_list()
+
+
+async def test_bad_states_are_told_why(serve, monkeypatch):
+    service = await serve({"data": ap.range(3), "other": ap.range(3)})
+    ticket = await first_ticket(service)
+    monkeypatch.setattr(asking, "MAX_TICKET_BYTES", 5000)
+    for arguments, status, reason in [
+        ({"body": b"rubbish"}, 409, b"damaged"),
+        ({"body": ticket[:-1]}, 409, b"damaged"),
+        ({"body": pickle.dumps(Bomb())}, 409, b"damaged"),
+        ({"body": ticket, "shard": "2,1"}, 409, b"another shard"),
+        ({"body": ticket, "epoch": 1}, 409, b"another epoch"),
+        ({"body": ticket, "url": f"{service.base}/datasets/other"}, 409, b"another dataset"),
+        ({"body": bytes(5001)}, 413, b"more than 5000 bytes"),
+        ({"body": ticket, "headers": {"Content-Encoding": "identity"}}, 415, b"Content-Encoding"),
+    ]:
+        got, text = await fetch(**{"url": service.url, **arguments})
+        assert got == status and reason in text
+
+
+async def test_a_state_that_never_ends_or_never_comes_is_refused(serve, monkeypatch):
+    monkeypatch.setattr(asking, "MAX_TICKET_BYTES", 5000)
+    monkeypatch.setattr(asking, "BODY_TIMEOUT", 0.3)
+    service = await serve(ap.range(3), max_streams=1)
+    for body, status in [(b"fff\r\n%s\r\n" % bytes(0xFFF) * 2, b"413"), (b"", b"408")]:
+        reader, writer = await asyncio.open_connection("127.0.0.1", service.port)
+        writer.write(b"POST /datasets/data HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n" + body)
+        assert status in await reader.readline()
+        writer.close()
+        await writer.wait_closed()
+    assert await ap.read_remote(service.url).to_list() == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("dataset", "mark"),
+    [
+        (ap.range(100).take(3), Mark(50)),  # past the take
+        (ap.range(100).shuffle(4, seed=0), Mark(0, ((Mark(0), 0, None), 1 << 60, 1 << 60, None))),  # an endless loop
+        (ap.range(9).filter(bool).shuffle(seed=0), Mark(0, ((None, 0, None), 1 << 40, 0, None))),  # terabytes
+        (ap.range(100).shard(2, 0), Mark(0, (Mark(0), 1))),  # the other shard
+    ],
+)
+async def test_an_invented_mark_has_no_effect(serve, dataset, mark):
+    service = await serve(dataset)
+    status, body = await fetch(service.url, forged(await first_ticket(service), dataset, mark))
+    assert status == 200
+    assert [x for message in messages(body)[:-1] for x in message.elements] == (await read(dataset, epoch=0))[0]
+
+
+@pytest.mark.parametrize(("value", "with_key"), [({"path": "private"}, False), (Bomb(), False), (Bomb(), True)])
+async def test_a_state_chooses_no_file_and_is_never_unpickled(serve, monkeypatch, value, with_key):
+    monkeypatch.setattr(Resumable, "loaded", None)
+    dataset = ap.from_iterable(Resumable).with_options(allow_pickle=True)
+    service = await serve(dataset)
+    mark = Mark(0, (Stored(value), None, None, False))
+    ticket = forged(await first_ticket(service), dataset, mark, key.signing_key() if with_key else bytes(32))
+    assert (await fetch(service.url, ticket))[0] == 409
+    assert Resumable.loaded is None
+
+
+async def test_a_state_that_needs_a_pickle_is_not_handed_out(serve, monkeypatch):
+    monkeypatch.setattr(tickets, "_SHARE", 0)  # a new ticket for each frame
+    service = await serve(ap.from_iterable(lambda: Resumable(object())).with_options(allow_pickle=True))
+    async with ap.read_remote(service.url).open() as iterator:
+        assert await outcomes(iterator, 2) == [0, 1]
+        with pytest.raises(ap.CheckpointError, match="on the server"):
+            iterator.save()
+
+
+async def test_an_oversized_state_is_not_handed_out(serve, monkeypatch):
+    monkeypatch.setattr(tickets, "MAX_TICKET_BYTES", 50)
+    with pytest.raises(ap.CheckpointError, match="more than 50 bytes"):
+        await read(ap.read_remote((await serve(ap.range(3))).url), 1)
+
+
+async def test_an_endless_skip_holds_up_nobody_and_ends_with_its_client(serve, monkeypatch):
+    monkeypatch.setattr(wire, "HEARTBEAT", 0.01)
+    service = await serve(ap.range(3).repeat(), max_streams=2)
+    async with aiohttp.ClientSession() as session, session.get(service.url, params={"from": 1 << 61}) as reply:
+        assert await reply.content.readany()
+        assert await ap.read_remote(service.url).take(4).to_list() == [0, 1, 2, 0]
+    await until(lambda: idle(service))
+
+
+async def idle(service):
+    return not (await service.status())["streams"]
+
+
+async def test_a_position_past_the_end_is_an_error_and_not_an_end(serve):
+    (end,) = messages((await fetch((await serve(ap.range(3))).url, **{"from": 4}))[1])
+    assert type(end.error) is ap.CheckpointError
+
+
+async def test_damaged_requests_never_fail_the_server(serve):
+    dice = random.Random(0)
+    service = await serve(ap.range(20).shuffle(4, seed=0))
+    ticket, whole = await first_ticket(service), await ap.read_remote(service.url).to_list()
+    odd = [None, -1, 1 << 63, 1.5, "x", b"", [], [[]], [None] * 4, True, msgpack.ExtType(1, b"x"), {"a": 1}]
+    statuses = set()
+    for _ in range(200):
+        body, fields = bytearray(ticket), msgpack.unpackb(ticket[32:])
+        if dice.random() < 0.5:
+            at = dice.randrange(len(body))
+            body[at : at + dice.randrange(3)] = dice.randbytes(dice.randrange(3))
+        else:
+            fields[dice.randrange(len(fields))] = dice.choice(odd)
+            body[32:] = msgpack.packb(fields)
+        names = dice.sample(["shard", "epoch", "round", "from", "until", "version"], dice.choice([0, 0, 1]))
+        query = {name: dice.choice(["", "0", "1", "7", "-1", "1,", "2,1", "\0", "1e9"]) for name in names}
+        status, reply = await fetch(service.url, bytes(body), **query)
+        statuses.add(status)
+        if status == 200:
+            got = [x for message in messages(reply)[:-1] for x in message.elements]
+            assert got == whole[int(query.get("from", 0)) : int(query.get("until", 20))]
+    assert statuses == {200, 400, 409}
+
+
+async def test_past_max_streams_a_client_is_told_to_wait(serve):
+    service = await serve(ap.count(), max_streams=1)
+    remote = ap.read_remote(service.url)
+    async with remote.open() as first:
+        await anext(first)
+        async with aiohttp.ClientSession() as session, session.get(service.url) as reply:
+            assert (reply.status, reply.headers["Retry-After"]) == (503, "1")
+        assert (await fetch(f"{service.base}/metrics"))[0] == 200
+        with pytest.raises(ConnectionError, match="503.*max_streams=1"):
+            await ap.read_remote(service.url, reconnect_timeout=0).take(1).to_list()
+        waiting = asyncio.create_task(remote.take(2).to_list())
+        await asyncio.sleep(0.05)
+    assert await waiting == [0, 1]
+
+
+@pytest.mark.parametrize("pause", [0, 3600], ids=["a full socket", "an idle source"])
+async def test_shutdown_closes_pipelines_and_does_not_wait_for_clients(serve, pause):
+    closed = []
+
+    async def source():
+        try:
+            while True:
+                yield bytes(1 << 20)
+                await asyncio.sleep(pause)
+        finally:
+            await asyncio.sleep(0.01)
+            closed.append(True)
+
+    service = await serve(ap.from_iterable(source))
+    async with ap.read_remote(service.url).open() as iterator:
+        await anext(iterator)
+        await asyncio.sleep(0.1)
+        await asyncio.wait_for(service.stop(), 30)
+        assert closed == [True]
+        assert type((await outcomes(iterator))[-1]) is ConnectionError
+
+
+def test_the_key_is_kept_private_and_can_be_given(tmp_path, monkeypatch):
+    first = key.signing_key()
+    (path,) = (tmp_path / "state" / "asyncpipe").iterdir()
+    assert first == key.signing_key() == path.read_bytes()
+    assert os.name == "nt" or path.stat().st_mode & 0o077 == 0
+    monkeypatch.setenv(key.VARIABLE, "shared")
+    assert first != key.signing_key() == key.signing_key()
+
+
+def test_a_key_that_cannot_be_kept_is_reported(tmp_path, caplog):
+    (tmp_path / "state").write_text("not a folder")
+    assert key.signing_key() != key.signing_key()
+    assert key.VARIABLE in caplog.text

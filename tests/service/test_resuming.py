@@ -1,0 +1,271 @@
+"""Nothing is lost or repeated: across cuts, restarts and saved states."""
+
+import asyncio
+import itertools
+import random
+
+import numpy as np
+import pytest
+
+import asyncpipe as ap
+from asyncpipe.service import tickets
+from asyncpipe.sources.served import link, stage
+from asyncpipe.storage import wire
+from tests.service.harness import Proxy, outcomes, read, until
+
+COUNT = 120
+
+
+async def jitter(x):
+    for _ in range(random.choice([0, 1, 3, 30])):
+        await asyncio.sleep(0)
+    return x
+
+
+def tens(i):
+    return ap.range(10 * i, 10 * i + 10).map(jitter, 2, sloppy=True)
+
+
+SERVED = {
+    "ordered": lambda: ap.range(COUNT).shuffle(8, seed=0).map(jitter, 4),
+    "unseeded": lambda: ap.range(COUNT).shuffle(reshuffle_each_iteration=False).shuffle(8).map(jitter),
+    "sloppy": lambda: ap.range(COUNT).map(jitter, 8, sloppy=True),
+    "nested": lambda: ap.range(COUNT // 10).interleave(tens, 3, 1, 3, sloppy=True).shuffle(6).prefetch(5),
+}
+AFTER = {
+    "nothing": lambda remote: remote,
+    "shuffle": lambda remote: remote.shuffle(12, seed=1),
+    "batches": lambda remote: remote.prefetch(20).batch(7, collate=list).shuffle(3, seed=1).unbatch(),
+    "rounds": lambda remote: remote.repeat(2).filter(lambda x: True).shuffle(25, seed=2),
+}
+
+
+@pytest.fixture(autouse=True)
+def _short_stretches(monkeypatch):
+    monkeypatch.setattr(tickets, "_STRETCH_FRAMES", 4)
+    monkeypatch.setattr(stage, "_FIRST_PAUSE", 0.001)
+
+
+@pytest.mark.parametrize(
+    ("served", "after"),
+    [*itertools.product(["ordered", "sloppy"], AFTER), ("unseeded", "shuffle"), ("nested", "batches")],
+)
+async def test_a_chain_of_states_and_cuts_gives_each_element_once(serve, served, after):
+    dice = random.Random(served + after)
+    service = await serve(SERVED[served]().with_options(max_run_length=3))
+    async with Proxy(service, lambda: dice.randrange(12_000)) as proxy:
+        dataset = AFTER[after](ap.read_remote(proxy.url))
+        got, state = [], None
+        for limit in [0, 5, 0, 1, *(dice.randrange(30) for _ in range(5)), None]:
+            more, state = await read(dataset, limit, state=state)
+            got += more
+        assert sorted(got) == sorted([*range(COUNT)] * (2 if after == "rounds" else 1))
+        assert (await read(dataset, state=state))[0] == []
+    if served == "ordered":
+        assert got == (await read(AFTER[after](ap.read_remote(service.url))))[0]
+
+
+async def test_the_state_at_every_position_resumes(serve):
+    dataset = ap.read_remote((await serve(SERVED["sloppy"]().take(30))).url).shuffle(5, seed=0)
+    async with dataset.open() as iterator:
+        states, got = [iterator.save()], []
+        async for element in iterator:
+            got.append(element)
+            states.append(iterator.save())
+    for position, state in enumerate(states):
+        whole = got[:position] + (await read(dataset, state=state))[0]
+        assert len(whole) == len(set(whole)) == 30
+
+
+async def test_failures_that_come_and_go_shift_nothing(serve):
+    flaky = {3, 17, 18, 40}
+
+    def check(x):
+        if x in flaky:
+            raise ValueError(x)
+        return x % 5 != 0
+
+    service = await serve(ap.range(100).filter(check).with_options(max_run_length=2))
+    dataset = ap.read_remote(service.url).ignore_errors(ValueError).shuffle(10, seed=0)
+    first, state = await read(dataset, 40)
+    flaky.clear()
+    rest, _ = await read(dataset, state=state)
+    assert sorted(first + rest) == [x for x in range(100) if x % 5 and x not in (3, 17, 18)]
+
+
+@pytest.mark.parametrize("operator", ["map", "filter"])
+async def test_a_state_saved_at_an_error_tries_the_element_again(serve, operator):
+    outage = [True]
+
+    def work(x):
+        if x == 4 and outage:
+            raise OSError("outage")
+        return x
+
+    remote = ap.read_remote((await serve(getattr(ap.range(1, 9), operator)(work))).url)
+    got, state = await read(remote, 4)
+    assert type(got[3]) is OSError
+    outage.clear()
+    assert (await read(remote, state=state))[0] == [4, 5, 6, 7, 8]
+
+
+async def test_a_refill_that_fails_leaves_the_state_good(serve):
+    broken = set()
+
+    def check(x):
+        if x in broken:
+            raise ValueError(x)
+        return True
+
+    dataset = ap.read_remote((await serve(ap.range(60).filter(check))).url).shuffle(20, seed=0)
+    first, state = await read(dataset, 10)
+    broken.add(25)
+    (error,), state = await read(dataset, 1, state=state)
+    assert type(error) is ValueError
+    broken.clear()
+    assert sorted(first + (await read(dataset, state=state))[0]) == list(range(60))
+
+
+@pytest.mark.parametrize("served", ["ordered", "sloppy"])
+async def test_a_client_reads_on_over_restarts(serve, served):
+    async def slowly(x):
+        await asyncio.sleep(0.004)
+        return x
+
+    service = await serve(SERVED[served]().map(slowly))
+    async with ap.read_remote(service.url).open() as iterator:
+        got = await outcomes(iterator, 10)
+        await service.stop()
+        reading = asyncio.create_task(outcomes(iterator))
+        await asyncio.sleep(0.1)
+        await service.start()
+        await until(lambda: reading.done() or busy(service))
+        await service.restart()
+        assert sorted(got + await reading) == list(range(COUNT))
+
+
+async def busy(service):
+    return (await service.status())["streams"]
+
+
+@pytest.mark.parametrize("then", ["cut", "garble", "stall"])
+async def test_large_arrays_over_a_bad_network(serve, monkeypatch, then):
+    if then == "stall":
+        monkeypatch.setattr(link, "IDLE_TIMEOUT", 0.1)
+        monkeypatch.setattr(link, "_SECOND_LOOK", 0.01)
+    service = await serve(ap.range(12).map(lambda i: np.full(100_000, i)))
+    async with Proxy(service, lambda: 3_000_000, then) as proxy:
+        got = await ap.read_remote(proxy.url).to_list()
+    np.testing.assert_array_equal(got, [np.full(100_000, i) for i in range(12)])
+    assert proxy.connections > 2
+
+
+async def test_neither_an_idle_source_nor_a_paused_consumer_times_out(serve, monkeypatch):
+    monkeypatch.setattr(wire, "HEARTBEAT", 0.02)
+    monkeypatch.setattr(link, "IDLE_TIMEOUT", 0.1)  # and the second look, of a second
+
+    async def source():  # it cannot be saved, so any reconnection would be an error
+        yield 0
+        await asyncio.sleep(1.3)
+        for i in range(1, 40):
+            yield i, np.zeros(1 << 16)
+
+    async with ap.read_remote((await serve(ap.from_iterable(source))).url).open() as iterator:
+        assert (await outcomes(iterator, 2))[1][0] == 1
+        await asyncio.sleep(1.3)
+        assert [i for i, _ in await outcomes(iterator)] == list(range(2, 40))
+
+
+async def test_a_dataset_that_cannot_be_saved_streams_and_says_so(serve):
+    service = await serve(ap.from_iterable(lambda: (bytes(100) for _ in range(300))))
+    async with ap.read_remote(service.url).open() as iterator:
+        assert len(await outcomes(iterator, 5)) == 5
+        with pytest.raises(ap.CheckpointError, match="read_remote.*on the server.*from_iterable.*replayable"):
+            iterator.save()
+        assert len(await outcomes(iterator)) == 295
+    async with Proxy(service, lambda: 5000) as proxy, ap.read_remote(proxy.url).open() as iterator:
+        *got, error = await outcomes(iterator)
+    assert type(error) is ConnectionError and "cannot be continued" in str(error) and "replayable" in str(error)
+    assert set(got) == {bytes(100)} and proxy.connections == 1
+
+
+async def test_a_server_that_stays_away_is_one_error_and_the_state_goes_on(serve):
+    service = await serve(ap.count().map(lambda i: (i, bytes(1 << 18))))
+    remote = ap.read_remote(service.url, reconnect_timeout=0.1).map(lambda pair: pair[0])
+    async with remote.open() as iterator:
+        got = [await anext(iterator)]
+        await service.stop()
+        with pytest.raises(ConnectionError, match="gave up.*reconnect_timeout"):
+            async for element in iterator:
+                got.append(element)
+        state = iterator.save()
+        assert await outcomes(iterator) == []
+    await service.start()
+    assert got + (await read(remote, 3, state=state))[0] == list(range(len(got) + 3))
+
+
+async def test_an_address_that_never_answered_is_given_up_sooner(serve, monkeypatch):
+    monkeypatch.setattr(stage, "FIRST_CONTACT", 0.05)
+    service = await serve(ap.range(1))
+    await service.stop()
+    with pytest.raises(ConnectionError, match=f"{service.url}.*Check the address"):
+        await ap.read_remote(service.url, reconnect_timeout=3600).to_list()
+
+
+async def test_a_state_is_small_and_restoring_does_not_start_over(serve):
+    calls = itertools.count()
+    service = await serve(ap.range(10**6).filter(lambda x: next(calls) >= 0).with_options(max_run_length=50))
+    dataset = ap.read_remote(service.url).shuffle(100, seed=0)
+    _, state = await read(dataset, 40_000)
+    assert len(state) < 1000
+    service = await serve(ap.range(10**6).filter(lambda x: seen.append(x) is None))
+    seen = []
+    await read(ap.read_remote(service.url).shuffle(100, seed=0), 1, state=state)
+    assert seen[0] > 10_000
+
+
+async def test_a_dear_state_still_resumes(serve, monkeypatch):
+    monkeypatch.setattr("asyncpipe.service.sending.SLICE", 1e-9)  # every ticket counts as dear
+    dataset = ap.read_remote((await serve(SERVED["nested"]())).url).shuffle(9, seed=0)
+    first, state = await read(dataset, 50)
+    assert sorted(first + (await read(dataset, state=state))[0]) == list(range(COUNT))
+
+
+async def test_files_resume_and_a_changed_one_is_noticed(serve, tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.txt").write_text("".join(f"{name}{i}\n" for i in range(50)))
+    remote = ap.read_remote((await serve(ap.read_text(tmp_path / "*.txt"))).url)
+    first, state = await read(remote, 60)
+    assert first + (await read(remote, state=state))[0] == [f"{name}{i}" for name in "ab" for i in range(50)]
+    (tmp_path / "b.txt").write_text("other\n")
+    (error,), _ = await read(remote, state=state)
+    assert type(error) is ap.CheckpointError and "b.txt" in str(error)
+
+
+async def test_a_state_does_not_fit_another_pipeline_or_shard(serve):
+    service = await serve(ap.range(50))
+    _, state = await read(ap.read_remote(service.url, shard=(2, 0)), 3)
+    with pytest.raises(ap.CheckpointError, match="shard"):
+        ap.read_remote(service.url, shard=(2, 1)).open(state=state)
+    (error,), _ = await read(ap.read_remote((await serve(ap.range(60))).url, shard=(2, 0)), state=state)
+    assert type(error) is ap.CheckpointError and "stop was 50 and is now 60" in str(error)
+
+
+async def test_with_another_key_a_steady_dataset_resumes_and_a_sloppy_one_is_refused(serve, monkeypatch):
+    services = [await serve(SERVED[name]()) for name in ("unseeded", "sloppy")]
+    steady, sloppy = (ap.read_remote(service.url).shuffle(5, seed=0) for service in services)
+    (first, state), (_, sloppy_state) = await read(steady, 50), await read(sloppy, 50)
+    monkeypatch.setenv("ASYNCPIPE_SERVICE_KEY", "another")
+    for service, name in zip(services, ("unseeded", "sloppy"), strict=True):
+        service.datasets = {"data": SERVED[name]()}
+        await service.restart()
+    assert sorted(first + (await read(steady, state=state))[0]) == list(range(COUNT))
+    (error,), _ = await read(sloppy, state=sloppy_state)
+    assert type(error) is ap.CheckpointError and "ASYNCPIPE_SERVICE_KEY" in str(error)
+
+
+async def test_a_service_can_serve_another(serve):
+    inner = await serve(SERVED["sloppy"]())
+    dataset = ap.read_remote((await serve(ap.read_remote(inner.url).shuffle(4))).url).shuffle(4)
+    first, state = await read(dataset, 50)
+    assert sorted(first + (await read(dataset, state=state))[0]) == list(range(COUNT))

@@ -1,0 +1,122 @@
+"""`stream_response`, read by an ordinary HTTP client."""
+
+import asyncio
+import dataclasses
+import datetime
+import decimal
+import json
+from pathlib import PurePosixPath
+
+import numpy as np
+import pytest
+from aiohttp import test_utils, web
+
+import asyncpipe as ap
+from asyncpipe.service import json_streams, stream_response
+from tests.service.harness import until
+
+
+@dataclasses.dataclass
+class Box:
+    corner: np.ndarray
+
+
+@pytest.fixture
+async def get(caplog):
+    calls = []
+
+    async def handler(request):
+        dataset, options = calls[-1]
+        return await stream_response(request, dataset, **options)
+
+    async def get(dataset, method="GET", **options):
+        calls.append((dataset, options))
+        return await client.request(method, "/")
+
+    app = web.Application()
+    app.router.add_get("/", handler)
+    async with test_utils.TestClient(test_utils.TestServer(app)) as client:
+        yield get
+    assert not [record for record in caplog.get_records("call") if record.levelname == "ERROR"]
+
+
+async def test_each_line_is_strict_json(get):
+    pairs = [
+        (None, None),
+        ("two\nlines\u2028é\ud800", "two\nlines\u2028é\ud800"),
+        ({"a": (1, np.int8(2)), np.int64(3): {4}}, {"a": [1, 2], "3": [4]}),
+        (np.array([[0.5, np.nan]], np.float32), [[0.5, None]]),
+        ([float("inf"), np.longdouble(2)], [None, 2.0]),
+        (b"\xff\0", "/wA="),
+        (Box(np.arange(2)), {"corner": [0, 1]}),
+        ([datetime.date(2020, 1, 2), np.datetime64("2020-01-02")], ["2020-01-02", "2020-01-02"]),
+        ([decimal.Decimal("0.10"), PurePosixPath("a/b")], ["0.10", "a/b"]),
+    ]
+    reply = await get(ap.from_items([value for value, _ in pairs]))
+    assert reply.content_type == "application/x-ndjson"
+    assert list(map(json.loads, (await reply.text()).splitlines())) == [expected for _, expected in pairs]
+
+
+async def test_errors_take_their_elements_places(get):
+    loop = []
+    loop.append(loop)
+    reply = await get(ap.from_items([1, 0, object(), loop, 2]).map(lambda x: 2 // x if type(x) is int else x))
+    first, failed, opaque, circular, last = map(json.loads, (await reply.text()).splitlines())
+    assert (first, last) == (2, 1)
+    assert failed["error"]["type"] == "ZeroDivisionError" and "by zero" in failed["error"]["message"]
+    assert "object has no JSON form" in opaque["error"]["message"] and "error" in circular
+
+
+async def test_events(get):
+    reply = await get(ap.from_items(["a", "b\n"]).map({"a": 1}.__getitem__), format="sse")
+    assert reply.content_type == "text/event-stream"
+    error = json.dumps({"error": {"type": "KeyError", "message": "'b\\n'"}})
+    assert await reply.text() == f"data: 1\n\nevent: error\ndata: {error}\n\n"
+
+
+async def test_a_pass_that_cannot_start_says_so(get, tmp_path):
+    reply = await get(ap.list_files(tmp_path / "*.none").shuffle(seed=0))
+    assert json.loads(await reply.text())["error"]["type"] == "FileNotFoundError"
+
+
+@pytest.mark.parametrize("format", ["ndjson", "sse"])
+async def test_an_element_goes_at_once_and_a_client_that_leaves_closes_an_idle_source(get, monkeypatch, format):
+    monkeypatch.setattr(json_streams, "KEEP_ALIVE", 0.05)
+    closed = []
+
+    async def source():
+        try:
+            yield 1
+            await asyncio.Event().wait()
+        finally:
+            closed.append(True)
+
+    reply = await get(ap.from_iterable(source), format=format)
+    await reply.content.readuntil(b"1\n")
+    if format == "sse":
+        await reply.content.readuntil(b":\n\n")
+    reply.close()
+    await until(lambda: closed)
+
+
+async def test_a_client_that_does_not_read_stops_the_pipeline(get):
+    made = []
+    reply = await get(ap.count().map(lambda i: made.append(i) or "x" * (1 << 20)))
+    before = None
+    while before != len(made) < 200:
+        before = len(made)
+        await asyncio.sleep(0.2)
+    assert 0 < len(made) < 64
+    reply.close()
+
+
+async def test_head_runs_nothing(get):
+    assert (await get(ap.count().map(pytest.fail), "HEAD")).status == 200
+
+
+async def test_bad_arguments():
+    request = test_utils.make_mocked_request("GET", "/")
+    with pytest.raises(TypeError, match="dataset must be a Dataset"):
+        await stream_response(request, [1])
+    with pytest.raises(ValueError, match="format must be one of 'ndjson', 'sse'"):
+        await stream_response(request, ap.range(1), format="json")

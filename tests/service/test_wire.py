@@ -1,0 +1,123 @@
+"""The wire format: a recorded reply of version 1 stays readable, and damage is never taken for data."""
+
+import copy
+import random
+from pathlib import Path
+
+import msgpack
+import numpy as np
+import pytest
+from aiohttp import test_utils, web
+
+import asyncpipe as ap
+from asyncpipe.storage import frames, wire, wire_errors
+from tests.service.harness import fetch, messages, outcomes
+
+RECORDED = (Path(__file__).parent / "reply-v1.bin").read_bytes()
+
+
+def served():
+    """What gave the recorded reply."""
+    values = [None, "text", (1, 2**70), {"x": np.arange(4200, dtype=np.float32)}, 0, {"y": b"bytes"}]
+    return ap.from_items(values).map(lambda x: 1 / x if x == 0 else x, name="invert")
+
+
+def assert_recorded(got):
+    assert got[:3] + got[5:] == [None, "text", (1, 2**70), {"y": b"bytes"}]
+    np.testing.assert_array_equal(got[3]["x"], np.arange(4200, dtype=np.float32), strict=True)
+    assert repr(got[4]) == "ZeroDivisionError('division by zero')"
+
+
+@pytest.fixture
+async def read_reply():
+    bodies = []
+
+    async def reply(request):
+        return web.Response(body=bodies[-1], content_type=wire.CONTENT_TYPE)
+
+    async def read(body):
+        bodies.append(body)
+        async with ap.read_remote(server.make_url("/datasets/a"), reconnect_timeout=0).open() as iterator:
+            return await outcomes(iterator)
+
+    app = web.Application()
+    app.router.add_route("*", "/datasets/a", reply)
+    async with test_utils.TestServer(app) as server:
+        yield read
+
+
+async def test_the_recorded_reply_is_read(read_reply):
+    assert_recorded(await read_reply(RECORDED))
+
+
+async def test_a_recorded_ticket_still_resumes(serve, monkeypatch):
+    monkeypatch.setenv("ASYNCPIPE_SERVICE_KEY", "recorded")
+    _, body = await fetch((await serve(served())).url, messages(RECORDED)[0].ticket.data, **{"from": 5})
+    assert [x for message in messages(body)[:-1] for x in message.elements] == [{"y": b"bytes"}]
+
+
+async def test_a_damaged_reply_ends_in_an_error_after_true_elements(read_reply):
+    dice, whole = random.Random(0), list(map(repr, await read_reply(RECORDED)))
+    for _ in range(80):
+        at = dice.choice([dice.randrange(700), len(RECORDED) - 1 - dice.randrange(500)])
+        rest = dice.choice([b"", bytes([RECORDED[at] ^ 1 << dice.randrange(8)]) + RECORDED[at + 1 :]])
+        *got, error = await read_reply(RECORDED[:at] + rest)
+        assert type(error) is ConnectionError
+        assert list(map(repr, got)) == whole[: len(got)]
+
+
+@pytest.mark.parametrize(
+    ("sent", "reason"),
+    [
+        ([wire.Data(0, [1])], "before any ticket"),
+        ([wire.Data(0, [1], wire.Ticket(0, b"t")), wire.Data(2, [3])], "element 2 came in place of 1"),
+        ([wire.Data(0, [1], wire.Ticket(0, b"t")), wire.End(5)], "element 5 came in place of 1"),
+    ],
+)
+async def test_a_server_that_loses_count_is_not_believed(read_reply, sent, reason):
+    error = (await read_reply(b"".join(b"".join(frames.pack(wire.encode(message))) for message in sent)))[-1]
+    assert type(error) is ap.DataError and reason in str(error)
+
+
+def test_any_header_gives_a_message_or_a_frame_error():
+    dice = random.Random(0)
+    elements = [1, wire.Failed(OSError(2, "gone", "file"), "here"), np.zeros(3000)]
+    samples = [wire.encode(wire.Data(3, elements, wire.Ticket(0, b"t"), True)), wire.encode(wire.End(3, KeyError(1)))]
+    odd = [None, -1, 0, 2, 1 << 63, 1.5, "x", b"x", [], [[]], [1, 1], {}, {"error": {}}, True, ["os", "system"]]
+    refused = 0
+    for _ in range(3000):
+        header, *parts = dice.choice(samples)
+        holder = top = msgpack.unpackb(header)
+        while True:
+            key = dice.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
+            if not (holder[key] and isinstance(holder[key], (list, dict))) or dice.random() < 0.3:
+                break
+            holder = holder[key]
+        holder[key] = copy.deepcopy(dice.choice(odd))
+        try:
+            message = wire.decode([msgpack.packb(top), *parts[: dice.choice([9, 9, 9, 1])]])
+        except frames.FrameError:
+            refused += 1
+        else:
+            assert type(message.position) is int
+    assert 1000 < refused < 3000
+
+
+class Eager(Exception):
+    def __init__(self, *arguments):
+        raise AssertionError("a constructor ran")
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        (["builtins", "SystemExit"], ap.PipelineError),
+        (["builtins", "KeyboardInterrupt"], ap.PipelineError),
+        (["os", "system"], ap.PipelineError),
+        (["subprocess", "Popen"], ap.PipelineError),
+        (["not_imported", "Error"], ap.PipelineError),
+        ([__name__, "Eager"], Eager),
+    ],
+)
+def test_an_error_on_the_wire_runs_no_code(name, kind):
+    assert type(wire_errors.rebuild({"classes": [name], "text": "true", "arguments": ["true"]})) is kind
