@@ -50,7 +50,7 @@ class Backlog:
         return max(1, min(by_time, by_size, board.window // (3 * board.limit.value), board.max_chunk))
 
     def take(self, count: int) -> list[Call]:
-        again, calls = self._again, []
+        again, calls = self._again, list[Call]()
         if self.suspect_is_next:
             return [again.popleft()]
         while again and len(calls) < count and not self.suspect_is_next:

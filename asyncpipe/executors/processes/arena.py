@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncpipe.autotune.machine import available_memory
 from asyncpipe.executors.processes.worker.memory import Shared, Span
+from asyncpipe.machine import available_memory
 
 _LARGEST = 4 << 30
 _SPARE_BYTES = 256 << 20  # of free blocks that are kept although other sizes are in demand

@@ -21,7 +21,6 @@ from asyncpipe.executors.processes.worker import channel, memory
 from asyncpipe.executors.processes.worker.channel import Channel
 from asyncpipe.executors.processes.worker.program import KEPT
 
-
 _BOOT = os.path.join(os.path.dirname(channel.__file__), "boot.py")
 _SOCKET_BYTES = 4 << 20
 
@@ -56,7 +55,7 @@ class Child:
                     end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
             status = memory.Shared(memory.STATUS_BYTES)
             always.callback(status.close_descriptor)
-            shared = [status.address, self.arena.memory.address if self.arena else None]
+            shared: list[memory.Address | None] = [status.address, self.arena.memory.address if self.arena else None]
             self.process, handles = _spawn([far for _, far in pairs], shared, surroundings.environment)
             on_error.pop_all()
         self.channel, self._control = (Channel(near) for near, _ in pairs)

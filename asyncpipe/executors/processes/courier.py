@@ -25,7 +25,7 @@ class Courier:
     def send(self, child: Child, calls: list[Call]) -> None:
         board, packer = self._board, self._packer
         if child.arena is not self._arena:  # the first worker, or the first since all of them died
-            self._arena, self._rooms = child.arena, child.arena and Rooms(board, child.arena)
+            self._arena, self._rooms = child.arena, Rooms(board, child.arena) if child.arena else None
         try:
             data = packer.pack([argument for _, argument in calls], self._place)
         except Exception as error:

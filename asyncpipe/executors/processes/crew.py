@@ -19,7 +19,7 @@ from asyncpipe.executors.processes.results import problem
 from asyncpipe.executors.processes.watch import Watch
 from asyncpipe.executors.processes.worker.channel import RECALLED, RESULTS
 
-_CHUNK_SECONDS = 0.008
+_CHUNK_SECONDS = 0.012
 _TICK = 0.025  # between two looks at busy workers
 _STALL = 0.05  # of silence, after which a worker's other calls should no longer wait behind the one it is making
 _BLAMELESS_DEATHS = 3  # in a row and for each worker, before giving up
@@ -100,9 +100,10 @@ class Crew:
         backlog, length = self._backlog, self._backlog.chunk_length()
         team = list(self._watches)[: self._board.limit.value]
         ready = [child for child in team if not child.unanswered and not child.recalling]
-        idle = [child for child in ready if not child.pending]
-        for position, child in enumerate(idle):
-            while not child.pending and (calls := backlog.take(min(length, -(-len(backlog) // len(idle[position:]))))):
+        for child in ready:
+            # Short of work, as at the end, each takes its share of what is left, so that all finish together.
+            share = min(length, max(length // 8, -(-len(backlog) // len(team))))
+            while not child.pending and (calls := backlog.take(share)):
                 self._send(child, calls)
         # The next chunk waits in the worker's socket. Only a whole one is worth sending ahead.
         for child in ready if backlog.measured and not backlog.suspects else ():

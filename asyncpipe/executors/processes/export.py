@@ -28,7 +28,7 @@ class Export:
         self._copies = board.limit.value  # of the function, still to be sent
 
     def reduce(self, calls: list[Call]) -> tuple[Any, ...] | Exception:
-        """On whichever thread pickles the task. Raises `WorkerError` for the function, and returns an element's error."""
+        """On the thread that pickles the task. Raises the function's error, and returns an element's."""
         with self._lock:
             key, function = self._shipment = self._shipment or ship(self._board.name, self._board.fn)
             try:

@@ -21,7 +21,7 @@ class _Batch:
 class Room(NamedTuple):
     regions: list[Span]
     leases: list[Lease]  # one for each region
-    index: int
+    call: int  # its index
     batch: _Batch | None
 
 
@@ -50,7 +50,7 @@ class Rooms:
     def release(self, room: Room) -> None:
         """The call has not used it, and never will."""
         if room.batch is not None:
-            room.batch.taken.discard(room.index)
+            room.batch.taken.discard(room.call)
 
     def buffers(self, room: Room, spans: list[Span]) -> list[Any]:
         """The data of a result's arrays. It stays where it is, unless that would tie up too much."""
@@ -64,7 +64,7 @@ class Rooms:
             assert self._board.rows is not None
             size, phase = self._board.rows
             if batch.filled == size:
-                self._batches.pop((room.index + phase) // size, None)
+                self._batches.pop((room.call + phase) // size, None)
         wasteful = batch is None and 4 * sum(map(len, found)) < room.regions[0][1]
         return [data.copy() for data in found] if wasteful or self._arena.crowded else found
 

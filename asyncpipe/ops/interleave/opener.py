@@ -4,13 +4,15 @@ import asyncio
 import concurrent.futures
 import contextvars
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from functools import partial
 from time import perf_counter
 from typing import Any
 
 from asyncpipe.engine.calls import discard, is_async
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.failure import Failure, Flawed
+from asyncpipe.engine.keys import Scope
 from asyncpipe.engine.mark import Setback, changed
 from asyncpipe.engine.meter import INNER
 from asyncpipe.engine.node import Described, Node
@@ -21,20 +23,35 @@ from asyncpipe.engine.trail import Trail
 from asyncpipe.engine.verdicts import earlier_failure
 from asyncpipe.errors import CheckpointError
 from asyncpipe.executors import pool
+from asyncpipe.ops.interleave.lost import Losable, lost_at
+from asyncpipe.ops.interleave.returned import classify
+from asyncpipe.ops.interleave.settings import Settings
 from asyncpipe.ops.interleave.slot import FAILED, Slot
-from asyncpipe.sources.iterable import Returned, is_iterable
 
 # Most functions only build a dataset. Waiting for one on the spot keeps the inputs starting in their order.
 _PATIENCE = 0.005
-_LISTED = 4096
 
 
 class Opener:
     def __init__(
-        self, context: Context, fn: Callable[[Any], Any], heads: Heads, parallel: bool, salt: tuple[int, ...]
+        self,
+        context: Context,
+        fn: Callable[[Any], Any],
+        heads: Heads,
+        parallel: bool,
+        salt: tuple[int, ...],
+        settings: Settings | None = None,
     ) -> None:
         self._context, self._fn, self._heads, self._parallel, self._salt = context, fn, heads, parallel, salt
-        self._inline = not parallel or is_async(fn)
+        executor = settings.executor if settings else None
+        self._on_thread = parallel and executor != "inline"
+        self._inline = not self._on_thread or is_async(fn)
+        self._remote: Callable[[Any, Scope, Any], Awaitable[list[Any] | Node | Failure]] | None = None
+        if settings and executor is not None and executor not in ("inline", "auto"):
+            from asyncpipe.ops.interleave.remote import standin, venue  # slow to import
+
+            self._remote = partial(standin.open_remotely, venue.Venue(context, fn, executor, settings.processes))
+            self._inline = False
         self._patient = True
         self.lazy: bool | None = None  # whether skipping in an inner dataset spares calls; None until one is seen
 
@@ -89,6 +106,8 @@ class Opener:
             self._look_up(slot)
         if slot.saved == FAILED:
             return self._fail(slot, earlier_failure())
+        if self._remote is not None:
+            return self._seat(slot, await self._remote(slot.argument, self._scope(slot), slot.saved))
         result, slot.begun = slot.begun, None
         try:
             if result is None:
@@ -124,20 +143,18 @@ class Opener:
         return result
 
     def _adopt(self, slot: Slot, result: Any) -> None:
-        if type(result) is tuple or (type(result) is range and not result[_LISTED:]):
-            result = list(result)
-        if type(result) is list:
-            self._adopt_list(slot, result)
-        elif type(result) is Failure:
-            self._fail(slot, result)
-        elif isinstance(result, Described):
-            self._adopt_node(slot, result._node)
-        elif is_iterable(result):
-            blocking = self._parallel and not hasattr(type(result), "__aiter__") and type(result) is not range
-            self._adopt_node(slot, Returned(result, True, "thread" if blocking else None, name=self._context.name))
+        self._seat(slot, classify(result, slot.argument, self._context.name, self._on_thread))
+
+    def _seat(self, slot: Slot, inner: list[Any] | Node | Failure) -> None:
+        if isinstance(inner, Failure):
+            self._fail(slot, inner)
+        elif isinstance(inner, Node):
+            self._adopt_node(slot, inner)
         else:
-            wrong = f"{self._context.name}: fn must return a dataset or an iterable, not {type(result).__name__}"
-            self._fail(slot, Failure(TypeError(wrong), slot.argument))
+            self._adopt_list(slot, inner)
+
+    def _scope(self, slot: Slot) -> Scope:
+        return self._context.scope.inner(slot.position, *self._salt)
 
     def _adopt_list(self, slot: Slot, elements: list[Any]) -> None:
         if slot.saved is not None:
@@ -148,13 +165,15 @@ class Opener:
         self.lazy = self.lazy or False
 
     def _adopt_node(self, slot: Slot, node: Node) -> None:
-        context, mark, used = self._context, None, Used()
+        context, used = self._context, Used()
+        signature, mark = slot.saved or ([], None)
+        if not isinstance(signature, list):
+            raise self._other_shape(slot)
+        if self._remote is not None or lost_at(signature) is not None:
+            node = Losable(node, signature, name=context.name)
         if slot.saved is not None:
-            signature, mark = slot.saved
-            if not isinstance(signature, list):
-                raise self._other_shape(slot)
             check_signature(signature, node)
-        port = context.open(node, mark, INNER, scope=context.scope.inner(slot.position, *self._salt), used=used)
+        port = context.open(node, mark, INNER, scope=self._scope(slot), used=used)
         port.buffered = self._parallel
         slot.node, slot.trail, slot.opened = node, Trail(port), True
         if mark is None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe import checks
-from asyncpipe.engine.limit import Autotune
+from asyncpipe.engine.limit import AUTOTUNE, Autotune
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class Settings:
     buffer_size: int | Autotune | None = None
     inputs_ahead: int | Autotune | None = None
     executor: str | Executor | None = None
+    processes: int | None = None  # for `executor="process"`; None: one for each core
 
 
 def checked_settings(
@@ -35,6 +36,13 @@ def checked_settings(
     parallelism = checks.tunable("num_parallel_calls", num_parallel_calls, 1)
     buffer_size = checks.tunable("buffer_output_elements", buffer_output_elements, 1)
     inputs_ahead = checks.tunable("prefetch_input_elements", prefetch_input_elements, 0)
+    if not isinstance(executor, Executor):
+        if executor is not None and not isinstance(executor, str):
+            raise TypeError(f"executor must be a name or a concurrent.futures.Executor, not {executor!r}")
+        checks.choice("executor", executor, ("inline", "thread", "process", "auto", None))
+    if parallelism is None and executor not in (None, "inline"):
+        parallelism = AUTOTUNE
+    processes = parallelism if isinstance(parallelism, int) else None
     if isinstance(parallelism, int):
         if parallelism > cycle_length:
             raise ValueError(f"num_parallel_calls must be at most cycle_length ({cycle_length}), not {parallelism}")
@@ -42,4 +50,4 @@ def checked_settings(
             inputs_ahead = 0
     elif every_slot or sloppy:  # a slot that is not being read could never be the first that is ready
         parallelism = cycle_length
-    return Settings(cycle_length, block_length, sloppy, parallelism, buffer_size, inputs_ahead, executor)
+    return Settings(cycle_length, block_length, sloppy, parallelism, buffer_size, inputs_ahead, executor, processes)

@@ -20,11 +20,15 @@ def is_plain(array: Any) -> bool:
     return array.dtype.kind in "biufcmMSUV" and not array.dtype.hasobject
 
 
+def brief(dtype: Any) -> Any:
+    """A string where that says it all, since a dtype is slow to pickle."""
+    return dtype.str if dtype.kind in "biufc" and dtype.metadata is None else dtype
+
+
 def reduce_inline(array: Any) -> Any:
     """A reduction that holds the data, and gives a writable array."""
-    dtype = array.dtype
-    if array.nbytes < LARGE and dtype.kind in "biufc" and array.flags.c_contiguous and dtype.metadata is None:
-        return type(array), (array.shape, dtype.str, bytearray(array.data))  # much cheaper than a pickled dtype
+    if array.nbytes < LARGE and array.flags.c_contiguous and type(dtype := brief(array.dtype)) is str:
+        return type(array), (array.shape, dtype, bytearray(array.data))
     return (array if array.flags.writeable else array.copy()).__reduce_ex__(5)
 
 

@@ -26,7 +26,7 @@ def reduce(error: BaseException, salvage: Callable[[Any], Any] | None) -> tuple[
         if isinstance(error, BaseExceptionGroup):
             values = (error.message, list(error.exceptions))
         elif salvage is not None:
-            values = tuple(map(salvage, values))
+            values = tuple(map(salvage, values or ()))
         if salvage is not None:
             attributes = {name: salvage(value) for name, value in attributes.items()}
         make, arguments = _make_error, (cls, base, values)

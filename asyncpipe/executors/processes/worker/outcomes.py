@@ -1,4 +1,4 @@
-"""What a call came to, in a form that can always be sent: a bare atom, or a tuple that starts with one of these tags."""
+"""What a call came to, in a form that can always be sent: a bare atom, or a tuple that starts with a tag."""
 
 import pickle
 import traceback

@@ -120,7 +120,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
                 order = "F" if self.keep_order and array.flags.fnc else "C"
                 type(array)(array.shape, array.dtype, *room, None, order)[...] = array
                 self.spans.append((room[1], array.nbytes))
-                return type(array), (array.shape, array.dtype, _ELSEWHERE, 0, None, order)
+                return type(array), (array.shape, arrays.brief(array.dtype), _ELSEWHERE, 0, None, order)
         return arrays.reduce_inline(array)
 
     def _salvaged(self, value: Any) -> Any:

@@ -1,0 +1,98 @@
+"""Runs `map` and `interleave` on a Dask cluster."""
+
+import asyncio
+import concurrent.futures
+import functools
+import os
+from collections.abc import Callable
+from time import monotonic
+from typing import Any, ParamSpec, TypeVar
+
+from asyncpipe.executors.foreign import Cluster
+from asyncpipe.extras import require
+
+__all__ = ["DaskExecutor"]
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_RECOUNT_SECONDS = 2.0
+
+
+class DaskExecutor(Cluster):
+    """A `concurrent.futures.Executor` over a `distributed.Client`, plain or asynchronous.
+
+    Pass it as `executor=` to `map`, which sends elements in chunks, or to `interleave`, which runs each inner dataset
+    on one worker. Work that is lost with a worker is done again. The scheduler and the workers need asyncpipe
+    installed. The client stays the caller's to close.
+
+    Args:
+        client: A connected client.
+        **options: Passed on to `Client.submit`, such as `resources=` or `priority=`.
+
+    >>> from distributed import Client, LocalCluster
+    >>> local = dict(host="127.0.0.1", protocol="tcp://", scheduler_port=0, dashboard_address="127.0.0.1:0")
+    >>> quiet = dict(scheduler_kwargs={"dashboard": False}, worker_dashboard_address=None)
+    >>> with LocalCluster(n_workers=1, processes=False, **local, **quiet) as cluster, Client(cluster) as client:
+    ...     list(ap.range(4).map(lambda x: x * x, executor=DaskExecutor(client)))
+    [0, 1, 4, 9]
+    """
+
+    def __init__(self, client: Any, **options: Any) -> None:
+        distributed = require("distributed", "DaskExecutor", "dask[distributed]")
+        if not isinstance(client, distributed.Client):
+            raise TypeError(f"client must be a distributed.Client, not {type(client).__name__}")
+        if fixed := sorted(options.keys() & {"key", "pure", "actor", "actors"}):
+            raise TypeError(f"DaskExecutor sets {fixed[0]} itself; leave it out")
+        self._client, self._options = client, options
+        self._check_client()
+        self._futures: set[concurrent.futures.Future[Any]] = set()
+        self._shut = False
+        info = client.scheduler_info()
+        threads = info.get("total_threads") or sum(worker["nthreads"] for worker in info.get("workers", {}).values())
+        self._max_workers: int = max(1, threads)
+        self._counted = monotonic()
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> concurrent.futures.Future[T]:
+        return self._submit_to(None, functools.partial(fn, *args, **kwargs))
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Take no more work. The client is left open."""
+        self._shut = True
+        if cancel_futures:
+            for future in self._futures.copy():
+                future.cancel()
+        if wait and not self._client.asynchronous:  # on the client's own loop, waiting would stop it for good
+            concurrent.futures.wait([future for future in self._futures.copy() if not future.done()])
+
+    @staticmethod
+    def _whereabouts() -> str | None:
+        address: str = require("distributed", "DaskExecutor").get_worker().address
+        return address
+
+    def _submit_to(self, worker: str | None, task: Callable[[], Any]) -> concurrent.futures.Future[Any]:
+        if self._shut:
+            raise RuntimeError("this DaskExecutor has been shut down")
+        self._check_client()
+        future = asyncio.run_coroutine_threadsafe(self._run(worker, task), self._client.loop.asyncio_loop)
+        self._futures.add(future)
+        future.add_done_callback(self._futures.discard)
+        return future
+
+    def _check_client(self) -> None:
+        if self._client.status not in ("running", "connecting"):
+            raise RuntimeError(f"the Dask client is {self._client.status}; DaskExecutor needs a connected one")
+
+    async def _run(self, worker: str | None, task: Callable[[], Any]) -> Any:
+        """On the client's loop, so that neither pickling nor fetching the result holds up the pipeline's."""
+        client, options = self._client, self._options
+        if monotonic() - self._counted > _RECOUNT_SECONDS:
+            self._counted = monotonic()
+            self._max_workers = max(1, sum((await client.nthreads(asynchronous=True)).values()))
+        if worker is not None and "workers" not in options:
+            options = {**options, "workers": [worker], "allow_other_workers": True}
+        future = client.submit(task, key=f"asyncpipe-{os.urandom(16).hex()}", pure=False, **options)
+        try:
+            return await client.gather(future, asynchronous=True)
+        finally:
+            future.release()

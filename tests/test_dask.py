@@ -1,0 +1,138 @@
+import asyncio
+import os
+import signal
+import time
+
+import pytest
+
+import asyncpipe as ap
+from asyncpipe.dask import DaskExecutor
+from tests.executors.tools import first_time, kinds, outcomes
+from tests.executors.wiring import wired  # noqa: F401
+
+distributed = pytest.importorskip("distributed")
+dask = pytest.importorskip("dask")
+
+pytestmark = pytest.mark.keeps_resources
+
+LOOPBACK = {
+    "host": "127.0.0.1",
+    "protocol": "tcp://",
+    "scheduler_port": 0,
+    "dashboard_address": "127.0.0.1:0",
+    "scheduler_kwargs": {"dashboard": False},
+    "worker_dashboard_address": None,
+}
+
+
+@pytest.fixture(scope="module")
+def client():
+    with (
+        dask.config.set({"distributed.scheduler.allowed-failures": 1}),
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, silence_logs=50, **LOOPBACK) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+@pytest.fixture
+def executor(client):
+    client.wait_for_workers(2)
+    with DaskExecutor(client) as executor:
+        yield executor
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_map_keeps_order_and_errors_and_sends_chunks(client, executor):
+    class Own(Exception):
+        pass
+
+    def call(x):
+        if x in (5, 4000):
+            raise Own if x == 5 else StopIteration
+        return x, distributed.get_worker().get_current_task()
+
+    found = outcomes(ap.range(5000).map(call, executor=executor))
+    assert (type(found.pop(4000)), type(found.pop(5))) == (RuntimeError, Own)
+    values, tasks = zip(*found, strict=True)
+    assert list(values) == [x for x in range(5000) if x not in (5, 4000)]
+    assert len(set(tasks)) < 250
+    assert executor.submit(pow, 2, exp=3).result() == 8
+
+
+def test_states_move_between_the_cluster_and_here(executor):
+    def build(executor):
+        def inner(x):
+            return ap.range(20).shuffle(5, seed=0).random_map(lambda i, rng: (x, i, rng.random()), seed=1)
+
+        return ap.range(3).interleave(inner, 2, executor=executor).map(str, executor=executor)
+
+    whole = outcomes(build(None))
+    for first, second in ((executor, None), (None, executor)):
+        with build(first).open(epoch=0) as iterator:
+            before = [next(iterator) for _ in range(25)]
+            state = iterator.save()
+        assert before + outcomes(build(second), state=state) == whole
+
+
+def test_an_input_stays_on_one_worker(executor):
+    def inner(x):
+        return ((x, os.getpid()) for _ in range(12))
+
+    places = set(ap.range(3).interleave(inner, 3, buffer_output_elements=2, executor=executor))
+    assert len(places) == 3 and os.getpid() not in dict(places).values()
+
+
+def test_a_timeout(executor):
+    dataset = ap.range(3).map(lambda x: time.sleep(2 * (x == 1)) or x, executor=executor, timeout=0.5)
+    assert kinds(outcomes(dataset)) == [0, TimeoutError, 2]
+
+
+def test_the_clients_own_executor_works_too(client):
+    with client.get_executor() as executor:
+        assert list(ap.range(6).map(lambda x: x % 2, executor=executor)) == [0, 1] * 3
+
+
+def test_map_survives_the_loss_of_a_worker(executor, tmp_path):
+    dataset = ap.range(300).map(lambda x: die() if x == 200 and first_time(tmp_path / "x") else x, executor=executor)
+    assert list(dataset) == list(range(300))
+
+
+def test_interleave_survives_the_loss_of_a_worker(executor, tmp_path):
+    def inner(x):
+        return ap.range(100 * x, 100 * x + 40).map(lambda i: die() if i == 30 and first_time(tmp_path / "x") else i)
+
+    found = list(ap.range(2).interleave(inner, 2, executor=executor))
+    assert (tmp_path / "x").exists()
+    assert found == list(ap.range(2).interleave(inner, 2))
+
+
+def test_bad_clients_and_shutting_down(client):
+    with pytest.raises(TypeError, match="distributed.Client"):
+        DaskExecutor("tcp://127.0.0.1:8786")
+    with pytest.raises(TypeError, match="key"):
+        DaskExecutor(client, key="mine")
+    with DaskExecutor(client) as executor:
+        pass
+    with pytest.raises(ap.WorkerError, match="shut down"):
+        list(ap.range(3).map(abs, executor=executor))
+    assert client.submit(int).result() == 0
+
+
+def test_closing_the_client_in_mid_pass_is_an_error(client):
+    with distributed.Client(client.scheduler.address, set_as_default=False) as other:
+        iterator = iter(ap.count().map(lambda x: time.sleep(0.01), executor=DaskExecutor(other)))
+        next(iterator)
+    with pytest.raises(ap.WorkerError):
+        list(iterator)
+
+
+def test_an_asynchronous_client(client):
+    async def main():
+        async with distributed.Client(client.scheduler.address, asynchronous=True, set_as_default=False) as other:
+            return await ap.range(50).map(lambda x: -x, executor=DaskExecutor(other)).to_list()
+
+    assert asyncio.run(main()) == [-x for x in range(50)]
