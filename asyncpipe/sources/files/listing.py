@@ -38,6 +38,7 @@ def existing(patterns: Sequence[str], options: Mapping[str, Any], halt: Halt) ->
     for path, file in zip(unseen, look_up(unseen, options, halt), strict=True):
         if file is None:
             raise not_a_file(path)
+        files[path] = file
     return sorted(files.values())
 
 

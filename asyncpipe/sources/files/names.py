@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 _URL = re.compile(r"(?:[A-Za-z][\w+.-]+::)*[A-Za-z][\w+.-]+://")
-_USER = re.compile(r"(?<=://)([^/\s]*)@")
-_QUERY = re.compile(r"(https?://[^?\s]*)\?(\S*)", re.IGNORECASE)
+_USER = re.compile(r"(?<=://)([^/\s]*|[^/\s:@\[]*:(?![\d:]*[/\\])[^\s@]*)@")  # a pasted secret may hold slashes
+# Outside HTTP, a question mark is a wildcard unless a setting follows it.
+_QUERY = re.compile(r"(https?://[^?\s]*|://[^?\s]*(?=\?[\w.-]+=))\?(\S*)", re.IGNORECASE)
 _SHORTEST_SECRET = 4  # blanking out shorter strings would only garble a message
 
 
@@ -32,10 +33,12 @@ def shown(path: str) -> str:
 
     >>> shown("https://ann:secret@127.0.0.1/a.txt?signature=abc")
     'https://127.0.0.1/a.txt'
+    >>> [shown(url) for url in ("s3://key:se/cret@bucket/a?.txt?sig=abc", "http://127.0.0.1:80/a@b")]
+    ['s3://bucket/a?.txt', 'http://127.0.0.1:80/a@b']
     """
     if not is_url(path):
         return path
-    return re.sub(r"(?is)(https?://[^?]*)\?.*", r"\1", _USER.sub("", path))
+    return re.sub(r"(?is)(https?://[^?]*|://.*?(?=\?[\w.-]+=))\?.*", r"\1", _USER.sub("", path))
 
 
 def scrubbed(text: str, url: str, options: Mapping[str, Any]) -> str:

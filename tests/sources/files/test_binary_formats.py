@@ -7,6 +7,7 @@ import pyarrow.parquet
 import pytest
 
 import asyncpipe as ap
+from asyncpipe.sources.files.decompressed import Decompressed
 from tests.sources.files.samples import COMPRESS, outcomes, parquet, shapes, tar, tfrecords
 
 
@@ -72,6 +73,31 @@ def test_tar_dialects_and_what_is_no_sample(write, format):
     ]
     expected = [{"__key__": key, "jpg": b"1", "seg.png": b""}, {"__key__": "b", "bin": bytes(1024)}]
     assert list(ap.read_tar(write(tar(members, format)))) == expected
+
+
+@pytest.mark.parametrize("pack", [bytes, COMPRESS["gzip"]])
+def test_a_huge_length_is_one_error_that_names_the_limit(write, pack):
+    member = tarfile.TarInfo("b.x")
+    member.size = 1 << 40
+    archive = tar([("a.x", b"1")])[:1024] + member.tobuf(tarfile.GNU_FORMAT) + b"little"
+    found = outcomes(ap.read_tar(write(pack(archive))))
+    assert shapes(found) == [{"__key__": "a", "x": b"1"}, ap.DataError]
+    assert "max_record_bytes" in str(found[1])
+    length = (1 << 40).to_bytes(8, "little")
+    found = outcomes(ap.read_tfrecord(write(pack(tfrecords([b"a"]) + tfrecords([length])[12:] + b"little"))))
+    assert shapes(found) == [b"a", ap.DataError]
+    assert "max_record_bytes" in str(found[1])
+
+
+def test_a_long_sample_is_refused_before_it_is_unpacked(write, monkeypatch):
+    path = write(COMPRESS["gzip"](tar([("a.x", bytes(8 << 20)), ("b.x", b"1")])))
+    made, step = [], Decompressed._next
+    monkeypatch.setattr(Decompressed, "_next", lambda *args: made.append(len(data := step(*args))) or data)
+    with ap.read_tar(path, max_record_bytes=100).with_options(max_run_length=1).open() as samples:
+        with pytest.raises(ap.DataError, match="max_record_bytes"):
+            next(samples)
+        assert sum(made) < 1 << 20
+        assert list(samples) == [{"__key__": "b", "x": b"1"}]
 
 
 def test_joined_archives_and_empty_ones(write):

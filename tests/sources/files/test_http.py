@@ -204,6 +204,14 @@ def test_listing(server):
             list(ap.list_files(f"{server.url}/{pattern}"))
 
 
+def test_a_listed_object_of_another_size_is_refused_on_restore(server):
+    files = ap.list_files([server.add("a", b"1\n"), server.add("b", b"2\n")])
+    state = state_after(files, 1)
+    server.add("b", b"2\n3\n")
+    with pytest.raises(ap.CheckpointError, match="/b has another size"):
+        outcomes(files, state)
+
+
 def test_credentials_reach_the_server(server):
     url = server.add("a", b"x\n")
     list(ap.read_text(url + "?sig=a%2Fb%3D", storage_options={"headers": {"Authorization": "Bearer t"}}))

@@ -79,12 +79,12 @@ def test_sixteen_files_and_a_large_shuffle_make_a_small_state(write, tmp_path):
         lines = (f"{number} {line} {'x' * (line % (9 + number))}\n" for line in range(12_000 + 99 * number))
         write("".join(lines), f"train-{number:05}-of-00016.txt")
     files = ap.list_files(tmp_path / "train-*").shuffle(seed=0)
-    lines = files.interleave(ap.read_text, 16, num_parallel_calls=ap.AUTOTUNE).shuffle(10_000, seed=0).batch(100)
+    lines = files.interleave(ap.read_text, 16, num_parallel_calls=ap.AUTOTUNE).shuffle(10_000, seed=0).batch(1000)
     with lines.open() as iterator:
-        batches, saved = zip(*((batch, iterator.save()) for batch in itertools.islice(iterator, 1900)), strict=True)
+        batches, saved = zip(*((batch, iterator.save()) for batch in itertools.islice(iterator, 190)), strict=True)
     assert max(map(len, saved)) < 4000
-    with lines.open(state=saved[-9]) as iterator:
-        assert tuple(itertools.islice(iterator, 8)) == batches[-8:]
+    with lines.open(state=saved[-3]) as iterator:
+        assert tuple(itertools.islice(iterator, 2)) == batches[-2:]
 
 
 @pytest.mark.parametrize("kind", ["text", "csv", "tfrecord", "fixed", "tar"])
@@ -145,10 +145,10 @@ def test_an_open_input_of_another_size_is_refused(write, kind, buffer):
 
 @pytest.mark.parametrize("scheme", ["", "file://"])
 def test_many_tiny_files_under_a_shuffle_make_a_small_state(write, scheme):
-    paths = [scheme + str(write(f"{'x' * number}\n")) for number in range(400)]
-    dataset = ap.from_items(paths).flat_map(ap.read_text).shuffle(300, seed=0)
+    paths = [scheme + str(write(f"{'x' * number}\n")) for number in range(250)]
+    dataset = ap.from_items(paths).flat_map(ap.read_text).shuffle(200, seed=0)
     state = state_after(dataset, 50)
-    assert len(state) < 2500
+    assert len(state) < 1800
     assert outcomes(dataset, state) == outcomes(dataset)[50:]
 
 

@@ -1,7 +1,6 @@
 """WebDataset samples: neighbouring members of a tar file whose names agree up to the first dot."""
 
 import dataclasses
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,92 +24,82 @@ class Tar(Format):
         return header == ZEROS or is_header(header)
 
     def blocks(self, stream: Stream, cursor: Cursor | None) -> Iterator[Block]:
-        if cursor is not None:
-            stream.seek(cursor[0])
+        """A cursor is the offset of a sample, and whether that sample has been refused already."""
+        after = cursor or (0, False)
+        stream.seek(after[0])
         ready: list[Any] = []
-        after = 0
         try:
-            for sample, end in self._samples(stream):
-                if sample is not None:
-                    ready.append(sample)
-                    after = end
-                if ready and (sample is None or len(ready) == _BLOCK_SAMPLES):
-                    yield flagged(ready), (after,)
+            for step in self._samples(stream, after[1]):
+                if step is not None:
+                    ready.append(step[0])
+                    after = step[1]
+                if ready and (step is None or len(ready) == _BLOCK_SAMPLES):
+                    yield flagged(ready), after
                     ready = []
         except Exception:
-            yield flagged(ready), (after,)
+            yield flagged(ready), after
             raise
-        yield flagged(ready), (after,)
+        yield flagged(ready), after
 
-    def _samples(self, stream: Stream) -> Iterator[tuple[Any, int]]:
-        """Each sample with the offset after it, and `None` before a read that may have to wait.
+    def _samples(self, stream: Stream, refused: bool) -> Iterator[tuple[Any, Cursor] | None]:
+        """Each sample with the cursor after it, and `None` before a read that may have to wait.
 
-        A sample is known to be whole only once the next header, or the archive's end mark, has been seen.
+        A sample is known to be whole only once the next header, or the archive's end mark, has been seen. One that is
+        refused fails at once, because passing over the rest of it may take long.
         """
-        sample: _Sample | None = None
+        key: str | None = None
+        fields: dict[str, Any] = {}  # empty if the sample is refused
+        first = size = 0
         ended = False
         while True:
             start = stream.offset
             if stream.in_hand < 3 * BLOCK:
-                yield None, 0
+                yield None
             header = stream.peek(BLOCK)
             if header == ZEROS or (ended and not header.strip(b"\0")):
                 # Reading on finds archives that were joined, and lets a decompressor verify its checksum.
-                if sample is not None:
-                    yield sample.result(), start
+                if fields:
+                    yield fields, (start, False)
                 if not header:
                     return
-                sample, ended = None, True
+                key, fields, ended = None, {}, True
                 stream.skip(len(header))
                 continue
             if not header:
-                if start == 0:
+                if start == 0 or (key is not None and not fields):  # the second has had its error
                     return
                 raise stream.damage("the file is truncated: the archive's end mark is missing; fetch it again")
             member, ended = read_member(stream), False
-            key, extension = _split(member)
-            if extension is not None and (sample is None or key != sample.key):
-                if sample is not None:
-                    yield sample.result(), start
-                sample = _Sample(key, stream, self.max_record_bytes)
+            stem, extension = _split(member)
+            if extension is not None and stem != key:
+                if fields:
+                    yield fields, (start, False)
+                key, first, size = stem, start, 0
+                fields, refused = {} if refused else {"__key__": key}, False
+            if extension is not None:
+                size += member.size
+            if extension is not None and fields:
+                if problem := self._problem(fields, extension, size):
+                    yield Failure(stream.damage(f"the sample {key!r} {problem}", start)), (first, True)
+                    fields = {}
+                else:
+                    if stream.in_hand < member.size:
+                        yield None
+                    fields[extension] = stream.peek(member.size)
+                    if len(fields[extension]) < member.size:
+                        raise stream.damage(f"the file is truncated inside {member.name!r}; fetch it again", start)
             if stream.in_hand < member.size:
-                yield None, 0
-            if extension is not None and sample is not None:
-                sample.read(extension, member, start)
-            else:
-                stream.skip(padded(member.size))
+                yield None
+            stream.skip(padded(member.size))
 
-
-class _Sample:
-    def __init__(self, key: str, stream: Stream, max_bytes: int) -> None:
-        self.key = key
-        self._stream = stream
-        self._max_bytes = max_bytes
-        self._size = 0
-        self._fields: dict[str, Any] = {"__key__": key}
-        self._failure: Failure | None = None
-
-    def result(self) -> Any:
-        return self._failure or self._fields
-
-    def read(self, extension: str, member: Member, offset: int) -> None:
-        stream, problem = self._stream, None
-        self._size += member.size
-        if self._size > self._max_bytes:
-            problem = f"the sample {self.key!r} is longer than max_record_bytes ({self._max_bytes:,}); raise that limit"
-            if stream.offset + member.size > (stream.raw.size() or math.inf):  # nothing follows it
-                raise stream.damage(problem, offset)
-        elif extension in self._fields:
-            problem = f"the sample {self.key!r} has two members with the extension {extension!r}; rename one"
-        elif len(self._fields) > _MAX_FIELDS:
-            problem = f"the sample {self.key!r} has more than {_MAX_FIELDS:,} members; give them different names"
-        if problem is not None and self._failure is None:
-            self._failure, self._fields = Failure(stream.damage(problem, offset)), {}
-        if self._failure is None:
-            self._fields[extension] = data = stream.peek(member.size)
-            if len(data) < member.size:
-                raise stream.damage(f"the file is truncated inside {member.name!r}; fetch it again", offset)
-        stream.skip(padded(member.size))
+    def _problem(self, fields: dict[str, Any], extension: str, size: int) -> str | None:
+        if size > self.max_record_bytes:
+            return f"is longer than max_record_bytes ({self.max_record_bytes:,}); raise that limit"
+        if extension in fields:
+            return f"has two members with the extension {extension!r}; rename one"
+        if len(fields) > _MAX_FIELDS:
+            return f"has more than {_MAX_FIELDS:,} members; give them different names"
+        return None
 
 
 def _split(member: Member) -> tuple[str, str | None]:
