@@ -1,8 +1,9 @@
 PYTHON ?= python3
 RUN_ENV := .venv-run
 DEV_ENV := .venv
+BENCH_ENV := .venv-bench
 
-.PHONY: run test
+.PHONY: run test bench
 
 run: $(RUN_ENV)/.installed
 	$(RUN_ENV)/bin/python examples/quickstart.py $(ARGS)
@@ -13,6 +14,9 @@ test: $(DEV_ENV)/.installed
 	$(DEV_ENV)/bin/mypy
 	$(DEV_ENV)/bin/pytest -q $(ARGS)
 
+bench: $(BENCH_ENV)/.installed
+	$(BENCH_ENV)/bin/python bench/run.py $(ARGS)
+
 $(RUN_ENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(RUN_ENV)
 	$(RUN_ENV)/bin/pip install -q -e .
@@ -21,4 +25,10 @@ $(RUN_ENV)/.installed: pyproject.toml
 $(DEV_ENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(DEV_ENV)
 	$(DEV_ENV)/bin/pip install -q -e ".[dev]"
+	touch $@
+
+$(BENCH_ENV)/.installed: bench/requirements.txt
+	$(PYTHON) -m venv $(BENCH_ENV)
+	$(BENCH_ENV)/bin/pip install -q "$$(grep '^torch==' bench/requirements.txt)"
+	$(BENCH_ENV)/bin/pip install -q -r bench/requirements.txt -e .
 	touch $@

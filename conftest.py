@@ -36,6 +36,7 @@ def _is_loopback(host):
 
 
 sys.addaudithook(_stay_local)
+asyncio.set_event_loop(None)  # or pytest-asyncio makes a default loop, which the next asyncio.run drops unclosed
 
 
 @pytest.fixture(autouse=True)

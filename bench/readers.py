@@ -332,7 +332,7 @@ def serve(count: int, pipe: Any) -> None:
 def remote(folder: Path, scale: float, turns: int) -> None:
     if not (installed("aiohttp", "remote files") and installed("fsspec", "remote files")):
         return
-    count, (receiver, sender) = max(1, int(500 * scale)), SPAWN.Pipe(duplex=False)
+    count, (receiver, sender) = max(1, int(200 * scale)), SPAWN.Pipe(duplex=False)
     server = SPAWN.Process(target=serve, args=(count, sender), daemon=True)
     server.start()
     sender.close()

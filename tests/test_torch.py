@@ -1,10 +1,12 @@
 import asyncio
 import collections
 import contextlib
+import copy
 import dataclasses
 import gc
 import io
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -335,6 +337,14 @@ class TestEpochs:
             return asyncio.get_running_loop()
 
         assert [loop async for loop in Loader(ap.range(1).map(where))] == [asyncio.get_running_loop()]
+
+    @either_loader
+    @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda loader: pickle.loads(pickle.dumps(loader))])
+    def test_a_copy_of_a_used_loader_counts_on_by_itself(self, make, duplicate):
+        loader = make()
+        list(loader)
+        assert numbers(duplicate(loader)) == numbers(loader)
+        assert loader.epoch == 2
 
     def test_it_works_ahead_of_the_step(self):
         second_is_made = threading.Event()

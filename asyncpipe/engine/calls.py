@@ -157,6 +157,7 @@ class Calls:
         return self.trail.at(self.position)
 
     def close(self) -> None:
+        self.held = []
         self.caller.close()
 
 

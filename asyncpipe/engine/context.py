@@ -34,6 +34,8 @@ class Context:
         # more than the call needs, and start no work ahead. Once false after `restore`, it stays false.
         self.replaying = False
         self.exact = False  # read no more than the call needs: a replay, or a `take` downstream
+        # The user's async code takes one step for each call, so that none is still under way when the call returns.
+        self.stepwise: bool = parent is not None and parent.stepwise
         self.closed = False
         self.used: Used | None = None
         self.stale_tapes: list[Tape] = []

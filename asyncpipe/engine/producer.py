@@ -30,7 +30,7 @@ class Producer:
     async def take(self, n: int) -> list[Any]:
         """Up to `n` results; none once `work` has returned."""
         if not self._ready and not self._ended:
-            self._wanted, self._deadline = n, 0.0
+            self._wanted, self._deadline = 1 if self._context.stepwise else n, 0.0
             self._demand.set()
             if self._task is None:
                 self._task = self._context.spawn(self._run())

@@ -13,6 +13,7 @@ from asyncpipe.engine.mark import Mark, state_of
 from asyncpipe.engine.node import Cardinality, Unary
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.trail import Trail
+from asyncpipe.engine.verdicts import earlier_failure
 from asyncpipe.executors import pool
 
 _OFF_LOOP_BYTES = 8 << 20  # copying more than this would hold the loop for too long
@@ -86,13 +87,17 @@ class Collator:
 
 
 class _BatchStage(Stage):
-    """Its state is the input's mark at the start of the next batch, and by how much a last batch fell short."""
+    """Its state is the input's mark at the start of the next batch, and by how much a last batch fell short.
+
+    A remainder that holds a failure is never dropped, since that may be why the input ended. The tape notes it.
+    """
 
     lazy = True
 
     def __init__(self, node: Batch, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
-        input_mark, self._shortfall = state_of(mark, (None, 0))
+        input_mark, self._shortfall, cursor = state_of(mark, (None, 0, None))
+        self._spoilt_remainder = context.tape(cursor)
         self._trail = Trail(context.open(node.input, input_mark))
         self._node, self._size = node, node.batch_size
         self._collator = Collator(context, node)
@@ -113,15 +118,18 @@ class _BatchStage(Stage):
         return await self._collate(n)
 
     def mark(self) -> Mark:
-        return Mark(self.position, (self._trail.at(self._consumed), self._shortfall))
+        return Mark(self.position, (self._trail.at(self._consumed), self._shortfall, self._spoilt_remainder.cursor))
 
     async def skip(self, n: int) -> int | None:
         if self._groups or self._loose:
             return None
-        skipped = await self._trail.skip(n * self._size)
-        # A replay may have to pass a dropped remainder that was given as an error.
-        whole, rest = divmod(skipped, self._size)
-        count = whole + (rest > 0 and (self.context.replaying or not self._node.drop_remainder))
+        node = self._node
+        if node.drop_remainder and not self.context.replaying and (total := node.cardinality()) is not None:
+            if self.position >= total:
+                return None
+            n = int(min(n, total - self.position))
+        count, rest = divmod(await self._trail.skip(n * self._size), self._size)
+        count += rest > 0 and (not node.drop_remainder or self._was_spoilt())
         self._advance(count)
         return count
 
@@ -155,11 +163,21 @@ class _BatchStage(Stage):
 
     def _group_remainder(self) -> bool:
         rest, self._loose = list(self._loose), []
-        if failure := spoiled(rest):  # never dropped: it may be why the input ended
+        failure = spoiled(rest)
+        if not self._node.drop_remainder:
+            self._groups = Flawed([failure]) if failure else [rest] * bool(rest)
+        elif self.context.replaying:
+            self._groups = Flawed([earlier_failure()] * self._was_spoilt())
+        elif failure:
+            failure.uncertain = True
+            self._spoilt_remainder.write(True)
             self._groups = Flawed([failure])
-        elif rest and not self._node.drop_remainder:
-            self._groups = [rest]
         return bool(self._groups)
+
+    def _was_spoilt(self) -> bool:
+        if spoilt := bool(self._spoilt_remainder.peek()):
+            self._spoilt_remainder.advance()
+        return spoilt
 
     async def _collate(self, n: int) -> list[Any]:
         groups = self._groups

@@ -9,12 +9,22 @@ from asyncpipe.engine.mark import Mark, state_of
 from asyncpipe.engine.node import Cardinality, Node
 from asyncpipe.engine.stage import Stage
 
+_DEEPEST = 16
+
 
 @dataclass(eq=False, repr=False)
 class Concatenate(Node):
     kind = "concatenate"
 
     parts: tuple[Node, ...]
+
+    @classmethod
+    def of(cls, first: Node, others: list[Node]) -> "Concatenate":
+        """A chain built in a loop stops nesting at some depth, or a long one would overflow the stack."""
+        depth, node = 0, first
+        while isinstance(node, cls):
+            depth, node = depth + 1, node.parts[0]
+        return cls((*(first.inputs if depth >= _DEEPEST else [first]), *others), name="concatenate")
 
     @property
     def inputs(self) -> tuple[Node, ...]:

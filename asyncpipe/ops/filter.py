@@ -1,5 +1,6 @@
 """`filter`: the elements that a function accepts."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import compress
@@ -7,7 +8,7 @@ from typing import Any
 
 from asyncpipe.engine.calls import Calls
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.failure import Failure, Flawed
+from asyncpipe.engine.failure import Failure, Flawed, like
 from asyncpipe.engine.mark import Mark, state_of
 from asyncpipe.engine.node import Cardinality, Unary
 from asyncpipe.engine.stage import Stage
@@ -34,30 +35,39 @@ class _FilterStage(Stage):
         input_mark, cursor = state_of(mark, (None, None))
         self._calls = Calls(context, context.open(node.input, input_mark), node.fn)
         self._verdicts = Verdicts(context, cursor)
+        self._reach = 1  # inputs to try at once; more than are asked for, where few pass
+        self._kept: list[Any] = []
+        self._before = Mark(0)  # what is kept
 
     async def pull(self, n: int) -> list[Any]:
-        kept: list[Any] = []
-        while not kept:
-            start = self._calls.position
-            inputs, answers = await self._calls.next(n)
+        while not self._kept:
+            self._before, start = self.mark(), self._calls.position
+            inputs, answers = await self._calls.next(n if self.context.exact else max(n, self._reach))
             if not inputs:
-                break
-            if type(answers) is not Flawed and self._verdicts.upcoming() is None:
-                try:
-                    kept = list(compress(inputs, answers))
-                    continue
-                except Exception:  # an answer that is neither true nor false: an array, say
-                    pass
-            answers = self._verdicts.screen(start, self._truths(start, inputs, answers))
-            pairs = zip(inputs, answers, strict=True)
-            kept = Flawed(answer if type(answer) is Failure else element for element, answer in pairs if answer)
-        return kept
+                return []
+            self._kept = self._accepted(start, inputs, answers)
+            self._reach = len(inputs) * n // len(self._kept) if self._kept else 2 * len(inputs)
+            self._reach = min(self._reach, 2 * len(inputs))
+        run, self._kept = self._kept, []
+        if len(run) > n:
+            self._kept = like(run, run[n:])
+            del run[n:]
+        return run
 
     def mark(self) -> Mark:
+        if self._kept:
+            return self._before.at(self.position)
         return Mark(self.position, (self._calls.mark(), self._verdicts.cursor))
 
     def close(self) -> None:
         self._calls.close()
+
+    def _accepted(self, start: int, inputs: list[Any], answers: list[Any]) -> list[Any]:
+        if type(answers) is not Flawed and self._verdicts.upcoming() is None:
+            with contextlib.suppress(Exception):  # an answer that is neither true nor false: an array, say
+                return list(compress(inputs, answers))
+        pairs = zip(inputs, self._verdicts.screen(start, self._truths(start, inputs, answers)), strict=True)
+        return Flawed(answer if type(answer) is Failure else element for element, answer in pairs if answer)
 
     def _truths(self, start: int, inputs: list[Any], answers: list[Any]) -> list[Any]:
         truths = Flawed()

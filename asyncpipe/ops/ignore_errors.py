@@ -71,7 +71,7 @@ class _IgnoreErrorsStage(Stage):
             return None
         (last,) = self._sources([self.position + n - 1])
         wanted = last + 1 - self._input.position
-        return n if await self._input.skip(wanted) == wanted else 0
+        return max(0, n - wanted + await self._input.skip(wanted))
 
     async def gather(self, positions: Sequence[int]) -> list[Any] | None:
         return await self._input.gather(self._sources(positions)) if self.context.replaying else None

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.failure import Failure, Flawed, flagged, joined, like, spoiled
+from asyncpipe.engine.failure import Failure, Flawed, flagged, joined, spoiled
 from asyncpipe.engine.mark import Mark, state_of
 from asyncpipe.engine.node import Cardinality, Unary
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.trail import Trail
-from asyncpipe.engine.verdicts import Verdicts
+from asyncpipe.engine.verdicts import earlier_failure
 
 _MEMBERS_PER_RUN = 1 << 16  # about a time slice of copying
 
@@ -47,14 +47,18 @@ class Window(Unary):
 
 
 class _WindowStage(Stage):
-    """Its state is the input's mark at the next window, and how far the earlier windows reached into that one."""
+    """Its state is the input's mark at the next window, and how far the earlier windows reached into that one.
+
+    An uncertain failure fails every window that stretches over it. Those windows go on the tape, and a replay passes
+    them without reading, so that the failed element is tried again if a later window needs it.
+    """
 
     def __init__(self, node: Window, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
         input_mark, self._reached, self._done, cursor = state_of(mark, (None, 0, False, None))
         self._node = node
         self._trail = Trail(context.open(node.input, input_mark))
-        self._verdicts = Verdicts(context, cursor)  # of the one error that a dropped remainder may give
+        self._failed = context.tape(cursor)
         self._held: list[Any] = []  # the inputs from the next window's start on
 
     @property
@@ -62,47 +66,54 @@ class _WindowStage(Stage):
         return self._node.shift >= self._node.span and self._trail.port.stage.lazy
 
     async def restore(self) -> None:
-        if not self._done:
+        if not self._done and self._trail.position < self._reached:
             self._held = await self._trail.recall(range(self._trail.position, self._reached), self._reached)
 
     async def pull(self, n: int) -> list[Any]:
         if self._done:
             return []
-        node, trail = self._node, self._trail
-        n = min(n, _MEMBERS_PER_RUN // node.size + 1)
-        start = self.position * node.shift
-        await self._read(start, start + node.span, start + (n - 1) * node.shift + node.span)
-        held = self._held
-        count = min(n, node.windows_in(len(held), whole=node.drop_remainder or not trail.ended))
-        if not count:
-            return self._remainder()
-        spans = [slice(first, first + node.span, node.stride) for first in range(0, count * node.shift, node.shift)]
-        windows = Flawed(map(self._checked, spans)) if type(held) is Flawed else [held[span] for span in spans]
-        del held[: count * node.shift]
-        if type(held) is Flawed:
-            self._held = flagged(held[:])
-        self._passed(count)
+        node = self._node
+        if n := self._before_failure(min(n, _MEMBERS_PER_RUN // node.size + 1)):
+            start = self.position * node.shift
+            await self._read(start, start + node.span, start + (n - 1) * node.shift + node.span)
+            windows = self._windows(n) or self._remainder()
+        else:
+            self._failed.advance()
+            windows = Flawed([earlier_failure()])
+        del self._held[: len(windows) * node.shift]
+        if type(self._held) is Flawed:
+            self._held = flagged(self._held[:])
+        self._input_mark(self.position + len(windows))
         return windows
 
     def mark(self) -> Mark:
-        first = min(self.position * self._node.shift, self._reached)
-        return Mark(self.position, (self._trail.at(first), self._reached, self._done, self._verdicts.cursor))
+        return Mark(self.position, (self._input_mark(self.position), self._reached, self._done, self._failed.cursor))
 
     async def skip(self, n: int) -> int | None:
-        if self._done or self._verdicts.upcoming() is not None:
+        if self._done or not (n := self._before_failure(n)):
             return None
-        node, trail = self._node, self._trail
+        node = self._node
         start = (self.position + n) * node.shift
         stop = start - node.shift + node.span
-        self._held = like(self._held, self._held[n * node.shift :])
+        del self._held[: n * node.shift]
         await self._read(min(start, stop), stop, stop)
-        count = min(n, node.windows_in(trail.position, whole=node.drop_remainder) - self.position)
+        count = max(0, min(n, node.windows_in(self._trail.position, whole=node.drop_remainder) - self.position))
         self._done = count < n
-        self._passed(count)
+        self._reach(self.position + count - 1)
         return count
 
     def close(self) -> None:
         self._held = []
+
+    def _before_failure(self, n: int) -> int:
+        upcoming: int | None = self._failed.peek()
+        return n if upcoming is None else min(n, upcoming - self.position)
+
+    def _input_mark(self, position: int) -> Mark:
+        return self._trail.at(min(position * self._node.shift, self._trail.position))
+
+    def _reach(self, position: int) -> None:
+        self._reached = min(position * self._node.shift + self._node.span, self._trail.position)
 
     async def _read(self, start: int, needed: int, wanted: int) -> None:
         """Skip to the input position `start`, and read until `needed`, but never past `wanted`."""
@@ -112,27 +123,45 @@ class _WindowStage(Stage):
         while trail.position < needed and not trail.ended:
             self._held = joined(self._held, await trail.pull(wanted - trail.position))
 
-    def _passed(self, count: int) -> None:
+    def _windows(self, n: int) -> list[Any]:
+        node, held = self._node, self._held
+        count = min(n, node.windows_in(len(held), whole=node.drop_remainder or not self._trail.ended))
+        firsts, span, stride = range(0, count * node.shift, node.shift), node.span, node.stride
+        if type(held) is Flawed:
+            return Flawed(self._checked(position, first) for position, first in enumerate(firsts, self.position))
         if count:
-            node, following = self._node, self.position + count
-            self._reached = min((following - 1) * node.shift + node.span, self._trail.position)
-            self._trail.at(min(following * node.shift, self._reached))
+            self._reach(self.position + count - 1)
+        return [held[first : first + span : stride] for first in firsts]
 
-    def _checked(self, span: slice) -> Any:
+    def _checked(self, position: int, first: int) -> Any:
         """The window, or its failure. A twin stays behind for the later windows that hold the same element."""
-        held = self._held
-        window = held[span]
-        for index in range(*span.indices(len(held))):
-            if type(held[index]) is Failure:
-                held[index] = held[index].twin()
-                break
-        return spoiled(window) or window
+        node, held = self._node, self._held
+        stretch = held[first : first + node.span]
+        failed = [offset for offset, element in enumerate(stretch) if type(element) is Failure]
+        uncertain = any(stretch[offset].uncertain for offset in failed)
+        if uncertain:
+            self._note(position)
+        else:
+            self._reach(position)
+            failed = [offset for offset in failed if offset % node.stride == 0]
+        window = stretch[:: node.stride]
+        if not failed:
+            return window
+        failure = stretch[failed[0]]
+        held[first + failed[0]] = failure.twin()
+        failure.uncertain, failure.covers = uncertain, max(failure.covers, len(window))
+        return failure
 
     def _remainder(self) -> list[Any]:
         """A failure after the last whole window is never dropped: it may be why the input ended."""
-        unseen = self._held[max(0, self._reached - self.position * self._node.shift) :]
-        self._held, self._done = [], True
-        failure = spoiled(unseen)
-        if failure is None and self._verdicts.upcoming() is None:
+        overlap = max(0, self._node.span - self._node.shift) if self.position else 0
+        failure = None if self.context.replaying else spoiled(self._held[overlap:])
+        if failure is None:
             return []
-        return self._verdicts.screen(self.position, Flawed([failure]))
+        failure.uncertain = True
+        self._note(self.position)
+        return Flawed([failure])
+
+    def _note(self, position: int) -> None:
+        if not self.context.replaying:
+            self._failed.write(position)

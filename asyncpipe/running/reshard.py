@@ -34,8 +34,8 @@ def resharded(root: Node, saved: list[list[Any]], mark: Mark) -> Mark:
     shard_mark, rounds = mark, mark.position
     if batch:
         arguments[batch].update(batch_size=batch.batch_size)
-        shard_mark, shortfall = mark.state
+        shard_mark, shortfall, _ = mark.state
         rounds = shard_mark.position + shortfall + mark.skip * old_size
     input_mark, offset = shard_mark.state
     shard_mark = Mark(rounds, (input_mark, offset + rounds * (old_shards - shard.num_shards)))
-    return Mark(mark.position, (shard_mark, 0)) if batch else shard_mark
+    return Mark(mark.position, (shard_mark, 0, None)) if batch else shard_mark

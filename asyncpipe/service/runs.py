@@ -14,7 +14,8 @@ from asyncpipe.running.checkpoint import Checkpoint
 from asyncpipe.running.iterators import AsyncIterator
 from asyncpipe.running.reader import Reader
 
-_RUN_BYTES = 1 << 19  # about what a stream holds for a client that is not reading
+# A client that is not reading holds one run, so runs grow only as it proves that it reads.
+_FIRST_RUN_BYTES, _GROWTH = 1 << 18, 32
 _STRIDE = 1 << 16  # elements skipped in one go. A mark keeps tapes alive, so no mark may be held over a long skip.
 
 
@@ -65,7 +66,7 @@ class _RunsStage(Stage):
             self._arrived = input.position == self._node.position
             return [Run([], input.mark())]
         meter = input.context.meter
-        n = _RUN_BYTES // (meter.element_bytes + 1) + 1
+        n = (_FIRST_RUN_BYTES + meter.bytes // _GROWTH) // (meter.element_bytes + 1) + 1
         if until is not None:
             n = min(n, until - input.position)
         run = await input.pull(n) if n else []

@@ -35,6 +35,11 @@ class Epochs:
         latest = self._latest
         return latest.start.epoch if latest is not None and not latest.reader.ended else self._next.epoch
 
+    def detached(self) -> "Epochs":
+        twin = Epochs(self._next)
+        twin._spent = self._spent
+        return twin
+
     def choose(self, epoch: int) -> None:
         """A loop that names its epochs may name the one that a loaded state is from. That must not restart it."""
         self._chosen = True

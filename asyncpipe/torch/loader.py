@@ -109,6 +109,10 @@ class Loader:
     def __repr__(self) -> str:
         return f"Loader({self._pipeline(self._seed)!r}, epoch={self.epoch})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as one sent to a spawned rank, starts where this loader's next pass would."""
+        return {**vars(self), "_built": None, "_epochs": self._epochs.detached()}
+
     def __iter__(self) -> Iterator[Any]:
         return self._begin(Batches)
 

@@ -3,6 +3,9 @@
 A stage can finish `calls / latency` calls a second. While more calls leave the latency alone, they are gain. Past the
 *knee* something else is used up (a server, the cores, the GIL), and the latency grows in step with them. Comparing
 latencies, rather than elements delivered, gives an answer that does not depend on the consumer or on other stages.
+
+Where the calls keep the CPU busy, their latency wanders with the machine's speed. The cores in use do not, so there
+they are the judge: a step is gain if it puts more of them to work.
 """
 
 import math
@@ -17,13 +20,20 @@ LEAP = 4.0  # of a step up after a perfect one, when calls are so slow that step
 NUDGE = 1.3  # of a later probe, up or down
 WORTH = 0.12  # the gain for which doubling is worth it
 HARMLESS = 0.04  # the loss for which a step down is worth it
+BUSY = 0.8  # cores in use, above which they judge a step
+SCATTER = 0.2  # of a latency that the CPU sets
 SHIFT = 1.6  # the change in latency that means another workload
 SPAN = 0.04  # seconds, at least, of a measurement while climbing
 FINE_SPAN = 0.12  # and for a probe, whose effect is smaller
 CALLS = 12  # at least, in a measurement
 PRESSED = 0.01  # the share of the time for which the reader waits on busy calls, if more are needed
 FIRST_REST, LAST_REST = 0.15, 20.0  # seconds between probes; it doubles while they find nothing
+BUSY_REST = 1.0
 _SLOW_CALL = 0.04
+_FEW_FAILURES = 0.01
+_KNEE = "more calls at once only take longer each"
+_COMPUTING = "more calls at once find no more CPU to use"
+_FAILING = "more calls at once make more of them fail"
 _HEADROOM = 1.5  # above the model's proposal, which knows nothing of contention
 
 
@@ -35,6 +45,7 @@ class Level(NamedTuple):
     running: float  # calls under way, on average
     pressed: float
     failures: float  # as a share of the calls
+    cores: float
     calls: int
 
 
@@ -44,7 +55,7 @@ class Guidance(NamedTuple):
     ceiling: int | None = None  # that a budget sets
     ceiling_why: str = ""
     hungry: bool = True  # the consumer waits
-    exhausted: bool = False  # what the calls compute on is used up, so a knee is no server's
+    cpu: float = 0.0  # a running total of seconds, where the calls run
 
 
 class Climber:
@@ -57,7 +68,9 @@ class Climber:
         self.probes_down = True
         self._offset, self._patience = offset, patience
         self._value = limit.value
-        self._start: Totals | None = totals if not patience else None  # of the measurement, once the change has told
+        self._start: Totals | None = None  # of the measurement, once the last change has told
+        self._cpu = 0.0
+        self._summit = limit.value  # where the latest descent began
         self._since = self._changed_at = self._needed_at = now
         self._old_calls = totals.finished + bool(patience)
         self._before: Level | None = None  # where the step under trial came from
@@ -76,7 +89,7 @@ class Climber:
         if guidance.ceiling is not None and self._value > guidance.ceiling:
             self._before = None
             return self._move(guidance.ceiling, guidance.ceiling_why, now, started)
-        level = self._measure(now, totals)
+        level = self._measure(now, totals, guidance.cpu)
         if level is None:
             return
         self.level, before, self._before = level, self._before, None
@@ -89,11 +102,11 @@ class Climber:
         self._move(value, reason, now, started)
         self.eager = self._before is not None or self._usual is None or now + FINE_SPAN >= self._next_probe > now - 1
 
-    def _measure(self, now: float, totals: Totals) -> Level | None:
+    def _measure(self, now: float, totals: Totals, cpu: float) -> Level | None:
         if self._start is None:
             # Calls that began under the old setting say nothing about the new.
             if totals.finished >= self._old_calls and now >= self._changed_at + self._patience:
-                self._start, self._since = totals, now
+                self._start, self._since, self._cpu = totals, now, cpu
             return None
         span, seconds = totals.since(self._start), now - self._since
         running = span.share(span.busy)
@@ -101,10 +114,11 @@ class Climber:
         calls = CALLS if seconds < 0.5 else 2
         if seconds < least or span.finished < max(calls, running / 2) or span.latency <= 0:
             return None
-        self._start, self._since = totals, now
+        cores = (cpu - self._cpu) / seconds
+        self._start, self._since, self._cpu = totals, now, cpu
         latency = span.latency / span.finished
         pressed, failures = span.share(span.pressed), min(1.0, span.failed / span.finished)
-        return Level(self._value, latency, running, pressed, failures, span.finished)
+        return Level(self._value, latency, running, pressed, failures, cores, span.finished)
 
     def _move(self, value: int, reason: str, now: float, started: int) -> None:
         self.limit.resize(value)
@@ -133,10 +147,11 @@ class Climber:
         if now < self._next_probe:
             return value, ""
         self._probes += 1
-        failing = level.failures > 0.01
-        turn = self._probes % (2 if guidance.exhausted or failing else 4) == 0
+        failing = level.failures > _FEW_FAILURES
+        turn = self._probes % (2 if level.cores > BUSY or failing else 4) == 0
         if self._factor < FACTOR and turn and (self.probes_down or failing) and value > self.limit.minimum:
-            return self._lower(self._usual, FACTOR if failing else NUDGE)
+            self._summit = value
+            return self._lower(self._usual, FACTOR if failing else NUDGE), ""
         return self._raise(self._usual, now, guidance)
 
     def _enough(self, level: Level, now: float, guidance: Guidance) -> tuple[int, str]:
@@ -160,14 +175,14 @@ class Climber:
             wanted = min(wanted, max(math.ceil(_HEADROOM * guidance.proposal), math.ceil(value * NUDGE)))
         most = min(self.limit.maximum, guidance.ceiling or wanted)
         if value >= most:
-            self._pause(now)
+            self._pause(now, level)
             return value, guidance.ceiling_why if most == guidance.ceiling else "the most that is allowed"
         self._before = level
         return min(wanted, most), "" if self._factor < FACTOR else "rising, since more calls have helped so far"
 
-    def _lower(self, level: Level, factor: float) -> tuple[int, str]:
+    def _lower(self, level: Level, factor: float) -> int:
         self._before = level
-        return min(level.value - 1, round(level.value / factor)), ""
+        return min(level.value - 1, round(level.value / factor))
 
     def _gain(self, low: Level, high: Level) -> tuple[float, float]:
         """How many times as many calls `high` makes at once, and how many times as many succeed in a second."""
@@ -178,51 +193,62 @@ class Climber:
         ratio, gain = self._gain(low, high)
         self._perfect = gain > ratio**0.8
         if _fails_more(high, low):
-            self._pause(now)
-            return low.value, "more calls at once make more of them fail"
-        if gain >= 1 + min(WORTH * max(1.0, math.log2(ratio)), (ratio - 1) / 2):
+            self._pause(now, high)
+            return low.value, _FAILING
+        computes = high.cores > BUSY
+        worth = min(WORTH * max(1.0, math.log2(ratio)), (ratio - 1) / 2)
+        if computes:
+            helped = gain > 1 + 2 * worth or (high.cores > (1 + worth / 4) * low.cores and gain > 1 - SCATTER)
+        else:
+            helped = gain > 1 + worth
+        if helped:
             self._linear = high.value if gain > ratio**0.6 else low.value
             self._rest, self._next_probe, self._needed_at = FIRST_REST, now, now
             self._factor = LEAP if self._perfect and high.latency > _SLOW_CALL and ratio >= FACTOR else FACTOR
             if high.pressed > PRESSED and guidance.hungry:
                 return self._raise(high, now, guidance)
             return high.value, "enough to keep up with its reader"
-        reason = (guidance.exhausted and guidance.why) or "more calls at once only take longer each"
+        reason = (guidance.why or _COMPUTING) if computes else _KNEE
         bold, known = self._factor >= FACTOR, self._linear
-        self._pause(now)
+        self._pause(now, high)
         if bold and not known and self.probes_down:  # the knee may lie far below
             self._next_probe, self._probes = now, -1
             return low.value, reason
-        value = low.value
-        if known >= low.value or (bold and guidance.exhausted and gain > 1):
-            value = min(high.value, math.ceil(MARGIN * low.value * max(gain, 1.0)))
         self._linear = min(known, low.value - 1)
-        return value, reason
+        if known >= low.value or (bold and computes):
+            return min(high.value, math.ceil(MARGIN * low.value * max(gain, 1.0))), reason
+        return low.value, reason
 
     def _judge_fall(self, low: Level, high: Level, now: float) -> tuple[int, str]:
         ratio, gain = self._gain(low, high)
         if _fails_more(high, low):
-            reason = "more calls at once make more of them fail"
-            self._pause(now)
-            return (self._lower(low, FACTOR)[0], reason) if low.failures > 0.01 else (low.value, reason)
-        reason = "more calls at once only take longer each"
-        if gain < 1 + HARMLESS and low.value > self.limit.minimum:
+            self._pause(now, low)
+            return self._lower(low, FACTOR) if low.failures > _FEW_FAILURES else low.value, _FAILING
+        computes = high.cores > BUSY
+        if computes:
+            harmless = gain < 1 - SCATTER or (gain < 1 + SCATTER and high.cores < (1 + HARMLESS / 4) * low.cores)
+        else:
+            harmless = gain < 1 + HARMLESS
+        reason = _COMPUTING if computes else _KNEE
+        if harmless and low.value > self.limit.minimum:
             self._rest = FIRST_REST
-            return self._lower(low, FACTOR)[0], reason
-        self._pause(now)
+            return self._lower(low, FACTOR), reason
+        self._pause(now, high)
         self._linear = max(self._linear, 1)
         # Whatever the lower setting lost, it lost by being that far below the knee.
-        return min(high.value, math.ceil(MARGIN * low.value * min(max(gain, 1.0), ratio))), reason
+        above_knee = math.ceil(MARGIN * low.value * min(max(gain, 1.0), ratio))
+        return min(self._summit, max(above_knee, high.value) if computes and not harmless else above_knee), reason
 
-    def _pause(self, now: float) -> None:
+    def _pause(self, now: float, level: Level) -> None:
         self._factor, self._next_probe = NUDGE, now + self._rest
-        self._rest = min(2 * self._rest, LAST_REST)
+        # A busy CPU hides a change in what the calls wait for, and probing it hurts nobody.
+        self._rest = min(2 * self._rest, BUSY_REST if level.cores > BUSY else LAST_REST)
 
 
 def _blend(old: Level, new: Level) -> Level:
     """Recent measurements weigh most."""
-    latency, running, pressed, failures = (0.6 * a + 0.4 * b for a, b in zip(old[1:5], new[1:5], strict=True))
-    return Level(new.value, latency, running, pressed, failures, min(old.calls + new.calls, 4 * new.calls))
+    latency, running, pressed, failures, cores = (0.6 * a + 0.4 * b for a, b in zip(old[1:6], new[1:6], strict=True))
+    return Level(new.value, latency, running, pressed, failures, cores, min(old.calls + new.calls, 4 * new.calls))
 
 
 def _differ(usual: Level, level: Level) -> bool:

@@ -37,7 +37,7 @@ class Policy:
         self.model: Model | None = None
         self.meters: list[Meter] = []
         strict = budget is not None and budget < cores
-        self.climate = Climate(vitals.time, 1.0, 0.0, 0.0, 0.0, min(budget or cores, cores), strict)
+        self.climate = Climate(vitals, 1.0, 0.0, 0.0, 0.0, min(budget or cores, cores), strict)
 
     @property
     def eager(self) -> bool:
@@ -97,7 +97,7 @@ class Policy:
         used = (process + workers) / seconds if self._shared else own
         recent = min(1.0, max(0.0, waited / seconds)), process / seconds, loop / seconds, used
         waiting, process, loop, used = (a + weight * (b - a) for a, b in zip(old[1:5], recent, strict=True))
-        self.climate = Climate(vitals.time, waiting, process, loop, used, old.budget, old.strict)
+        self.climate = Climate(vitals, waiting, process, loop, used, old.budget, old.strict)
         if delivered:
             self._consumer_time += max(weight, 0.3) * (max(0.0, seconds - waited) / delivered - self._consumer_time)
 

@@ -43,17 +43,17 @@ class Station:
             self._placer.step(climate, work, size, 2 * len(self._gauge.probes) * (math.ceil(climate.budget) + 4))
         if self.calls is not None and meter.executor == self._place:
             limit, before = self.calls.limit, self.calls.limit.value
-            on_loop = meter.executor == "coroutine"
-            exhausted = climate.loop_is_full if on_loop else self.cores > 0.5 or climate.cores_are_full
+            vitals = climate.vitals
+            cpu = vitals.loop_cpu if meter.executor == "coroutine" else vitals.process_cpu + vitals.worker_cpu
             ceiling, reason = self._ceiling(climate, limit, squeezed, may_open)
-            guidance = Guidance(proposals.get(limit), why, ceiling, reason, climate.hungry, exhausted)
+            guidance = Guidance(proposals.get(limit), why, ceiling, reason, climate.hungry, cpu)
             self.calls.step(now, totals, self._gauge.started, guidance)
             if self._sizer is not None and limit.value != before and not meter.cycle_length:
                 self._sizer.follow(limit.value / before, "in proportion to the calls")
         if self._ahead is not None:
             opening, limit = meter.gauge("opening"), self._ahead.limit
             ceiling, reason = self._ceiling(climate, limit, squeezed, may_open)
-            guidance = Guidance(None, why, ceiling, reason, climate.hungry, climate.loop_is_full)
+            guidance = Guidance(None, why, ceiling, reason, climate.hungry)
             self._ahead.step(now, opening.totals(now), opening.started, guidance)
         if self._sizer is not None:
             self._sizer.step(climate, totals, meter.elements, proposals.get(self._sizer.limit), squeezed)

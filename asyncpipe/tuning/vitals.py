@@ -20,13 +20,17 @@ class Vitals(NamedTuple):
 class Climate(NamedTuple):
     """The last moments, as shares of the time and as cores."""
 
-    now: float
+    vitals: Vitals
     waiting: float
     process: float
     loop: float
     used: float  # cores that count against the budget
     budget: float
     strict: bool  # the budget is less than the machine has, so nothing but the tuner keeps to it
+
+    @property
+    def now(self) -> float:
+        return self.vitals.time
 
     @property
     def hungry(self) -> bool:

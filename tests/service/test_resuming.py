@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import random
+import time
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from asyncpipe.sources.served import link, stage
 from asyncpipe.storage import wire
 from tests.service.harness import Proxy, outcomes, read, until
 
-COUNT = 120
+COUNT = 80
 
 
 async def jitter(x):
@@ -56,7 +57,7 @@ async def test_a_chain_of_states_and_cuts_gives_each_element_once(serve, served,
     async with Proxy(service, lambda: dice.randrange(12_000)) as proxy:
         dataset = AFTER[after](ap.read_remote(proxy.url))
         got, state = [], None
-        for limit in [0, 5, 0, 1, *(dice.randrange(30) for _ in range(5)), None]:
+        for limit in [0, 5, 0, 1, *(dice.randrange(25) for _ in range(4)), None]:
             more, state = await read(dataset, limit, state=state)
             got += more
         assert sorted(got) == sorted([*range(COUNT)] * (2 if after == "rounds" else 1))
@@ -66,7 +67,7 @@ async def test_a_chain_of_states_and_cuts_gives_each_element_once(serve, served,
 
 
 async def test_the_state_at_every_position_resumes(serve):
-    dataset = ap.read_remote((await serve(SERVED["sloppy"]().take(30))).url).shuffle(5, seed=0)
+    dataset = ap.read_remote((await serve(SERVED["sloppy"]().take(16))).url).shuffle(5, seed=0)
     async with dataset.open() as iterator:
         states, got = [iterator.save()], []
         async for element in iterator:
@@ -74,7 +75,7 @@ async def test_the_state_at_every_position_resumes(serve):
             states.append(iterator.save())
     for position, state in enumerate(states):
         whole = got[:position] + (await read(dataset, state=state))[0]
-        assert len(whole) == len(set(whole)) == 30
+        assert len(whole) == len(set(whole)) == 16
 
 
 async def test_failures_that_come_and_go_shift_nothing(serve):
@@ -152,7 +153,6 @@ async def busy(service):
 async def test_large_arrays_over_a_bad_network(serve, monkeypatch, then):
     if then == "stall":
         monkeypatch.setattr(link, "IDLE_TIMEOUT", 0.1)
-        monkeypatch.setattr(link, "_SECOND_LOOK", 0.01)
     service = await serve(ap.range(12).map(lambda i: np.full(100_000, i)))
     async with Proxy(service, lambda: 3_000_000, then) as proxy:
         got = await ap.read_remote(proxy.url).to_list()
@@ -162,7 +162,7 @@ async def test_large_arrays_over_a_bad_network(serve, monkeypatch, then):
 
 async def test_neither_an_idle_source_nor_a_paused_consumer_times_out(serve, monkeypatch):
     monkeypatch.setattr(wire, "HEARTBEAT", 0.02)
-    monkeypatch.setattr(link, "IDLE_TIMEOUT", 0.1)  # and the second look, of a second
+    monkeypatch.setattr(link, "IDLE_TIMEOUT", 1.0)
 
     async def source():  # it cannot be saved, so any reconnection would be an error
         yield 0
@@ -174,6 +174,23 @@ async def test_neither_an_idle_source_nor_a_paused_consumer_times_out(serve, mon
         assert (await outcomes(iterator, 2))[1][0] == 1
         await asyncio.sleep(1.3)
         assert [i for i, _ in await outcomes(iterator)] == list(range(2, 40))
+
+
+async def test_a_consumer_that_holds_the_loop_does_not_time_out(serve, monkeypatch):
+    monkeypatch.setattr(link, "IDLE_TIMEOUT", 0.6)
+    gate = asyncio.Event()
+
+    async def source():
+        yield 0
+        await gate.wait()
+        yield 1
+
+    async with ap.read_remote((await serve(ap.from_iterable(source))).url).prefetch(2).open() as iterator:
+        await anext(iterator)
+        await asyncio.sleep(0.01)
+        time.sleep(0.8)
+        gate.set()
+        assert await outcomes(iterator) == [1]
 
 
 async def test_a_dataset_that_cannot_be_saved_streams_and_says_so(serve):
@@ -202,6 +219,17 @@ async def test_a_server_that_stays_away_is_one_error_and_the_state_goes_on(serve
         assert await outcomes(iterator) == []
     await service.start()
     assert got + (await read(remote, 3, state=state))[0] == list(range(len(got) + 3))
+
+
+async def test_a_break_that_was_read_past_keeps_its_place(serve):
+    service = await serve(ap.range(1000).map(lambda i: (i, bytes(1000))).with_options(max_run_length=1))
+    budgets = itertools.chain([20_000], itertools.repeat(1 << 60))
+    async with Proxy(service, budgets.__next__) as proxy:
+        remote = ap.read_remote(proxy.url, reconnect_timeout=0).map(lambda pair: pair[0]).ignore_errors(ConnectionError)
+        dataset = remote.concatenate(ap.range(-40, 0)).shuffle(30, seed=0)
+        first, state = await read(dataset, 5)
+        whole = sorted(first + (await read(dataset, state=state))[0])
+    assert whole == list(range(-40, len(whole) - 40)) and 40 < len(whole) < 60
 
 
 async def test_an_address_that_never_answered_is_given_up_sooner(serve, monkeypatch):

@@ -140,9 +140,12 @@ class Cycle:
         # With a few elements in hand, deliver them instead: the slot may be ready by the next call.
         if not self._sloppy or self._context.replaying or (out and n < _LONG_RUN):
             return False
+        upcoming, vacant = iter(self.upcoming), None
         for place in self.ring:
-            slot = self.seated.get(place)
-            if self.upcoming if slot is None else slot.ready:
+            if (slot := self.seated.get(place)) is None:
+                slot, vacant = next(upcoming, None), place if vacant is None else vacant
+                place = vacant  # inputs are seated in their order, so those before the ready one go first
+            if slot is not None and slot.ready:
                 self.jumps.write([position + len(out), self.events, place])
                 self._turn_to(place)
                 return True

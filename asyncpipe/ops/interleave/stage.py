@@ -32,6 +32,7 @@ class InterleaveStage(Stage):
         salt = (sum(node.kind in ("interleave", "flat_map") for node in input.walk()), *shard_salt(input))
         self._opener = Opener(context, fn, self._heads, parallel, salt)
         outer = Trail(context.open(input, outer_mark))
+        context.stepwise |= isinstance(settings.parallelism, int) and settings.parallelism < settings.cycle_length
         self._cycle = Cycle(context, settings, outer, self._opener, context.tape(jumps))
         self._readers = Readers(context, settings, self._cycle, self._opener) if parallel else None
         self._snapshot: Mark | None = None
@@ -99,6 +100,7 @@ class InterleaveStage(Stage):
             self._readers.close()
         for slot in self._cycle.open_slots():
             discard(slot.begun)
+            slot.queue, slot.argument = [], None
 
     async def _on_demand(self, n: int, *, skipping: bool) -> list[Any]:
         """Reads from each slot only what the next `n` elements are sure to need."""

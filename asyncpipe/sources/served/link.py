@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import aiohttp
 
 IDLE_TIMEOUT = 6 * wire.HEARTBEAT
-_SECOND_LOOK = 1.0
+_LOOKS = 6  # in that time. A consumer that holds the loop for minutes costs the server only one.
 _BUFFER_BYTES = 1 << 19
 _PASSING_STATUSES = {408, 425, 429, 500, 502, 503, 504}
 _REFUSALS: dict[int, type[Exception]] = {
@@ -47,6 +47,8 @@ class Link:
         self._done = asyncio.Event()
         self._response: aiohttp.ClientResponse | None = None
         self._chunk = memoryview(b"")
+        self._timer: asyncio.TimerHandle | None = None
+        self._silences: int | None = None  # looks that the read under way has lasted
         self.answered = False  # whether any server has ever replied
 
     @property
@@ -66,7 +68,7 @@ class Link:
                 )
                 self.answered = True
                 if response.status == 200 and response.content_type == wire.CONTENT_TYPE:
-                    return
+                    return self._look()
                 text = await response.content.read(1000) if response.content_type == "text/plain" else b""
             error = self._refusal(response, text.decode(errors="replace").strip())
         except (self._aiohttp.ClientSSLError, ValueError) as mistake:
@@ -97,6 +99,8 @@ class Link:
     def drop(self) -> None:
         """End the attempt."""
         response, self._response, self._chunk = self._response, None, memoryview(b"")
+        if self._timer is not None:
+            self._timer.cancel()
         if response is not None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 response.close()
@@ -129,15 +133,22 @@ class Link:
 
     async def _read(self) -> bytes:
         assert self._response is not None
-        content = self._response.content
-        if chunk := content.read_nowait():
-            return chunk
-        # If the consumer has held the loop all this time, the silence was not the server's.
-        for patience in (IDLE_TIMEOUT, _SECOND_LOOK):
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(patience):
-                    return await content.readany()
-        raise TimeoutError
+        self._silences = 0
+        try:
+            while True:  # `readany` would copy, to join what has arrived
+                chunk, at_boundary = await self._response.content.readchunk()
+                if chunk or not at_boundary:
+                    return chunk
+        finally:
+            self._silences = None
+
+    def _look(self) -> None:
+        """Ends a read that has been idle for too long. This is cheaper than a timeout around each read."""
+        if self._silences is not None and self._response is not None:
+            self._silences += 1
+            if self._silences > _LOOKS:
+                self._response.content.set_exception(TimeoutError())
+        self._timer = asyncio.get_running_loop().call_later(IDLE_TIMEOUT / _LOOKS, self._look)
 
     def _refusal(self, response: aiohttp.ClientResponse, text: str) -> Exception:
         status = response.status

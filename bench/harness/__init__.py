@@ -1,0 +1,1 @@
+"""Runs the cases of a workload in turns, stores their figures and reports on them."""

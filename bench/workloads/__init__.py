@@ -1,0 +1,1 @@
+"""One module for each workload (see `harness.spec.Workload`), and what they share."""

@@ -1,0 +1,12 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests import properties
+
+
+@pytest.mark.parametrize("check", properties.PROPERTIES)
+@settings(derandomize=True, deadline=None, database=None, max_examples=100)
+@given(seed=st.integers(0, 2**32))
+def test_random_pipelines(check, seed):
+    properties.run(check, seed)
