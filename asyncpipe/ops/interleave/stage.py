@@ -30,7 +30,7 @@ class InterleaveStage(Stage):
         parallel = settings.parallelism is not None
         # Ranks, and interleaves in a row, open different inner datasets at equal positions.
         salt = (sum(node.kind in ("interleave", "flat_map") for node in input.walk()), *shard_salt(input))
-        self._opener = Opener(context, fn, self._heads, parallel, salt)
+        self._opener = Opener(context, fn, self._heads, parallel, salt, settings)
         outer = Trail(context.open(input, outer_mark))
         context.stepwise |= isinstance(settings.parallelism, int) and settings.parallelism < settings.cycle_length
         self._cycle = Cycle(context, settings, outer, self._opener, context.tape(jumps))
