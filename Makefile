@@ -3,16 +3,20 @@ RUN_ENV := .venv-run
 DEV_ENV := .venv
 BENCH_ENV := .venv-bench
 
-.PHONY: run test bench
+.PHONY: run test docs bench
 
 run: $(RUN_ENV)/.installed
 	$(RUN_ENV)/bin/python examples/quickstart.py $(ARGS)
 
-test: $(DEV_ENV)/.installed
+test: $(DEV_ENV)/.installed docs
+	@tests/install-chromium
 	$(DEV_ENV)/bin/ruff check .
 	$(DEV_ENV)/bin/ruff format --check .
 	$(DEV_ENV)/bin/mypy
-	$(DEV_ENV)/bin/pytest -q $(ARGS)
+	OMP_NUM_THREADS=1 $(DEV_ENV)/bin/pytest -q -rs -n 3 --dist loadfile $(ARGS)
+
+docs: $(DEV_ENV)/.installed
+	$(DEV_ENV)/bin/mkdocs build --strict
 
 bench: $(BENCH_ENV)/.installed
 	$(BENCH_ENV)/bin/python bench/run.py $(ARGS)

@@ -82,7 +82,8 @@ def _comparable(value: Any) -> Hashable:
         return repr(value)
     if hasattr(value, "__array_interface__") or hasattr(value, "__array__"):
         return _comparable(np.asarray(value))
-    if type(value).__eq__ is object.__eq__ or not isinstance(value, Hashable):
+    kind: Any = type(value)
+    if kind.__eq__ is object.__eq__ or not isinstance(value, Hashable):
         with contextlib.suppress(TypeError):
             return _comparable(vars(value))
         return repr(value)

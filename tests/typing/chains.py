@@ -1,0 +1,94 @@
+"""Checked by mypy, never run. In strict mode a `type: ignore` that is not needed fails, so each marks a refusal."""
+
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, assert_type
+
+import numpy as np
+
+import asyncpipe as ap
+
+
+async def fetch(number: int) -> bytes:
+    return bytes(number)
+
+
+def jitter(number: int, rng: np.random.Generator) -> float:
+    return number + rng.random()
+
+
+def letters(number: int) -> Iterator[str]:
+    yield str(number)
+
+
+async def lines(number: int) -> AsyncIterator[str]:
+    yield str(number)
+
+
+async def lengths(elements: AsyncIterator[str]) -> AsyncIterator[int]:
+    async for element in elements:
+        yield len(element)
+
+
+def running(total: int, number: int) -> tuple[int, str]:
+    return total + number, str(total)
+
+
+def joined(words: list[str]) -> str:
+    return " ".join(words)
+
+
+def sources() -> None:
+    assert_type(ap.range(3), ap.Dataset[int])
+    assert_type(ap.count(), ap.Dataset[int])
+    assert_type(ap.from_items(["a"]), ap.Dataset[str])
+    assert_type(ap.from_iterable(lambda: letters(1)), ap.Dataset[str])
+    assert_type(ap.from_iterable(lines(1)), ap.Dataset[str])
+    assert_type(ap.list_files("*"), ap.Dataset[str])
+    assert_type(ap.read_text("a"), ap.Dataset[str])
+    assert_type(ap.read_text("a", encoding="bytes"), ap.Dataset[bytes])
+    assert_type(ap.read_tfrecord("a"), ap.Dataset[bytes])
+    assert_type(ap.read_csv("a"), ap.Dataset[dict[str, Any]])
+    assert_type(ap.sample_from_datasets([ap.range(1), ap.count()]), ap.Dataset[int])
+
+
+def operators(numbers: ap.Dataset[int], words: ap.Dataset[str]) -> None:
+    assert_type(numbers.map(str), ap.Dataset[str])
+    assert_type(numbers.map(fetch, ap.AUTOTUNE), ap.Dataset[bytes])
+    assert_type(numbers.map(lambda number: number / 2), ap.Dataset[float])
+    assert_type(numbers.random_map(jitter), ap.Dataset[float])
+    assert_type(numbers.scan(0, running), ap.Dataset[str])
+    assert_type(numbers.flat_map(letters), ap.Dataset[str])
+    assert_type(numbers.interleave(lines, 2), ap.Dataset[str])
+    assert_type(words.interleave(ap.read_text, 2), ap.Dataset[str])
+    assert_type(words.parallel_interleave(ap.read_tfrecord, 2), ap.Dataset[bytes])
+    assert_type(words.pipe(lengths), ap.Dataset[int])
+    assert_type(words.enumerate(), ap.Dataset[tuple[int, str]])
+    assert_type(numbers.zip(words), ap.Dataset[tuple[int, str]])
+    assert_type(numbers.concatenate(words), ap.Dataset[int | str])
+    assert_type(words.window(2), ap.Dataset[list[str]])
+    assert_type(words.batch(2, collate=joined), ap.Dataset[str])
+    assert_type(words.split(1, 1), tuple[ap.Dataset[str], ...])
+    assert_type(words.filter(bool).shuffle().shard(2, 0).take(1).repeat().cache().prefetch(), ap.Dataset[str])
+
+
+async def reading(words: ap.Dataset[str]) -> None:
+    assert_type(await words.to_list(), list[str])
+    assert_type(next(iter(words)), str)
+    async with words.open() as awaited:
+        assert_type(awaited, ap.AsyncIterator[str])
+        assert_type(await anext(awaited), str)
+        assert_type(awaited.save(), bytes)
+    with words.open() as plain:
+        assert_type(plain, ap.Iterator[str])
+        assert_type(plain.stats(), list[ap.StageStats])
+
+
+def covariance(flags: ap.Dataset[bool]) -> ap.Dataset[int]:
+    return flags
+
+
+def mistakes(numbers: ap.Dataset[int], words: ap.Dataset[str]) -> ap.Dataset[str]:
+    words.map(fetch)  # type: ignore[arg-type]
+    numbers.map(str, executor="processes")  # type: ignore[call-overload]
+    numbers.prefetch("auto")  # type: ignore[arg-type]
+    return numbers  # type: ignore[return-value]
