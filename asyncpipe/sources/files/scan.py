@@ -1,8 +1,10 @@
 """Reading the files of several patterns, one after another. Blocks, so it runs on a thread."""
 
+import copy
 from collections.abc import Generator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from asyncpipe.engine.failure import Failure, Flawed
 from asyncpipe.engine.mark import Setback, changed
 from asyncpipe.errors import CheckpointError
 from asyncpipe.sources.files.halt import Halt, Halted
@@ -11,6 +13,7 @@ from asyncpipe.sources.files.listing import expand
 from asyncpipe.sources.files.names import File, is_url, shown
 from asyncpipe.sources.files.reader import Cursor, Method, read_blocks
 
+E = TypeVar("E", bound=BaseException)
 Place = tuple[int, int]  # the index of a pattern, and of a file among its matches
 
 
@@ -44,7 +47,7 @@ class Scan:
             listing, first = listings[at], place[1] if at == place[0] else 0
             if isinstance(listing, Exception):
                 if first == 0:
-                    yield Piece((at, 0), File(self._patterns[at]), [], None, listing)
+                    yield Piece((at, 0), File(self._patterns[at]), [], None, _detached(listing))
                 continue
             for index in range(first, len(listing)):
                 yield from self._read((at, index), listing[index], cursor if (at, index) == place else None, halt)
@@ -62,7 +65,7 @@ class Scan:
             if isinstance(listing, Exception) and at not in excused:
                 if isinstance(listing, FileNotFoundError):
                     raise changed(self._stage, f"no file matches {shown(self._patterns[at])!r} any more")
-                raise Setback(listing)
+                raise Setback(_detached(listing))
         if problem := difference(saved, _files(listings, missing)):
             raise changed(self._stage, problem)
 
@@ -70,16 +73,37 @@ class Scan:
         blocks = read_blocks(file.path, self._method, cursor, halt)
         try:
             for records, after in blocks:
-                yield Piece(place, file, records, after)
+                yield Piece(place, file, _with_detached_errors(records), after)
                 del records
         except CheckpointError as error:
             raise changed(self._stage, str(error)) from None
         except (Halted, ImportError):
             raise
         except Exception as error:
-            yield Piece(place, file, [], None, error.with_traceback(None))
+            yield Piece(place, file, [], None, _detached(error.with_traceback(None)))
         finally:
             blocks.close()
+
+
+def _detached(error: E) -> E:
+    """A copy to deliver. Once raised, an error holds the consumer's frames, and so the iterator. The original is still
+    in some suspended generator or reference cycle here, and would keep a dropped iterator from closing."""
+    try:
+        twin = copy.copy(error)
+    except Exception:
+        return error
+    if str(twin) != str(error):  # its constructor does not take its own `args`
+        return error
+    twin.__cause__, twin.__traceback__ = error.__cause__, error.__traceback__
+    return twin
+
+
+def _with_detached_errors(records: list[Any]) -> list[Any]:
+    if type(records) is Flawed:
+        for record in records:
+            if type(record) is Failure and record.error is not None:
+                record.error = _detached(record.error)
+    return records
 
 
 def _has_gaps(listing: list[File] | Exception) -> bool:

@@ -8,12 +8,14 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 
 import psutil
 import pytest
 
 import asyncpipe as ap
 from asyncpipe.sources.files.local import LocalFile
+from tests.helpers import until
 from tests.sources.files.samples import COMPRESS, KINDS, outcomes, sample, tfrecords
 
 LONG = "a line of text\n" * 100_000
@@ -82,6 +84,33 @@ async def test_a_data_error_that_is_kept_keeps_no_file_open(write, tmp_path, no_
             pass
     assert await all_closed(tmp_path)
     assert "line 2" in str(raised.value)
+
+
+DAMAGED = {
+    "a bad cell": (lambda path: ap.read_csv(path, types={"n": int}), b"n,m\n1,2\nx,3\n4,5\n"),
+    "a bad line": (ap.read_jsonl, b"1\n{\n2\n"),
+    "a bad checksum": (ap.read_tfrecord, tfrecords([b"a", b"b"])[:-1] + b"?" + tfrecords([b"c"])),
+    "a cut file": (ap.read_text, COMPRESS["gzip"](b"a\nb\n")[:-3]),
+    "a cut archive": (ap.read_tar, sample("tar", 3).data[:2500]),
+    "no footer": (ap.read_parquet, sample("parquet", 3).data[:-3]),
+    "no match": (lambda path: ap.read_text([f"{path}-*", path]), b"a\n"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGED)
+async def test_an_error_that_was_read_does_not_keep_a_dropped_iterator_alive(write, damage, no_collector):
+    read, data = DAMAGED[damage]
+
+    async def read_past_an_error():
+        iterator = aiter(read(write(data)).with_options(max_run_length=1))
+        while True:
+            try:
+                await anext(iterator)
+            except (ap.DataError, FileNotFoundError):
+                return weakref.ref(iterator)
+
+    reference = await read_past_an_error()
+    await until(lambda: reference() is None, 5)
 
 
 def test_when_the_loop_ends_first_files_are_closed_in_silence(write):
