@@ -6,6 +6,7 @@ from asyncpipe.engine.freezing import freeze, thaw
 from asyncpipe.engine.mark import Mark, Saving
 from asyncpipe.engine.node import Node
 from asyncpipe.engine.seeding import drawn_seedings, fresh_seed
+from asyncpipe.engine.shapes import Many, check_mark, fits
 from asyncpipe.engine.signature import check_signature, signature
 from asyncpipe.errors import CheckpointError
 from asyncpipe.running.reshard import resharded
@@ -35,17 +36,20 @@ def load(root: Node, state: bytes, allow_pickle: bool, max_bytes: int | None = N
     try:
         saved, epoch, seed, drawn, done, frozen = contents
         mark = thaw(frozen, allow_pickle)
-        if any(type(number) is not int for number in (epoch, seed, *drawn)) or type(mark) is not Mark:
+        if not fits((int, int, Many(list, int), bool), (epoch, seed, drawn, done)) or epoch < 0:
             raise ValueError("a field has the wrong type")
+        check_mark(saved, mark)
         mark = resharded(root, saved, mark)
         check_signature(saved, root)
+        if len(drawn) != len(drawn_seedings(root)):
+            raise ValueError("it has another number of seeds than of stages that need one")
     except CheckpointError:
         raise
     except codec.DecodeError as error:
         raise CheckpointError(f"a value in the state cannot be read: {error}") from error
     except Exception as error:
         raise malformed(error) from error
-    return Checkpoint(epoch, seed, drawn, bool(done), mark)
+    return Checkpoint(epoch, seed, drawn, done, mark)
 
 
 def copied(mark: Mark) -> Mark:

@@ -18,7 +18,7 @@ from asyncpipe.storage import codec, frames, transfer
 from asyncpipe.storage.codec import Buffer
 
 ROOT = "0" * 16  # the parent of a pass's first segment
-_NAME = re.compile(r"(\d{12,20})-(\d{1,20})-([0-9a-f]{16})-([0-9a-f]{16})\.segment", re.ASCII)
+_NAME = re.compile(r"(\d{12,18})-([1-9]\d{0,17})-([0-9a-f]{16})-([0-9a-f]{16})\.segment", re.ASCII)
 _TRAILER = struct.Struct("<Q")  # where the index starts
 _FRAME_BYTES, _FRAME_ELEMENTS = 1 << 15, 1024  # a reader decodes a frame in one go, on the loop
 _WRITE_BYTES = 1 << 20

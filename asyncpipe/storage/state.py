@@ -12,7 +12,9 @@ from asyncpipe.storage import codec
 VERSION = 1
 _NAME = "asyncpipe"
 _OPENING = b"\x94" + msgpack.packb(_NAME)
-_LARGE = 1 << 20  # only a cache's contents make a state this large, and deflating those is slow for little gain
+# Only a cache's contents make a state this large, and deflating those is slow for little gain. Part of the format: so
+# no state inflates to more than this or its own size.
+_LARGE = 1 << 20
 
 
 def seal(contents: Any) -> bytes:
@@ -35,13 +37,21 @@ def unseal(state: bytes, max_bytes: int | None = None) -> Any:
             f"the state is newer than this release: its format has version {version}, not {VERSION}; upgrade asyncpipe"
         )
     try:
-        inflater = zlib.decompressobj()
-        plain = inflater.decompress(body, max_bytes or 0)
-        if inflater.unconsumed_tail:
-            raise CheckpointError(f"the state holds more than {max_bytes} bytes")
-        return codec.decode(plain)
+        return codec.decode(_inflated(body, max_bytes))
     except (zlib.error, codec.DecodeError) as error:
         raise CheckpointError(f"the state is damaged: {error}") from None
+
+
+def _inflated(body: bytes, max_bytes: int | None) -> bytes:
+    inflater, largest = zlib.decompressobj(), max(_LARGE, len(body))
+    plain = inflater.decompress(body, min(largest, max_bytes or largest) + 1)
+    if max_bytes and len(plain) > max_bytes:
+        raise CheckpointError(f"the state holds more than {max_bytes} bytes")
+    if len(plain) > largest:
+        raise CheckpointError(f"the state is damaged: it inflates to more than {largest} bytes, as no saved one does")
+    if not inflater.eof or inflater.unused_data:
+        raise CheckpointError("the state is damaged: its contents do not end where its header says")
+    return plain
 
 
 def _fields(state: bytes) -> tuple[int, int, bytes]:

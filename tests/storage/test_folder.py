@@ -7,7 +7,7 @@ import pytest
 from asyncpipe.storage import codec
 from asyncpipe.storage.folder import Folder
 from asyncpipe.storage.frames import FrameError
-from asyncpipe.storage.segments import ROOT, SegmentReader, SegmentWriter
+from asyncpipe.storage.segments import ROOT, Segment, SegmentReader, SegmentWriter
 
 
 @pytest.fixture
@@ -96,6 +96,12 @@ def test_publishing_works_without_hard_links(cache, monkeypatch):
     cache.publish(first.id)
     cache.publish(store(cache, [[1]]).id)
     assert cache.survey() == ([first], True)
+
+
+def test_no_segment_is_empty_so_no_name_can_shorten_a_pass_unread():
+    segment = Segment(6, 5, ROOT, "f" * 16)
+    assert Segment.named(segment.name) == segment
+    assert Segment.named(segment._replace(size=0).name) is None
 
 
 def test_a_pass_with_a_gap_is_not_complete(cache):

@@ -104,6 +104,8 @@ class DiskStore:
         self._reader = SegmentReader(self._folder.path, segment)
         try:
             self._note = Note.decode(self._reader.note)
+            if any(not segment.start <= position <= segment.end for position in self._note.positions):
+                raise ValueError
         except (codec.DecodeError, TypeError, ValueError):
             self._close_reader()
             raise FrameError("its note cannot be read") from None

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 from asyncpipe.engine.mark import Stored
 from asyncpipe.engine.pace import Pace
+from asyncpipe.errors import CheckpointError
 from asyncpipe.ops.cache.copies import duplicate
 from asyncpipe.ops.cache.notes import Note, Recording
+from asyncpipe.storage.codec import DecodeError
 
 
 class Filled(NamedTuple):
@@ -82,7 +84,12 @@ class MemoryStore:
 
     def load(self, contents: Any) -> None:
         elements, note, complete = contents
-        self._filled = Filled(elements.value, Note.decode(note), complete)
+        try:
+            self._filled = Filled(elements.value, Note.decode(note), complete)
+            if type(elements.value) is not list:
+                raise TypeError("they are not a list")
+        except (DecodeError, TypeError, ValueError) as error:
+            raise CheckpointError(f"the state is damaged: a cache's contents cannot be read: {error}") from None
         if complete:
             self._own.filled = self._filled
             self._shelf.filled = self._shelf.filled or self._filled

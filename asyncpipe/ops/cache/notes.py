@@ -10,6 +10,8 @@ from asyncpipe.engine.freezing import freeze, thaw
 from asyncpipe.engine.mark import Mark, Saving, Unsaveable
 from asyncpipe.engine.node import Node
 from asyncpipe.engine.seeding import drawn_seedings
+from asyncpipe.engine.shapes import ORIGIN, Many, check_mark, count, fits, optional
+from asyncpipe.engine.signature import signature
 from asyncpipe.engine.tape import Used
 from asyncpipe.errors import CheckpointError
 from asyncpipe.storage import codec
@@ -65,22 +67,34 @@ class Note(NamedTuple):
 
     @staticmethod
     def decode(data: bytes) -> Note:
+        """Raises `codec.DecodeError`, `TypeError` or `ValueError`."""
         origin, *rest = codec.decode(data)
-        return Note(Origin(*origin), *rest)
+        note = Note(Origin(*origin), *rest)
+        shape = ORIGIN, str, bool, Many(list, count), Many(list, bytes), optional(bytes), optional(str)
+        if not fits(shape, (tuple(origin), *rest)) or len(note.positions) != len(note.waypoints):
+            raise ValueError("a cache's note has the wrong shape")
+        if note.positions != sorted(note.positions):
+            raise ValueError("a cache's waypoints are out of order")
+        return note
 
 
-def thawed(way: Way, context: Context) -> Mark | None:
+def thawed(way: Way, upstream: Node, position: int, context: Context) -> Mark | None:
+    """The mark of `upstream` at `position`."""
     if isinstance(way, Unsaveable | str):
         raise CheckpointError(way if isinstance(way, str) else way.reason)
-    if not isinstance(way, bytes):
-        return way
+    if way is None:
+        return None
     try:
-        mark = thaw(codec.decode(way), context.session.options.allow_pickle)
+        if isinstance(way, bytes):
+            mark: Mark = thaw(codec.decode(way), context.session.options.allow_pickle)
+            check_mark(signature(upstream), mark)
+        else:
+            mark = way
+        if mark.base > position:
+            raise ValueError(f"it is past element {position}")
     except (codec.DecodeError, ValueError, TypeError, IndexError) as error:
         raise CheckpointError(f"{context.name}: the position of its input cannot be read: {error}") from error
-    if not isinstance(mark, Mark):
-        raise CheckpointError(f"{context.name}: the position of its input is damaged")
-    return mark
+    return mark.at(position)
 
 
 class Recording(NamedTuple):

@@ -92,7 +92,7 @@ class Caching(Stage):
         return self._astray and (self._upstream is None or self._upstream.stage.lazy)
 
     def locate(self, position: int) -> str | None:
-        return self._upstream and self._upstream.stage.locate(position)
+        return None if self._upstream is None else self._upstream.stage.locate(position)
 
     def close(self) -> None:
         self._store.close(self._tracker.recording)
@@ -236,10 +236,9 @@ class Caching(Stage):
         context, origin = self.context, self._origin()
         self._tracker.update(origin=origin)
         context.session.drawn.update(zip(drawn_seedings(self._input), origin.drawn, strict=False))
-        mark = thawed(way, context)
         self._upstream = context.open(
             self._input,
-            mark and mark.at(self._at),
+            thawed(way, self._input, self._at, context),
             scope=Scope(origin.epoch, origin.path),
             used=self._tracker.unsettled,
             pass_seed=origin.seed,
