@@ -67,8 +67,22 @@ def flag(name: str, value: Any) -> bool:
 
 
 def function(name: str, value: T) -> T:
+    if inspect.iscoroutine(value) or inspect.isgenerator(value) or inspect.isasyncgen(value):
+        raise TypeError(f"{name} must be a function, not {type(value).__name__}; pass the function without calling it")
     if not callable(value):
         raise _refuse_type(name, value, "a function")
+    return value
+
+
+def arity(name: str, value: T, *arguments: str) -> T:
+    """Refuse a plain function that cannot take these arguments. Other callables show that when they are called."""
+    if inspect.isfunction(value):
+        code = value.__code__
+        least = code.co_argcount - len(value.__defaults__ or ())
+        if least > len(arguments) or (code.co_argcount < len(arguments) and not code.co_flags & inspect.CO_VARARGS):
+            hint = "; a tuple is not unpacked, and functools.partial binds others" if least > len(arguments) else ""
+            takes = ", ".join(code.co_varnames[: code.co_argcount])
+            raise TypeError(f"{name} is called as {name}({', '.join(arguments)}), but it takes ({takes}){hint}")
     return value
 
 

@@ -8,12 +8,12 @@ from concurrent.futures import Executor
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeAlias, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncpipe import checks
+from asyncpipe import checks, hints
 from asyncpipe.elements import padding
 from asyncpipe.engine.limit import AUTOTUNE, Autotune
 from asyncpipe.engine.node import Described, Node, foundation, select, spelled
@@ -80,7 +80,7 @@ class _Unchanged:
 _UNCHANGED: Any = _Unchanged()
 
 
-class Dataset(Described, Generic[T_co]):
+class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
     """A description of a stream of elements. Start from a source such as `range` or `read_text`.
 
     Building one does no work, and methods return a new dataset. Each `async for` or `for` over it is a pass of its
@@ -102,6 +102,11 @@ class Dataset(Described, Generic[T_co]):
 
     def __repr__(self) -> str:
         return f"Dataset({spelled(self._node)})"
+
+    if not TYPE_CHECKING:  # or a type checker would accept every name
+
+        def __getattr__(self, name: str) -> Any:
+            raise hints.missing(self, name, hints.DATASET)
 
     # Running
 
@@ -250,6 +255,7 @@ class Dataset(Described, Generic[T_co]):
         [0, 2, 4, 6]
         """
         name = checks.stage_name(name, "map", fn)
+        checks.arity("fn", fn, "element")
         settings = mapping.checked_settings(fn, num_parallel_calls, executor, buffer_size, retries, timeout)
         return Dataset((Sloppy if checks.flag("sloppy", sloppy) else Map)(self._node, fn, settings, name=name))
 
@@ -303,6 +309,7 @@ class Dataset(Described, Generic[T_co]):
         True
         """
         name = checks.stage_name(name, "random_map", fn)
+        checks.arity("fn", fn, "element", "rng")
         settings = mapping.checked_settings(fn, num_parallel_calls, executor, buffer_size, retries, timeout)
         keyed = Keyed.over(self._node, checks.optional_integer("seed", seed), name)
         kind = Sloppy if checks.flag("sloppy", sloppy) else Map
@@ -345,6 +352,7 @@ class Dataset(Described, Generic[T_co]):
         >>> list(ap.range(5).filter(lambda x: x % 2))
         [1, 3]
         """
+        checks.arity("fn", fn, "element")
         return Dataset(Filter(self._node, fn, name=checks.stage_name(name, "filter", fn)))
 
     @overload
@@ -363,7 +371,7 @@ class Dataset(Described, Generic[T_co]):
         >>> list(ap.range(5).scan(0, lambda total, x: (total + x, total + x)))
         [0, 1, 3, 6, 10]
         """
-        name = checks.stage_name(name, "scan", fn)
+        name = checks.stage_name(name, "scan", checks.arity("fn", fn, "state", "element"))
         return Dataset(Scan(self._node, checked_state(initial_state), fn, name=name))
 
     def enumerate(self, start: int = 0) -> Dataset[tuple[int, T_co]]:

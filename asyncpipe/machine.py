@@ -8,9 +8,14 @@ from pathlib import Path
 _ASSUMED_MEMORY = 4 << 30  # where the system will not say
 
 
-def usable_cores(root: Path = Path("/")) -> float:
-    """What affinity and the cgroup's quota allow. May be a fraction."""
+def usable_cores(root: Path | None = None) -> float:
+    """What affinity and the cgroup's quota allow. May be a fraction. Without a `root` it reads no file."""
     cores = float(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+    return min(cores, _QUOTA if root is None else _quota(root))
+
+
+def _quota(root: Path) -> float:
+    cores = float("inf")
     for group in _groups(root, "cpu"):
         words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
@@ -19,7 +24,7 @@ def usable_cores(root: Path = Path("/")) -> float:
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """Bytes that can still be allocated without swapping or passing the cgroup's limit."""
+    """Bytes that can still be allocated without swapping or passing the cgroup's limit. It reads files."""
     available = _field(root / "proc/meminfo", "MemAvailable:") * 1024 or _physical_memory() // 2
     for group in _groups(root, "memory"):
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
@@ -59,3 +64,8 @@ def _field(path: Path, name: str) -> int:
     words = _words(path)
     value = words[words.index(name) + 1] if name in words[:-1] else ""
     return int(value) if value.isdigit() else 0
+
+
+# Read now, because they are first needed on an event loop.
+_QUOTA = _quota(Path("/"))
+MEMORY_AT_START = available_memory()

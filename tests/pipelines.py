@@ -15,6 +15,7 @@ from tests.helpers import ERROR, Boom
 
 LONGEST = 60
 EXACT, SHUFFLED, SLOPPY = range(3)  # the order is `expected`; is the same in each run; depends on timing
+FAILURES = Boom, ap.DataError  # what a plan's ERROR stands for
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,12 @@ class Plan:
 class Speed:
     """Draws what must not change the data."""
 
-    def __init__(self, seed, executors=("thread",), healed=False):
+    def __init__(self, seed):
         self.random = random.Random(seed)
-        self.executors = executors
-        self.healed = healed  # functions that used to fail now succeed
+
+    def inner(self, readers):
+        """What makes, from a seed, the speed of an inner dataset that is read with the settings `readers`."""
+        return Speed
 
     def finish(self, dataset):
         return dataset.with_options(max_run_length=self.random.choice([1, 2, 5, None, None]))
@@ -78,7 +81,7 @@ class Speed:
                 time.sleep(random.choice([0, 0, 0.0003]))
                 return fn(*args)
 
-            return {"fn": blocking, "executor": choice(self.executors), **settings}
+            return {"fn": blocking, "executor": "thread", **settings}
         return {"fn": self.function(fn), **settings}
 
     def readers(self, cycle_length):
@@ -99,8 +102,8 @@ def failing(rnd, fn):
     """`fn`, now and then made to fail for some values."""
     modulus, rest = rnd.choice([(0, 0), (0, 0), (7, 3), (4, 1)])
 
-    def call(x, healed=False):
-        if modulus and x % modulus == rest and not healed:
+    def call(x):
+        if modulus and x % modulus == rest:
             raise Boom(x)
         return fn(x)
 
@@ -150,7 +153,7 @@ def add_map(rnd, plan, depth, sloppy=False):
     fn, text = failing(rnd, lambda x: 3 * x + 1)
 
     def step(ds, speed):
-        return ds.map(**speed.calls(lambda x, healed=speed.healed: fn(x, healed)), sloppy=sloppy)
+        return ds.map(**speed.calls(fn), sloppy=sloppy)
 
     expected = [attempt(fn, x) for x in plan.expected]
     return plan.then(f"map({text}{', sloppy' * sloppy})", step, expected, SLOPPY * sloppy)
@@ -164,9 +167,7 @@ def add_filter(rnd, plan, depth):
     fn, text = failing(rnd, lambda x: x % 3 > 0)
     answers = [(x, attempt(fn, x)) for x in plan.expected]
     expected = [ERROR if answer == ERROR else x for x, answer in answers if answer]
-    return plan.then(
-        f"filter({text})", lambda ds, speed: ds.filter(speed.function(lambda x: fn(x, speed.healed))), expected
-    )
+    return plan.then(f"filter({text})", lambda ds, speed: ds.filter(speed.function(fn)), expected)
 
 
 def add_interleave(rnd, plan, depth):
@@ -180,17 +181,18 @@ def add_interleave(rnd, plan, depth):
         return inner[fn(x)].expected if fn(x) < listed else list(range(x % 4))
 
     def step(ds, speed):
-        seed = speed.random.random()
+        flat = (cycle, block, sloppy) == (1, 1, False)
+        seed, readers = speed.random.random(), {} if flat else speed.readers(cycle)
+        inner_speed = speed.inner(readers)
 
         def opened(x):
-            if (index := fn(x, speed.healed)) == listed:
+            if (index := fn(x)) == listed:
                 return kind([1000 * x + y for y in range(x % 4)])
-            built = inner[index].build(Speed(seed + x, ("thread",), speed.healed))
-            return built.map(lambda y: 1000 * x + y)
+            return inner[index].build(inner_speed(seed + x)).map(lambda y: 1000 * x + y)
 
-        if (cycle, block, sloppy) == (1, 1, False):
+        if flat:
             return ds.flat_map(speed.function(opened))
-        return ds.interleave(speed.function(opened), cycle, block, sloppy=sloppy, **speed.readers(cycle))
+        return ds.interleave(speed.function(opened), cycle, block, sloppy=sloppy, **readers)
 
     inputs = [attempt(lambda x: [attempt((1000 * x).__add__, y) for y in values(x)], x) for x in plan.expected]
     expected = interleaved([[ERROR] if part == ERROR else part for part in inputs], cycle, block)
@@ -211,7 +213,7 @@ def add_repeat(rnd, plan, depth):
 
 def add_ignore_errors(rnd, plan, depth):
     expected = [x for x in plan.expected if x != ERROR]
-    return plan.then("ignore_errors()", lambda ds, speed: ds.ignore_errors(Boom), expected, shardable=False)
+    return plan.then("ignore_errors()", lambda ds, speed: ds.ignore_errors(*FAILURES), expected, shardable=False)
 
 
 def add_regrouping(rnd, plan, depth):
@@ -295,8 +297,10 @@ ORDER_FREE += [add_repeat, add_ignore_errors, add_regrouping, add_pipe, add_conc
 BY_POSITION = [add_batch, add_take, add_skip, add_shard, add_enumerate, add_zip]
 
 
-def draw(rnd, depth=0, steps=None, longest=LONGEST, operators=ORDER_FREE):
-    while len((plan := source(rnd)).expected) > longest:
+def draw(rnd, depth=0, steps=None, longest=LONGEST, operators=None):
+    """`rnd` may bring its own `sources` and `operators`, which then hold for the datasets within, too."""
+    sources, operators = getattr(rnd, "sources", [source]), operators or getattr(rnd, "operators", ORDER_FREE)
+    while len((plan := rnd.choice(sources)(rnd)).expected) > longest:
         pass
     for _ in range(rnd.randint(1, 6) if steps is None else steps):
         choices = operators + BY_POSITION if plan.order == EXACT else operators

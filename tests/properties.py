@@ -1,14 +1,15 @@
-"""What must hold of every pipeline. `python -m tests.properties FIRST LAST` tries a range of seeds."""
+"""What must hold of every pipeline. `tests.chaos` asks the same under far worse conditions."""
 
 import asyncio
 import random
-import sys
 import warnings
 from collections import Counter
 
 import asyncpipe as ap
 from tests.helpers import ERROR, outcomes, read, settle
 from tests.pipelines import SLOPPY, Speed, draw, with_tail
+
+EXPECTED_WARNINGS = ".*(dropped .* together|held the event loop)"
 
 
 def planned(seed):
@@ -27,8 +28,7 @@ def check_same(plan, found, whole, what):
     assert same, f"{what} of {plan.text}\n{found}\n{whole}"
 
 
-async def matches_the_reference(seed):
-    rnd, plan = planned(seed)
+async def matches_the_reference(rnd, plan):
     dataset = built(plan, rnd)
     whole = await outcomes(dataset)
     plan.check(whole)
@@ -37,8 +37,7 @@ async def matches_the_reference(seed):
         check_same(plan, await outcomes(built(plan, rnd)), whole, "another run")
 
 
-async def resumes_at_every_position(seed):
-    rnd, plan = planned(seed)
+async def resumes_at_every_position(rnd, plan):
     whole = []
     async with built(plan, rnd).open(epoch=0) as iterator:
         states = [(0, iterator.save())]
@@ -53,8 +52,7 @@ async def resumes_at_every_position(seed):
         check_same(plan, whole[:position] + rest, whole, f"the state at {position}")
 
 
-async def resumes_in_a_chain(seed):
-    rnd, plan = planned(seed)
+async def resumes_in_a_chain(rnd, plan):
     whole, found, state = await outcomes(built(plan, rnd)), [], None
     while True:
         count = rnd.choice([0, 1, 1, 2, 5])
@@ -74,25 +72,12 @@ async def resumes_in_a_chain(seed):
 PROPERTIES = [matches_the_reference, resumes_at_every_position, resumes_in_a_chain]
 
 
-async def _try(check, seed):
+async def _try(check, rnd, plan):
     async with asyncio.timeout(30):
-        await check(seed)
+        await check(rnd, plan)
 
 
-def run(check, seed):
+def run(check, seed, planned=planned):
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*(dropped .* together|held the event loop)", ap.PipelineWarning)
-        asyncio.run(_try(check, seed))
-
-
-if __name__ == "__main__":
-    failures = 0
-    for seed in range(int(sys.argv[1]), int(sys.argv[2])):
-        for check in PROPERTIES:
-            try:
-                run(check, seed)
-            except Exception as error:
-                failures += 1
-                print(seed, check.__name__, planned(seed)[1].text, f"\n    {error!r:.600}", flush=True)
-                break
-    sys.exit(bool(failures))
+        warnings.filterwarnings("ignore", EXPECTED_WARNINGS, ap.PipelineWarning)
+        asyncio.run(_try(check, *planned(seed)))

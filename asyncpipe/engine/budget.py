@@ -1,11 +1,13 @@
 """Admission by bytes, so that `ram_budget` holds whatever the limits are and however the elements grow."""
 
+import contextlib
 import os
 import threading
 from collections import deque
 from time import monotonic
 
-from asyncpipe.machine import available_memory
+from asyncpipe.executors import pool
+from asyncpipe.machine import MEMORY_AT_START, available_memory
 
 _TRIFLE = 16 << 20  # below this, nobody asks the system how much memory there is
 _FRESH = 10.0  # seconds for which its answer is trusted
@@ -19,13 +21,18 @@ class Ledger:
         self.given = size is not None
         self.claimed = self.held = self.accounts = 0
         self.lock = threading.RLock()  # a finalizer may close a pipeline in the middle of another's entry
-        self._size = size or 0
+        self._size = size or MEMORY_AT_START // 2
         self._asked: float | None = None
 
     def size(self) -> int:
         if not self.given and (self._asked is None or monotonic() - self._asked > _FRESH):
-            self._size, self._asked = (available_memory() + self.held) // 2, monotonic()
+            self._asked = monotonic()
+            with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+                pool.start(self._ask)  # the last answer serves meanwhile
         return self._size
+
+    def _ask(self) -> None:
+        self._size = (available_memory() + self.held) // 2
 
 
 SHARED = Ledger(None)

@@ -7,6 +7,8 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.gauge import FULL, STARVED, Probe
 from asyncpipe.engine.limit import Limit
 
+_RUN_LASTS = 0.05  # seconds of its reader's time, at most, for a run that passes a tuned limit
+
 
 class Capacity:
     """Counts what one buffer holds, and says how much more to read.
@@ -22,6 +24,7 @@ class Capacity:
         self._limit = limit
         self._longest = min(context.session.max_run_length, longest_run or context.session.max_run_length)
         self._stride = 1
+        self._taken, self._taken_before, self._since = 0, self._longest, 0.0  # in this spell of `_RUN_LASTS`
         self._measure = measure
         self._probe: Probe | None = None
         self._ended = False
@@ -44,6 +47,7 @@ class Capacity:
         if self._measure is None:
             if self._probe is None:
                 self._probe = Probe(self._meter.gauge(), self._context.session)
+                self._since = self._probe.since
                 self._probe.set(STARVED, not held)
             self._probe.set(FULL, not room)
         return room
@@ -56,9 +60,11 @@ class Capacity:
             self._stride = min(2 * count, self._longest)
             if self._probe is not None:
                 self._probe.set(STARVED, False)
+                self._stride = min(self._stride, self._appetite())
 
     def remove(self, count: int) -> None:
         self._account.remove(count)
+        self._taken += count
         self._meter.buffered = (self._meter.buffered or 0) - count
         if self._context.closed or (self._ended and not self.held):
             self._account.close()
@@ -73,6 +79,13 @@ class Capacity:
         """Nothing more will come in."""
         self._ended = True
         self.remove(0)
+
+    def _appetite(self) -> int:
+        """Long runs spare a slow reader nothing, and would only move an upstream buffer's contents here."""
+        now = self._context.session.clock()
+        if now - self._since >= _RUN_LASTS:
+            self._taken, self._taken_before, self._since = 0, int(self._taken * _RUN_LASTS / (now - self._since)), now
+        return max(1, self._taken, self._taken_before)
 
     def _input_size(self) -> int:
         return max((child.element_bytes for child in self._meter.children.values()), default=0)

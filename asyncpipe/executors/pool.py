@@ -7,6 +7,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -75,6 +76,17 @@ async def finished(future: concurrent.futures.Future[Any]) -> None:
 
     future.add_done_callback(on_done)
     await waiter
+
+
+async def soon(done: Callable[[], bool], seconds: float) -> bool:
+    """Whether a thread gets something `done` within a moment. Other tasks run meanwhile, but the loop never sleeps.
+
+    So the moment is one of real time, and a loop with a virtual clock does not leap to its next timer.
+    """
+    deadline = perf_counter() + seconds
+    while not done() and perf_counter() < deadline:
+        await asyncio.sleep(0)
+    return done()
 
 
 async def run(fn: Callable[..., T], *args: Any) -> T:

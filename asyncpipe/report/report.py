@@ -25,12 +25,15 @@ class Report:
     'map(fetch)'
     """
 
+    bottleneck: str
+    bound: str
+    advice: list[str]
+    gain: float | None
+
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
-        self.bottleneck: str = findings.bottleneck
-        self.bound: str = findings.bound
-        self.advice: list[str] = list(findings.advice)
-        self.gain: float | None = findings.gain
+        self.bottleneck, self.bound = findings.bottleneck, findings.bound
+        self.advice, self.gain = list(findings.advice), findings.gain
 
     def to_dict(self) -> dict[str, Any]:
         """All of it, as values that `json.dumps` takes.

@@ -8,9 +8,9 @@ import threading
 import weakref
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-from asyncpipe import checks
+from asyncpipe import checks, hints
 from asyncpipe.engine.context import GRACE
 from asyncpipe.engine.meter import StageStats
 from asyncpipe.engine.session import SLICE
@@ -217,6 +217,11 @@ class Opening(Generic[T_co]):
         self._begin = begin
         self._readers = [begin()]  # now, so that a state that does not fit is refused by `open` itself
         self._entered: list[Any] = []
+
+    if not TYPE_CHECKING:  # or a type checker would accept every name
+
+        def __getattr__(self, name: str) -> Any:
+            raise hints.missing(self, name, hints.ITERATOR)
 
     def __aiter__(self) -> AsyncIterator[T_co]:
         return AsyncIterator(self._readers.pop() if self._readers else self._begin())

@@ -21,6 +21,7 @@ NUDGE = 1.3  # of a later probe, up or down
 WORTH = 0.12  # the gain for which doubling is worth it
 HARMLESS = 0.04  # the loss for which a step down is worth it
 BUSY = 0.8  # cores in use, above which they judge a step
+CROWD = 64  # calls at once
 SCATTER = 0.2  # of a latency that the CPU sets
 SHIFT = 1.6  # the change in latency that means another workload
 SPAN = 0.04  # seconds, at least, of a measurement while climbing
@@ -56,6 +57,8 @@ class Guidance(NamedTuple):
     ceiling_why: str = ""
     hungry: bool = True  # the consumer waits
     cpu: float = 0.0  # a running total of seconds, where the calls run
+    demand: float = 0.0  # results a second that the reader has lately taken
+    hoarding: bool = False  # more results wait than the reader has shown that it can use
 
 
 class Climber:
@@ -73,8 +76,10 @@ class Climber:
         self._summit = limit.value  # where the latest descent began
         self._since = self._changed_at = self._needed_at = now
         self._old_calls = totals.finished + bool(patience)
+        self._risen = False  # since the last look
         self._before: Level | None = None  # where the step under trial came from
         self._usual: Level | None = None  # at this setting
+        self._former: Level | None = None  # at the last setting where it rested
         self._factor = FACTOR
         self._perfect = True  # the last step gained all that it could, which says more than the model does
         self._linear = 0  # the largest setting that a step has shown to be below the knee
@@ -83,6 +88,9 @@ class Climber:
 
     def step(self, now: float, totals: Totals, started: int, guidance: Guidance) -> None:
         """`started` counts the calls that have begun, as `totals.finished` counts those that have ended."""
+        if self._risen:
+            # The added calls began together, and the first of them met no queue. Those that follow them do.
+            self._risen, self._old_calls = False, started
         if self.limit.value != self._value:  # somebody else has moved it
             self._before = None
             self._move(self.limit.value, self.limit.reason, now, started)
@@ -126,12 +134,15 @@ class Climber:
         if self.limit.value == self._value:
             self._before = None
         else:
+            self._risen = self.limit.value > self._value
             self._value, self._changed_at, self._old_calls = self.limit.value, now, started
+            self._former = self._usual or self._former
             self._start = self._usual = None
 
     def _at_rest(self, level: Level, now: float, guidance: Guidance) -> tuple[int, str]:
         usual, value = self._usual, level.value
         self._usual = level if usual is None else _blend(usual, level)
+        usual = usual or self._former  # or a change that came during a probe would never be seen
         if usual is not None and _differ(usual, level):
             self._usual, self.shifted, self._perfect = level, True, True
             self._linear, self._rest, self._next_probe = 0, FIRST_REST, now
@@ -157,7 +168,9 @@ class Climber:
     def _enough(self, level: Level, now: float, guidance: Guidance) -> tuple[int, str]:
         # While the consumer waits for some other stage, this one may soon be needed again.
         calm = self._calm * (8 if guidance.hungry else 1)
-        least, most = math.ceil(MARGIN * level.running) + 1, math.ceil(2 * level.running) + 1
+        # While the reader lives off a full buffer, fewer calls are under way than it will need afterwards.
+        needed = max(level.running, guidance.demand * level.latency)
+        least, most = math.ceil(MARGIN * needed) + 1, math.ceil(2 * needed) + 1
         wanted = max(least, min(guidance.proposal or least, most))
         reason = "enough, since " + ("another stage is slower" if guidance.hungry else "the consumer does not wait")
         if now - self._needed_at < calm:
@@ -169,6 +182,8 @@ class Climber:
 
     def _raise(self, level: Level, now: float, guidance: Guidance) -> tuple[int, str]:
         value = level.value
+        if guidance.hoarding:
+            return value, "enough for now, since its results are waiting behind a slow call"
         wanted = max(value + 1, round((value + self._offset) * self._factor) - self._offset)
         if guidance.proposal is not None and self._factor >= FACTOR and not self._perfect:
             # Where the model sees no gain, that is checked too, but gently.
@@ -187,7 +202,11 @@ class Climber:
     def _gain(self, low: Level, high: Level) -> tuple[float, float]:
         """How many times as many calls `high` makes at once, and how many times as many succeed in a second."""
         ratio = (high.value + self._offset) / (low.value + self._offset)
-        return ratio, ratio * low.latency / high.latency * (1.001 - high.failures) / (1.001 - low.failures)
+        used = ratio
+        if high.latency > (1 + SCATTER) * low.latency and low.running and not self._offset:
+            # Short inner datasets never reach a high setting, and the calls that were not made gain nothing.
+            used = min(ratio, max(1.0, high.running / low.running))
+        return ratio, used * low.latency / high.latency * (1.001 - high.failures) / (1.001 - low.failures)
 
     def _judge_rise(self, low: Level, high: Level, now: float, guidance: Guidance) -> tuple[int, str]:
         ratio, gain = self._gain(low, high)
@@ -198,13 +217,19 @@ class Climber:
         computes = high.cores > BUSY
         worth = min(WORTH * max(1.0, math.log2(ratio)), (ratio - 1) / 2)
         if computes:
-            helped = gain > 1 + 2 * worth or (high.cores > (1 + worth / 4) * low.cores and gain > 1 - SCATTER)
+            # A crowd of calls uses up the last of a core on its own upkeep.
+            more = 1 + worth / (2 if low.value > CROWD else 4)
+            helped = gain > 1 + 2 * worth or (high.cores > more * low.cores and gain > 1 - SCATTER)
         else:
             helped = gain > 1 + worth
         if helped:
             self._linear = high.value if gain > ratio**0.6 else low.value
+            if self._linear == low.value and ratio >= FACTOR and not computes:  # the knee lies within this step
+                self._pause(now, high)
+                return min(high.value, math.ceil(MARGIN * low.value * gain)), _KNEE
             self._rest, self._next_probe, self._needed_at = FIRST_REST, now, now
-            self._factor = LEAP if self._perfect and high.latency > _SLOW_CALL and ratio >= FACTOR else FACTOR
+            leap = gain > ratio**0.9 and high.latency > _SLOW_CALL and ratio >= FACTOR
+            self._factor = LEAP if leap else FACTOR
             if high.pressed > PRESSED and guidance.hungry:
                 return self._raise(high, now, guidance)
             return high.value, "enough to keep up with its reader"
@@ -215,6 +240,8 @@ class Climber:
             self._next_probe, self._probes = now, -1
             return low.value, reason
         self._linear = min(known, low.value - 1)
+        if computes and low.value > CROWD and high.cores < (1 + HARMLESS / 4) * low.cores:
+            return low.value, reason  # it was on the plateau already, so it needs no margin
         if known >= low.value or (bold and computes):
             return min(high.value, math.ceil(MARGIN * low.value * max(gain, 1.0))), reason
         return low.value, reason
@@ -232,12 +259,14 @@ class Climber:
         reason = _COMPUTING if computes else _KNEE
         if harmless and low.value > self.limit.minimum:
             self._rest = FIRST_REST
-            return self._lower(low, FACTOR), reason
+            # The first step only gave up the margin, so the knee is probably near.
+            return self._lower(low, FACTOR if high.value < self._summit else NUDGE), reason
         self._pause(now, high)
         self._linear = max(self._linear, 1)
         # Whatever the lower setting lost, it lost by being that far below the knee.
         above_knee = math.ceil(MARGIN * low.value * min(max(gain, 1.0), ratio))
-        return min(self._summit, max(above_knee, high.value) if computes and not harmless else above_knee), reason
+        value = min(self._summit, max(above_knee, high.value) if computes and not harmless else above_knee)
+        return value, "" if value == self._summit else reason  # back where it was, for the reason that it had
 
     def _pause(self, now: float, level: Level) -> None:
         self._factor, self._next_probe = NUDGE, now + self._rest
@@ -253,7 +282,9 @@ def _blend(old: Level, new: Level) -> Level:
 
 def _differ(usual: Level, level: Level) -> bool:
     scatter = 1 + 2 / math.sqrt(min(usual.calls, level.calls))
-    return not 1 / (SHIFT * scatter) < level.latency / usual.latency < SHIFT * scatter
+    ratio = max(level.value, 1) / max(usual.value, 1)  # past the knee, the setting itself explains that much
+    least, most = min(ratio, 1.0) / (SHIFT * scatter), max(ratio, 1.0) * SHIFT * scatter
+    return not least < level.latency / usual.latency < most
 
 
 def _fails_more(high: Level, low: Level) -> bool:

@@ -27,7 +27,7 @@ class Sizer:
 
     def follow(self, factor: float, reason: str) -> None:
         """Keep in proportion to the calls."""
-        self.limit.resize(max(self._least, math.ceil(self.limit.value * factor)))
+        self.limit.resize(max(self._least, round(self.limit.value * factor)))
         self.limit.reason = self.limit.reason or reason
 
     def step(self, climate: Climate, totals: Totals, elements: int, proposal: int | None, squeezed: bool) -> None:
@@ -49,7 +49,8 @@ class Sizer:
             self._needed_at, self._gauge.lowest = now, None
             if self._shrunk:
                 self._calm, self._shrunk = min(4 * self._calm, 120.0), False
-        elif now - self._needed_at > self._calm:
+        # While the consumer waits for some other stage, a wait here would be dear, and stragglers come seldom.
+        elif now - self._needed_at > self._calm * (8 if climate.hungry else 1):
             self._shrink(proposal)
             self._needed_at, self._gauge.lowest = now, None
 

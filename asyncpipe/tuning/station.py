@@ -2,6 +2,7 @@
 
 import math
 
+from asyncpipe.engine.gauge import Totals
 from asyncpipe.engine.limit import Limit
 from asyncpipe.engine.meter import Meter
 from asyncpipe.tuning.climber import Climber, Guidance
@@ -10,6 +11,7 @@ from asyncpipe.tuning.sizer import Sizer
 from asyncpipe.tuning.vitals import Climate
 
 PROCESS_START = 1.0  # seconds after a change before worker processes are measured
+_RECENT = 1.0  # seconds over which the reader's demand is taken
 _TOLERANCE = 1.15  # of the CPU budget, since measured cores scatter
 
 
@@ -19,8 +21,10 @@ class Station:
         self.cores = 0.0  # that its calls have lately used
         self._gauge = meter.gauge()
         self._place = meter.executor
-        self._cpu, self._busy, self._since = meter.cpu_time, self._gauge.totals(now).busy, now
+        self._cpu, self._start, self._since = meter.cpu_time, self._gauge.totals(now), now
         self._cores_each: float | None = None  # for one call under way
+        self._elements, self._looked_at = meter.elements, now
+        self._taken = self._watched = 0.0  # elements and seconds, with the recent ones weighing most
         self.calls: Climber | None = None
         self._ahead: Climber | None = None
         self._sizer: Sizer | None = None
@@ -35,7 +39,8 @@ class Station:
         meter, now = self.meter, climate.now
         totals = self._gauge.totals(now)
         self._equip(now)
-        self._note_cores(now, totals.busy)
+        self._note_cores(now, totals)
+        self._note_demand(now)
         squeezed = meter.held is not None and meter.held.squeezed
         if self._placer is not None:
             work = Work(totals.finished, meter.busy_time or 0.0, meter.cpu_time, totals.starved)
@@ -47,6 +52,10 @@ class Station:
             cpu = vitals.loop_cpu if meter.executor == "coroutine" else vitals.process_cpu + vitals.worker_cpu
             ceiling, reason = self._ceiling(climate, limit, squeezed, may_open)
             guidance = Guidance(proposals.get(limit), why, ceiling, reason, climate.hungry, cpu)
+            if not meter.cycle_length:  # an interleave's call gives any number of elements
+                stages = len(self._gauge.probes)
+                hoarding = (meter.buffered or 0) > self._taken + 2 * stages * limit.value
+                guidance = guidance._replace(demand=self._taken / (self._watched or 1) / stages, hoarding=hoarding)
             self.calls.step(now, totals, self._gauge.started, guidance)
             if self._sizer is not None and limit.value != before and not meter.cycle_length:
                 self._sizer.follow(limit.value / before, "in proportion to the calls")
@@ -87,13 +96,20 @@ class Station:
         limit = self.meter.limits.get(name)
         return limit if limit is not None and limit.tunable and limit.minimum < limit.maximum else None
 
-    def _note_cores(self, now: float, busy: float) -> None:
-        cpu, seconds, calls = self.meter.cpu_time - self._cpu, now - self._since, busy - self._busy
-        if cpu > 0 and calls > 0 and seconds >= 0.03:
-            self._cpu, self._busy, self._since = self.meter.cpu_time, busy, now
+    def _note_cores(self, now: float, totals: Totals) -> None:
+        cpu, seconds, span = self.meter.cpu_time - self._cpu, now - self._since, totals.since(self._start)
+        # Where the CPU clock is coarse, calls that only wait show no CPU time at all.
+        if (cpu > 0 or span.finished) and span.busy > 0 and seconds >= 0.03:
+            self._cpu, self._start, self._since = self.meter.cpu_time, totals, now
             self.cores = cpu / seconds
             # Calls that compete for cores seem to wait, so the highest share that was seen is the truest.
-            self._cores_each = max(min(1.0, cpu / calls), 0.98 * (self._cores_each or 0.0))
+            self._cores_each = max(min(1.0, cpu / span.busy), 0.98 * (self._cores_each or 0.0), 1e-6)
+
+    def _note_demand(self, now: float) -> None:
+        kept = math.exp((self._looked_at - now) / _RECENT)
+        self._taken = kept * self._taken + self.meter.elements - self._elements
+        self._watched = kept * self._watched + now - self._looked_at
+        self._elements, self._looked_at = self.meter.elements, now
 
     def _ceiling(self, climate: Climate, limit: Limit, squeezed: bool, may_open: bool) -> tuple[int | None, str]:
         place = self.meter.executor

@@ -2,6 +2,7 @@
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter
 
 COLOURS = {"hill_climb": "#d9480f", "gradient_descent": "#4c78a8"}
 STYLES = ["-", "--", ":", "-.", (0, (5, 1, 1, 1, 1, 1))]
@@ -25,10 +26,11 @@ def draw(outcomes, path):
                     label = None if name in styles else name
                     style = styles.setdefault(name, STYLES[len(styles) % len(STYLES)])
                     settings.step(*np.array(series["points"]).T, where="post", c=colour, ls=style, label=label)
-        speed.set_title(f"{title}: elements a second", loc="left", fontsize=10, fontweight="bold")
-        speed.set(xlim=(0, edges[-1]), ylim=(0, None))
+        speed.set_title(title, loc="left", fontsize=10, fontweight="bold")
+        speed.set(ylabel="elements a second", xlim=(0, edges[-1]), ylim=(0, None))
         settings.set_title("settings", loc="left", fontsize=10)
         settings.set(xlim=(0, edges[-1]), yscale="log")
+        settings.yaxis.set(major_formatter="{x:,.0f}", minor_formatter=NullFormatter())
         if styles:
             settings.legend(fontsize=7, frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
         for axes in speed, settings:

@@ -35,6 +35,12 @@ async def hiccup(x):
     return x
 
 
+async def converse(x):
+    for _ in range(10):
+        await asyncio.sleep(calls.WAIT / 10)
+    return x
+
+
 async def blocking_step():
     time.sleep(calls.WAIT)
 
@@ -46,6 +52,7 @@ def plants():
         source.map(load, ap.AUTOTUNE),
         source.map(calls.decode, ap.AUTOTUNE),
     )
+    talks = source.map(converse).prefetch()
     hiccups = source.map(hiccup, 4, buffer_size=0)
     return [
         Plant(
@@ -111,9 +118,9 @@ def plants():
             "a consumer that blocks",
             "consumer",
             "blocked loop",
-            serial.prefetch(),
+            talks,
             "background=True",
-            lambda: serial.prefetch().with_options(background=True),
+            lambda: talks.with_options(background=True),
             blocking_step,
         ),
     ]

@@ -13,7 +13,7 @@ from tuned import calls, server
 from tuned.trial import Trial, WrongOutput, numbered
 
 CORES = len(os.sched_getaffinity(0))
-CYCLE, RECORDS = 8, 50
+CYCLE, RECORDS = 8, 2000
 
 
 @dataclass

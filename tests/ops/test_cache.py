@@ -244,7 +244,7 @@ async def test_the_loop_stays_alive(path):
 
 async def test_an_abandoned_pass_in_memory_is_discarded():
     class Element:
-        alive = weakref.WeakSet()
+        alive = weakref.WeakSet()  # noqa: RUF012
 
         def __new__(cls, *_):
             cls.alive.add(element := super().__new__(cls))

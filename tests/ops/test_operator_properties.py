@@ -1,240 +1,33 @@
-"""The grouping and mixing operators in random pipelines: against plain lists, and restored everywhere.
-
-`python -m tests.ops.test_operator_properties FIRST LAST` tries a range of seeds.
-"""
+"""Each grouping and mixing operator in random pipelines: against plain lists, and restored at every position."""
 
 import random
-import sys
-from unittest import mock
+from functools import partial
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import asyncpipe as ap
 from tests import pipelines, properties
-from tests.helpers import ERROR
-from tests.ops import references
-from tests.pipelines import EXACT, SHUFFLED, SLOPPY, attempt, draw, failing
+from tests.chaos.grouping import GROUPING
+from tests.pipelines import EXACT, draw
 
-
-def digest(value):
-    return pipelines.digest([7, *np.ravel(list(value.values()) if isinstance(value, dict) else value)])
-
-
-def tokens(x):
-    return [x + 1 + offset for offset in range(x * 5 % 8)]
-
-
-def each(fn, values):
-    return [attempt(fn, value) for value in values]
-
-
-def varied(speed, fn):
-    return speed.function(lambda x: fn(x, speed.healed))
-
-
-def grouped(plan, text, step, expected, members):
-    """After a known order the groups are compared. After any other, their `members` are."""
-    if plan.order == EXACT:
-        return plan.then(text, lambda ds, speed: step(ds, speed).map(digest), each(digest, expected))
-    flat = [x for group in expected for x in ([ERROR] if group == ERROR else members(group))]
-    return plan.then(f"{text}.flat", lambda ds, speed: step(ds, speed).flat_map(members), flat)
-
-
-def unpadded(batch):
-    return [int(x) for x in np.ravel(batch) if x]
-
-
-def add_group_by_window(rnd, plan):
-    keys, size = rnd.randint(1, 4), rnd.randint(1, 5)
-    key, text = failing(rnd, lambda x: x // 2 % keys)
-    expected = references.groups(plan.expected, key, lambda _: size)
-    text = f"group_by_window({keys}, {size}, {text})"
-    return grouped(plan, text, lambda ds, speed: ds.group_by_window(varied(speed, key), size), expected, list)
-
-
-def add_buckets(rnd, plan):
-    boundaries = sorted(rnd.sample(range(8), rnd.randint(0, 2)))
-    sizes = [rnd.randint(1, 4) for _ in range(len(boundaries) + 1)]
-
-    def step(ds, speed):
-        return ds.map(tokens).bucket_by_sequence_length(boundaries, sizes, length=speed.function(len))
-
-    expected = references.buckets(each(tokens, plan.expected), len, boundaries, sizes)
-    return grouped(plan, f"buckets({boundaries}, {sizes})", step, expected, unpadded)
-
-
-def add_batch_by_size(rnd, plan):
-    most = rnd.randint(1, 9)
-    size, text = failing(rnd, lambda x: x % 5)
-
-    def step(ds, speed):
-        collate = speed.random.choice([list, None, speed.function(tuple)])
-        return ds.batch_by_size(most, size=varied(speed, size), collate=collate)
-
-    expected = references.batches_by_size(plan.expected, size, most)
-    return grouped(plan, f"batch_by_size({most}, {text})", step, expected, lambda batch: list(map(int, batch)))
-
-
-def add_pack(rnd, plan):
-    length, bins = rnd.choice([1, 3, 6, 11]), rnd.randint(1, 3)
-
-    def step(ds, speed):
-        return ds.map(tokens).pack(length, num_bins=bins).map(lambda row: list(row.values()))
-
-    expected = references.packed(each(tokens, plan.expected), length, bins)
-    return grouped(plan, f"pack({length}, {bins})", step, expected, lambda row: unpadded(row[0]))
-
-
-def add_rebatch(rnd, plan):
-    size, drop = rnd.choice([1, 2, 5, 12]), plan.order == EXACT and rnd.random() < 0.4
-    expected = references.rebatched(each(tokens, plan.expected), size, drop)
-    text = f"rebatch({size}, {drop})"
-    return grouped(plan, text, lambda ds, _: ds.map(tokens).rebatch(size, drop_remainder=drop), expected, list)
-
-
-def add_window(rnd, plan):
-    size, shift, stride, drop = rnd.randint(1, 4), rnd.randint(1, 5), rnd.randint(1, 3), rnd.random() < 0.5
-    if ERROR in plan.expected:
-        stride = 1  # whether a failure between a window's elements fails it depends on the kind of failure
-    if plan.order != EXACT:
-        if ERROR in plan.expected:
-            return plan
-        shift, stride, drop = size, 1, False
-    expected = references.windows(plan.expected, size, shift, stride, drop)
-    text = f"window({size}, {shift}, {stride}, {drop})"
-    return grouped(plan, text, lambda ds, _: ds.window(size, shift, stride, drop_remainder=drop), expected, list)
-
-
-def add_padded_batch(rnd, plan):
-    size = rnd.randint(1, 4)
-    if plan.order != EXACT and ERROR in plan.expected:
-        return plan
-    expected = each(references.padded, references.windows(each(tokens, plan.expected), size, size, 1, False))
-    return grouped(plan, f"padded_batch({size})", lambda ds, _: ds.map(tokens).padded_batch(size), expected, unpadded)
-
-
-def add_timed_batch(rnd, plan):
-    size = rnd.randint(1, 5)
-    if ERROR in plan.expected:
-        return plan
-
-    def step(ds, speed):
-        return ds.batch(size, collate=speed.function(list), timeout=speed.random.choice([1e-9, 1e-4, 1])).unbatch()
-
-    return plan.then(f"timed_batch({size})", step, plan.expected, shardable=False)
-
-
-def add_scan(rnd, plan):
-    fn, text = failing(rnd, lambda x: x)
-    by_position = plan.order == EXACT
-
-    def add(state, x, healed=False):
-        state.append(fn(x, healed))
-        return state, sum(state) if by_position else x
-
-    def step(ds, speed):
-        return ds.scan([], speed.function(lambda state, x: add(state, x, speed.healed)))
-
-    return plan.then(f"scan({text})", step, references.scanned(plan.expected, [], add))
-
-
-def add_take_while(rnd, plan):
-    last = rnd.choice([-1, *plan.expected]) if plan.order == EXACT else -1
-    fn, text = failing(rnd, lambda x: x != last)
-    expected = references.taken_while(plan.expected, fn)
-    return plan.then(f"take_while({last}, {text})", lambda ds, speed: ds.take_while(varied(speed, fn)), expected)
-
-
-def add_unique(rnd, plan):
-    modulus = rnd.choice([3, 11]) if plan.order == EXACT else 10**12
-    key, text = failing(rnd, lambda x: x % modulus)
-    expected = references.uniques(plan.expected, key)
-    return plan.then(f"unique({modulus}, {text})", lambda ds, speed: ds.unique(varied(speed, key)), expected)
-
-
-def add_split(rnd, plan):
-    if plan.order != EXACT or not plan.shardable or "split" in plan.text:
-        return plan
-    index, seed = rnd.randrange(2), rnd.randrange(9)
-    expected = [plan.expected[position] for position in ap.range(len(plan.expected)).split(2, 1, seed=seed)[index]]
-    return plan.then(f"split({seed})[{index}]", lambda ds, _: ds.split(2, 1, seed=seed)[index], expected)
-
-
-def add_throttle(rnd, plan):
-    return plan.then("throttle()", lambda ds, speed: ds.throttle(1e9, burst=speed.random.choice([1, 4])), plan.expected)
-
-
-def add_choose(rnd, plan):
-    others = [draw(rnd, 1, rnd.randint(0, 2), longest=15) for _ in range(rnd.randint(0, 2))]
-    parts, stop = [plan, *others], rnd.random() < 0.5
-    choices = [rnd.randrange(len(parts)) for _ in range(rnd.randrange(30))]
-    if (order := max(part.order for part in parts)) != EXACT:
-        choices, stop = choices + [index for index, part in enumerate(parts) for _ in part.expected], False
-    choice, text = failing(rnd, choices.__getitem__)
-    if order != EXACT:
-        choice, text = lambda position, healed=False: choices[position], ""
-
-    def step(ds, speed):
-        datasets, indexes = [ds, *(other.build(speed) for other in others)], ap.range(len(choices))
-        return ap.choose_from_datasets(datasets, indexes.map(varied(speed, choice)), stop_on_empty_dataset=stop)
-
-    expected = references.chosen([part.expected for part in parts], each(choice, range(len(choices))), stop)
-    text = f"choose([{'; '.join(other.text for other in others)}], {choices}, {text}, {stop})"
-    return plan.then(text, step, expected, order, shardable=all(part.shardable for part in parts))
-
-
-def add_sample(rnd, plan):
-    others = [draw(rnd, 1, rnd.randint(0, 2), longest=15) for _ in range(rnd.randint(1, 2))]
-    weights, seed = [rnd.choice([0.001, 1, 3]) for _ in range(len(others) + 1)], rnd.randrange(9)
-    # Weights that differ from one build to the next are like timing: each element must still come once.
-    order = max(rnd.choice([SHUFFLED, SLOPPY]), *(other.order for other in others))
-
-    def step(ds, speed):
-        shares = speed.random.sample(weights, len(weights)) if order == SLOPPY else weights
-        return ap.sample_from_datasets([ds, *(other.build(speed) for other in others)], shares, seed=seed)
-
-    expected = [x for part in (plan, *others) for x in part.expected]
-    text = f"sample([{'; '.join(other.text for other in others)}], {weights}, {order})"
-    return plan.then(text, step, expected, order, shardable=all(other.shardable for other in others))
-
-
-OPERATORS = [add for name, add in list(globals().items()) if name.startswith("add_")]
 AFTER = [pipelines.add_shuffle, pipelines.add_regrouping, pipelines.add_sloppy_map, pipelines.add_ignore_errors]
 AFTER += [pipelines.add_repeat]
 
 
 def planned(seed, operator):
     rnd = random.Random(seed)
-    plan = operator(rnd, draw(rnd, steps=rnd.randint(0, 2), longest=20))
+    plan = operator(rnd, draw(rnd, steps=rnd.randint(0, 2), longest=20), 0)
     for _ in range(rnd.randint(0, 2)):
         after = AFTER + [pipelines.add_batch, pipelines.add_skip, pipelines.add_take] * (plan.order == EXACT)
-        longer = rnd.choice(OPERATORS)(rnd, plan) if rnd.random() < 0.4 else rnd.choice(after)(rnd, plan, 0)
+        longer = rnd.choice(GROUPING if rnd.random() < 0.4 else after)(rnd, plan, 0)
         plan = longer if len(longer.expected) <= pipelines.LONGEST else plan
     return rnd, plan
 
 
-def run(check, seed, operator):
-    with mock.patch.object(properties, "planned", lambda seed: planned(seed, operator)):
-        properties.run(check, seed)
-
-
 @pytest.mark.parametrize("check", properties.PROPERTIES)
-@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("operator", GROUPING)
 @settings(derandomize=True, deadline=None, database=None, max_examples=12)
 @given(seed=st.integers(0, 2**32))
 def test_random_pipelines(check, operator, seed):
-    run(check, seed, operator)
-
-
-if __name__ == "__main__":
-    for seed in range(int(sys.argv[1]), int(sys.argv[2])):
-        operator = OPERATORS[seed % len(OPERATORS)]
-        for check in properties.PROPERTIES:
-            try:
-                run(check, seed, operator)
-            except Exception as error:
-                print(seed, check.__name__, planned(seed, operator)[1].text, f"\n    {error!r:.500}", flush=True)
-                break
+    properties.run(check, seed, partial(planned, operator=operator))

@@ -4,11 +4,16 @@ import math
 import random
 from dataclasses import dataclass
 from types import SimpleNamespace
+from unittest import mock
 
+import asyncpipe as ap
 from asyncpipe.engine.gauge import FULL, STARVED, Probe
 from asyncpipe.engine.limit import AUTOTUNE, Choice
 from asyncpipe.engine.meter import Meter
+from asyncpipe.engine.options import Options
+from asyncpipe.engine.session import Session
 from asyncpipe.engine.wakeup import Wakeup
+from asyncpipe.report.explain import explain
 from asyncpipe.tuning.policy import Policy
 from asyncpipe.tuning.tuner import QUICK, SLOW
 from asyncpipe.tuning.vitals import Vitals
@@ -117,6 +122,15 @@ class World:
         _, waited, delivered, cpu, _, workers = (a - b for a, b in zip(self.vitals, before, strict=True))
         return SimpleNamespace(rate=delivered / seconds, waiting=waited / seconds, cores=(cpu + workers) / seconds)
 
+    def explain(self):
+        session, vitals = Session(Options(cpu_budget=self.budget), 0, 0, {}), self.vitals
+        session.journal.began, session.journal.ended = (0.0, 0.0, 0.0), (self.now, vitals.process_cpu, self.now)
+        session.waited, session.delivered = vitals.waited, vitals.delivered
+        for stage in self.stages:
+            stage.meter.total_time = stage.meter.gauge().totals(self.now).starved
+        with mock.patch("asyncpipe.report.facts.usable_cores", lambda: CORES):
+            return explain(ap.range(0)._node, self.consumer, session)
+
     def _tick(self):
         self.now += TICK
         # The machine's speed wanders, by `noise` and over about 100 ms.
@@ -159,6 +173,7 @@ class World:
         count = int(count)
         stage.results -= count
         stage.meter.elements += count
+        stage.meter.buffered = stage.results
         stage.meter.gauge().left(stage.results)
         return count
 

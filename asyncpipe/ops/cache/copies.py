@@ -25,7 +25,7 @@ def _each(items: Any) -> list[Any]:
     if kinds <= _IMMUTABLE:
         return list(items)
     if len(kinds) == 1 and kinds < {dict, list, tuple} and set(map(type, gc.get_referents(*items))) <= _IMMUTABLE:
-        cls = kinds.pop()
+        cls: Any = kinds.pop()
         return list(items if cls is tuple else map(cls.copy, items))
     return [_one(item) for item in items]
 

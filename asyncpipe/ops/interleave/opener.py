@@ -1,7 +1,6 @@
 """Calls an interleave's function, and reads what it returns into a slot."""
 
 import asyncio
-import concurrent.futures
 import contextvars
 import os
 from collections.abc import Awaitable, Callable
@@ -28,7 +27,8 @@ from asyncpipe.ops.interleave.returned import classify
 from asyncpipe.ops.interleave.settings import Settings
 from asyncpipe.ops.interleave.slot import FAILED, Slot
 
-# Most functions only build a dataset. Waiting for one on the spot keeps the inputs starting in their order.
+# Most functions only build a dataset. Calling one at a time, for as long as they are that quick, keeps
+# the inputs starting in their order.
 _PATIENCE = 0.005
 
 
@@ -53,6 +53,7 @@ class Opener:
             self._remote = partial(standin.open_remotely, venue.Venue(context, fn, executor, settings.processes))
             self._inline = False
         self._patient = True
+        self._turn = asyncio.Lock()
         self.lazy: bool | None = None  # whether skipping in an inner dataset spares calls; None until one is seen
 
     def open_now(self, slot: Slot) -> bool:
@@ -127,14 +128,16 @@ class Opener:
             except BaseException as error:
                 return Failure(error, argument)
 
-        future = pool.submit(contextvars.copy_context().run, call)
-        self._context.linger(future)
-        if self._patient:
-            self._patient = bool(concurrent.futures.wait([future], _PATIENCE).done)
+        future = None
         try:
+            async with self._turn:
+                future = pool.submit(contextvars.copy_context().run, call)
+                self._context.linger(future)
+                self._patient = self._patient and await pool.soon(future.done, _PATIENCE)
             await pool.finished(future)
         except asyncio.CancelledError:
-            future.add_done_callback(lambda done: discard(done.result()))
+            if future is not None:
+                future.add_done_callback(lambda done: discard(done.result()))
             raise
         result = future.result()
         is_async_iterable = hasattr(type(result), "__aiter__") and not isinstance(result, Described)

@@ -137,6 +137,12 @@ class Readers:
                 self._context.spawn(self._work(slot, slot.capacity))
 
     async def _work(self, slot: Slot, capacity: Capacity) -> None:
+        try:
+            await self._keep_filled(slot, capacity)
+        finally:  # a slot may fail, and leave the cycle, with no read of it having returned
+            capacity.end()
+
+    async def _keep_filled(self, slot: Slot, capacity: Capacity) -> None:
         while not slot.ended:
             if slot.reading or not capacity.room():
                 full = not slot.reading

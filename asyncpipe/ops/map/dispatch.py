@@ -15,6 +15,7 @@ from asyncpipe.engine.gauge import FULL, STARVED, Probe
 from asyncpipe.engine.limit import AUTOTUNE, Choice, Limit
 from asyncpipe.engine.port import Port
 from asyncpipe.engine.wakeup import Wakeup
+from asyncpipe.executors import pool
 from asyncpipe.executors.board import Board, Workers
 from asyncpipe.executors.foreign import ForeignWorkers
 from asyncpipe.executors.processes import ProcessWorkers
@@ -26,9 +27,13 @@ from asyncpipe.ops.map.fallback import Fallback
 from asyncpipe.ops.map.places import first_place, parallelism_at
 from asyncpipe.ops.map.settings import Settings
 
-# How long the loop waits, once, to see whether a plain function only hands back an awaitable.
+# How long the loop stays awake, once, to see whether a plain function only hands back an awaitable.
 _PATIENCE = 0.005
 _UNSENDABLE = "the function or its elements cannot be sent to another process"
+
+
+async def _first_result(workers: ThreadWorkers) -> None:
+    await pool.soon(workers.first_result.is_set, _PATIENCE)
 
 
 class Dispatch:
@@ -103,7 +108,7 @@ class Dispatch:
         (self._parked or board.todo).extend(calls)
         self._wake()
         if self._first_here and self._settings.executor is None and isinstance(self._workers[-1], ThreadWorkers):
-            self._workers[-1].first_result.wait(_PATIENCE)
+            self._context.spawn(_first_result(self._workers[-1]))
         self._first_here = False
 
     async def wait(self) -> None:

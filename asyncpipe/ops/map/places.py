@@ -3,15 +3,12 @@
 import math
 from collections.abc import Callable
 from concurrent.futures import Executor
-from functools import cache
 from typing import Any
 
 from asyncpipe.engine.calls import is_async
 from asyncpipe.engine.options import Options
 from asyncpipe.machine import usable_cores
 from asyncpipe.ops.map.settings import Settings
-
-_cores = cache(usable_cores)  # it reads files, and each inner dataset would ask
 
 
 def first_place(fn: Callable[[Any], Any], settings: Settings, known: str | None) -> str | Executor:
@@ -26,7 +23,7 @@ def first_place(fn: Callable[[Any], Any], settings: Settings, known: str | None)
 
 def parallelism_at(place: str | Executor, options: Options) -> tuple[int, int]:
     """What `AUTOTUNE` starts from, and the most that it may come to."""
-    cores = math.ceil(_cores())
+    cores = math.ceil(usable_cores())
     budget = max(1, min(cores, int(options.cpu_budget or cores)))
     if not isinstance(place, str):
         workers: int | None = getattr(place, "_max_workers", None)

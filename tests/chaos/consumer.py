@@ -1,0 +1,169 @@
+"""One leg of a pass: open a dataset at a state, read some of it while meddling, save, and leave in some way."""
+
+import asyncio
+import contextlib
+import random
+import weakref
+from typing import NamedTuple
+from unittest import mock
+
+from asyncpipe.executors.processes import reserve
+from asyncpipe.ops.cache import disk, identity, notes
+from tests.chaos.speeds import MOST_PROCESSES
+from tests.helpers import ERROR, settle
+from tests.pipelines import FAILURES
+
+END, CANCELLED = object(), object()
+
+
+class Leg(NamedTuple):
+    outcomes: list
+    state: bytes
+    ended: bool
+
+
+@contextlib.contextmanager
+def small_caches():
+    """A few elements make several segments. A cache's identity leaves out functions, which each build wraps anew."""
+    with (
+        mock.patch.object(disk, "_SEGMENT_WAYPOINTS", 2),
+        mock.patch.multiple(notes, _UNSETTLED_SPACING=2, _SETTLED_SPACING=3, _BYTES_PER_ELEMENT=10**9),
+        mock.patch.object(identity, "_ingredients", lambda node: {}),
+    ):
+        yield
+
+
+class Consumer:
+    def __init__(self, seed, *, may_move_to=("inline", "thread"), kills=False):
+        self.random = random.Random(seed)
+        self.places, self.kills = may_move_to, kills
+        self.meddling = self.random.choice([0, 0.1, 0.5])
+        self.cancelling = self.random.choice([0, 0.2, 0.7])
+        self.outcomes, self.ended, self.state = [], False, None
+
+    def run(self, dataset, state, count):
+        """Read `count` outcomes or one more, or all if it is None."""
+        self.count = count
+        opening = dataset.open(state=state, epoch=0)
+        if self.random.random() < 0.15:
+            self._read_plainly(opening)
+        else:
+            complaints = []
+            with asyncio.Runner() as runner:
+                runner.get_loop().set_exception_handler(lambda loop, context: complaints.append(context))
+                survivor = runner.run(self._read(opening))
+            if survivor is not None:  # it has outlived its loop
+                self.state = self._save(survivor)
+                del survivor
+            assert not complaints, complaints
+        return Leg(self.outcomes, self.state, self.ended)
+
+    def _wants_more(self):
+        return not self.ended and (self.count is None or len(self.outcomes) < self.count)
+
+    def _note(self, outcome):
+        if outcome is END:
+            self.ended = True
+        elif outcome is not CANCELLED:
+            self.outcomes.append(outcome)
+
+    def _save(self, iterator):
+        return iterator.save(caches=self.random.random() < 0.3)
+
+    def _read_plainly(self, opening):
+        iterator = iter(opening)
+        while self._wants_more():
+            self._meddle(iterator)
+            try:
+                self._note(next(iterator, END))
+            except FAILURES:
+                self._note(ERROR)
+        if self.random.random() < 0.6:
+            iterator.close()
+        self.state = self._save(iterator)
+
+    async def _read(self, opening):
+        iterator = aiter(opening)
+        while self._wants_more():
+            self._meddle(iterator)
+            self._note(await (self._impatiently if self.random.random() < self.cancelling else _next)(iterator))
+            await settle(self.random.choice([0, 0, 0, 3]))
+        # After an error, only the read that follows could tell whether the state still stands before it.
+        if self.outcomes[-1:] != [ERROR] and not self.ended and self.random.random() < 0.4:
+            self._note(await self._impatiently(iterator))
+        await settle(self.random.choice([0, 0, 3, 30]))
+        self.state = self._save(iterator)
+        ending = self.random.choice(["close", "close", "cancel the close", "drop", "outlive the loop"])
+        if ending == "outlive the loop":
+            return iterator
+        if ending == "drop":
+            iterator = weakref.ref(iterator)
+            await settle(2)
+            assert iterator() is None, "something keeps the dropped iterator alive"
+            while _tasks():
+                await asyncio.wait(_tasks())
+            return None
+        if ending == "cancel the close":
+            await _cancelled(iterator.aclose(), self.random.choice([1, 2, 4]))
+        await iterator.aclose()
+        assert not _tasks(), "closing left tasks behind"
+        assert await _next(iterator) is END
+        if self.random.random() < 0.5:
+            self.state = self._save(iterator)
+        return None
+
+    async def _impatiently(self, iterator):
+        if self.random.random() < 0.7:
+            return await _cancelled(_next(iterator), self.random.choice([1, 1, 2, 3, 5, 12]))
+        try:
+            async with asyncio.timeout(self.random.choice([0, 1e-4])):
+                return await _next(iterator)
+        except TimeoutError:
+            return CANCELLED
+
+    def _meddle(self, iterator):
+        if self.kills and self.random.random() < 0.3 and (busy := reserve._state.everyone - set(reserve._state.idle)):
+            self.kills = False
+            self.random.choice(sorted(busy, key=lambda child: child.process.pid)).kill()
+        if self.random.random() >= self.meddling:
+            return
+        driver = iterator._reader.driver
+        if driver.loop is not None:
+            with contextlib.suppress(RuntimeError):  # a private loop ends with the data
+                driver.loop.call_soon_threadsafe(_move_limits, driver.meter, self.random.random(), self.places)
+        if self.random.random() < 0.1:
+            self.random.choice([iterator.stats, iterator.explain, iterator.save])()
+
+
+def _move_limits(root, seed, places):
+    """As a tuner gone mad would."""
+    rnd = random.Random(seed)
+    for meter in list(root.walk()):
+        if meter.choice is not None and (place := rnd.choice(places)) not in meter.choice.barred:
+            meter.choice.move(place, "at random")
+        for name, limit in meter.limits.items():
+            if rnd.random() < 0.5:
+                value = rnd.choice([0, 1, 2, 3, 8, 40])
+                costly = name == "parallelism" and (meter.executor == "process" or meter.choice is not None)
+                limit.resize(min(value, MOST_PROCESSES) if costly else value)
+
+
+def _tasks():
+    return [task for task in asyncio.all_tasks() if task.get_name().startswith("asyncpipe")]
+
+
+async def _next(iterator):
+    try:
+        return await anext(iterator, END)
+    except FAILURES:
+        return ERROR
+
+
+async def _cancelled(work, turns):
+    task = asyncio.ensure_future(work)
+    await settle(turns)
+    task.cancel()
+    try:
+        return await task
+    except asyncio.CancelledError:
+        return CANCELLED

@@ -1,0 +1,100 @@
+"""Draws a pipeline from all the sources and operators. The same seed gives the same plan in any process."""
+
+import functools
+import random
+
+import numpy as np
+
+from tests import pipelines
+from tests.chaos import sources
+from tests.chaos.grouping import GROUPING, each
+from tests.helpers import ERROR
+from tests.pipelines import EXACT, LONGEST, SHUFFLED, SLOPPY, digest, draw, failing, with_tail
+
+_SHARED_ROW = 4096  # numbers in an array that is large enough to go through shared memory
+
+
+def add_cache(rnd, plan, depth):
+    path = rnd.choice([None, rnd.new_folder("cache")])
+    # Inner datasets share it, and it keeps the order of whichever of them came first.
+    order = SLOPPY if depth and plan.order != EXACT else EXACT
+    return plan.then(f"cache({'path' * bool(path)})", lambda ds, speed: ds.cache(path), plan.expected, order)
+
+
+def add_unseeded_shuffle(rnd, plan, depth):
+    size = rnd.choice([None, 3, 20])
+    return plan.then(f"shuffle({size}, unseeded)", lambda ds, speed: ds.shuffle(size), plan.expected, SLOPPY)
+
+
+def add_random_map(rnd, plan, depth):
+    """Its values are thrown away. Those of `pipelines.add_random_map` count, but only a few stages can follow it."""
+    fn, text = failing(rnd, lambda x: x + 1)
+    sloppy = rnd.random() < 0.3
+
+    def step(ds, speed):
+        return ds.random_map(**speed.calls(lambda x, rng: fn(x) + int(rng.random())), seed=3, sloppy=sloppy)
+
+    return plan.then(f"random_map({text}{', sloppy' * sloppy})", step, each(fn, plan.expected), SLOPPY * sloppy)
+
+
+def add_arrays(rnd, plan, depth):
+    size, width, fused = rnd.randint(1, 4), rnd.choice([2, _SHARED_ROW]), rnd.random() < 0.5
+    fn, text = failing(rnd, lambda x: x) if plan.order == EXACT else (int, "")
+    if max((x for x in plan.expected if x != ERROR), default=0) >= 2**62:
+        return plan
+
+    def batches(ds, speed):
+        calls = speed.calls(lambda x: np.full(width, fn(x)))
+        if fused and calls["num_parallel_calls"]:
+            return ds.map_and_batch(batch_size=size, **calls)
+        return ds.map(**calls).batch(size)
+
+    def members(batch):
+        assert (batch == batch[:, :1]).all(), "a row was overwritten"
+        return batch[:, 0].tolist()
+
+    text, values = f"arrays({size}, {width}, {text})", each(fn, plan.expected)
+    if plan.order != EXACT:
+        flat = lambda ds, speed: batches(ds, speed).flat_map(members)  # noqa: E731
+        return plan if ERROR in values else plan.then(text, flat, values)
+    groups = [values[start : start + size] for start in range(0, len(values), size)]
+    expected = [ERROR if ERROR in group else digest(group) for group in groups]
+    return plan.then(text, lambda ds, speed: batches(ds, speed).map(members).map(digest), expected)
+
+
+class Dice(random.Random):
+    """What `draw` takes: the choices, and where their files go."""
+
+    def __init__(self, seed, root, base_url):
+        super().__init__(seed)
+        self.root, self.base_url, self.folder = root, base_url, root / str(seed)
+        self.longest = 400 if self.random() < 0.04 else LONGEST
+        self.served = served_plans()
+        self.sources = [pipelines.source] * 10 + [sources.files] * 6 + [sources.generated] * 3
+        self.sources += [sources.sliced, sources.endless, sources.stateful, sources.served]
+        self.operators = pipelines.ORDER_FREE * 2 + GROUPING + [add_cache] * 4
+        self.operators += [add_unseeded_shuffle, add_random_map, add_arrays, add_arrays, pipelines.add_map]
+        self._folders = 0
+
+    def new_folder(self, kind="files"):
+        self._folders += 1
+        return self.folder / f"{kind}-{self._folders}"
+
+    def url_of(self, path):
+        return f"{self.base_url}/files/{path.relative_to(self.root).as_posix()}"
+
+
+@functools.cache
+def served_plans():
+    plans = (draw(random.Random(seed), steps=3, longest=20) for seed in range(30))
+    return {str(number): plan for number, plan in enumerate(plans) if plan.expected}
+
+
+def planned(seed, root, base_url):
+    dice = Dice(seed, root, base_url)
+    dice.folder.mkdir(exist_ok=True)
+    while not (plan := draw(dice, steps=dice.randint(1, 5), longest=dice.longest)).expected and dice.random() < 0.9:
+        pass
+    if plan.order == SHUFFLED and dice.random() < 0.5:
+        plan = with_tail(dice, plan)
+    return dice, plan

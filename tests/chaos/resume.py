@@ -1,0 +1,18 @@
+"""A leg in a process of its own: its arguments come pickled on standard input, and it answers on standard output."""
+
+import pickle
+import sys
+import warnings
+
+import asyncpipe as ap
+from tests.chaos.consumer import Consumer, small_caches
+from tests.chaos.plans import planned
+from tests.chaos.speeds import Wild
+
+if __name__ == "__main__":
+    where, seed, state, count, expected_warnings = pickle.load(sys.stdin.buffer)
+    warnings.filterwarnings("ignore", expected_warnings, ap.PipelineWarning)
+    dice, plan = planned(*where)
+    speed = Wild(seed, dice.folder)
+    with small_caches():
+        pickle.dump(Consumer(seed).run(speed.finish(plan.build(speed)), state, count), sys.stdout.buffer)

@@ -1,0 +1,159 @@
+"""The sources of random pipelines, beyond the simplest. Files are written into the case's folder as they are drawn."""
+
+import json
+from operator import itemgetter
+
+import numpy as np
+
+import asyncpipe as ap
+from tests.helpers import ERROR, Boom
+from tests.pipelines import EXACT, SLOPPY, Plan, interleaved
+
+STARTED, FINISHED = [], []  # one entry for each generator of ours that has begun, and that has run its `finally`
+
+
+def numbers(rnd):
+    start = rnd.randrange(20)
+    return list(range(start, start + rnd.choice([0, 1, 2, 5, 5, 9, 14, 23, rnd.longest])))
+
+
+def sliced(rnd):
+    values = numbers(rnd)
+    columns = {"x": np.array(values, int), "y": np.zeros((len(values), 2))}
+    return Plan(f"from_slices{values}", lambda _: ap.from_slices(columns).map(lambda row: int(row["x"])), values)
+
+
+def endless(rnd):
+    start, count, period = rnd.randrange(9), rnd.randrange(20), rnd.choice([0, 1, 4])
+    if period:
+        values = [start + position % period for position in range(count)]
+        text = f"range({start}, +{period}).repeat().take({count})"
+        return Plan(text, lambda speed: speed.buffered(ap.range(start, start + period).repeat()).take(count), values)
+    values = list(range(start, start + count))
+    return Plan(f"count({start}).take({count})", lambda speed: speed.buffered(ap.count(start)).take(count), values)
+
+
+def generated(rnd):
+    """A generator that has to be closed, and that may break after its last element."""
+    values, breaks = numbers(rnd), rnd.random() < 0.4
+    text = f"generator{values}{' breaks' * breaks}"
+    return Plan(text, lambda speed: _generated(speed, values, breaks), values + [ERROR] * breaks)
+
+
+def _generated(speed, values, breaks):
+    def plain():
+        STARTED.append(None)
+        try:
+            yield from values
+            if breaks:
+                raise Boom
+        finally:
+            FINISHED.append(None)
+
+    fetch = speed.function(int)
+
+    async def asynchronous():
+        STARTED.append(None)
+        try:
+            for value in values:
+                yield await found if hasattr(found := fetch(value), "__await__") else found
+            if breaks:
+                raise Boom
+        finally:
+            FINISHED.append(None)
+
+    source, executor = speed.random.choice([(plain, None), (plain, "thread"), (asynchronous, None)])
+    return ap.from_iterable(source, replayable=True, executor=executor)
+
+
+class Stateful:
+    def __init__(self, values):
+        self.values, self.position = values, 0
+
+    def __iter__(self):
+        while self.position < len(self.values):
+            self.position += 1
+            yield self.values[self.position - 1]
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+def stateful(rnd):
+    values = numbers(rnd)
+
+    def build(speed):
+        return ap.from_iterable(lambda: Stateful(values), executor=speed.random.choice([None, "thread"]))
+
+    return Plan(f"stateful{values}", build, values)
+
+
+READERS = {
+    "text": (ap.read_text, int),
+    "jsonl": (ap.read_jsonl, itemgetter("x")),
+    "csv": (lambda paths: ap.read_csv(paths, types={"x": int}), itemgetter("x")),
+    "tfrecord": (ap.read_tfrecord, int),
+    "fixed": (lambda paths: ap.read_fixed_length(paths, 4, header_bytes=2), int),
+    "tar": (ap.read_tar, lambda sample: int(sample["x"])),
+    "parquet": (ap.read_parquet, itemgetter("x")),
+}
+
+
+def _encoded(kind, values, compression):
+    """An ERROR among `values` is a bad line, or, at the end of a binary file, a record that is cut short."""
+    from tests.sources.files import samples  # slow to import, and a process that only resumes writes nothing
+
+    good = [value for value in values if value != ERROR]
+    if kind == "text":
+        data = "".join(f"{value}\n" for value in values).encode()
+    elif kind == "jsonl":
+        data = "".join("{bad\n" if value == ERROR else json.dumps({"x": value}) + "\n" for value in values).encode()
+    elif kind == "csv":
+        data = "".join(f"{value},word\r\n" for value in ["x", *values]).encode()
+    elif kind == "tfrecord":
+        data = samples.tfrecords([b"%d" % value for value in good]) + samples.tfrecords([b"1"])[:-2] * (good != values)
+    elif kind == "fixed":
+        data = b"##" + b"".join(b"%4d" % value for value in good) + b"1" * (good != values)
+    elif kind == "tar":
+        data = samples.tar([(f"{at}.x", b"%d" % value) for at, value in enumerate(values)])
+    else:
+        data = samples.parquet([{"x": value} for value in values], row_group_size=3)
+    return samples.COMPRESS[compression](data) if compression else data
+
+
+def files(rnd):
+    kind, folder, remote = rnd.choice(list(READERS)), rnd.new_folder(), rnd.random() < 0.1
+    compression = None if kind in ("parquet", "fixed") else rnd.choice([None, None, "gzip", "zstd", "bzip2", "xz"])
+    parts, names = [], []
+    for index in range(rnd.randint(1, 3)):
+        values = [100 * index + value for value in numbers(rnd)[: rnd.choice([3, rnd.longest])]]
+        values = values or [7] * (kind == "parquet")
+        if rnd.random() < 0.25 and kind in ("jsonl", "csv", "tfrecord", "fixed"):
+            values.insert(rnd.randint(0, len(values)) if kind in ("jsonl", "csv") else len(values), ERROR)
+        parts.append(values)
+        if not (path := folder / f"{index}.{kind}").exists():
+            folder.mkdir(exist_ok=True)
+            path.write_bytes(_encoded(kind, values, compression))
+        names.append(rnd.url_of(path) if remote else str(path))
+    read, parse = READERS[kind]
+    paths = names if remote else rnd.choice([names, str(folder / "*")])
+    text = f"{kind}({parts}, {compression}{', remote' * remote})"
+    if rnd.random() < 0.5:
+        return Plan(text, lambda speed: read(paths).map(parse), interleaved(parts, 1, 1))
+    cycle, sloppy = rnd.randint(1, 3), rnd.random() < 0.3
+
+    def build(speed):
+        readers = speed.readers(cycle, may_leave=not remote)
+        return ap.list_files(paths).interleave(read, cycle, sloppy=sloppy, **readers).map(parse)
+
+    text = f"interleaved {text}, {cycle}{', sloppy' * sloppy}"
+    return Plan(text, build, interleaved(parts, cycle, 1), SLOPPY if sloppy else EXACT, not sloppy)
+
+
+def served(rnd):
+    name = rnd.choice(list(rnd.served))
+    url, plan = f"{rnd.base_url}/service/datasets/{name}", rnd.served[name]
+    return Plan(f"read_remote({plan.text})", lambda _: ap.read_remote(url), plan.expected, plan.order, False)
