@@ -8,7 +8,6 @@ import pytest
 import asyncpipe as ap
 from asyncpipe.dask import DaskExecutor
 from tests.executors.tools import first_time, kinds, outcomes
-from tests.executors.wiring import wired  # noqa: F401
 
 distributed = pytest.importorskip("distributed")
 dask = pytest.importorskip("dask")

@@ -24,7 +24,7 @@ COUNTED = {"take": [0, 1, 2, ERROR, 4], "skip": [5, 6, 7, 8, 9, ERROR, 11, 12], 
 AS_IF_PARALLEL = ["interleave-fn", "interleave-input", "interleave-inner", "interleave-inner-ignore"]
 # tf.data takes an endless repeat of an unknown count to be infinite, and a take of it to be full. Both are wrong if the
 # input is empty, and a cardinality must never be wrong; so here these are unknown.
-MAY_BE_EMPTY = [f"order-{number:03}" for number in (73, 145, 188, 192, 214, 228, 239, 275)]
+MAY_BE_EMPTY = [f"order-{number:03}" for number in (73, 100, 129, 145, 147, 188, 192, 195, 214, 228, 239, 275, 287)]
 
 
 def fail_on_3_mod_7(x):

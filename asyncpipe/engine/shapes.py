@@ -237,7 +237,8 @@ def _fits(shape: Any, value: Any, marks: list[tuple[_Stage, Mark]]) -> bool:
                 marks.append((shape, value))
             return type(value) is Mark
         case Many(container, item):
-            return type(value) is container and all(_fits(item, part, marks) for part in value)
+            parts: Any = value
+            return type(value) is container and all(_fits(item, part, marks) for part in parts)
         case _Head(start):
             return type(value) is Head and count(value.key) and _fits(start, value.start, marks)
         case Either():

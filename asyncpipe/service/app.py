@@ -1,7 +1,6 @@
 """`make_app`: the routes of a service."""
 
 import contextlib
-import functools
 from collections.abc import Iterator, Mapping
 from importlib import resources
 from typing import Any
@@ -25,6 +24,7 @@ from asyncpipe.service.watching import STREAMING, while_connected
 from asyncpipe.storage import wire
 
 _FRESH = {"Cache-Control": "no-store"}
+_PAGE = resources.files(__package__).joinpath("status.html").read_text("utf-8")
 _PAGE_POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; script-src 'unsafe-inline'; style-src 'unsafe-inline'"
 )
@@ -102,7 +102,7 @@ class _Service:
             raise
 
     async def page(self, request: web.Request) -> web.Response:
-        return web.Response(text=_page(), content_type="text/html", headers={"Content-Security-Policy": _PAGE_POLICY})
+        return web.Response(text=_PAGE, content_type="text/html", headers={"Content-Security-Policy": _PAGE_POLICY})
 
     async def status(self, request: web.Request) -> web.Response:
         return web.json_response(self._monitor.status(), headers=_FRESH)
@@ -154,8 +154,3 @@ class _Service:
         except CheckpointError as error:
             raise web.HTTPConflict(text=str(error)) from None
         return Sender(runs, asked.position, issuer if asked.until is None else None, options_of(root).allow_pickle)
-
-
-@functools.cache
-def _page() -> str:
-    return resources.files(__package__).joinpath("status.html").read_text("utf-8")

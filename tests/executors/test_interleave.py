@@ -12,7 +12,6 @@ import pytest
 
 import asyncpipe as ap
 from tests.executors.tools import first_time, kinds, meet, outcomes, wait_until
-from tests.executors.wiring import wired  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork.*:DeprecationWarning")
 

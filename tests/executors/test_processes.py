@@ -1,6 +1,7 @@
 """What a process map gives, and what it can send."""
 
 import asyncio
+import contextlib
 import dataclasses
 import enum
 import importlib
@@ -278,6 +279,14 @@ def test_large_values_cross_the_socket_both_ways():
     assert list(in_processes(blobs, lambda blob: blob[::-1], 1)) == [blob[::-1] for blob in blobs]
 
 
+@pytest.fixture(scope="module")
+def _libuv_started():
+    """Its first loop opens a pipe for signals, which the process keeps."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("uvloop").new_event_loop().close()
+
+
+@pytest.mark.usefixtures("_libuv_started")
 @pytest.mark.parametrize("loop", ["uvloop", "without readers"])
 def test_other_loops(loop):
     class WithoutReaders(asyncio.SelectorEventLoop):

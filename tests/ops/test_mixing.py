@@ -32,7 +32,7 @@ async def test_shares_follow_the_weights_also_after_a_dataset_runs_out():
 
 async def test_the_seed_and_the_epoch_decide():
     first = labels(await outcomes(mixture().take(24), epoch=0))
-    assert first == 'bbbaababaaabaaababbaabbb'  # the same in every release
+    assert first == "bbbaababaaabaaababbaabbb"  # the same in every release
     assert first != labels(await outcomes(mixture().take(24), epoch=1))
     assert first != labels(await outcomes(mixture(seed=1).take(24)))
     assert labels(await outcomes(mixture().take(24).repeat(2)))[24:] != first

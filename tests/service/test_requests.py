@@ -180,11 +180,18 @@ async def test_a_state_chooses_no_file_and_is_never_unpickled(serve, monkeypatch
 
 async def test_a_state_that_needs_a_pickle_is_not_handed_out(serve, monkeypatch):
     monkeypatch.setattr(tickets, "_SHARE", 0)  # a new ticket for each frame
-    service = await serve(
-        ap.from_iterable(lambda: Resumable(object())).with_options(allow_pickle=True, max_run_length=1)
-    )
+    turns = asyncio.Semaphore(1)
+
+    async def in_a_frame_of_its_own(x):
+        await turns.acquire()
+        return x
+
+    dataset = ap.from_iterable(lambda: Resumable(object())).map(in_a_frame_of_its_own)
+    service = await serve(dataset.with_options(allow_pickle=True, max_run_length=1))
     async with ap.read_remote(service.url).open() as iterator:
-        assert await outcomes(iterator, 2) == [0, 1]
+        assert await anext(iterator) == 0
+        turns.release()
+        assert await anext(iterator) == 1
         with pytest.raises(ap.CheckpointError, match="on the server"):
             iterator.save()
 
