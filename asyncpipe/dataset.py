@@ -1,4 +1,7 @@
-"""`Dataset`: each operator's signature, documentation and argument checks. The algorithms are in `ops`."""
+"""`Dataset`: each operator's signature, documentation and argument checks. The algorithms are in `ops`.
+
+Each method imports its operator, so that a program loads only those that it uses.
+"""
 
 from __future__ import annotations
 
@@ -14,47 +17,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncpipe import checks, hints
-from asyncpipe.elements import padding
 from asyncpipe.engine.limit import AUTOTUNE, Autotune
 from asyncpipe.engine.node import Described, Node, foundation, select, spelled
 from asyncpipe.engine.options import WithOptions, checked_options
 from asyncpipe.engine.seeding import Seeding
 from asyncpipe.executors.retry import Retry
-from asyncpipe.ops.batch import Batch
-from asyncpipe.ops.cache import Cache
-from asyncpipe.ops.concatenate import Concatenate
-from asyncpipe.ops.enumerate import Enumerate
-from asyncpipe.ops.filter import Filter
-from asyncpipe.ops.grouping.by_key import BucketByLength, GroupByWindow, checked_buckets
-from asyncpipe.ops.grouping.by_size import BatchBySize
-from asyncpipe.ops.grouping.pack import Pack
-from asyncpipe.ops.grouping.rebatch import Rebatch
-from asyncpipe.ops.ignore_errors import IgnoreErrors
-from asyncpipe.ops.interleave import settings as interleaving
-from asyncpipe.ops.interleave.node import FlatMap, Interleave
-from asyncpipe.ops.map import settings as mapping
-from asyncpipe.ops.map.keyed import Keyed, with_generator
-from asyncpipe.ops.map.nodes import Map, Sloppy
-from asyncpipe.ops.mixing.sample import checked_weights
-from asyncpipe.ops.padded_batch import PaddedBatch
-from asyncpipe.ops.permute import Permute
-from asyncpipe.ops.pipe import Pipe
-from asyncpipe.ops.prefetch import Prefetch
-from asyncpipe.ops.progress import Progress, check_bar_options
-from asyncpipe.ops.repeat import Repeat
-from asyncpipe.ops.scan import Scan, checked_state
-from asyncpipe.ops.shard import Shard, refuse_hazards
-from asyncpipe.ops.shuffle import Shuffle
-from asyncpipe.ops.skip import Skip
-from asyncpipe.ops.split import Split, intervals, refuse_reordering
-from asyncpipe.ops.take import Take
-from asyncpipe.ops.take_while import TakeWhile
-from asyncpipe.ops.throttle import Throttle
-from asyncpipe.ops.timed_batch import TimedBatch
-from asyncpipe.ops.unbatch import Unbatch, rows_of
-from asyncpipe.ops.unique import Unique
-from asyncpipe.ops.window import Window
-from asyncpipe.ops.zip import Zip
 from asyncpipe.running import folds
 from asyncpipe.running.iterators import AsyncIterator, Iterator, Opening
 from asyncpipe.running.reader import Reader
@@ -254,6 +221,9 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(4).map(double, num_parallel_calls=ap.AUTOTUNE))
         [0, 2, 4, 6]
         """
+        from asyncpipe.ops.map import settings as mapping
+        from asyncpipe.ops.map.nodes import Map, Sloppy
+
         name = checks.stage_name(name, "map", fn)
         checks.arity("fn", fn, "element")
         settings = mapping.checked_settings(fn, num_parallel_calls, executor, buffer_size, retries, timeout)
@@ -308,6 +278,10 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(noisy.open(epoch=0)) == list(noisy.open(epoch=0)) != list(noisy.open(epoch=1))
         True
         """
+        from asyncpipe.ops.map import settings as mapping
+        from asyncpipe.ops.map.keyed import Keyed, with_generator
+        from asyncpipe.ops.map.nodes import Map, Sloppy
+
         name = checks.stage_name(name, "random_map", fn)
         checks.arity("fn", fn, "element", "rng")
         settings = mapping.checked_settings(fn, num_parallel_calls, executor, buffer_size, retries, timeout)
@@ -352,6 +326,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(5).filter(lambda x: x % 2))
         [1, 3]
         """
+        from asyncpipe.ops.filter import Filter
+
         checks.arity("fn", fn, "element")
         return Dataset(Filter(self._node, fn, name=checks.stage_name(name, "filter", fn)))
 
@@ -371,6 +347,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(5).scan(0, lambda total, x: (total + x, total + x)))
         [0, 1, 3, 6, 10]
         """
+        from asyncpipe.ops.scan import Scan, checked_state
+
         name = checks.stage_name(name, "scan", checks.arity("fn", fn, "state", "element"))
         return Dataset(Scan(self._node, checked_state(initial_state), fn, name=name))
 
@@ -380,6 +358,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.from_items("ab").enumerate(1))
         [(1, 'a'), (2, 'b')]
         """
+        from asyncpipe.ops.enumerate import Enumerate
+
         return Dataset(Enumerate(self._node, checks.integer("start", start), name="enumerate"))
 
     def pipe(self, fn: Callable[[AsyncIteratorLike[T_co]], AsyncIterable[U]], *, name: str | None = None) -> Dataset[U]:
@@ -394,6 +374,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(2).pipe(twice))
         [0, 0, 1, 1]
         """
+        from asyncpipe.ops.pipe import Pipe
+
         name = checks.stage_name(name, "pipe", fn)
         return Dataset(Pipe(self._node, checks.async_generator_function("fn", fn), name=name))
 
@@ -423,6 +405,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.from_items(["1", "x", "3"]).map(int).ignore_errors(ValueError))
         [1, 3]
         """
+        from asyncpipe.ops.ignore_errors import IgnoreErrors
+
         types = checks.exception_types("types", types) or (Exception,)
         max_errors = checks.optional_integer("max_errors", max_errors, 0)
         on_error = None if on_error is None else checks.function("on_error", on_error)
@@ -436,6 +420,9 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(4).flat_map(range))
         [0, 0, 1, 0, 1, 2]
         """
+        from asyncpipe.ops.interleave import settings as interleaving
+        from asyncpipe.ops.interleave.node import FlatMap
+
         return Dataset(FlatMap(self._node, fn, interleaving.Settings(), name=checks.stage_name(name, "flat_map", fn)))
 
     def interleave(
@@ -467,6 +454,9 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.from_items(["abc", "12", "XYZ"]).interleave(list, cycle_length=2))
         ['a', '1', 'b', '2', 'c', 'X', 'Y', 'Z']
         """
+        from asyncpipe.ops.interleave import settings as interleaving
+        from asyncpipe.ops.interleave.node import Interleave
+
         name = checks.stage_name(name, "interleave", fn)
         buffers = buffer_output_elements, prefetch_input_elements
         settings = interleaving.checked_settings(
@@ -491,6 +481,9 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.from_items(["ab", "12"]).parallel_interleave(list, cycle_length=2))
         ['a', '1', 'b', '2']
         """
+        from asyncpipe.ops.interleave import settings as interleaving
+        from asyncpipe.ops.interleave.node import Interleave
+
         name = checks.stage_name(name, "parallel_interleave", fn)
         buffers = buffer_output_elements, prefetch_input_elements
         settings = interleaving.checked_settings(
@@ -510,6 +503,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.count().zip(ap.from_items("ab")))
         [(0, 'a'), (1, 'b')]
         """
+        from asyncpipe.ops.zip import Zip
+
         return Dataset(Zip((self._node, *nodes_of("others", others)), name="zip"))
 
     def concatenate(self, *others: Dataset[U]) -> Dataset[T_co | U]:
@@ -518,6 +513,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(2).concatenate(ap.from_items("ab")))
         [0, 1, 'a', 'b']
         """
+        from asyncpipe.ops.concatenate import Concatenate
+
         return Dataset(Concatenate.of(self._node, nodes_of("others", others)))
 
     # Batching
@@ -576,6 +573,9 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.from_items([{"x": 1, "id": "a"}, {"x": 2, "id": "b"}]).batch(2))
         [{'x': array([1, 2]), 'id': ['a', 'b']}]
         """
+        from asyncpipe.ops.batch import Batch
+        from asyncpipe.ops.timed_batch import TimedBatch
+
         size = checks.integer("batch_size", batch_size, 1)
         collate = None if collate is None else checks.function("collate", collate)
         drop_remainder = checks.flag("drop_remainder", drop_remainder)
@@ -600,6 +600,9 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> [batch.tolist() for batch in ap.from_items([[1], [2, 3], [4]]).padded_batch(2, padding_values=-1)]
         [[[1, -1], [2, 3]], [[4]]]
         """
+        from asyncpipe.elements import padding
+        from asyncpipe.ops.padded_batch import PaddedBatch
+
         size, drop = checks.integer("batch_size", batch_size, 1), checks.flag("drop_remainder", drop_remainder)
         shapes, values = padding.checked_shapes(padded_shapes), padding.checked_values(padding_values)
         return Dataset(PaddedBatch(self._node, size, drop, None, shapes, values, name=f"padded_batch({size})"))
@@ -610,6 +613,9 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.from_items([{"x": [1, 2]}]).unbatch())
         [{'x': 1}, {'x': 2}]
         """
+        from asyncpipe.ops.interleave import settings as interleaving
+        from asyncpipe.ops.unbatch import Unbatch, rows_of
+
         return Dataset(Unbatch(self._node, rows_of, interleaving.Settings(), name="unbatch"))
 
     def rebatch(self, batch_size: int, *, drop_remainder: bool = False) -> Dataset[Any]:
@@ -618,6 +624,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(5).batch(2).rebatch(3))
         [array([0, 1, 2]), array([3, 4])]
         """
+        from asyncpipe.ops.grouping.rebatch import Rebatch
+
         size, drop = checks.integer("batch_size", batch_size, 1), checks.flag("drop_remainder", drop_remainder)
         return Dataset(Rebatch(self._node, size, drop, name=f"rebatch({size})"))
 
@@ -635,6 +643,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(4).window(2, shift=1, drop_remainder=True))
         [[0, 1], [1, 2], [2, 3]]
         """
+        from asyncpipe.ops.window import Window
+
         size, stride = checks.integer("size", size, 1), checks.integer("stride", stride, 1)
         shift, drop = checks.optional_integer("shift", shift, 1) or size, checks.flag("drop_remainder", drop_remainder)
         return Dataset(Window(self._node, size, shift, stride, drop, name=f"window({size})"))
@@ -651,6 +661,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(7).group_by_window(lambda x: x % 2, 3))
         [[0, 2, 4], [1, 3, 5], [6]]
         """
+        from asyncpipe.ops.grouping.by_key import GroupByWindow
+
         name = checks.stage_name(name, "group_by_window", checks.function("key", key))
         return Dataset(GroupByWindow(self._node, key, checks.integer("window_size", window_size, 1), name=name))
 
@@ -676,6 +688,9 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> [batch.tolist() for batch in sentences.bucket_by_sequence_length([3], [2, 1])]
         [[[2, 2, 2]], [[1, 0], [3, 3]], [[4, 4, 4, 4]]]
         """
+        from asyncpipe.elements import padding
+        from asyncpipe.ops.grouping.by_key import BucketByLength, checked_buckets
+
         name = checks.stage_name(name, "bucket_by_sequence_length", checks.function("length", length))
         boundaries, sizes = checked_buckets(bucket_boundaries, bucket_batch_sizes)
         values = padding.checked_values(padding_values)
@@ -721,6 +736,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.from_items(["ab", "c", "def", "g"]).batch_by_size(4))
         [['ab', 'c'], ['def', 'g']]
         """
+        from asyncpipe.ops.grouping.by_size import BatchBySize
+
         name = checks.stage_name(name, "batch_by_size", checks.function("size", size))
         collate = None if collate is None else checks.function("collate", collate)
         return Dataset(BatchBySize(self._node, size, checks.positive("max_size", max_size), collate, name=name))
@@ -741,6 +758,9 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> {field: array.tolist() for field, array in row.items()}
         {'values': [7, 8, 9, 0], 'segment_ids': [1, 1, 2, 0], 'positions': [0, 1, 0, 0]}
         """
+        from asyncpipe.elements import padding
+        from asyncpipe.ops.grouping.pack import Pack
+
         length, bins = checks.integer("length", length, 1), checks.integer("num_bins", num_bins, 1)
         if not padding.is_number(padding_value):
             raise TypeError(f"padding_value must be a number, not {type(padding_value).__name__}")
@@ -754,6 +774,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.count().take(3))
         [0, 1, 2]
         """
+        from asyncpipe.ops.take import Take
+
         count = checks.amount("count", count)
         return Dataset(self._node if count is None else Take(self._node, count, name=f"take({count})"))
 
@@ -763,6 +785,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.count().take_while(lambda x: x * x < 10))
         [0, 1, 2, 3]
         """
+        from asyncpipe.ops.take_while import TakeWhile
+
         return Dataset(TakeWhile(self._node, fn, name=checks.stage_name(name, "take_while", fn)))
 
     def unique(self, key: Callable[[T_co], object] | None = None, *, name: str | None = None) -> Dataset[T_co]:
@@ -773,6 +797,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.from_items("abAcB").unique(str.lower))
         ['a', 'b', 'c']
         """
+        from asyncpipe.ops.unique import Unique
+
         if key is None:
             return Dataset(Unique(self._node, None, name=checks.named(name, "unique")))
         return Dataset(Unique(self._node, key, name=checks.stage_name(name, "unique", checks.function("key", key))))
@@ -783,6 +809,9 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(5).skip(3))
         [3, 4]
         """
+        from asyncpipe.ops.skip import Skip
+        from asyncpipe.ops.take import Take
+
         count = checks.amount("count", count)
         if count is None:
             return Dataset(Take(self._node, 0, name="skip(-1)"))
@@ -794,6 +823,9 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(2).repeat(2))
         [0, 1, 0, 1]
         """
+        from asyncpipe.ops.repeat import Repeat
+        from asyncpipe.ops.take import Take
+
         count = checks.amount("count", count)
         name = f"repeat({'' if count is None else count})"
         return Dataset(Take(self._node, 0, name=name) if count == 0 else Repeat(self._node, count, name=name))
@@ -814,6 +846,9 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> sorted(ap.range(5).shuffle(seed=0))
         [0, 1, 2, 3, 4]
         """
+        from asyncpipe.ops.permute import Permute
+        from asyncpipe.ops.shuffle import Shuffle
+
         size = checks.optional_integer("buffer_size", buffer_size, 1)
         seed = checks.optional_integer("seed", seed)
         each_epoch = checks.flag("reshuffle_each_iteration", reshuffle_each_iteration)
@@ -835,6 +870,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> [list(ap.range(5).shard(2, rank, remainder="pad")) for rank in range(2)]
         [[0, 2, 4], [1, 3, 4]]
         """
+        from asyncpipe.ops.shard import Shard, refuse_hazards
+
         count, own = checks.integer("num_shards", num_shards, 1), checks.integer("index", index, 0)
         if own >= count:
             raise ValueError(f"index must be below num_shards ({count}), not {own}")
@@ -853,6 +890,10 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> sorted([*train, *test]) == list(range(100))
         True
         """
+        from asyncpipe.ops.mixing.sample import checked_weights
+        from asyncpipe.ops.split import Split, intervals, refuse_reordering
+        from asyncpipe.ops.take import Take
+
         edges, seed = intervals(checked_weights(weights)), checks.integer("seed", seed)
         refuse_reordering(self._node)
 
@@ -872,6 +913,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(3).prefetch())
         [0, 1, 2]
         """
+        from asyncpipe.ops.prefetch import Prefetch
+
         size = checks.tunable("buffer_size", buffer_size, 0)
         if size == 0:
             return Dataset(self._node)
@@ -885,6 +928,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(3).throttle(1000))
         [0, 1, 2]
         """
+        from asyncpipe.ops.throttle import Throttle
+
         per_second, burst = checks.positive("rate", rate), checks.integer("burst", burst, 1)
         return Dataset(Throttle(self._node, per_second, burst, name=f"throttle({rate})"))
 
@@ -902,6 +947,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(squares), list(squares), calls
         ([0, 1, 4], [0, 1, 4], [0, 1, 2])
         """
+        from asyncpipe.ops.cache import Cache
+
         folder = None if path is None else Path(checks.local_path("path", path))
         return Dataset(Cache(self._node, folder, version, name="cache"))
 
@@ -911,6 +958,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(3).progress(desc="numbers", disable=True))
         [0, 1, 2]
         """
+        from asyncpipe.ops.progress import Progress, check_bar_options
+
         check_bar_options(tqdm_options)
         return Dataset(Progress(self._node, tqdm_options, name="progress"))
 

@@ -5,9 +5,6 @@ from urllib.parse import urlsplit
 
 from asyncpipe import checks, extras
 from asyncpipe.dataset import Dataset
-from asyncpipe.sources.files.names import is_http, shown
-from asyncpipe.sources.served.stage import ReadRemote, RemoteShard
-from asyncpipe.storage import wire
 
 
 def read_remote(
@@ -27,6 +24,9 @@ def read_remote(
     >>> ap.read_remote("http://127.0.0.1:8080/datasets/train", shard=(4, 0)).batch(32)
     Dataset(read_remote(train).batch(32))
     """
+    from asyncpipe.sources.served.stage import ReadRemote, RemoteShard
+    from asyncpipe.storage import wire
+
     address, part = _checked_url(url), _checked_shard(shard)
     patience = checks.seconds("reconnect_timeout", reconnect_timeout, zero=True)
     secret = wire.checked_token(token)
@@ -37,6 +37,8 @@ def read_remote(
 
 
 def _checked_url(url: Any) -> str:
+    from asyncpipe.sources.files.names import is_http, shown
+
     if not isinstance(url, str) and type(url).__name__ != "URL":  # yarl's, which aiohttp hands out
         raise TypeError(f"url must be a str, not {type(url).__name__}")
     address = str(url)
@@ -63,6 +65,8 @@ def _checked_shard(shard: Any) -> tuple[int, int] | None:
     count, index = checks.integer("shard's num_shards", shard[0], 1), checks.integer("shard's index", shard[1], 0)
     if index >= count:
         raise ValueError(f"shard's index must be below its num_shards ({count}), not {index}")
+    from asyncpipe.storage import wire
+
     if count > wire.MAX_SHARDS:
         raise ValueError(f"shard's num_shards must be at most {wire.MAX_SHARDS}, not {count}")
     return count, index

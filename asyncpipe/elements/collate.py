@@ -1,5 +1,6 @@
 """The default way to make one batch of many elements."""
 
+import functools
 import struct
 import sys
 from collections.abc import Callable, Mapping
@@ -40,7 +41,7 @@ def stack(column: list[Any], path: Path = ()) -> Any:
     if type(column[0]) is int:
         batch = np.empty(len(column), np.int64)
         try:  # several times faster than NumPy, and it refuses what does not fit instead of truncating it
-            struct.pack_into(f"{len(column)}q", batch.data, 0, *column)
+            _int64s(len(column)).pack_into(batch.data, 0, *column)
         except (struct.error, TypeError):
             pass
         else:
@@ -57,6 +58,11 @@ def stack(column: list[Any], path: Path = ()) -> Any:
         _refuse_gaps(column, arrays, path)
         return list(column)
     return _stack_arrays(arrays, path)
+
+
+@functools.lru_cache(maxsize=16)
+def _int64s(count: int) -> struct.Struct:
+    return struct.Struct(f"{count}q")
 
 
 def as_array(value: Any, path: Path, index: int) -> Any:

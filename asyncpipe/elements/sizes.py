@@ -3,6 +3,8 @@
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 _SCALARS = frozenset({int, float, bool, complex, type(None)})
 _SAMPLE = 16
 _DEPTH = 6
@@ -13,6 +15,8 @@ def size_of(value: Any, depth: int = _DEPTH) -> int:
     kind = type(value)
     if kind in _SCALARS or not depth:
         return 8
+    if kind is np.ndarray:
+        return int(value.nbytes)
     if isinstance(value, (str, bytes, bytearray)):
         return len(value)
     if isinstance(value, dict):

@@ -3,7 +3,7 @@
 import inspect
 from collections import deque
 from collections.abc import Callable
-from itertools import islice
+from operator import length_hint
 from time import perf_counter
 from typing import Any
 
@@ -29,6 +29,10 @@ def discard(awaitable: Any) -> None:
         awaitable.close()
 
 
+class _NotBoolean(Exception):
+    pass
+
+
 class Caller:
     """Turns arguments into results. A failed argument is its own result, and a failed call gives a `Failure`."""
 
@@ -43,6 +47,8 @@ class Caller:
         self._queue: deque[Any] = deque()  # arguments for the producer
         self._queued = 0  # of those handed to the producer, how many have not come back
         self._begun: list[Any] = []  # the awaitable by which a plain function turned out to be async
+        self._unsifted: list[Any] = []  # the outcome at which `sift` stopped
+        self._boolean = True  # it has returned nothing but True and False
 
     async def apply(self, start: int, arguments: list[Any]) -> list[Any]:
         """The results for as many of the first `arguments` as one run has time for: at least one.
@@ -50,7 +56,10 @@ class Caller:
         The next call must begin with the arguments that were left over.
         """
         started = perf_counter()
-        results = [] if self._producer else self._call(arguments, started)
+        if self._unsifted:
+            results = flagged([self._unsifted.pop()])
+        else:
+            results = [] if self._producer else self._call(arguments, started)
         if not results:
             assert self._producer is not None
             self._queue.extend(arguments[self._queued :])
@@ -63,6 +72,41 @@ class Caller:
                     result.place = self._place(start + offset)
         return results
 
+    def sift(self, arguments: list[Any]) -> tuple[int, list[Any]]:
+        """A predicate's short cut: how many of the first `arguments` got True or False, and those that got True.
+
+        Where it has none to show, the next call must be to `apply`.
+        """
+        if self._producer or self._unsifted or not self._boolean or type(arguments) is Flawed:
+            return 0, []
+        fn, step = self._fn, self.pace.step
+        kept: list[Any] = []
+        done, started = 0, perf_counter()
+        now = before = started
+        deadline, count = started + SLICE, len(arguments)
+        try:
+            while now < deadline and done < count:
+                for argument in (rest := iter(arguments[done : done + step])):
+                    if (answer := fn(argument)) is True:
+                        kept.append(argument)
+                    elif answer is not False:
+                        raise _NotBoolean
+                done += step
+                before, now = now, perf_counter()
+        except BaseException as error:
+            if type(error) is not _NotBoolean:
+                self._unsifted.append(self._context.caught(error, argument))
+            elif hasattr(type(answer), "__await__"):
+                self._turn_async(answer)
+            else:
+                self._boolean = False
+                self._unsifted.append(answer)
+            done = min(done + step, count) - length_hint(rest) - 1
+            before, now = now, perf_counter()
+        warn_if_blocking(self._context, now - before, _REMEDY)
+        self.pace.learn(done := min(done, count), started)
+        return done, kept
+
     @property
     def awaits(self) -> bool:
         return self._producer is not None
@@ -72,20 +116,20 @@ class Caller:
             discard(self._begun.pop())
 
     def _call(self, arguments: list[Any], now: float) -> list[Any]:
+        """The hot loop of every inline function: each operation in it shows in the time of a cheap chain."""
         fn, plain, step = self._fn, self._plain, self.pace.step
         flawed = type(arguments) is Flawed
         if flawed:
             fn = self._call_unless_failed
         results: list[Any] = []
-        rest, deadline = iter(arguments), now + SLICE
-        while now < deadline and len(results) < len(arguments) and not self._begun:
+        deadline, before = now + SLICE, now
+        while now < deadline and (done := len(results)) < len(arguments):
             try:
-                for argument in islice(rest, step):
-                    result = fn(argument)
-                    if type(result) is not plain:
+                for argument in arguments[done : done + step]:
+                    if type(result := fn(argument)) is not plain:
                         if hasattr(type(result), "__await__"):
-                            self._begun.append(result)
-                            self._producer = Producer(self._context, self._await_calls)
+                            self._turn_async(result)
+                            deadline = 0.0
                             break
                         plain = type(result)
                     results.append(result)
@@ -96,6 +140,10 @@ class Caller:
         warn_if_blocking(self._context, now - before, _REMEDY)
         self._plain = plain
         return Flawed(results) if flawed else results
+
+    def _turn_async(self, awaitable: Any) -> None:
+        self._begun.append(awaitable)
+        self._producer = Producer(self._context, self._await_calls)
 
     def _call_unless_failed(self, argument: Any) -> Any:
         return argument if type(argument) is Failure else self._fn(argument)
@@ -128,9 +176,7 @@ class Calls:
 
     async def next(self, n: int) -> tuple[list[Any], list[Any]]:
         """From 1 to `n` inputs and their results, or none at the end."""
-        self.trail.at(self.position)
-        held = self.held or await self.trail.pull(min(n, self.caller.pace.stride))
-        if not held:
+        if not (held := await self._in_hand(n)):
             return [], []
         results = await self.caller.apply(self.position, held if len(held) <= n else type(held)(held[:n]))
         count = len(results)
@@ -140,6 +186,18 @@ class Calls:
             return held, results
         self.held = type(held)(held[count:])
         return type(held)(held[:count]), results
+
+    async def sift(self, n: int) -> tuple[int, list[Any]]:
+        """As `Caller.sift`, for up to `n` inputs. Where it has none to show, call `next`."""
+        held = await self._in_hand(n)
+        count, kept = self.caller.sift(held if len(held) <= n else type(held)(held[:n]))
+        self.position += count
+        self.held = held[count:] if count else held
+        return count, kept
+
+    async def _in_hand(self, n: int) -> list[Any]:
+        self.trail.at(self.position)
+        return self.held or await self.trail.pull(min(n, self.caller.pace.stride))
 
     async def skip(self, n: int) -> int | None:
         """Pass over inputs without calling the function; None while a call may be under way."""

@@ -6,8 +6,8 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.session import SLICE
 
 _BLOCKING = 0.1
-_GLANCE = 4e-6  # seconds of calls between two looks at the clock, which costs as much as a trivial call
-_MAX_STEP = 24
+_GLANCE = 8e-6  # seconds of calls between two looks at the clock, which costs as much as a trivial call
+_MAX_STEP = 40
 _TRIAL = 256  # calls that are each timed before any are trusted to be cheap
 
 

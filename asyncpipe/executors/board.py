@@ -49,6 +49,7 @@ class Board:
         self.max_chunk = 4096
         # (size, phase), if results will be stacked: `divmod(index + phase, size)` is a call's batch and row.
         self.rows: tuple[int, int] | None = None
+        self.quorum = 1  # fewer results than this are of no use yet, so a thread need not wake the loop for them
         self.broken: BaseException | None = None  # why no call can be made at all; it ends the pass
         # Totals over finished calls, measured where they ran. Update them before posting the results.
         self.calls = 0

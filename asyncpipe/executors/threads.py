@@ -15,10 +15,11 @@ from asyncpipe.executors.board import Board
 
 class ThreadWorkers:
     kind = "thread"
-    lookahead = 0.012  # a busy thread may keep the GIL from the loop for 5 ms, more than once
 
     def __init__(self, board: Board) -> None:
         self._board = board
+        # A busy thread may keep the GIL from the loop for 5 ms, more than once. Batches are collected less often.
+        self.lookahead = 0.012 if board.rows is None else 0.1
         self._variables = contextvars.copy_context()
         self._lock = threading.Lock()
         self._active = 0  # threads that count against the limit; one that has timed out does not
@@ -94,8 +95,10 @@ class ThreadWorkers:
                     board.done.append((index, result))
             if abandoned:
                 return
+            urgent = type(result) is Failure or self._retired or not board.todo
             del result
-            board.announce_from_thread()
+            if urgent or len(board.done) >= board.quorum:
+                board.announce_from_thread()
             if not self.first_result.is_set():
                 self.first_result.set()
 
@@ -110,7 +113,9 @@ class ThreadWorkers:
                     entry = self._running[index] = argument, monotonic()
                     return index, entry
             self._leave()
-            return None
+        if self._board.done:  # the quorum may have counted on this thread
+            self._board.announce_from_thread()
+        return None
 
     def _expire(self) -> None:
         """A thread cannot be stopped, so one whose call takes too long is left to itself and replaced."""

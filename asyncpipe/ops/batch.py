@@ -15,6 +15,7 @@ from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.trail import Trail
 from asyncpipe.engine.verdicts import earlier_failure
 from asyncpipe.executors import pool
+from asyncpipe.executors.rows import assembled
 
 _OFF_LOOP_BYTES = 8 << 20  # copying more than this would hold the loop for too long
 
@@ -65,7 +66,8 @@ class Collator:
         """The batches of as many of the first `groups` as a run has time for. Pass each through `spoiled` first."""
         if self._node.collate is None and group_bytes > _OFF_LOOP_BYTES and type(groups[0]) is not Failure:
             try:
-                return [await pool.run(self._stack, groups[0])]
+                ready = assembled(groups[0]) if type(self._node) is Batch else None
+                return [await pool.run(self._stack, groups[0]) if ready is None else ready]
             except Exception as error:
                 batches: list[Any] = Flawed([Failure(error, groups[0], self._context.place(start))])
         else:

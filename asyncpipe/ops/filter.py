@@ -42,12 +42,15 @@ class _FilterStage(Stage):
     async def pull(self, n: int) -> list[Any]:
         while not self._kept:
             self._before, start = self.mark(), self._calls.position
-            inputs, answers = await self._calls.next(n if self.context.exact else max(n, self._reach))
-            if not inputs:
-                return []
-            self._kept = self._accepted(start, inputs, answers)
-            self._reach = len(inputs) * n // len(self._kept) if self._kept else 2 * len(inputs)
-            self._reach = min(self._reach, 2 * len(inputs))
+            tried, reach = 0, n if self.context.exact else max(n, self._reach)
+            if self._verdicts.upcoming() is None:
+                tried, self._kept = await self._calls.sift(reach)
+            if not tried:
+                inputs, answers = await self._calls.next(reach)
+                if not inputs:
+                    return []
+                tried, self._kept = len(inputs), self._accepted(start, inputs, answers)
+            self._reach = min(2 * tried, tried * n // len(self._kept)) if self._kept else 2 * tried
         run, self._kept = self._kept, []
         if len(run) > n:
             self._kept = like(run, run[n:])

@@ -36,6 +36,8 @@ class _PrefetchStage(Through):
         self._runs: deque[list[Any]] = deque()
         self._arrived, self._freed = Wakeup(), Wakeup()
         self._running = self._lending = False
+        self._unmet = 0  # of the reader's last request
+        self._waiting = 0  # elements of the last run that the buffer has no room for yet
         context.meter.busy_time = 0.0
 
     @property
@@ -61,6 +63,7 @@ class _PrefetchStage(Through):
         if len(run) > n:
             runs.appendleft(like(run, run[n:]))
             del run[n:]
+        self._unmet = n - len(run)
         if not self._lending:
             self._free(len(run))
         return run
@@ -85,16 +88,23 @@ class _PrefetchStage(Through):
     async def _fill(self) -> None:
         while not self._trail.ended:
             if room := self._capacity.room():
-                self._add(await self._trail.fetch(room))
+                # The reader is about to ask again. Runs cut to a small buffer would cost more than cheap elements do.
+                wanted, self._unmet = room + self._unmet * (not self._limit.tunable), 0
+                self._add(await self._trail.fetch(wanted), room)
             else:
                 await self._freed.wait()
 
     def _free(self, count: int) -> None:
-        self._capacity.remove(count)
+        admitted = min(count, self._waiting)  # they take the places of those that leave
+        self._waiting -= admitted
+        self._capacity.remove(count - admitted)
         self._freed.set()
 
-    def _add(self, run: list[Any]) -> None:
+    def _add(self, run: list[Any], room: int) -> None:
         if run:
             self._runs.append(run)
-            self._capacity.add(len(run))
+            if len(run) > room:
+                room = self._capacity.room()
+            self._waiting += max(0, len(run) - room)
+            self._capacity.add(min(len(run), room))
         self._arrived.set()

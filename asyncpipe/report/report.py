@@ -1,10 +1,11 @@
 """The public face of `explain()`."""
 
-from typing import Any
+from __future__ import annotations
 
-from asyncpipe.report.findings import Findings
-from asyncpipe.report.page import fragment, page
-from asyncpipe.report.text import table
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from asyncpipe.report.findings import Findings
 
 
 class Report:
@@ -54,10 +55,16 @@ class Report:
         ...     it.explain().to_html()[:15]
         '<!doctype html>'
         """
+        from asyncpipe.report.page import page
+
         return page(self._findings)
 
     def __repr__(self) -> str:
+        from asyncpipe.report.text import table
+
         return table(self._findings)
 
     def _repr_html_(self) -> str:
+        from asyncpipe.report.page import fragment
+
         return fragment(self._findings)

@@ -9,7 +9,6 @@ from asyncpipe.engine.seeding import drawn_seedings, fresh_seed
 from asyncpipe.engine.shapes import Many, check_mark, fits
 from asyncpipe.engine.signature import check_signature, signature
 from asyncpipe.errors import CheckpointError
-from asyncpipe.running.reshard import resharded
 from asyncpipe.storage import codec
 from asyncpipe.storage.state import seal, unseal
 
@@ -32,6 +31,8 @@ def dump(root: Node, checkpoint: Checkpoint, saving: Saving) -> bytes:
 
 
 def load(root: Node, state: bytes, allow_pickle: bool, max_bytes: int | None = None) -> Checkpoint:
+    from asyncpipe.running.reshard import resharded
+
     contents = unseal(state, max_bytes)
     try:
         saved, epoch, seed, drawn, done, frozen = contents

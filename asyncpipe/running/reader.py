@@ -17,7 +17,6 @@ from asyncpipe.engine.seeding import drawn_seedings
 from asyncpipe.engine.session import SLICE, Session
 from asyncpipe.engine.session import now as loop_time
 from asyncpipe.errors import CheckpointError, PipelineWarning
-from asyncpipe.report.explain import explain
 from asyncpipe.report.report import Report
 from asyncpipe.running import checkpoint
 from asyncpipe.running.driver import Driver
@@ -103,6 +102,8 @@ class Reader:
         return [meter.stats() for meter in last.walk() if not meter.hidden]
 
     def explain(self) -> Report:
+        from asyncpipe.report.explain import explain
+
         return explain(self.root, self.driver.meter, self.session)
 
     def issue_warnings(self) -> None:

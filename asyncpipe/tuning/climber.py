@@ -58,6 +58,7 @@ class Guidance(NamedTuple):
     hungry: bool = True  # the consumer waits
     cpu: float = 0.0  # a running total of seconds, where the calls run
     demand: float = 0.0  # results a second that the reader has lately taken
+    floor: int = 0  # the cores that its calls keep busy: fewer calls would surely lose
     hoarding: bool = False  # more results wait than the reader has shown that it can use
 
 
@@ -85,9 +86,11 @@ class Climber:
         self._linear = 0  # the largest setting that a step has shown to be below the knee
         self._rest, self._next_probe, self._probes = FIRST_REST, now, 0
         self._calm, self._shrunk = 0.25, False
+        self._floor = limit.minimum  # of a probe
 
     def step(self, now: float, totals: Totals, started: int, guidance: Guidance) -> None:
         """`started` counts the calls that have begun, as `totals.finished` counts those that have ended."""
+        self._floor = max(self.limit.minimum, guidance.floor)
         if self._risen:
             # The added calls began together, and the first of them met no queue. Those that follow them do.
             self._risen, self._old_calls = False, started
@@ -160,7 +163,7 @@ class Climber:
         self._probes += 1
         failing = level.failures > _FEW_FAILURES
         turn = self._probes % (2 if level.cores > BUSY or failing else 4) == 0
-        if self._factor < FACTOR and turn and (self.probes_down or failing) and value > self.limit.minimum:
+        if self._factor < FACTOR and turn and (self.probes_down or failing) and value > self._floor:
             self._summit = value
             return self._lower(self._usual, FACTOR if failing else NUDGE), ""
         return self._raise(self._usual, now, guidance)
@@ -197,7 +200,7 @@ class Climber:
 
     def _lower(self, level: Level, factor: float) -> int:
         self._before = level
-        return min(level.value - 1, round(level.value / factor))
+        return min(level.value - 1, max(self._floor, round(level.value / factor)))
 
     def _gain(self, low: Level, high: Level) -> tuple[float, float]:
         """How many times as many calls `high` makes at once, and how many times as many succeed in a second."""
@@ -257,6 +260,9 @@ class Climber:
         else:
             harmless = gain < 1 + HARMLESS
         reason = _COMPUTING if computes else _KNEE
+        if harmless and self.limit.minimum < low.value <= self._floor:
+            self._pause(now, low)
+            return low.value, reason
         if harmless and low.value > self.limit.minimum:
             self._rest = FIRST_REST
             # The first step only gave up the margin, so the knee is probably near.

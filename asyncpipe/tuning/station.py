@@ -5,7 +5,7 @@ import math
 from asyncpipe.engine.gauge import Totals
 from asyncpipe.engine.limit import Limit
 from asyncpipe.engine.meter import Meter
-from asyncpipe.tuning.climber import Climber, Guidance
+from asyncpipe.tuning.climber import BUSY, Climber, Guidance
 from asyncpipe.tuning.placer import Placer, Work
 from asyncpipe.tuning.sizer import Sizer
 from asyncpipe.tuning.vitals import Climate
@@ -56,6 +56,8 @@ class Station:
                 stages = len(self._gauge.probes)
                 hoarding = (meter.buffered or 0) > self._taken + 2 * stages * limit.value
                 guidance = guidance._replace(demand=self._taken / (self._watched or 1) / stages, hoarding=hoarding)
+            if meter.executor == "thread" and self.cores > BUSY:
+                guidance = guidance._replace(floor=math.ceil(self.cores - 0.1))
             self.calls.step(now, totals, self._gauge.started, guidance)
             if self._sizer is not None and limit.value != before and not meter.cycle_length:
                 self._sizer.follow(limit.value / before, "in proportion to the calls")
@@ -124,6 +126,8 @@ class Station:
                 if not climate.strict:
                     return max(most, min(limit.value, math.ceil(climate.budget))), "the cores are in full use"
                 return most, f"cpu_budget={climate.budget:g} allows no more"
+        if place == "thread" and climate.cores_are_full and self.cores > 0.85 * climate.budget:
+            return limit.value, "the cores are in full use"
         if squeezed:
             return limit.value, "ram_budget has no room for more"
         return (None, "") if may_open else (limit.value, "the process is short of file descriptors")

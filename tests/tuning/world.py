@@ -21,7 +21,7 @@ from asyncpipe.tuning.vitals import Vitals
 CORES = 2
 TICK = 0.0025
 START_UP = 0.3
-STARTS = {"coroutine": (16, 16_384), "thread": (6, 1024), "process": (2, 16), "inline": (1, 1)}
+STARTS = {"coroutine": (16, 16_384), "thread": (2, 1024), "process": (2, 16), "inline": (1, 1)}
 HAND_OVER = {"coroutine": 15e-6, "thread": 60e-6, "process": 25e-6, "inline": 1e-6}  # with the GIL, for each call
 
 

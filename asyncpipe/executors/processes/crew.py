@@ -19,9 +19,9 @@ from asyncpipe.executors.processes.results import problem
 from asyncpipe.executors.processes.watch import Watch
 from asyncpipe.executors.processes.worker.channel import RECALLED, RESULTS
 
-_CHUNK_SECONDS = 0.012
+_CHUNK_SECONDS = 0.025
 _TICK = 0.025  # between two looks at busy workers
-_STALL = 0.05  # of silence, after which a worker's other calls should no longer wait behind the one it is making
+_STALL = 0.08  # of silence, after which a worker's other calls should no longer wait behind the one it is making
 _BLAMELESS_DEATHS = 3  # in a row and for each worker, before giving up
 
 

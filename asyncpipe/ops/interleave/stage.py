@@ -9,7 +9,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.mark import Mark, state_of
 from asyncpipe.engine.node import Node
 from asyncpipe.engine.seeding import shard_salt
-from asyncpipe.engine.session import SLICE
+from asyncpipe.engine.session import MAX_RUN_BYTES, MAX_RUN_LENGTH, SLICE
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.trail import Trail
 from asyncpipe.ops.interleave.cycle import Cycle
@@ -17,6 +17,9 @@ from asyncpipe.ops.interleave.opener import Opener
 from asyncpipe.ops.interleave.readers import Readers
 from asyncpipe.ops.interleave.settings import Settings
 from asyncpipe.ops.interleave.slot import FAILED, Slot
+
+_CHEAP_READ = 100e-6  # seconds; even a read of one element takes a good part of this
+_AHEAD_IN_ALL = 65_536
 
 
 class InterleaveStage(Stage):
@@ -37,6 +40,7 @@ class InterleaveStage(Stage):
         self._readers = Readers(context, settings, self._cycle, self._opener) if parallel else None
         self._snapshot: Mark | None = None
         self._stride, self._admitted_at = 1, 0.0
+        self._reach = 1  # elements that a slot may read ahead of its turns
 
     @property
     def lazy(self) -> bool:
@@ -103,7 +107,6 @@ class InterleaveStage(Stage):
             slot.queue, slot.argument = [], None
 
     async def _on_demand(self, n: int, *, skipping: bool) -> list[Any]:
-        """Reads from each slot only what the next `n` elements are sure to need."""
         cycle = self._cycle
         while True:
             run = cycle.take(self.position, cycle.bound(self.position, n))
@@ -113,10 +116,23 @@ class InterleaveStage(Stage):
             if run or not cycle.ring:
                 return run
             if (slot := cycle.seated.get(cycle.ring[0])) is not None:
-                await self._opener.fill(slot, cycle.need(cycle.bound(self.position, n)), skipping=skipping)
+                await self._fill(slot, cycle.need(cycle.bound(self.position, n)), skipping)
                 await self.context.session.breathe()
             else:
                 cycle.admit(await cycle.outer.pull(self._outer_stride()))
+
+    async def _fill(self, slot: Slot, needed: int, skipping: bool) -> None:
+        """Cheap elements are read ahead, a time slice of them in all the slots, so that turns can be taken in bulk."""
+        context, slots = self.context, len(self._cycle.ring)
+        if context.exact or skipping or slots == 1 or context.session.max_run_length < MAX_RUN_LENGTH:
+            return await self._opener.fill(slot, needed, skipping=skipping)
+        started = perf_counter()
+        await self._opener.fill(slot, max(needed, self._reach), skipping=False)
+        if perf_counter() - started > max(SLICE / slots, _CHEAP_READ):
+            self._reach = max(1, 3 * self._reach // 4)
+        else:
+            most = min(_AHEAD_IN_ALL, MAX_RUN_BYTES // (context.meter.element_bytes + 1), context.meter.elements)
+            self._reach = max(1, min(2 * self._reach, most // slots))
 
     def _outer_stride(self) -> int:
         """As many outer elements as were used up in a time slice."""

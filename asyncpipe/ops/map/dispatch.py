@@ -29,6 +29,7 @@ from asyncpipe.ops.map.settings import Settings
 
 # How long the loop stays awake, once, to see whether a plain function only hands back an awaitable.
 _PATIENCE = 0.005
+_SILENCE = 0.05  # seconds for which finished rows of a batch may go uncounted
 _UNSENDABLE = "the function or its elements cannot be sent to another process"
 
 
@@ -286,7 +287,18 @@ class Dispatch:
         self._count_time(board, finished)
         if board.broken is not None and self._choice is not None and self._used_processes():
             self._leave_processes(board, self._choice)
+        if board.rows is not None and self._place == "thread":
+            self._set_quorum(board, *board.rows)
         self.arrived.set()
+
+    def _set_quorum(self, board: Board, size: int, phase: int) -> None:
+        """Waking the loop for each row of a batch takes the GIL, and a tenth of two cores, from quick calls."""
+        oldest = next(iter(self.arguments), 0)
+        lacking = size - (oldest + phase) % size - len(self.results)
+        timely = int(_SILENCE * self.parallelism.value / (self.call_time or _SILENCE))
+        board.quorum = 1 if self._context.meter.careful else max(1, min(lacking, timely, self._wanted // 2))
+        if len(board.done) >= board.quorum:
+            board.announce()
 
     def _count_time(self, board: Board, finished: int) -> None:
         meter, totals = self._context.meter, (board.calls, board.call_time, board.cpu_time)

@@ -31,7 +31,9 @@ def parallelism_at(place: str | Executor, options: Options) -> tuple[int, int]:
     if place == "process":
         return budget, max(4 * cores, 16)
     if place == "thread":
-        return budget if options.cpu_budget else min(32, cores + 4), 1024
+        if options.cpu_budget:
+            return budget, 1024
+        return min(32, max(cores, 2) if options.autotune else cores + 4), 1024
     if place == "inline":
         return 1, 1
     return 16 if options.autotune else 64, 16_384  # gently, since a server may be on the other end

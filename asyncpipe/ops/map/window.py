@@ -9,7 +9,7 @@ from asyncpipe.engine.wakeup import Wakeup
 from asyncpipe.ops.map.dispatch import Dispatch
 from asyncpipe.ops.map.settings import Settings
 
-_MAX_LOOKAHEAD_BYTES = 64 << 20
+_MAX_LOOKAHEAD_BYTES = 128 << 20
 
 
 class Window:
