@@ -4,15 +4,18 @@ import functools
 import struct
 import sys
 from collections.abc import Callable, Mapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
+from asyncpipe import recycling
 from asyncpipe.elements.structure import describe, fields_of, is_tensor, rebuilt
 from asyncpipe.executors.rows import assembled
 
 Path = tuple[Any, ...]
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_, np.datetime64, np.void)
+_LONG_ROW = 1024  # bytes
 _REMEDY = "make them equal in a map, or use padded_batch"
 
 
@@ -22,6 +25,23 @@ def collate(elements: list[Any], leaf: Callable[[list[Any], Path], Any] | None =
     fields = None if type(first) in (int, float, str, bytes, np.ndarray) else fields_of(first)
     if fields is None:
         return (leaf or stack)(elements, path)
+    keys = list(fields)
+    columns = _columns_of_alike(elements, keys) or _columns(elements, fields, path)
+    batches = [collate(column, leaf, (*path, key)) for key, column in zip(keys, columns, strict=True)]
+    return rebuilt(first, keys, batches)
+
+
+def _columns_of_alike(elements: list[Any], keys: list[Any]) -> list[list[Any]] | None:
+    """The usual case, plain dicts or tuples with the same fields, in loops that run in C."""
+    if set(map(type, elements)) not in ({dict}, {tuple}) or set(map(len, elements)) != {len(keys)}:
+        return None
+    try:
+        return [list(map(itemgetter(key), elements)) for key in keys]
+    except KeyError:
+        return None
+
+
+def _columns(elements: list[Any], fields: Mapping[Any, Any], path: Path) -> list[list[Any]]:
     rows: list[Mapping[Any, Any]] = []
     for index, element in enumerate(elements):
         row = element if type(element) is dict else fields_of(element)
@@ -32,12 +52,13 @@ def collate(elements: list[Any], leaf: Callable[[list[Any], Path], Any] | None =
                 "make them equal in a map, or pass collate=list"
             )
         rows.append(row)
-    keys = list(fields)
-    return rebuilt(first, keys, [collate([row[key] for row in rows], leaf, (*path, key)) for key in keys])
+    return [[row[key] for row in rows] for key in fields]
 
 
 def stack(column: list[Any], path: Path = ()) -> Any:
     """An array or a tensor if all are numeric, else a list."""
+    if type(column[0]) in (str, bytes):
+        return list(column)
     if type(column[0]) is int:
         batch = np.empty(len(column), np.int64)
         try:  # several times faster than NumPy, and it refuses what does not fit instead of truncating it
@@ -49,10 +70,10 @@ def stack(column: list[Any], path: Path = ()) -> Any:
     if type(column[0]) is np.ndarray and (ready := assembled(column)) is not None:
         return ready
     kinds = set(map(type, column))
+    if kinds == {float}:
+        return np.fromiter(column, np.float64, len(column))
     if all(issubclass(kind, _NUMBERS) for kind in kinds):
         return _exact(column)
-    if all(issubclass(kind, (str, bytes)) for kind in kinds):
-        return list(column)
     arrays = [as_array(value, path, index) for index, value in enumerate(column)]
     if any(array is None for array in arrays):
         _refuse_gaps(column, arrays, path)
@@ -113,13 +134,17 @@ def _stack_arrays(arrays: list[Any], path: Path) -> Any:
                 f"{describe(path)} has shape {tuple(first.shape)} in element 0 and {tuple(array.shape)} "
                 f"in element {index}; {_REMEDY}"
             )
-    if any(type(array) is not np.ndarray for array in arrays):
+    if not (plain := all(type(array) is np.ndarray for array in arrays)):
         if any(map(is_tensor, arrays)):
             torch = sys.modules["torch"]
             return torch.stack([array if is_tensor(array) else torch.tensor(array) for array in arrays])
         if any(hasattr(array, "mask") for array in arrays):
             return np.ma.stack(arrays)
     dtypes = {array.dtype for array in arrays}
+    if plain and len(dtypes) == 1 and first.nbytes >= _LONG_ROW and first.dtype.kind in "biufc":
+        batch = recycling.empty((len(arrays), *first.shape), first.dtype)
+        np.concatenate(arrays, out=batch.reshape(-1, *first.shape[1:]))
+        return batch
     kinds = {dtype.kind for dtype in dtypes}
     if len(kinds) > 1 and not kinds <= set("biufcO"):
         raise ValueError(f"{describe(path)} mixes the dtypes {sorted(map(str, dtypes))}; convert them in a map")

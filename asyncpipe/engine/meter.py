@@ -156,7 +156,7 @@ class Meter:
 
     def _note_size(self, size: int, length: int, longest: int) -> None:
         self.element_bytes = size
-        self.run_length = min(max(self.run_length, 4 * length), longest, MAX_RUN_BYTES // (size + 1) + 1)
+        self.run_length = min(self.run_length + 3 * length, longest, MAX_RUN_BYTES // (size + 1) + 1)
 
     @property
     def self_time(self) -> float:

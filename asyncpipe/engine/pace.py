@@ -27,7 +27,7 @@ class Pace:
     def learn(self, calls: int, started: float) -> None:
         each = max(perf_counter() - started, 1e-9) / max(calls, 1)
         self._calls += calls
-        self.stride = max(1, min(max(self.stride, 4 * calls), int(0.8 * SLICE / each)))
+        self.stride = max(1, min(self.stride + 3 * calls, int(0.8 * SLICE / each)))
         self.step = max(1, min(_MAX_STEP, int(_GLANCE / each))) if self._calls > _TRIAL else 1
 
 

@@ -62,15 +62,16 @@ class Board:
         """On the loop: `done` has grown, or `broken` was set."""
         if not self.announced:
             self.announced = True
-            self.loop.call_soon(self._deliver)
+            self.loop.call_soon(self.deliver)
 
     def announce_from_thread(self) -> None:
         if not self.announced:
             self.announced = True
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                self.loop.call_soon_threadsafe(self._deliver)
+                self.loop.call_soon_threadsafe(self.deliver)
 
-    def _deliver(self) -> None:
+    def deliver(self) -> None:
+        """On the loop: have the stage look at `done` now."""
         self.announced = False  # first, so that a result posted from here on is announced again
         self._on_results()
 
@@ -82,7 +83,10 @@ class Workers(Protocol):
     """Makes the calls of one board. Built on the loop, without blocking it."""
 
     kind: str  # as `stats()` shows it: "coroutine", "inline", "thread", "process" or an executor's class
-    lookahead: float  # seconds of work that each worker needs queued to keep busy
+
+    @property
+    def lookahead(self) -> float:
+        """Seconds of work that each worker needs queued to keep busy."""
 
     def wake(self) -> None:
         """`todo` has grown, or the limit has changed."""

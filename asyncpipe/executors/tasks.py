@@ -16,7 +16,7 @@ _STARTS_PER_TURN = 256
 
 
 class TaskWorkers:
-    lookahead = 0.002
+    lookahead = 0.004
 
     def __init__(self, board: Board, context: Context, kind: str) -> None:
         self.kind = kind
@@ -27,6 +27,7 @@ class TaskWorkers:
         self._adopted: deque[tuple[int, Any, Awaitable[Any]]] = deque()
         self._retired = False
         self._turn_began = 0.0
+        self._gathering = False
 
     def adopt(self, index: int, argument: Any, awaitable: Awaitable[Any]) -> None:
         """Finish a call whose plain part has run elsewhere."""
@@ -80,12 +81,12 @@ class TaskWorkers:
                 except BaseException as error:
                     result = self._context.caught(error, argument)
                 now = perf_counter()
-                board.calls += 1
                 board.call_time += now - started
+                board.calls += 1
                 done.append((index, result))
-                if not board.announced:
-                    board.announce()
-                    self._turn_began = now
+                if not self._gathering:
+                    self._gathering, self._turn_began = True, now
+                    board.loop.call_soon(self._gather, 0)
                 elif started > self._turn_began < now - SLICE:  # calls that never suspend
                     await asyncio.sleep(0)
             argument = result = None
@@ -93,6 +94,16 @@ class TaskWorkers:
             if not self._context.closed:
                 self._idle.append(waiter := board.loop.create_future())
                 await waiter
+
+    def _gather(self, before: int) -> None:
+        """While each turn of the loop brings more results, they are handed over together, once in a time slice."""
+        board = self._board
+        growing = len(board.done) > before and len(board.todo) >= board.limit.value
+        if growing and perf_counter() < self._turn_began + SLICE and not self._context.closed:
+            board.loop.call_soon(self._gather, len(board.done))
+        else:
+            self._gathering = False
+            board.deliver()
 
     async def _within_timeout(self, awaitable: Awaitable[Any]) -> Any:
         scope = asyncio.timeout(self._board.timeout)

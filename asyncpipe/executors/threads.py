@@ -18,8 +18,8 @@ class ThreadWorkers:
 
     def __init__(self, board: Board) -> None:
         self._board = board
-        # A busy thread may keep the GIL from the loop for 5 ms, more than once. Batches are collected less often.
-        self.lookahead = 0.012 if board.rows is None else 0.1
+        self.side_by_side = False  # the calls keep several cores busy, so they do not hold the GIL
+        self._measured = monotonic(), board.cpu_time
         self._variables = contextvars.copy_context()
         self._lock = threading.Lock()
         self._active = 0  # threads that count against the limit; one that has timed out does not
@@ -30,7 +30,16 @@ class ThreadWorkers:
         self._gone: concurrent.futures.Future[None] = concurrent.futures.Future()
         self.first_result = threading.Event()
 
+    @property
+    def lookahead(self) -> float:
+        """A thread may keep the GIL from the loop for 5 ms, more than once, and for longer if its queue is long."""
+        return 0.1 if self.side_by_side and self._board.rows is not None else 0.012
+
     def wake(self) -> None:
+        now, (then, cpu_time) = monotonic(), self._measured
+        if now - then > (0.2 if self.side_by_side else 0.03):
+            self._measured = now, self._board.cpu_time
+            self.side_by_side = self._board.cpu_time - cpu_time > 1.25 * (now - then)
         self._grow()
         if self._board.timeout is not None and self._watch is None:
             self._watch = self._board.loop.call_later(self._board.timeout, self._expire)

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from asyncpipe import recycling
 from asyncpipe.engine.context import Context, start_task, stop_task
 from asyncpipe.engine.failure import Failure
 from asyncpipe.engine.keys import Scope, derive
@@ -122,7 +123,8 @@ class Driver:
                 self._build(copied(self.mark))
             self.session.abort = self._abort
             await self._tuning.begin(self._context, own_loop=self.thread is not None)
-            await self._serve()
+            with recycling.during_a_pass():
+                await self._serve()
         except Exception as error:
             self._errors.append(error)
         except asyncio.CancelledError:

@@ -125,7 +125,7 @@ class Reader:
     def _learn(self, now: float) -> None:
         """Ask for as many elements as the consumer gets through in a time slice."""
         fit = int(self._length * SLICE / max(now - self._taken_at, 1e-9))
-        self._stride = max(1, min(fit, max(self._stride, 4 * self._length), self.session.max_run_length))
+        self._stride = max(1, min(fit, self._stride + 3 * self._length, self.session.max_run_length))
 
     def _collect(self) -> bool:
         """Take the next delivery, and say whether it has elements."""

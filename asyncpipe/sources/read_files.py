@@ -14,7 +14,7 @@ from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.verdicts import earlier_failure
 from asyncpipe.sources.files.inventory import Later
 from asyncpipe.sources.files.names import shown
-from asyncpipe.sources.files.reader import Cursor, Format, Method
+from asyncpipe.sources.files.reader import Cursor, Format, Method, as_list
 from asyncpipe.sources.files.scan import Piece, Place, Scan, following
 from asyncpipe.sources.files.worker import Worker
 
@@ -141,7 +141,7 @@ class _Reading(Stage):
         if piece.place != self._place or self._cursor is None:
             self._before = Mark(self.position, (piece.place, None, self._inventory, self._tape.cursor))
             self._note_size(piece, piece.cursor[0], name)
-        self._place, self._cursor, self._block = piece.place, piece.cursor, piece.records
+        self._place, self._cursor, self._block = piece.place, piece.cursor, as_list(piece.records)
         if type(self._block) is Flawed:
             for position, record in enumerate(self._block, self.position):
                 if type(record) is Failure:

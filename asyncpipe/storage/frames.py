@@ -10,6 +10,7 @@ from typing import Protocol
 import numpy as np
 import xxhash
 
+from asyncpipe import recycling
 from asyncpipe.errors import DataError
 from asyncpipe.storage import transfer
 from asyncpipe.storage.codec import Buffer
@@ -20,6 +21,7 @@ _HEADER = struct.Struct("<3sBIQQ")  # magic, version, parts, checksum of the tab
 _CHECK = struct.Struct("<Q")
 HEADER_BYTES = _HEADER.size + _CHECK.size
 _MAX_PARTS = 1 << 20
+_BYTE = np.dtype(np.uint8)
 
 
 class FrameError(DataError):
@@ -68,7 +70,7 @@ def parse(max_bytes: int, seed: int = 0) -> Generator[list[memoryview], None, li
     sizes = struct.unpack(f"<{count}Q", table)
     if sum(sizes) > room:
         raise FrameError(f"a frame of {sum(sizes)} bytes does not fit in {max_bytes} bytes")
-    parts = [np.empty(size, np.uint8).data for size in sizes]  # unlike a bytearray, not zeroed first
+    parts = [recycling.empty((size,), _BYTE).data for size in sizes]  # unlike a bytearray, not zeroed first
     yield parts
     if _checksum(parts) != checksum:
         raise FrameError("a frame's data does not match its checksum")

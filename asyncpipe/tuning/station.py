@@ -6,7 +6,7 @@ from asyncpipe.engine.gauge import Totals
 from asyncpipe.engine.limit import Limit
 from asyncpipe.engine.meter import Meter
 from asyncpipe.tuning.climber import BUSY, Climber, Guidance
-from asyncpipe.tuning.placer import Placer, Work
+from asyncpipe.tuning.placer import ONE_CORE, Placer, Work
 from asyncpipe.tuning.sizer import Sizer
 from asyncpipe.tuning.vitals import Climate
 
@@ -126,8 +126,11 @@ class Station:
                 if not climate.strict:
                     return max(most, min(limit.value, math.ceil(climate.budget))), "the cores are in full use"
                 return most, f"cpu_budget={climate.budget:g} allows no more"
-        if place == "thread" and climate.cores_are_full and self.cores > 0.85 * climate.budget:
-            return limit.value, "the cores are in full use"
+        if place == "thread" and self._cores_each and self.cores > max(ONE_CORE, 0.7 * climate.budget):
+            # Threads beyond those that could fill the cores only fight over the GIL.
+            full = climate.cores_are_full and self.cores > 0.85 * climate.budget
+            if full or limit.value * self._cores_each > 1.3 * climate.budget:
+                return limit.value, "the cores are in full use"
         if squeezed:
             return limit.value, "ram_budget has no room for more"
         return (None, "") if may_open else (limit.value, "the process is short of file descriptors")

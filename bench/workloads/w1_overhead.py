@@ -82,6 +82,15 @@ def generators(n, buffer=0):
     return batched(items, BATCH)
 
 
+def bare_runs(n):
+    """The least that a library with array batches must do: no clock, no failures, and no look at what a call gave."""
+    for start in range(0, n, 32 * BATCH):
+        run = [inc(x) for x in range(start, min(n, start + 32 * BATCH))]
+        run = [x for x in run if even(x)]
+        for at in range(0, len(run), BATCH):
+            yield np.fromiter(run[at : at + BATCH], np.int64, BATCH)
+
+
 async def async_generators(n, buffer=0):
     async def buffered(source):
         async def fill():
@@ -217,6 +226,7 @@ CASES = [
     SAVING := case("asyncpipe", "save() after every batch", asyncpipe_saving),
     case("asyncpipe", "collate=list", asyncpipe_, collate=list),
     case("asyncpipe", "plain for", plainly(asyncpipe_)),
+    case("floor", "comprehensions over runs, into arrays", bare_runs),
     case("floor", "async generators", async_generators).but(most_rounds=3),
     case("streamable", "plain for", plainly(streamable_)),
     case("webdataset", "DataPipeline", webdataset_),

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from asyncpipe import recycling
 from asyncpipe.elements.structure import is_tensor
 from asyncpipe.storage.codec import EncodeError
 
@@ -35,7 +36,11 @@ def _one(value: Any) -> Any:
     if cls in _IMMUTABLE:
         return value
     if cls in (np.ndarray, np.memmap) and not value.dtype.hasobject:
-        return np.array(value)
+        if value.nbytes < recycling.SMALLEST or not value.flags.c_contiguous:
+            return np.array(value)
+        array = recycling.empty(value.shape, value.dtype)
+        array[...] = value
+        return array
     if cls is dict:
         return {key: _one(item) for key, item in value.items()}
     if cls is list or cls is tuple:

@@ -287,12 +287,14 @@ class Dispatch:
         self._count_time(board, finished)
         if board.broken is not None and self._choice is not None and self._used_processes():
             self._leave_processes(board, self._choice)
-        if board.rows is not None and self._place == "thread":
-            self._set_quorum(board, *board.rows)
+        workers = self._workers[-1] if self._workers else None
+        if isinstance(workers, ThreadWorkers):
+            self._set_quorum(board, board.rows if workers.side_by_side else None)
         self.arrived.set()
 
-    def _set_quorum(self, board: Board, size: int, phase: int) -> None:
-        """Waking the loop for each row of a batch takes the GIL, and a tenth of two cores, from quick calls."""
+    def _set_quorum(self, board: Board, rows: tuple[int, int] | None) -> None:
+        """Waking the loop for each row of a batch would take a twentieth of the cores from quick calls."""
+        size, phase = rows or (1, 0)
         oldest = next(iter(self.arguments), 0)
         lacking = size - (oldest + phase) % size - len(self.results)
         timely = int(_SILENCE * self.parallelism.value / (self.call_time or _SILENCE))

@@ -15,7 +15,31 @@ from asyncpipe.sources.files.storage import open_raw
 from asyncpipe.sources.files.stream import Stream
 
 Cursor = tuple[Any, ...]
-Block = tuple[list[Any], Cursor]
+
+
+class Unsplit:
+    """Lines that are cut apart only on the loop. Many threads that did so would keep the GIL from it in turn."""
+
+    def __init__(self, text: Any) -> None:
+        """`text` is `str` or `bytes`, not empty, with no line end but LF."""
+        self._text, self._end = text, "\n" if type(text) is str else b"\n"
+        self._count: int = text.count(self._end) + (not text.endswith(self._end))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def split(self) -> list[Any]:
+        lines: list[Any] = self._text.split(self._end)
+        del lines[self._count :]
+        return lines
+
+
+Records = list[Any] | Unsplit
+Block = tuple[Records, Cursor]
+
+
+def as_list(records: Records) -> list[Any]:
+    return records.split() if isinstance(records, Unsplit) else records
 
 
 @dataclasses.dataclass(frozen=True)

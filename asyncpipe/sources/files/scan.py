@@ -11,7 +11,7 @@ from asyncpipe.sources.files.halt import Halt, Halted
 from asyncpipe.sources.files.inventory import Later, difference, summary
 from asyncpipe.sources.files.listing import expand
 from asyncpipe.sources.files.names import File, is_url, shown
-from asyncpipe.sources.files.reader import Cursor, Method, read_blocks
+from asyncpipe.sources.files.reader import Cursor, Method, Records, read_blocks
 
 E = TypeVar("E", bound=BaseException)
 Place = tuple[int, int]  # the index of a pattern, and of a file among its matches
@@ -22,7 +22,7 @@ class Piece(NamedTuple):
 
     place: Place
     file: File
-    records: list[Any]
+    records: Records
     cursor: Cursor | None
     error: Exception | None = None
 
@@ -98,7 +98,7 @@ def _detached(error: E) -> E:
     return twin
 
 
-def _with_detached_errors(records: list[Any]) -> list[Any]:
+def _with_detached_errors(records: Records) -> Records:
     if type(records) is Flawed:
         for record in records:
             if type(record) is Failure and record.error is not None:

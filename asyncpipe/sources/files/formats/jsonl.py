@@ -9,7 +9,7 @@ from typing import Any
 
 from asyncpipe.engine.failure import Failure, Flawed, flagged
 from asyncpipe.sources.files.formats.lines import Lines
-from asyncpipe.sources.files.reader import Block, Cursor, Format
+from asyncpipe.sources.files.reader import Block, Cursor, Format, as_list
 from asyncpipe.sources.files.stream import Stream
 
 MAX_NESTING = 500  # the parser recurses, and the depth at which it gives up differs between Pythons
@@ -28,7 +28,7 @@ class JsonLines(Format):
 
     def blocks(self, stream: Stream, cursor: Cursor | None) -> Iterator[Block]:
         lines = Lines(stream, self.encoding, self.max_record_bytes, cursor)
-        for block in lines.decoded():
+        for block in map(as_list, lines.decoded()):
             values = _all_at_once(block)
             if values is None:
                 values = flagged(list(_one_by_one(block, lines)))

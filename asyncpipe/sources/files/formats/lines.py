@@ -4,11 +4,10 @@ import codecs
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from asyncpipe.engine.failure import Failure, Flawed, flagged
 from asyncpipe.errors import DataError
-from asyncpipe.sources.files.reader import Cursor
+from asyncpipe.sources.files.reader import Cursor, Records, Unsplit
 from asyncpipe.sources.files.stream import Stream
 
 _MARKS = {  # UTF-32's begins like UTF-16's, so it comes first
@@ -84,11 +83,11 @@ class Lines:
             number, f"{bad!r} is not valid {self.encoding}; pass the file's encoding, such as encoding={example}"
         )
 
-    def decoded(self) -> Iterator[list[Any]]:
+    def decoded(self) -> Iterator[Records]:
         """Blocks of lines without their ends. A line that is too long or cannot be decoded is a failure."""
         for raw in self.raw():
             if isinstance(raw, bytearray):
-                lines: list[Any] = [] if self._refused else Flawed([Failure(self.too_long(self.number))])
+                lines: Records = [] if self._refused else Flawed([Failure(self.too_long(self.number))])
                 self._refused = True
             else:
                 lines = self._decode(raw[len(self.split(raw)[0]) :] if self._refused else raw)
@@ -141,10 +140,10 @@ class Lines:
     def _bare(self, line: bytes) -> bytes:
         return line if len(line) % self._unit else line.removesuffix(self._lf).removesuffix(self._cr)
 
-    def _decode(self, raw: bytes) -> list[Any]:
-        if len(raw) <= self.max_bytes:
+    def _decode(self, raw: bytes) -> Records:
+        if 0 < len(raw) <= self.max_bytes:
             if self.encoding == "bytes":
-                return raw.splitlines() if b"\r" in raw else _without_last_end(raw.split(b"\n"))
+                return raw.splitlines() if b"\r" in raw else Unsplit(raw)
             try:
                 text = raw.decode(self.encoding)
             except UnicodeError:
@@ -152,7 +151,7 @@ class Lines:
             else:
                 if "\r" in text:
                     text = text.replace("\r\n", "\n").replace("\r", "\n")
-                return _without_last_end(text.split("\n"))
+                return Unsplit(text) if text else []
         numbered = enumerate(self.split(raw), self.number)
         return flagged([self._decode_line(self._bare(line), number) for number, line in numbered])
 
@@ -191,9 +190,3 @@ class Lines:
                 if pattern.fullmatch(stream.peek(8)):
                     raise self.damage(1, f"this looks like {name} with no byte-order mark; pass encoding={name!r}")
         return _WITHOUT_MARK.get(encoding, encoding)
-
-
-def _without_last_end(lines: list[Any]) -> list[Any]:
-    if not lines[-1]:
-        lines.pop()
-    return lines
