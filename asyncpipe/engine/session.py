@@ -30,6 +30,8 @@ class Session:
         self.drawn = drawn
         self.max_run_length = options.max_run_length or MAX_RUN_LENGTH
         self.next_yield = 0.0
+        self._calling = False
+        self._in_line: deque[asyncio.Future[None]] = deque()
         # The consumer, which may be on another thread: elements handed to it, and seconds it has waited for them.
         self.delivered = 0
         self.waited = 0.0
@@ -53,7 +55,25 @@ class Session:
             self.warnings.append(message)
 
     async def breathe(self) -> None:
-        """Let other tasks run, if the time slice is used up."""
-        if perf_counter() > self.next_yield:
+        """Let other tasks run, if the time slice is used up.
+
+        The pass's tasks come back one in each turn of the loop, or a turn would last a slice for every one of them.
+        """
+        if perf_counter() <= self.next_yield:
+            return
+        if self._calling:
+            self._in_line.append(turn := asyncio.get_running_loop().create_future())
+            await turn
+        else:
+            self._calling = True
+            asyncio.get_running_loop().call_soon(self._call_next)
             await asyncio.sleep(0)
-            self.next_yield = perf_counter() + SLICE
+        self.next_yield = perf_counter() + SLICE
+
+    def _call_next(self) -> None:
+        while self._in_line:
+            if not (turn := self._in_line.popleft()).done():
+                turn.set_result(None)
+                turn.get_loop().call_soon(self._call_next)
+                return
+        self._calling = False

@@ -36,6 +36,8 @@ class _PrefetchStage(Through):
         self._runs: deque[list[Any]] = deque()
         self._arrived, self._freed = Wakeup(), Wakeup()
         self._running = self._lending = False
+        # At the end of a pipeline, longer runs would only give a restore more to compute again.
+        self._passes_on = not self._limit.tunable and context.parent is not None and context.parent.parent is not None
         self._unmet = 0  # of the reader's last request
         self._waiting = 0  # elements of the last run that the buffer has no room for yet
         context.meter.busy_time = 0.0
@@ -89,7 +91,7 @@ class _PrefetchStage(Through):
         while not self._trail.ended:
             if room := self._capacity.room():
                 # The reader is about to ask again. Runs cut to a small buffer would cost more than cheap elements do.
-                wanted, self._unmet = room + self._unmet * (not self._limit.tunable), 0
+                wanted, self._unmet = room + self._unmet * self._passes_on, 0
                 self._add(await self._trail.fetch(wanted), room)
             else:
                 await self._freed.wait()

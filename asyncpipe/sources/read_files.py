@@ -121,6 +121,7 @@ class _Reading(Stage):
             self._break(piece.place, Failure(piece.error, None, self.context.place(self.position, name)))
             self._tape.write((self.position, piece.place, _BROKE))
             return
+        await self.context.session.breathe()  # the blocks of many files may arrive together
         self._accept(piece, name)
         if not self.context.exact and self.context.session.max_run_length > 1:
             worker.begin()
@@ -128,7 +129,10 @@ class _Reading(Stage):
     def _start(self) -> Worker[Piece]:
         node = self._node
         share = max(_SMALLEST_BLOCK, _BLOCKS_IN_ALL // max(1, self.context.meter.instances))
-        method = Method(node.format, node.compression, node.storage_options, min(node.format.block_bytes, share))
+        assert self.context.port is not None
+        # The blocks of a parallel interleave's files come due together, and the loop waits for all of them.
+        usual = node.format.block_bytes // (2 if self.context.port.buffered and self.context.meter.instances > 1 else 1)
+        method = Method(node.format, node.compression, node.storage_options, min(usual, share))
         scan = Scan(node.name, node.patterns, method)
         return Worker(self.context, partial(scan.pieces, self._place, self._cursor, self._inventory))
 

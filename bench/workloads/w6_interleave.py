@@ -104,9 +104,12 @@ def grain_(texts, files):
 CASES = [
     FLOOR := case("floor", "round-robin generator", round_robin),
     OURS := case("asyncpipe", "AUTOTUNE", asyncpipe_, parallel=True),
-    case("asyncpipe", "sequential", asyncpipe_, parallel=False),
+    SEQUENTIAL := case("asyncpipe", "sequential", asyncpipe_, parallel=False),
     case("tf.data", "sequential, autotune off", tf_data).but(most_rounds=3),
     case("Grain", "buffers of 256", grain_, files=CYCLE).but(most_rounds=2),
 ]
-TARGETS = [Target("Interleaved text files: rate, over a round-robin generator", OURS, "lines/s", "≥", 1, over=FLOOR)]
+TARGETS = [
+    Target("Interleaved text files, AUTOTUNE: rate, over a round-robin generator", OURS, "lines/s", "≥", 1, over=FLOOR),
+    Target("The same, without num_parallel_calls", SEQUENTIAL, "lines/s", "≥", 1, over=FLOOR),
+]
 PANELS = [Panel("W6 interleaved text files", "lines/s")]

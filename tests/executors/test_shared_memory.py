@@ -1,6 +1,7 @@
 """Large arrays on their way to and from worker processes."""
 
 import errno
+import mmap
 import os
 
 import numpy as np
@@ -24,6 +25,12 @@ def batches(count, fn=make, size=8, **settings):
     return ap.range(count).map(fn, 2, executor="process", **settings).batch(size)
 
 
+def is_shared(array):
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(array, mmap.mmap)
+
+
 def check(batch, start):
     assert batch.flags.writeable and batch.dtype == np.float32
     assert (batch == np.arange(start, start + len(batch))[:, None]).all()
@@ -33,7 +40,7 @@ def test_batches_are_built_in_place_and_their_memory_is_reused():
     addresses = []
     for number, batch in enumerate(batches(803, buffer_size=8)):
         check(batch, 8 * number)
-        addresses += [] if batch.flags.owndata else [batch.ctypes.data]
+        addresses += [batch.ctypes.data] * is_shared(batch)
         batch[:] = -1
     assert number == 100
     assert len(addresses) > 90 and len(set(addresses)) < 45
@@ -58,7 +65,7 @@ def test_structures_with_several_arrays():
         check(batch["image"], 8 * number)
         assert batch["mask"].shape == (8, 200, 300) and (batch["label"] % 7 == batch["mask"].T).all()
         assert not np.shares_memory(*batch["pair"]) and np.array_equal(*batch["pair"])
-    assert not batch["image"].flags.owndata and not batch["mask"].flags.owndata
+    assert is_shared(batch["image"]) and is_shared(batch["mask"])
 
 
 def test_shapes_that_change_and_elements_that_fail(tmp_path):
@@ -111,7 +118,7 @@ def test_short_of_shared_memory_it_copies(monkeypatch, shortage):
     kept = list(batches(200))
     for number, batch in enumerate(kept):
         check(batch, 8 * number)
-    assert kept[-1].flags.owndata
+    assert not is_shared(kept[-1])
 
 
 def test_a_block_is_given_out_once_and_only_for_its_own_rows():

@@ -150,6 +150,7 @@ class Readers:
                 await slot.freed.wait()
                 self._note_full(-full)
                 continue
+            await self._context.session.breathe()
             await self._acquire(slot)
             if not slot.reading and not slot.ended and capacity.room():
                 await self._fill(slot)

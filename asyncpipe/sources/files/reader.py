@@ -20,10 +20,10 @@ Cursor = tuple[Any, ...]
 class Unsplit:
     """Lines that are cut apart only on the loop. Many threads that did so would keep the GIL from it in turn."""
 
-    def __init__(self, text: Any) -> None:
-        """`text` is `str` or `bytes`, not empty, with no line end but LF."""
+    def __init__(self, text: Any, ends: int) -> None:
+        """`text` is `str` or `bytes`, not empty, with so many LFs and no other line ends."""
         self._text, self._end = text, "\n" if type(text) is str else b"\n"
-        self._count: int = text.count(self._end) + (not text.endswith(self._end))
+        self._count = ends + (not text.endswith(self._end))
 
     def __len__(self) -> int:
         return self._count
