@@ -1,7 +1,7 @@
 """AUTOTUNE beside a grid of fixed settings, what tuning costs, and whether explain()'s advice comes true.
 
 The grid runs first, so worker processes have started by the time that the tuner asks for them. A full run takes about
-five minutes. Needs aiohttp, matplotlib and pillow.
+ten minutes. Needs aiohttp, matplotlib and pillow.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from tuned import chart, contest, costs, planted
 from tuned.workloads import WORKLOADS
 
 PARTS = [*WORKLOADS, "memory", "cost", "advice"]
-FULL, QUICK = contest.Times(2.0, 2.0, 0.5, 0.8), contest.Times(0.2, 0.2, 0.1, 0.1)
+FULL, QUICK = contest.Times(2.0, 2.0, 0.5, 0.8, 3), contest.Times(0.2, 0.2, 0.1, 0.1, 1)
 
 
 def arguments():
@@ -46,7 +46,7 @@ async def main(args):
     tables = [rows] if rows else []
     for part, found in {
         "memory": costs.memory_rows(0.5 if args.quick else 3.0),
-        "cost": costs.cost_rows(*((100_000, 3) if args.quick else (3_000_000, 15))),
+        "cost": costs.cost_rows(*((100_000, 3) if args.quick else (3_000_000, 30))),
         "advice": planted.rows(0.3 if args.quick else 2.0),
     }.items():
         if part in args.parts:

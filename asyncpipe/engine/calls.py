@@ -72,6 +72,14 @@ class Caller:
                     result.place = self._place(start + offset)
         return results
 
+    def attempt(self, arguments: list[Any]) -> tuple[list[Any], bool]:
+        """Outcomes as they come, failures and a last awaitable included, and whether all are plain results."""
+        started = perf_counter()
+        outcomes = self._call(arguments, started)
+        self.pace.learn(len(outcomes), started)
+        begun, self._begun, self._producer = self._begun, [], None
+        return ([*outcomes, *begun], False) if begun or type(outcomes) is Flawed else (outcomes, True)
+
     def sift(self, arguments: list[Any]) -> tuple[int, list[Any]]:
         """A predicate's short cut: how many of the first `arguments` got True or False, and those that got True.
 

@@ -57,6 +57,11 @@ class Driver:
         self._stopping = self._complete = False
         self._process = os.getpid()
 
+    @property
+    def lent(self) -> int:
+        """How many of a last buffer's elements wait in the mailbox."""
+        return sum(len(delivery.run) for delivery in self.mailbox.copy()) if self._give_back else 0
+
     def ask(self, n: int, own_thread: bool) -> None:
         """Have a delivery of up to `n` elements made, unless there is one."""
         if self.loop is None and not self._stopping:
@@ -72,8 +77,11 @@ class Driver:
 
     def taken(self, count: int, n: int) -> None:
         """The consumer has taken a delivery of `count` elements, and will probably want `n` next."""
-        if self._give_back is not None and count:
-            self._on_loop(self._refill, count, n)
+        if self._give_back is not None and count and self.loop is not None:
+            if self.loop is asyncio._get_running_loop():
+                self.loop.call_soon(self._refill, count, n)  # not while the consumer waits
+            else:
+                self._on_loop(self._refill, count, n)
 
     def stop(self) -> None:
         """Start closing. It is also the finalizer, so it may be called in the middle of anything."""
@@ -139,9 +147,8 @@ class Driver:
 
     async def _serve(self) -> None:
         port = self._port
-        # A hop between threads takes too long to make the consumer wait for it, so if the last stage is a buffer,
-        # its next run waits in the mailbox.
-        self._give_back = port.stage.lend() if self.thread else None
+        # If the last stage is a buffer, its next run waits in the mailbox, so that a read need not wait for this task.
+        self._give_back = port.stage.lend() if self.thread or self.session.max_run_length > 1 else None
         while not self._context.closed:
             if not self._wanted:
                 await self._demand.wait()

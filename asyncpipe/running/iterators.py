@@ -83,6 +83,7 @@ class AsyncIterator(_Pass, Generic[T_co]):
     """
 
     _next_yield = 0.0
+    _same_turn: list[None] | None = None  # emptied when the loop has turned, as it does if the consumer awaits
 
     def __aiter__(self) -> Self:
         return self
@@ -96,11 +97,12 @@ class AsyncIterator(_Pass, Generic[T_co]):
         try:
             if not reader.ended and not reader.driver.mailbox and not reader.has_elements():
                 await _mail(reader)
-            elif perf_counter() > self._next_yield:
-                await asyncio.sleep(0)
-            else:
+            elif perf_counter() <= self._next_yield:
                 return await _step(reader)  # type: ignore[no-any-return]
-            self._next_yield = perf_counter() + SLICE
+            elif self._same_turn:
+                await asyncio.sleep(0)
+            self._next_yield, self._same_turn = perf_counter() + SLICE, [None]
+            asyncio.get_running_loop().call_soon(self._same_turn.clear)
             return await _step(reader)  # type: ignore[no-any-return]
         except BaseException:
             del self  # the traceback holds this frame

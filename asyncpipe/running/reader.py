@@ -4,6 +4,7 @@ import os
 import sys
 import warnings
 import weakref
+from dataclasses import replace
 from time import perf_counter
 from types import FrameType
 from typing import Any
@@ -99,7 +100,11 @@ class Reader:
 
     def stats(self) -> list[StageStats]:
         (last,) = self.driver.meter.children.values()
-        return [meter.stats() for meter in last.walk() if not meter.hidden]
+        stats = {meter: meter.stats() for meter in last.walk() if not meter.hidden}
+        if last in stats and (lent := self.driver.lent):  # they still count as buffered
+            own = stats[last]
+            stats[last] = replace(own, elements=own.elements - lent, bytes=own.bytes - lent * last.element_bytes)
+        return list(stats.values())
 
     def explain(self) -> Report:
         from asyncpipe.report.explain import explain

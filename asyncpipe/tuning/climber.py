@@ -22,6 +22,7 @@ WORTH = 0.12  # the gain for which doubling is worth it
 HARMLESS = 0.04  # the loss for which a step down is worth it
 BUSY = 0.8  # cores in use, above which they judge a step
 CROWD = 64  # calls at once
+THRONG = 1024  # calls whose upkeep alone can fill the loop
 SCATTER = 0.2  # of a latency that the CPU sets
 SHIFT = 1.6  # the change in latency that means another workload
 SPAN = 0.04  # seconds, at least, of a measurement while climbing
@@ -59,6 +60,7 @@ class Guidance(NamedTuple):
     cpu: float = 0.0  # a running total of seconds, where the calls run
     demand: float = 0.0  # results a second that the reader has lately taken
     floor: int = 0  # the cores that its calls keep busy: fewer calls would surely lose
+    lean: bool = False  # fewer results wait than calls are under way
     hoarding: bool = False  # more results wait than the reader has shown that it can use
 
 
@@ -145,12 +147,14 @@ class Climber:
     def _at_rest(self, level: Level, now: float, guidance: Guidance) -> tuple[int, str]:
         usual, value = self._usual, level.value
         self._usual = level if usual is None else _blend(usual, level)
+        moved = usual is None
         usual = usual or self._former  # or a change that came during a probe would never be seen
         if usual is not None and _differ(usual, level):
             self._usual, self.shifted, self._perfect = level, True, True
             self._linear, self._rest, self._next_probe = 0, FIRST_REST, now
             self._factor = LEAP if level.latency > LEAP * usual.latency else FACTOR
-            return value, ""  # this measurement may straddle the change, so the next is the one to compare with
+            if not moved:
+                return value, ""  # this measurement may straddle the change, so the next is the one to compare with
         assert self._usual is not None
         if level.pressed > PRESSED and guidance.hungry:
             self._needed_at = now
@@ -231,9 +235,12 @@ class Climber:
                 self._pause(now, high)
                 return min(high.value, math.ceil(MARGIN * low.value * gain)), _KNEE
             self._rest, self._next_probe, self._needed_at = FIRST_REST, now, now
-            leap = gain > ratio**0.9 and high.latency > _SLOW_CALL and ratio >= FACTOR
+            leap = gain > ratio**0.9 and high.latency > _SLOW_CALL and ratio >= FACTOR and high.value < THRONG
             self._factor = LEAP if leap else FACTOR
             if high.pressed > PRESSED and guidance.hungry:
+                return self._raise(high, now, guidance)
+            if _has_no_margin(high, guidance):
+                self._factor = NUDGE
                 return self._raise(high, now, guidance)
             return high.value, "enough to keep up with its reader"
         reason = (guidance.why or _COMPUTING) if computes else _KNEE
@@ -278,6 +285,11 @@ class Climber:
         self._factor, self._next_probe = NUDGE, now + self._rest
         # A busy CPU hides a change in what the calls wait for, and probing it hurts nobody.
         self._rest = min(2 * self._rest, BUSY_REST if level.cores > BUSY else LAST_REST)
+
+
+def _has_no_margin(level: Level, guidance: Guidance) -> bool:
+    """It only just keeps up: every call is under way all the time, and yet few results wait."""
+    return guidance.lean and level.running > 0.98 * level.value
 
 
 def _blend(old: Level, new: Level) -> Level:

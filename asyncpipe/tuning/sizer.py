@@ -8,18 +8,18 @@ from asyncpipe.tuning.vitals import CONTENT, Climate
 
 SPAN = 0.04  # seconds, at least, between two changes
 HORIZON = 1.0  # seconds of output that a buffer may grow to hold
-LATENCIES = 16  # or so many times what is under way, if that is more: stragglers take that long
+LATENCIES = 16  # or so many times the calls at once, if that is more: stragglers take that long
 FIRST_CALM = 0.5  # seconds without a wait before it shrinks; it doubles whenever that proves too soon
 _FULL = 0.01  # a larger buffer gains at most the share of the time for which this one is full
 _SMALLEST = 2
 
 
 class Sizer:
-    def __init__(self, limit: Limit, gauge: Gauge, now: float, *, holds_calls: bool, copies: int = 1) -> None:
-        """A map's window `holds_calls`. An interleave has `copies` of the buffer, one for each slot."""
+    def __init__(self, limit: Limit, gauge: Gauge, now: float, *, calls: Limit | None, copies: int = 1) -> None:
+        """A map's window holds its `calls` too. An interleave has `copies` of the buffer, one for each slot."""
         self.limit, self._gauge = limit, gauge
         self.eager = True
-        self._holds_calls, self._copies = holds_calls, copies
+        self._calls, self._copies = calls, copies
         self._start, self._since, self._elements = gauge.totals(now), now, 0
         self._full_at = -math.inf
         self._needed_at, self._calm, self._shrunk = now, FIRST_CALM, False
@@ -33,7 +33,8 @@ class Sizer:
     def step(self, climate: Climate, totals: Totals, elements: int, proposal: int | None, squeezed: bool) -> None:
         now, span, limit = climate.now, totals.since(self._start), self.limit
         seconds, given = now - self._since, elements - self._elements
-        if seconds < SPAN or given < 2:
+        # Behind a straggler nothing is given, and that is when a window must grow.
+        if seconds < SPAN or (given < 2 and not (self._calls and span.share(span.blocked) > 0.5)):
             return
         self._start, self._since, self._elements, self.eager = totals, now, elements, False
         # A reader that takes bursts finds it empty some time after it was full.
@@ -44,7 +45,7 @@ class Sizer:
         if squeezed:
             limit.reason = "ram_budget has no room for more"
         elif starved and recently:
-            self._grow(climate, given / max(span.open, seconds), span.share(span.busy))
+            self._grow(climate, given / max(span.open, seconds))
         if starved:
             self._needed_at, self._gauge.lowest = now, None
             if self._shrunk:
@@ -54,9 +55,9 @@ class Sizer:
             self._shrink(proposal)
             self._needed_at, self._gauge.lowest = now, None
 
-    def _grow(self, climate: Climate, rate: float, running: float) -> None:
+    def _grow(self, climate: Climate, rate: float) -> None:
         limit = self.limit
-        most = math.ceil(max(rate * HORIZON / self._copies, LATENCIES * running * self._holds_calls, 8))
+        most = math.ceil(max(rate * HORIZON / self._copies, LATENCIES * self._calls.value if self._calls else 0, 8))
         if climate.loop_is_full or climate.cores_are_full:
             limit.reason = "more would not help, since the CPU is in full use"
         elif limit.value < most:

@@ -5,7 +5,7 @@ import math
 from asyncpipe.engine.gauge import Totals
 from asyncpipe.engine.limit import Limit
 from asyncpipe.engine.meter import Meter
-from asyncpipe.tuning.climber import BUSY, Climber, Guidance
+from asyncpipe.tuning.climber import BUSY, THRONG, Climber, Guidance
 from asyncpipe.tuning.placer import ONE_CORE, Placer, Work
 from asyncpipe.tuning.sizer import Sizer
 from asyncpipe.tuning.vitals import Climate
@@ -22,6 +22,7 @@ class Station:
         self._gauge = meter.gauge()
         self._place = meter.executor
         self._cpu, self._start, self._since = meter.cpu_time, self._gauge.totals(now), now
+        self._own_cpu = self._all_cpu = 0.0  # seconds, with the recent ones weighing most
         self._cores_each: float | None = None  # for one call under way
         self._elements, self._looked_at = meter.elements, now
         self._taken = self._watched = 0.0  # elements and seconds, with the recent ones weighing most
@@ -39,7 +40,7 @@ class Station:
         meter, now = self.meter, climate.now
         totals = self._gauge.totals(now)
         self._equip(now)
-        self._note_cores(now, totals)
+        self._note_cores(climate, totals)
         self._note_demand(now)
         squeezed = meter.held is not None and meter.held.squeezed
         if self._placer is not None:
@@ -55,7 +56,8 @@ class Station:
             if not meter.cycle_length:  # an interleave's call gives any number of elements
                 stages = len(self._gauge.probes)
                 hoarding = (meter.buffered or 0) > self._taken + 2 * stages * limit.value
-                guidance = guidance._replace(demand=self._taken / (self._watched or 1) / stages, hoarding=hoarding)
+                demand, lean = self._taken / (self._watched or 1) / stages, (meter.buffered or 0) < stages * limit.value
+                guidance = guidance._replace(demand=demand, lean=lean, hoarding=hoarding)
             if meter.executor == "thread" and self.cores > BUSY:
                 guidance = guidance._replace(floor=math.ceil(self.cores - 0.1))
             self.calls.step(now, totals, self._gauge.started, guidance)
@@ -86,9 +88,9 @@ class Station:
             if self._ahead is not None:
                 self._ahead.probes_down = False
         if room is not (self._sizer and self._sizer.limit):
-            holds_calls = "parallelism" in meter.limits and not meter.cycle_length
+            held = None if meter.cycle_length else meter.limits.get("parallelism")
             copies = meter.cycle_length or 1
-            self._sizer = Sizer(room, gauge, now, holds_calls=holds_calls, copies=copies) if room else None
+            self._sizer = Sizer(room, gauge, now, calls=held, copies=copies) if room else None
         if meter.choice is None:
             self._placer = None
         elif self._placer is None:
@@ -98,12 +100,15 @@ class Station:
         limit = self.meter.limits.get(name)
         return limit if limit is not None and limit.tunable and limit.minimum < limit.maximum else None
 
-    def _note_cores(self, now: float, totals: Totals) -> None:
+    def _note_cores(self, climate: Climate, totals: Totals) -> None:
+        now = climate.now
         cpu, seconds, span = self.meter.cpu_time - self._cpu, now - self._since, totals.since(self._start)
         # Where the CPU clock is coarse, calls that only wait show no CPU time at all.
         if (cpu > 0 or span.finished) and span.busy > 0 and seconds >= 0.03:
             self._cpu, self._start, self._since = self.meter.cpu_time, totals, now
-            self.cores = cpu / seconds
+            self.cores, kept = cpu / seconds, math.exp(-seconds / _RECENT)
+            self._own_cpu = kept * self._own_cpu + cpu
+            self._all_cpu = kept * self._all_cpu + climate.used * seconds
             # Calls that compete for cores seem to wait, so the highest share that was seen is the truest.
             self._cores_each = max(min(1.0, cpu / span.busy), 0.98 * (self._cores_each or 0.0), 1e-6)
 
@@ -118,9 +123,12 @@ class Station:
         if place == "process" or (place == "thread" and climate.strict):
             if self._cores_each is None:
                 return limit.value, limit.reason
-            spare = climate.budget - max(0.0, climate.used - self.cores) if climate.strict else climate.budget
+            spare = climate.budget
+            if climate.strict and self._all_cpu > self._own_cpu:
+                # Stages share the budget as they use it. Were each to take what the others leave, all would swing.
+                spare *= self._own_cpu / self._all_cpu
             # A process costs memory and a start, so one more must have most of a core to itself.
-            cores = max(spare, 0.0) * (_TOLERANCE if climate.strict else 1.3)
+            cores = spare * (_TOLERANCE if climate.strict else 1.3)
             most = max(1, math.floor(cores / self._cores_each / max(1, len(self._gauge.probes))))
             if most <= 4 * limit.value and (most <= limit.value or not squeezed):
                 if not climate.strict:
@@ -131,6 +139,8 @@ class Station:
             full = climate.cores_are_full and self.cores > 0.85 * climate.budget
             if full or limit.value * self._cores_each > 1.3 * climate.budget:
                 return limit.value, "the cores are in full use"
+        if place == "coroutine" and climate.loop_is_full and limit.value >= THRONG:
+            return limit.value, "the event loop is in full use"
         if squeezed:
             return limit.value, "ram_budget has no room for more"
         return (None, "") if may_open else (limit.value, "the process is short of file descriptors")

@@ -1,6 +1,7 @@
 """One workload under both optimisers, beside the best setting of its grid."""
 
 import asyncio
+from statistics import median
 from typing import NamedTuple
 
 import asyncpipe as ap
@@ -17,6 +18,7 @@ class Times(NamedTuple):
     measured: float
     filling: float  # that a fixed setting gets
     glance: float  # at each setting of the grid
+    rounds: int  # of which the median counts; the chart and the other columns show the last
 
 
 class Outcome(NamedTuple):
@@ -57,15 +59,21 @@ async def contest(workload, times):
             rates = {setting: await fixed(setting, latency, times.glance) for setting in workload.grid}
             winners[latency] = max(rates, key=rates.get)
         # The winner's first figure is the luckiest of several, so it is measured again, between the two tuned runs.
-        trials = {OPTIMISERS[0]: await tuned(OPTIMISERS[0])}
-        again = {latency: await fixed(setting, latency, times.measured) for latency, setting in winners.items()}
-        trials[OPTIMISERS[1]] = await tuned(OPTIMISERS[1])
-    best = [(winners[latency], again[latency]) for latency in workload.latencies]
-    shares = {
-        optimiser: [trial.rate(i * phase + times.settling, (i + 1) * phase) / rate for i, (_, rate) in enumerate(best)]
-        for optimiser, trial in trials.items()
-    }
-    return Outcome(best, trials, shares, phase)
+        rounds = []
+        for _ in range(times.rounds):
+            trials = {OPTIMISERS[0]: await tuned(OPTIMISERS[0])}
+            again = {latency: await fixed(setting, latency, times.measured) for latency, setting in winners.items()}
+            trials[OPTIMISERS[1]] = await tuned(OPTIMISERS[1])
+            rounds.append((trials, again))
+
+    def share(optimiser, index):
+        start, latency = index * phase, workload.latencies[index]
+        span = start + times.settling, start + phase
+        return median(trials[optimiser].rate(*span) / again[latency] for trials, again in rounds)
+
+    best = [(winners[latency], median(again[latency] for _, again in rounds)) for latency in workload.latencies]
+    shares = {optimiser: [share(optimiser, index) for index in range(len(best))] for optimiser in OPTIMISERS}
+    return Outcome(best, rounds[-1][0], shares, phase)
 
 
 def rows(key, workload, outcome, times):

@@ -42,11 +42,12 @@ async def _chain(n, optimiser):
     evens = ap.range(n).map(lambda x: x + 1).filter(lambda x: x % 2 == 0)
     dataset = evens.prefetch().batch(128).with_options(autotune=optimiser)
     began = perf_counter()
-    batches = await dataset.to_list()
+    async with dataset.open() as it:
+        batches = [batch async for batch in it]
     seconds = perf_counter() - began
     if not np.array_equal(np.concatenate(batches), np.arange(2, n + 1, 2)):
         raise WrongOutput("the chain's elements are wrong")
-    return seconds
+    return seconds, it._reader.session.journal.cost
 
 
 async def cost_rows(n, rounds):
@@ -56,12 +57,13 @@ async def cost_rows(n, rounds):
     for turn in range(rounds):
         times.append({each: await _chain(n, each) for each in settings[turn % 3 :] + settings[: turn % 3]})
     for optimiser in OPTIMISERS:
-        extra = [each[optimiser] / each[None] - 1 for each in times]
+        extra = [each[optimiser][0] / each[None][0] - 1 for each in times]
         low, high = np.percentile(extra, [25, 75])
         yield {
             "range, map, filter, prefetch, batch": optimiser,
-            "ns an element": f"{median(each[optimiser] for each in times) / n * 1e9:.0f}",
+            "ns an element": f"{median(each[optimiser][0] for each in times) / n * 1e9:.0f}",
             "over autotune=None": f"{median(extra):+.1%}",
             "quartiles": f"{low:+.1%} to {high:+.1%}",
+            "the tuner's own CPU time": f"{median(each[optimiser][1] / each[optimiser][0] for each in times):.1%}",
             "aim": "met" if median(extra) < 0.02 else "missed",
         }

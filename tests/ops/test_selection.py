@@ -7,7 +7,7 @@ import math
 import pytest
 
 import asyncpipe as ap
-from tests.helpers import ERROR, Boom, fail_on, outcomes, read, state_after
+from tests.helpers import ERROR, Boom, fail_on, outcomes, read, settle, state_after
 
 SOURCES = [ap.range, lambda n: ap.from_iterable(range(n))]
 
@@ -156,3 +156,31 @@ async def test_reduce():
     assert await ap.range(5).reduce(1, add) == 11
     with pytest.raises(RuntimeError, match="StopIteration"):
         await ap.range(5).reduce(0, lambda total, x: next(iter(())))
+
+
+@pytest.mark.parametrize("odd", ["number", "awaitable", "error", "stop"])
+@pytest.mark.parametrize("at", [0, 700, 2999])
+async def test_a_predicate_is_called_once_whatever_it_comes_to_answer(odd, at):
+    calls = []
+
+    def keep(x):
+        calls.append(x)
+        if x != at:
+            return x % 3 == 0
+        if odd in ("error", "stop"):
+            raise Boom if odd == "error" else StopIteration
+        return 7 if odd == "number" else asyncio.sleep(0, True)
+
+    special = ERROR if odd in ("error", "stop") else at
+    expected = [special if x == at else x for x in range(3000) if x % 3 == 0 or x == at]
+    assert await outcomes(ap.range(3000).filter(keep), catch=(Boom, RuntimeError)) == expected
+    assert calls == list(range(3000))
+
+
+async def test_a_small_buffer_before_a_batch_passes_long_runs_and_stays_small():
+    async with ap.count().prefetch(4).batch(1000).open() as iterator:
+        for start in range(0, 20_000, 1000):
+            assert (await anext(iterator)).tolist() == list(range(start, start + 1000))
+            assert iterator.stats()[1].buffered <= 4
+        await settle()
+        assert iterator.stats()[1].buffered == 4

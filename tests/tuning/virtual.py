@@ -1,12 +1,19 @@
 """Real pipelines and the real tuner on a machine whose clocks are all virtual, so that load cannot change a result."""
 
 import asyncio
+import importlib
+import pkgutil
 import selectors
 import sys
 import time
 from types import SimpleNamespace
 
-import asyncpipe.tuning.tuner  # noqa: F401  imported late otherwise, and so with the real clocks
+import asyncpipe
+
+# Imported late otherwise, and so with the real clocks.
+for found in pkgutil.walk_packages(asyncpipe.__path__, "asyncpipe."):
+    if found.name.split(".")[1] in ("ops", "report", "tuning"):
+        importlib.import_module(found.name)
 
 CORES = 2
 _READING = 1e-8  # that a look at the clock takes, so that no span is empty

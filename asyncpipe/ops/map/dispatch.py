@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Executor
 from itertools import islice
 from typing import Any
@@ -78,6 +78,17 @@ class Dispatch:
     def lookahead(self) -> float:
         return self._workers[-1].lookahead if self._workers else 0.0
 
+    @property
+    def placed_inline(self) -> bool:
+        return self._choice is not None and self._place == "inline"
+
+    def made_elsewhere(self, calls: int, seconds: float, delivered: bool) -> None:
+        """Count calls that the stage has made by itself. Unless `delivered`, their outcomes are submitted next."""
+        board = self.board or self._start()
+        board.calls += calls
+        board.call_time += seconds
+        self._count_time(board, calls * delivered)
+
     def work_ahead(self, on_room: Callable[[], None]) -> None:
         """A window starts to feed it. `on_room` is called when the budget may allow more than before."""
         self.probe = Probe(self._context.meter.gauge(), self._context.session)
@@ -90,8 +101,8 @@ class Dispatch:
         allowed = self._account.allow(wanted, pending, self._port.context.meter.element_bytes)
         return allowed if self.parallelism.tunable else max(allowed, self.parallelism.value)
 
-    def submit(self, positions: Iterable[int], run: list[Any], window: int) -> None:
-        """Have the calls made. A failed input is its own result, at once."""
+    def submit(self, positions: Iterable[int], run: list[Any], window: int, outcomes: Sequence[Any] = ()) -> None:
+        """Have the calls made, but for the first few if those have `outcomes`. A failed input is its own result."""
         calls = list(zip(positions, run, strict=False))
         if type(run) is Flawed:
             failed = {index: element for index, element in calls if type(element) is Failure}
@@ -106,6 +117,10 @@ class Dispatch:
         board = self.board or self._start()
         board.window = window
         self.arguments.update(calls)
+        if outcomes:
+            board.done.extend((index, outcome) for (index, _), outcome in zip(calls, outcomes, strict=False))
+            board.announce()
+            del calls[: len(outcomes)]
         (self._parked or board.todo).extend(calls)
         self._wake()
         if self._first_here and self._settings.executor is None and isinstance(self._workers[-1], ThreadWorkers):
@@ -197,6 +212,7 @@ class Dispatch:
         self._place = meter.executor = place
         if self.board is not None:
             self.move(place)
+        self.arrived.set()  # the reader may now have to make the calls itself
 
     def _start(self) -> Board:
         context = self._context

@@ -10,6 +10,7 @@ from asyncpipe.engine.trail import Trail
 from asyncpipe.ops.map.base import MapStage
 from asyncpipe.ops.map.dispatch import Dispatch
 from asyncpipe.ops.map.settings import Settings
+from asyncpipe.ops.map.shortcut import Shortcut
 from asyncpipe.ops.map.window import Window
 
 
@@ -19,6 +20,7 @@ class OrderedMap(MapStage):
         self._trail = Trail(port)
         self._dispatch = Dispatch(context, port, fn, settings, depth)
         self._window = None if settings.parallelism is None else Window(context, self._trail, self._dispatch, settings)
+        self._shortcut = Shortcut(context, self._trail, self._dispatch, fn) if settings.executor == "auto" else None
 
     @property
     def lazy(self) -> bool:
@@ -33,12 +35,19 @@ class OrderedMap(MapStage):
         if window is None or self.context.replaying:
             run = await trail.pull(1 if window is None else n)
             return await dispatch.compute(list(range(start, start + len(run))), run)
+        shortcut = self._shortcut
         if not window.running:
-            window.start()
+            window.start(lambda: shortcut is None or not (dispatch.placed_inline or shortcut.reading))
         results = dispatch.results
         while start not in results:
             if trail.ended and start >= trail.position:
                 return trail.finish()
+            if shortcut is not None:
+                if dispatch.placed_inline and start == trail.position and not window.fetching:
+                    if run := await shortcut.pull(n):
+                        return run
+                    continue
+                window.freed.set()  # the calls may have left the loop
             await dispatch.wait()
         stop = start + 1
         while stop in results and stop - start < n:

@@ -19,7 +19,7 @@ class Window:
         self._context, self._trail, self._dispatch = context, trail, dispatch
         self._buffer = context.meter.limit("buffer_size", settings.buffer_size, dispatch.parallelism.value)
         self.freed = Wakeup()
-        self.running = False
+        self.running = self.fetching = False
 
     def start(self, may_admit: Callable[[], bool] = lambda: True) -> None:
         self.running = self._trail.port.buffered = True
@@ -51,8 +51,9 @@ class Window:
                 await self.freed.wait()
                 continue
             probe.set(FULL, False)
-            start = trail.position
+            start, self.fetching = trail.position, True
             run = await trail.fetch(room)
+            self.fetching = False
             dispatch.submit(range(start, start + len(run)), run, size)
             del run
         dispatch.arrived.set()
