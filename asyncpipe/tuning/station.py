@@ -126,7 +126,7 @@ class Station:
             spare = climate.budget
             if climate.strict and self._all_cpu > self._own_cpu:
                 # Stages share the budget as they use it. Were each to take what the others leave, all would swing.
-                spare *= self._own_cpu / self._all_cpu
+                spare *= max(self._own_cpu / self._all_cpu, 0.02)
             # A process costs memory and a start, so one more must have most of a core to itself.
             cores = spare * (_TOLERANCE if climate.strict else 1.3)
             most = max(1, math.floor(cores / self._cores_each / max(1, len(self._gauge.probes))))

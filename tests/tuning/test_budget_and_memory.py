@@ -83,9 +83,9 @@ def test_iterators_share_the_default_budget(machine, monkeypatch):
 
 
 def test_the_next_epoch_starts_warm(machine):
-    dataset = ap.count().map(Server(0.1, 200).fetch, AUTOTUNE)
-    cold, warm = (machine.measure(dataset, 0.01, seconds) for seconds in (2.0, 0.15))
-    assert warm.rate > 0.5 * cold.rate
+    dataset = ap.count().map(Server(0.1).fetch, AUTOTUNE)
+    cold, _, warm = (machine.measure(dataset, 0.01, seconds) for seconds in (0.05, 0.6, 0.05))
+    assert cold.stats[-1].parallelism < 100
     assert warm.stats[-1].parallelism >= 200
 
 
