@@ -1,4 +1,4 @@
-"""Feed a language model: mix code and prose by weight, tokenise, pack into rows, and resume. Needs `tokenizers`.
+"""Feed a language model: mix code and prose by weight, tokenise, pack into rows, and resume. Needs tokenizers>=1.
 
 python language_model_feed.py --steps 100 --state feed.state   # run it again to get the next 100 batches
 
@@ -15,7 +15,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import CompiledTokenizer, Tokenizer
 
 import asyncpipe as ap
 
@@ -36,7 +36,7 @@ def prose_on(topic: str) -> ap.Dataset[str]:
     return documents(ap.from_items(topics[topic].splitlines()))
 
 
-def make_batches(tokenizer: Tokenizer, prose_share: float) -> ap.Dataset[dict[str, np.ndarray]]:
+def make_batches(tokenizer: CompiledTokenizer, prose_share: float) -> ap.Dataset[dict[str, np.ndarray]]:
     end_of_text = tokenizer.token_to_id("<|endoftext|>")
 
     def tokenize(text: str) -> np.ndarray:
@@ -65,7 +65,7 @@ def describe(batch: dict[str, np.ndarray]) -> str:
 
 async def main(steps: int, state_file: Path | None, prose_share: float, tokenizer_name: str) -> None:
     local = Path(tokenizer_name).is_file()
-    tokenizer = Tokenizer.from_file(tokenizer_name) if local else Tokenizer.from_pretrained(tokenizer_name)
+    tokenizer = (Tokenizer.from_file if local else Tokenizer.from_pretrained)(tokenizer_name).compile()
     state = state_file.read_bytes() if state_file and state_file.exists() else None
     async with make_batches(tokenizer, prose_share).enumerate(1).open(state=state) as batches:
         for _ in range(steps):
