@@ -120,6 +120,8 @@ class Caller:
         return self._producer is not None
 
     def close(self) -> None:
+        self._queue.clear()
+        self._unsifted.clear()
         while self._begun:
             discard(self._begun.pop())
 

@@ -92,16 +92,23 @@ class Context:
 
     def caught(self, error: BaseException, argument: Any = None, place: str = "") -> Failure:
         """The failure for what user code raised on the loop. Re-raises what was aimed at our task instead."""
-        if (self.closed and not isinstance(error, Exception)) or isinstance(error, KeyboardInterrupt):
-            raise error
-        if isinstance(error, (asyncio.CancelledError, GeneratorExit)):
+        if self._aimed_at_task(error):
             try:
-                task = asyncio.current_task()
-            except RuntimeError:  # a coroutine is being collected after its loop closed
-                task = None
-            if task is None or task.cancelling():
                 raise error
+            finally:
+                del error, argument  # the traceback holds this frame
         return Failure(error, argument, place)
+
+    def _aimed_at_task(self, error: BaseException) -> bool:
+        if (self.closed and not isinstance(error, Exception)) or isinstance(error, KeyboardInterrupt):
+            return True
+        if not isinstance(error, (asyncio.CancelledError, GeneratorExit)):
+            return False
+        try:
+            task = asyncio.current_task()
+        except RuntimeError:  # a coroutine is being collected after its loop closed
+            return True
+        return task is None or bool(task.cancelling())
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Start a task that is cancelled and awaited when the stage closes."""
@@ -114,7 +121,10 @@ class Context:
 
     def _reap(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
-        error = None if task.cancelled() else task.exception()
+        try:
+            error = task.exception()
+        except asyncio.CancelledError:  # taken from the task, or its traceback would hold the stage in a cycle
+            error = None
         if self.closed:
             return
         if task.cancelled():

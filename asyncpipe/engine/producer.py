@@ -42,7 +42,11 @@ class Producer:
         return run
 
     async def _run(self) -> None:
-        await self._work()
+        try:
+            await self._work()
+        except asyncio.CancelledError:
+            self._ready = []
+            raise
         self._ended = True
         self._supply.set()
 

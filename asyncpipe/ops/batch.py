@@ -151,6 +151,7 @@ class _BatchStage(Stage):
         return batches
 
     def close(self) -> None:
+        self._loose, self._groups = [], []
         self._collator.close()
 
     def _group(self, run: list[Any]) -> None:

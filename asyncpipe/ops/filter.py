@@ -63,6 +63,7 @@ class _FilterStage(Stage):
         return Mark(self.position, (self._calls.mark(), self._verdicts.cursor))
 
     def close(self) -> None:
+        self._kept = []
         self._calls.close()
 
     def _accepted(self, start: int, inputs: list[Any], answers: list[Any]) -> list[Any]:

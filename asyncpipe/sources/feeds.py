@@ -208,7 +208,7 @@ class ThreadFeed:
         except BaseException as error:
             self._ready.append(Break(Failure(error)))
             self._ended = True
-            self._announce()
+        self._announce()  # only now, when this thread no longer holds the error, and with it the consumer's frames
         try:
             _close(iterator, self._owned)
         except Exception as error:

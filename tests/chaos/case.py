@@ -39,7 +39,7 @@ class Case:
 
     def run(self):
         try:
-            with _silence_expected():
+            with _silence_expected(elsewhere=bool(self.rare & {"process", "deaths", "process pool"})):
                 self._check_chain()
                 self.lab.check_nothing_is_left()
         finally:
@@ -98,7 +98,7 @@ class Case:
 
 
 @contextlib.contextmanager
-def _silence_expected():
+def _silence_expected(elsewhere):
     """Fails on any warning, log record or exception that nobody could catch. The cycle collector cannot help out."""
     said = []
     handler = logging.Handler(logging.WARNING)
@@ -113,6 +113,8 @@ def _silence_expected():
         ):
             warnings.simplefilter("always")
             warnings.filterwarnings("ignore", EXPECTED_WARNINGS, ap.PipelineWarning)
+            if elsewhere:  # `small_caches` does not reach a worker, which rightly sees each build's functions as new
+                warnings.filterwarnings("ignore", "cache: building the cache anew", ap.PipelineWarning)
             yield
             gc.collect(0)  # all that the case has made, so that what was never closed or awaited says so now
     finally:

@@ -229,3 +229,20 @@ def test_another_inner_dataset_is_refused():
         state = iterator.save()
     with pytest.raises(ap.CheckpointError, match="take"):
         list(ap.range(2).interleave(lambda _: ap.range(5).take(4), 2, executor="thread").open(state=state))
+
+
+@pytest.mark.parametrize("good", [0, 2])
+def test_a_failure_swallowed_after_an_inputs_last_element_stays_swallowed(executor, good):
+    def breaks(x):
+        def elements():
+            yield from range(10 * x, 10 * x + good)
+            raise ConnectionError
+
+        return ap.from_iterable(elements, replayable=True).ignore_errors()
+
+    mixed = ap.range(4).interleave(lambda x: breaks(x) if x % 2 else ap.range(x, x + 2), 2, executor=executor)
+    dataset = mixed.shuffle(seed=0).with_options(max_run_length=1)
+    with dataset.open() as iterator:
+        next(iterator)
+        state, rest = iterator.save(), list(iterator)
+    assert list(dataset.open(state=state)) == rest

@@ -49,6 +49,7 @@ class Guest:
         self._work: asyncio.Task[None] | None = None
         self._port: Port | None = None
         self._mark: Mark | None = None  # not yet sent
+        self._sent: Mark | None = None
         self._next = Reply(this_process())
         self._last: tuple[bytes | None, Reply] | None = None  # the last request's `after`, and its reply
         self.asked_at = monotonic()
@@ -175,7 +176,10 @@ class Guest:
         if self._work is not None and self._work.done():
             self._work = None
         reply.token, reply.busy, reply.used = os.urandom(8), self._work is not None, self._used.value
+        if reply.ended:  # the tapes may have grown since the last element: a swallowed failure, say
+            self._mark = self._mark or self._sent
         if self._mark is not None:
+            self._sent = self._mark
             flags = {context.used for context in self._root._subtree() if context.used}
             reply.update, self._mark = self._mirror.describe(self._mark, flags), None
         reply.lazy = self._port is not None and self._port.stage.lazy
