@@ -39,6 +39,19 @@ sys.addaudithook(_stay_local)
 asyncio.set_event_loop(None)  # or pytest-asyncio makes a default loop, which the next asyncio.run drops unclosed
 
 
+def pytest_addoption(parser):
+    parser.addoption("--uvloop", action="store_true", help="make every loop a uvloop, but for those with virtual clocks")
+
+
+def pytest_configure(config):
+    if config.getoption("--uvloop"):
+        import uvloop
+
+        asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
+        uvloop.new_event_loop().close()  # the first opens a pipe for signals, which the process keeps
+        asyncio.set_event_loop(None)
+
+
 @pytest.fixture(autouse=True)
 def _doctest_names(request, doctest_namespace):
     if isinstance(request.node, pytest.DoctestItem):

@@ -307,3 +307,7 @@ def test_a_state_resumes_without_processes():
         before = [next(iterator) for _ in range(120)]
         state = iterator.save()
     assert sorted(before + outcomes(build(num_parallel_calls=3), state=state)) == list(range(300))
+
+
+def test_a_function_with_a_constant_slice():
+    assert list(ap.from_items(["abc"]).map(lambda text: text[1:2], executor="process")) == ["b"]

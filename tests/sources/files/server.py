@@ -67,7 +67,8 @@ class Server:
         response.content_length = len(data)
         if request.method == "HEAD":
             return response
-        return await (fault or send)(request, response, data) or response
+        answer = await (fault or send)(request, response, data)
+        return response if answer is None else answer
 
 
 async def send(request, response, data):

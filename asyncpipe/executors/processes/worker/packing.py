@@ -76,7 +76,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if name == "Tensor" and cls.__module__ == "torch":
             return arrays.reduce_tensor(obj)
         if cls is types.CodeType:  # cloudpickle drops the file's name, which tracebacks need
-            return marshal.loads, (marshal.dumps(obj, 2),)  # later versions vary with reference counts
+            return marshal.loads, (_marshalled(obj),)
         if issubclass(cls, BaseException):
             return exceptions.reduce(obj, self._salvaged if self.salvage else None)
         if cls is types.FunctionType or cls is _CACHED or issubclass(cls, (type, types.ModuleType)):
@@ -131,6 +131,13 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         except Exception:
             return repr(value)
         return value
+
+
+def _marshalled(code: types.CodeType) -> bytes:
+    try:
+        return marshal.dumps(code, 2)  # later versions vary with reference counts, so a worker may not know it again
+    except ValueError:  # from Python 3.14 on, a slice can be a constant
+        return marshal.dumps(code)
 
 
 @portable
