@@ -13,12 +13,14 @@ test: $(DEV_ENV)/.installed docs
 	$(DEV_ENV)/bin/ruff check .
 	$(DEV_ENV)/bin/ruff format --check .
 	$(DEV_ENV)/bin/mypy
+	$(DEV_ENV)/bin/python -m compileall -q asyncpipe
 	OMP_NUM_THREADS=1 $(DEV_ENV)/bin/pytest -q -rs -n 3 --dist loadfile $(ARGS)
 
 docs: $(DEV_ENV)/.installed
 	$(DEV_ENV)/bin/mkdocs build --strict
 
 bench: $(BENCH_ENV)/.installed
+	$(BENCH_ENV)/bin/python -m compileall -q asyncpipe
 	$(BENCH_ENV)/bin/python bench/run.py $(ARGS)
 
 $(RUN_ENV)/.installed: pyproject.toml

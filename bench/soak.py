@@ -1,6 +1,7 @@
 """Open and abandon pipelines and service clients for ten minutes, and see that nothing grows. Needs aiohttp and psutil.
 
 Resources are counted in pauses, once closing has had a moment. The last third of the counts is held against the first.
+Shared memory is the whole machine's.
 """
 
 import argparse
@@ -86,7 +87,7 @@ def resources():
     memory = process.memory_info()
     return {
         "MB": (memory.rss - memory.shared) / 1e6,
-        "shared MB": memory.shared / 1e6,
+        "shared MB": psutil.virtual_memory().shared / 1e6,
         "descriptors": process.num_fds(),
         "threads": threading.active_count(),
         "processes": len(process.children()),
@@ -97,6 +98,8 @@ def resources():
 async def soak(folder, seconds):
     for number in range(4):
         Path(folder, f"{number}.gz").write_bytes(gzip.compress("\n".join(map(str, range(number, 40_000, 4))).encode()))
+    complaints = []
+    asyncio.get_running_loop().set_exception_handler(lambda loop, context: complaints.append(context))
     async with TestServer(make_app({"numbers": ap.count().map(wait, 8)}), host="127.0.0.1") as server:
         builders, visits, counts = datasets(folder, server.make_url("/datasets/numbers")), 0, []
 
@@ -112,6 +115,8 @@ async def soak(folder, seconds):
             await asyncio.sleep(1.0)
             counts.append(resources())
             print(f"{visits:,} passes:", *(f"{value:.0f} {name}," for name, value in counts[-1].items()), flush=True)
+    if complaints:
+        sys.exit(f"The loop had {len(complaints)} complaints, first {complaints[0]}")
     return counts
 
 

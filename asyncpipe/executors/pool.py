@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import os
 import queue
+import sys
 import threading
 from collections.abc import Callable
 from time import perf_counter
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _IDLE_SECONDS = 0.5
+_IMPORT_SECONDS = 0.1
 _idle: list[queue.SimpleQueue[Callable[[], None]]] = []
 
 if hasattr(os, "register_at_fork"):
@@ -83,9 +85,11 @@ async def soon(done: Callable[[], bool], seconds: float) -> bool:
 
     So the moment is one of real time, and a loop with a virtual clock does not leap to its next timer.
     """
-    deadline = perf_counter() + seconds
+    deadline, modules = perf_counter() + seconds, len(sys.modules)
     while not done() and perf_counter() < deadline:
         await asyncio.sleep(0)
+        if modules != (modules := len(sys.modules)):  # an operator's first use says nothing of how long calls take
+            deadline = max(deadline, perf_counter() + _IMPORT_SECONDS)
     return done()
 
 

@@ -32,6 +32,7 @@ async def while_connected(
         await response.write_eof()
 
     task = start_task(work(), "stream")
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())  # the handler may be cancelled first
     try:
         while not task.done() and request.transport and not request.transport.is_closing() and not stopping():
             await asyncio.wait([task], timeout=_LOOK_EVERY)
