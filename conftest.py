@@ -40,7 +40,7 @@ asyncio.set_event_loop(None)  # or pytest-asyncio makes a default loop, which th
 
 
 def pytest_addoption(parser):
-    parser.addoption("--uvloop", action="store_true", help="make every loop a uvloop, but for those with virtual clocks")
+    parser.addoption("--uvloop", action="store_true", help="make every loop a uvloop")
 
 
 def pytest_configure(config):
@@ -95,8 +95,10 @@ def _no_leaks(request):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
+        if config.getoption("--uvloop") and item.get_closest_marker("looptime"):
+            item.add_marker(pytest.mark.skip(reason="uvloop's clock cannot be made virtual"))
         if isinstance(item, pytest.Function) and pytest_asyncio.is_async_test(item):
             item.fixturenames.append("_no_tasks")
 

@@ -44,7 +44,7 @@ class _PermuteStage(Stage):
         return Mark(self.position, self._input.mark())
 
     async def skip(self, n: int) -> int:
-        return min(n, await self.size() - self.position)
+        return max(0, min(n, await self.size() - self.position))
 
     async def gather(self, positions: Sequence[int]) -> list[Any]:
         length = await self.size()

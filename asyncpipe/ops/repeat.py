@@ -70,7 +70,7 @@ class _RepeatStage(Stage):
         return self.context.open(self._node.input, mark, scope=scope, used=used)
 
     async def _next_round(self) -> bool:
-        if self._input.position == 0 or self._round + 1 == self._node.count:
+        if self._input.position == 0 or self._round + 1 >= (self._node.count or math.inf):
             return False
         await self._input.aclose()
         self._round += 1

@@ -6,7 +6,7 @@ from typing import Any
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.failure import Failure, Flawed, flagged, joined, spoiled
-from asyncpipe.engine.mark import Mark, state_of
+from asyncpipe.engine.mark import Mark, changed, state_of
 from asyncpipe.engine.node import Cardinality, Unary
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.trail import Trail
@@ -67,6 +67,8 @@ class _WindowStage(Stage):
 
     async def restore(self) -> None:
         if not self._done and self._trail.position < self._reached:
+            if self._reached - self._trail.position > self._node.span:
+                raise changed(self.context.name, "it holds more elements than a window spans")
             self._held = await self._trail.recall(range(self._trail.position, self._reached), self._reached)
 
     async def pull(self, n: int) -> list[Any]:

@@ -21,3 +21,8 @@ def test_the_supervisor_finds_each_kind_of_fault_and_goes_on(monkeypatch):
     assert outcomes == {"fault": 4, "read": 1}
     for fault, text in zip(faults, ["KeyError", "status 3", "64 MiB", "1 seconds"], strict=True):
         assert text in fault
+
+
+@pytest.mark.parametrize("seed", [5046520, 5047121, 5049455])
+def test_states_with_a_round_an_order_or_a_window_that_cannot_be(seed):
+    assert supervisor.supervise("states", range(seed, seed + 1))[1] == []

@@ -17,6 +17,7 @@ from asyncpipe.executors.processes.worker.packing import Packer
 
 _serials: dict[int, int] = {}  # by the id of a living function
 _next_serial = itertools.count(1).__next__
+_BUILT_IN = 1 << 8  # the flag of a type that cannot be changed
 
 
 class Shipment(NamedTuple):
@@ -109,4 +110,5 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     else:
         members = getattr(value, "__dict__", {}).items()
         yield from ((f".{name}", part) for name, part in members if name not in ("__dict__", "__weakref__"))
-        yield "", type(value)
+        if not type(value).__flags__ & _BUILT_IN:
+            yield "", type(value)

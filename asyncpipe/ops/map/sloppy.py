@@ -6,7 +6,7 @@ from typing import Any
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.failure import flagged
-from asyncpipe.engine.mark import Mark, state_of
+from asyncpipe.engine.mark import Mark, changed, state_of
 from asyncpipe.engine.node import Node
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.trail import Trail
@@ -113,6 +113,8 @@ class SloppyMap(Stage):
 
     async def _replay(self, order: list[int], wanted: list[int]) -> list[Any]:
         """Move past the inputs in `order`, and compute only those that are `wanted`."""
+        if not order:
+            raise changed(self.context.name, "it has given more elements than the state holds an order for")
         unwanted = set(order).difference(wanted)
         horizon = max(self._horizon, max(order) + 1)
         fresh = [position for position in range(self._horizon, horizon) if position not in unwanted]
