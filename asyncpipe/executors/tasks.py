@@ -61,8 +61,9 @@ class TaskWorkers:
         fn, todo, done, limit = board.fn, board.todo, board.done, board.limit
         result: Any
         while not self._context.closed:
+            now = perf_counter()
             while (todo or adopted) and self._active <= limit.value and not self._retired:
-                started = perf_counter()
+                started = now
                 try:
                     if adopted:
                         index, argument, result = adopted.popleft()
@@ -89,6 +90,7 @@ class TaskWorkers:
                     board.loop.call_soon(self._gather, 0)
                 elif started > self._turn_began < now - SLICE:  # calls that never suspend
                     await asyncio.sleep(0)
+                    now = perf_counter()
             argument = result = None
             self._active -= 1
             if not self._context.closed:

@@ -91,8 +91,7 @@ class _PrefetchStage(Through):
         while not self._trail.ended:
             if room := self._capacity.room():
                 # The reader is about to ask again. Runs cut to a small buffer would cost more than cheap elements do.
-                wanted, self._unmet = room + self._unmet * self._passes_on, 0
-                self._add(await self._trail.fetch(wanted), room)
+                self._add(await self._trail.fetch(room + self._unmet * self._passes_on), room)
             else:
                 await self._freed.wait()
 

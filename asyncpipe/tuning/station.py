@@ -58,8 +58,8 @@ class Station:
                 hoarding = (meter.buffered or 0) > self._taken + 2 * stages * limit.value
                 demand, lean = self._taken / (self._watched or 1) / stages, (meter.buffered or 0) < stages * limit.value
                 guidance = guidance._replace(demand=demand, lean=lean, hoarding=hoarding)
-            if meter.executor == "thread" and self.cores > BUSY:
-                guidance = guidance._replace(floor=math.ceil(self.cores - 0.1))
+            if meter.executor == "thread" and (cores := self._steady_cores(climate)) > BUSY:
+                guidance = guidance._replace(floor=math.ceil(cores - 0.1))
             self.calls.step(now, totals, self._gauge.started, guidance)
             if self._sizer is not None and limit.value != before and not meter.cycle_length:
                 self._sizer.follow(limit.value / before, "in proportion to the calls")
@@ -112,6 +112,10 @@ class Station:
             # Calls that compete for cores seem to wait, so the highest share that was seen is the truest.
             self._cores_each = max(min(1.0, cpu / span.busy), 0.98 * (self._cores_each or 0.0), 1e-6)
 
+    def _steady_cores(self, climate: Climate) -> float:
+        """Its calls' CPU time comes in lumps, and the process's does not."""
+        return climate.used * min(1.0, self._own_cpu / self._all_cpu) if self._all_cpu else 0.0
+
     def _note_demand(self, now: float) -> None:
         kept = math.exp((self._looked_at - now) / _RECENT)
         self._taken = kept * self._taken + self.meter.elements - self._elements
@@ -134,11 +138,14 @@ class Station:
                 if not climate.strict:
                     return max(most, min(limit.value, math.ceil(climate.budget))), "the cores are in full use"
                 return most, f"cpu_budget={climate.budget:g} allows no more"
-        if place == "thread" and self._cores_each and self.cores > max(ONE_CORE, 0.7 * climate.budget):
+        cores = self._steady_cores(climate)
+        if place == "thread" and self._cores_each is None and climate.used > max(ONE_CORE, 0.7 * climate.budget):
+            return limit.value, limit.reason  # until it is known whose doing that is
+        if place == "thread" and self._cores_each and cores > max(ONE_CORE, 0.7 * climate.budget):
             # Threads beyond those that could fill the cores only fight over the GIL.
-            full = climate.cores_are_full and self.cores > 0.85 * climate.budget
-            if full or limit.value * self._cores_each > 1.3 * climate.budget:
-                return limit.value, "the cores are in full use"
+            full = cores > 0.88 * climate.budget
+            most = 0 if full else math.ceil(climate.budget / self._cores_each)
+            return max(limit.value, most), "the cores are in full use"
         if place == "coroutine" and climate.loop_is_full and limit.value >= THRONG:
             return limit.value, "the event loop is in full use"
         if squeezed:

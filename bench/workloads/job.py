@@ -205,4 +205,4 @@ TARGETS = [
     Target("Its start", CASES[0], "ms to first batch", "≤", None),
     Target("Its memory", CASES[0], "peak MB", "≤", None),
 ]
-PANELS = [Panel("Tar shards over HTTP, training", "images/s")]
+PANELS = [Panel("Tar shards to training", "images/s")]
