@@ -176,8 +176,13 @@ class Iterator(_Pass, Generic[T_co]):
         reader = self._reader
         element: T_co
         try:
+            element = reader.plain.pop()  # one step, so it needs no lock
+            return element
+        except IndexError:
+            pass
+        try:
             with self._turn:
-                element = reader.plain.pop() if reader.plain else reader.step()
+                element = reader.step()
                 while element is WAIT:
                     self._wait()
                     element = reader.step()

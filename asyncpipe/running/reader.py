@@ -73,7 +73,10 @@ class Reader:
                 return WAIT
             if not self._collect():
                 return self.step()
-        element = (self.plain or self._flawed).pop()
+        try:
+            element = (self.plain or self._flawed).pop()
+        except IndexError:  # another thread that shares the iterator has taken the last
+            return WAIT
         self._fixed = None
         if type(element) is Failure:
             self._fixed = self._before.at(self._position() - 1)
@@ -152,6 +155,7 @@ class Reader:
             self._count_pass()
             return False
         session.delivered += len(run)
+        self._fixed = None
         self.driver.taken(len(run), self._stride)
         run.reverse()
         if type(run) is Flawed:
