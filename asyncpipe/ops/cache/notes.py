@@ -108,7 +108,7 @@ class Recording(NamedTuple):
     pending: Mark  # a waypoint is frozen only at the next, when its tapes hold the decisions between them
     tail: Mark
     waypoints: int = 0
-    weight: int = 0  # the bytes of the latest
+    weight: int = 0  # the bytes of a recent one, without its decisions
     refusal: str | None = None
 
     @staticmethod
@@ -141,8 +141,10 @@ class Recording(NamedTuple):
     def _past_waypoint(self) -> Recording:
         data, refusal = self.frozen(self.pending)
         passed = self.passed if data is None else (self.pending.position, data, self.passed)
+        # The decisions between two waypoints cost the same however far apart those lie, and the tail has none yet.
+        weight = len(self.frozen(self.tail)[0] or b"")
         return self._replace(
-            passed=passed, waypoints=self.waypoints + 1, weight=len(data or b""), pending=self.tail, refusal=refusal
+            passed=passed, waypoints=self.waypoints + 1, weight=weight, pending=self.tail, refusal=refusal
         )
 
     def frozen(self, mark: Mark) -> tuple[bytes | None, str | None]:
