@@ -69,6 +69,8 @@ class Arena:
             block = spare.pop() if spare else self._carve(size)
             if block is None:
                 return None
+            if spare:  # or a burst would set how much is kept for as long as any pass runs
+                self._trim(max(_SPARE_BYTES, 2 * size))
             data = np.ndarray(size, np.uint8, self.memory.map, block.offset)
             self._leased[block] = weakref.ref(data, lambda _: self._give_back(block))
             self._leased_bytes += size
