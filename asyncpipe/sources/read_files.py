@@ -117,8 +117,8 @@ class _Reading(Stage):
             self._recent.append((self.position, name))
         if piece.error is not None:
             if self.context.replaying:
-                raise Setback(piece.error)
-            self._break(piece.place, Failure(piece.error, None, self.context.place(self.position, name)))
+                raise Setback(piece.own_error())
+            self._break(piece.place, Failure(piece.own_error(), None, self.context.place(self.position, name)))
             self._tape.write((self.position, piece.place, _BROKE))
             return
         await self.context.session.breathe()  # the blocks of many files may arrive together

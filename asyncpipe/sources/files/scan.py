@@ -26,6 +26,11 @@ class Piece(NamedTuple):
     cursor: Cursor | None
     error: Exception | None = None
 
+    def own_error(self) -> Exception:
+        """A copy for the loop to deliver, since the thread that made this piece may hold it a moment longer."""
+        assert self.error is not None
+        return _detached(self.error)
+
 
 def following(place: Place) -> Place:
     return place[0], place[1] + 1
