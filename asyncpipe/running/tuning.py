@@ -1,6 +1,8 @@
 """What goes along with a pass: its warm start, its tuner, and the files that are written at its end."""
 
 import asyncio
+import importlib
+import sys
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from asyncpipe.tuning.tuner import Tuner
 
 _FIRST_LOOK = 0.01
+_TUNER = "asyncpipe.tuning.tuner"
 
 _learnt: weakref.WeakKeyDictionary[Node, dict[str, Any]] = weakref.WeakKeyDictionary()
 
@@ -82,7 +85,11 @@ class Tuning:
     async def _tune(self, context: Context) -> None:
         await asyncio.sleep(_FIRST_LOOK)
         try:
-            from asyncpipe.tuning.tuner import Tuner  # only a pass that lasts pays for the import
+            if not hasattr(sys.modules.get(_TUNER), "Tuner"):  # only a pass that lasts pays, and not on the loop
+                loading = pool.submit(importlib.import_module, _TUNER)
+                await pool.soon(loading.done, _FIRST_LOOK)
+                await pool.finished(loading)
+            from asyncpipe.tuning.tuner import Tuner
 
             self._tuner = self._tuner or Tuner(self._consumer, self._session, self._keeper, context.linger)
             await self._tuner.run()
