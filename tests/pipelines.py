@@ -140,6 +140,7 @@ def source(rnd):
     makers = {
         "range": lambda speed: ap.range(start, start + len(values)),
         "from_items": lambda speed: ap.from_items(values),
+        "from_slices": lambda speed: ap.from_slices(values),
         "from_iterable(async)": lambda speed: ap.from_iterable(generate, replayable=True),
         "from_iterable": lambda speed: ap.from_iterable(
             lambda: iter(values), replayable=True, executor=speed.random.choice([None, None, "thread"])
@@ -168,6 +169,15 @@ def add_filter(rnd, plan, depth):
     answers = [(x, attempt(fn, x)) for x in plan.expected]
     expected = [ERROR if answer == ERROR else x for x, answer in answers if answer]
     return plan.then(f"filter({text})", lambda ds, speed: ds.filter(speed.function(fn)), expected)
+
+
+def add_chain(rnd, plan, depth):
+    """Plain functions in a row, which may be fused."""
+    for _ in range(rnd.randint(1, 3)):
+        fn, text = failing(rnd, lambda x: x + 2)
+        expected = [attempt(fn, x) for x in plan.expected]
+        plan = plan.then(f"map({text}, plain)", lambda ds, speed, fn=fn: ds.map(fn), expected)
+    return add_filter(rnd, plan, depth) if rnd.random() < 0.7 else plan
 
 
 def add_interleave(rnd, plan, depth):
@@ -293,7 +303,7 @@ def add_random_map(rnd, plan, depth):
 
 # These treat each element alike wherever it stands, so their result is known whatever the order before them.
 ORDER_FREE = [add_map, add_sloppy_map, add_filter, add_interleave, add_interleave, add_shuffle, add_shuffle]
-ORDER_FREE += [add_repeat, add_ignore_errors, add_regrouping, add_pipe, add_concatenate]
+ORDER_FREE += [add_repeat, add_ignore_errors, add_regrouping, add_pipe, add_concatenate, add_chain]
 BY_POSITION = [add_batch, add_take, add_skip, add_shard, add_enumerate, add_zip]
 
 

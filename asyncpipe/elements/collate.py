@@ -4,6 +4,7 @@ import functools
 import struct
 import sys
 from collections.abc import Callable, Mapping
+from itertools import starmap
 from operator import itemgetter
 from typing import Any
 
@@ -79,6 +80,20 @@ def stack(column: list[Any], path: Path = ()) -> Any:
         _refuse_gaps(column, arrays, path)
         return list(column)
     return _stack_arrays(arrays, path)
+
+
+def stack_atoms(columns: list[list[Any]]) -> list[Any] | None:
+    """`stack` for each of several lists, which it takes over, if they are of text, or of equally many integers."""
+    kinds = {type(column[0]) for column in columns}
+    if kinds <= {str, bytes}:
+        return columns
+    if kinds != {int}:
+        return None
+    try:
+        data = b"".join(starmap(_int64s(len(columns[0])).pack, columns))
+    except (struct.error, TypeError):
+        return None
+    return list(map(np.ndarray.copy, np.frombuffer(data, np.int64).reshape(len(columns), -1)))
 
 
 @functools.lru_cache(maxsize=16)

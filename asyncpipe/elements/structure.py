@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,15 @@ class Rows:
                     f"{describe(first._path)} has {self.count} rows and {describe(other._path)} has {other.count}; "
                     "all must have one length"
                 )
+
+    def columns(self) -> list[Any]:
+        return [self._value] if self._columns is None else [leaf for part in self._columns for leaf in part.columns()]
+
+    def mapped(self, fn: Callable[[Any, tuple[Any, ...]], Any]) -> Any:
+        """The structure, with `fn(column, path)` in the place of each column."""
+        if self._columns is None:
+            return fn(self._value, self._path)
+        return rebuilt(self._value, self._keys, [part.mapped(fn) for part in self._columns])
 
     def at(self, positions: Sequence[int]) -> list[Any]:
         if self._columns is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any
 
 from asyncpipe.engine.failure import Failure
@@ -36,6 +36,8 @@ class Context:
         self.exact = False  # read no more than the call needs: a replay, or a `take` downstream
         # The user's async code takes one step for each call, so that none is still under way when the call returns.
         self.stepwise: bool = parent is not None and parent.stepwise
+        # If set, its input and all beneath give only the numbers of a source's rows. This finds the rows, for sizes.
+        self.numbered: Callable[[Sequence[int]], list[Any]] | None = parent.numbered if parent else None
         self.closed = False
         self.used: Used | None = None
         self.stale_tapes: list[Tape] = []

@@ -144,6 +144,12 @@ class Meter:
         self._note_size(self.mean_size(run), len(run), longest)
         self.bytes += self.element_bytes * len(run)
 
+    def count_alike(self, length: int, size: int, longest: int) -> None:
+        """Count a run without failures, whose elements are not at hand."""
+        self.elements += length
+        self._note_size(size, length, longest)
+        self.bytes += size * length
+
     def mean_size(self, run: list[Any]) -> int:
         """Judged by the last element, unless a mistake could cost much memory."""
         if len(run) == 1 or not (self.careful or self.element_bytes > _LARGE):

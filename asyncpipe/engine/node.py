@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
+    from asyncpipe.elements.structure import Rows
     from asyncpipe.engine.context import Context
     from asyncpipe.engine.mark import Mark
     from asyncpipe.engine.stage import Stage
@@ -59,6 +60,10 @@ class Node:
         """How many rows every element has, if known."""
         return None
 
+    def sliced(self) -> Rows | None:
+        """The columns in memory whose rows it gives, if no stage on the way looks at them."""
+        return None
+
     def arguments(self) -> dict[str, Any]:
         """The arguments that move data, as plain values. A state fits only a pipeline where they are equal."""
         return {}
@@ -83,6 +88,7 @@ class Node:
 @dataclass(eq=False, repr=False)
 class Unary(Node):
     selects: ClassVar[bool] = False  # it gives elements of its input, unchanged
+    blind: ClassVar[bool] = False  # it also never looks at them
 
     input: Node
 
@@ -95,6 +101,9 @@ class Unary(Node):
 
     def rows(self) -> int | None:
         return self.input.rows() if self.selects else None
+
+    def sliced(self) -> Rows | None:
+        return self.input.sliced() if self.blind else None
 
 
 @dataclass(eq=False, repr=False)

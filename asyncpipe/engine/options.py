@@ -24,7 +24,7 @@ class Options:
 @dataclass(eq=False, repr=False)
 class WithOptions(OneToOne):
     kind = "with_options"
-    cosmetic = selects = True
+    cosmetic = selects = blind = True
     stageless = True
 
     settings: Mapping[str, Any]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
+from asyncpipe.elements.sizes import size_of
 from asyncpipe.engine.failure import joined, like
 from asyncpipe.engine.mark import Mark, changed
 from asyncpipe.engine.node import Node
@@ -27,6 +28,7 @@ class Port:
         self.ended = False
         self.bounded = False  # set by a reader that may stop early and wants nothing computed beyond that
         self.buffered = False  # set by a reader that works ahead anyway
+        self.takes_ranges = False  # set by a reader that only slices its runs and loops over them
         self.stage = node.open(context, mark)
         # A transparent stage has handed its mark on, and it is restored further up.
         self._pending = None if node.transparent else mark
@@ -101,6 +103,22 @@ class Port:
             await self._restore(self._pending)
         return await self.stage.size()
 
+    def bypass(self, n: int) -> int:
+        """The reader is about to do this stage's work for it. How many of `n` elements a run may have."""
+        self._enter()
+        return min(n, self.context.meter.run_length)
+
+    def bypassed(self, count: int, sample: Any, started: float, ended: float) -> None:
+        """Count that work as a `pull` would have."""
+        meter, session = self.context.meter, self.context.session
+        if count:
+            self.stage.position += count
+            # A function that has just turned async leaves an awaitable in the place of its last element.
+            size = meter.element_bytes if hasattr(type(sample), "__await__") else size_of(sample)
+            meter.count_alike(count, size, session.max_run_length)
+        self._note_time(started, ended, count)
+        self._reader.meter.wait_time += ended - started
+
     def _enter(self) -> None:
         context, reader = self.context, self._reader
         context.replaying = reader.replaying
@@ -110,16 +128,26 @@ class Port:
 
     async def _leave(self, started: float, run: list[Any]) -> None:
         meter, session = self.context.meter, self.context.session
-        if run:
+        if run and self._reader.numbered is None:
             meter.count(run, session.max_run_length)
+        elif run:
+            meter.count_alike(len(run), size_of(self._last_of(run)), session.max_run_length)
         now = perf_counter()
-        meter.total_time += now - started
-        if session.journal.spans is not None:
-            session.journal.spans.append((meter, started, now, len(run)))
+        self._note_time(started, now, len(run))
         if now > session.next_yield:
             await session.breathe()
             now = perf_counter()
         self._reader.meter.wait_time += now - started
+
+    def _last_of(self, run: list[Any]) -> Any:
+        rows_at = self._reader.numbered
+        return run[-1] if rows_at is None else rows_at(run[-1:])[0]
+
+    def _note_time(self, started: float, ended: float, count: int) -> None:
+        meter, spans = self.context.meter, self.context.session.journal.spans
+        meter.total_time += ended - started
+        if spans is not None:
+            spans.append((meter, started, ended, count))
 
     async def _restore(self, mark: Mark) -> None:
         self.context.replaying = self.context.exact = True
@@ -159,7 +187,7 @@ class Port:
         """A run that is not handed on, and so not counted; it still teaches how long runs may be."""
         run = await self._pull(n)
         if run:
-            self.context.meter.size_up(run[-1], len(run), self.context.session.max_run_length)
+            self.context.meter.size_up(self._last_of(run), len(run), self.context.session.max_run_length)
         return run
 
     async def _gather(self, positions: Sequence[int]) -> list[Any]:

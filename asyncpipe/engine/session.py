@@ -45,13 +45,13 @@ class Session:
         self.ledger = SHARED if options.ram_budget is None else Ledger(options.ram_budget)
         self.journal = Journal(tracing=options.trace is not None)
 
-    def warn(self, message: str, once: object = None) -> None:
-        """Queue a `PipelineWarning`, once for each `once`.
+    def warn(self, message: str, *subjects: object) -> None:
+        """Queue a `PipelineWarning`, unless all its `subjects` have had one. Without any, the message is its subject.
 
         The consumer issues it, so it points at the user's line, and a filter that raises breaks no stage.
         """
-        if (key := once or message) not in self._warned:
-            self._warned.add(key)
+        if not self._warned.issuperset(keys := subjects or [message]):
+            self._warned.update(keys)
             self.warnings.append(message)
 
     async def breathe(self) -> None:

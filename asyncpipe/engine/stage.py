@@ -9,6 +9,7 @@ from asyncpipe.engine.failure import Failure, Flawed
 from asyncpipe.engine.mark import Mark
 
 if TYPE_CHECKING:
+    from asyncpipe.engine.calls import Calls
     from asyncpipe.engine.context import Context
     from asyncpipe.engine.node import OneToOne, Unary
 
@@ -21,6 +22,7 @@ class Stage:
     """
 
     position = 0  # elements given or skipped so far; the port keeps it
+    inline_calls: Calls | None = None  # if its elements are just their results, so that its reader may make them too
 
     def __init__(self, context: Context) -> None:
         self.context = context

@@ -51,6 +51,11 @@ class Trail:
         self.ended |= len(run) < len(positions)
         return run
 
+    def bypassed(self, count: int, sample: Any, started: float, ended: float) -> None:
+        self.port.bypassed(count, sample, started, ended)
+        if count:
+            self._marks.append(self.port.mark())
+
     async def recall(self, positions: Sequence[int], stop: int) -> list[Any]:
         run = await self.port.recall(positions, stop)
         self._marks.append(self.port.mark())

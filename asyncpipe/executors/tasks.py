@@ -74,7 +74,7 @@ class TaskWorkers:
                             continue
                         result = fn(argument)
                     if not hasattr(result, "__await__"):
-                        warn_if_blocking(self._context, perf_counter() - started, 'pass executor="thread"')
+                        warn_if_blocking([self._context], perf_counter() - started, 'pass executor="thread"')
                     elif board.timeout is None:
                         result = await result
                     else:

@@ -1,45 +1,26 @@
 """`batch`: consecutive elements, collated."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from asyncpipe.elements.collate import collate
-from asyncpipe.engine.calls import Caller
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.failure import Failure, Flawed, joined, like, spoiled
+from asyncpipe.engine.failure import Flawed, joined, like, spoiled
 from asyncpipe.engine.mark import Mark, state_of
-from asyncpipe.engine.node import Cardinality, Unary
+from asyncpipe.engine.node import Cardinality
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.trail import Trail
 from asyncpipe.engine.verdicts import earlier_failure
-from asyncpipe.executors import pool
-from asyncpipe.executors.rows import assembled
-
-_OFF_LOOP_BYTES = 8 << 20  # copying more than this would hold the loop for too long
+from asyncpipe.ops.collator import Batching, Collator
 
 
 @dataclass(eq=False, repr=False)
-class Batch(Unary):
+class Batch(Batching):
     kind = "batch"
-
-    batch_size: int
-    drop_remainder: bool
-    collate: Callable[[list[Any]], Any] | None  # the user's
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _BatchStage(self, context, mark)
-
-    def stack(self, elements: list[Any]) -> Any:
-        """The built-in collation."""
-        return collate(elements)
-
-    def arguments(self) -> dict[str, Any]:
-        return {"batch_size": self.batch_size, "drop_remainder": self.drop_remainder}
-
-    def ingredients(self) -> dict[str, Any]:
-        return {"collate": self.collate}
 
     def cardinality(self) -> Cardinality:
         count = self.input.cardinality()
@@ -49,43 +30,6 @@ class Batch(Unary):
 
     def rows(self) -> int | None:
         return self.batch_size if self.drop_remainder and self.collate in (None, list) else None
-
-
-class Collator:
-    """Turns groups of elements into batches. A group that holds a failure fails as a whole."""
-
-    def __init__(self, context: Context, node: Batch) -> None:
-        self._context, self._node = context, node
-        self._caller = Caller(context, node.collate or self._stack, context.place)
-
-    @property
-    def stride(self) -> int:
-        return self._caller.pace.stride
-
-    async def apply(self, start: int, groups: list[Any], group_bytes: int) -> list[Any]:
-        """The batches of as many of the first `groups` as a run has time for. Pass each through `spoiled` first."""
-        if self._node.collate is None and group_bytes > _OFF_LOOP_BYTES and type(groups[0]) is not Failure:
-            try:
-                ready = assembled(groups[0]) if type(self._node) is Batch else None
-                return [await pool.run(self._stack, groups[0]) if ready is None else ready]
-            except Exception as error:
-                batches: list[Any] = Flawed([Failure(error, groups[0], self._context.place(start))])
-        else:
-            batches = await self._caller.apply(start, groups)
-        if type(batches) is Flawed:
-            for group, batch in zip(groups, batches, strict=False):
-                if type(batch) is Failure and batch is not group:
-                    batch.covers = len(group)
-        return batches
-
-    def close(self) -> None:
-        self._caller.close()
-
-    def _stack(self, group: list[Any]) -> Any:
-        try:
-            return self._node.stack(group)
-        except ValueError as error:
-            raise ValueError(f"{self._node.name}: {error}") from None
 
 
 class _BatchStage(Stage):
@@ -100,13 +44,15 @@ class _BatchStage(Stage):
         super().__init__(context)
         input_mark, self._shortfall, cursor = state_of(mark, (None, 0, None))
         self._spoilt_remainder = context.tape(cursor)
+        rows = node.input.sliced() if node.stacks_plainly else None
+        context.numbered = rows.at if rows else None
         self._trail = Trail(context.open(node.input, input_mark))
         self._node, self._size = node, node.batch_size
-        self._collator = Collator(context, node)
+        self._collator = Collator(context, node, rows)
         self._consumed = self._trail.position
         self._loose: list[Any] = []  # fewer than a batch
         self._groups: list[Any] = []  # not yet collated
-        if node.collate is None and type(node) is Batch:
+        if node.stacks_plainly:
             self._trail.port.stage.expect_batches(self._size, self._consumed)
 
     async def pull(self, n: int) -> list[Any]:

@@ -34,6 +34,7 @@ class _FilterStage(Stage):
         super().__init__(context)
         input_mark, cursor = state_of(mark, (None, None))
         self._calls = Calls(context, context.open(node.input, input_mark), node.fn)
+        self._calls.trail.port.takes_ranges = True
         self._verdicts = Verdicts(context, cursor)
         self._reach = 1  # inputs to try at once; more than are asked for, where few pass
         self._kept: list[Any] = []
@@ -44,13 +45,15 @@ class _FilterStage(Stage):
             self._before, start = self.mark(), self._calls.position
             tried, reach = 0, n if self.context.exact else max(n, self._reach)
             if self._verdicts.upcoming() is None:
-                tried, self._kept = await self._calls.sift(reach)
+                tried, self._kept = await self._calls.fused(reach, sifts=True)
             if not tried:
                 inputs, answers = await self._calls.next(reach)
                 if not inputs:
                     return []
                 tried, self._kept = len(inputs), self._accepted(start, inputs, answers)
             self._reach = min(2 * tried, tried * n // len(self._kept)) if self._kept else 2 * tried
+            if not self._kept:
+                await self.context.session.breathe()
         run, self._kept = self._kept, []
         if len(run) > n:
             self._kept = like(run, run[n:])

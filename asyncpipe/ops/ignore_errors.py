@@ -99,7 +99,7 @@ class _IgnoreErrorsStage(Stage):
             context.session.warn(
                 f"{context.name} dropped {failure.covers} elements together because one of them failed; "
                 "put it before the batch to drop only that one",
-                once=(context.meter, "batch"),
+                (context.meter, "batch"),
             )
         try:
             if self._node.on_error is not None:

@@ -19,7 +19,7 @@ from asyncpipe.engine.wakeup import Wakeup
 @dataclass(eq=False, repr=False)
 class Prefetch(OneToOne):
     kind = "prefetch"
-    cosmetic = selects = True
+    cosmetic = selects = blind = True
 
     buffer_size: int | Autotune
 

@@ -35,7 +35,7 @@ def check_bar_options(options: Mapping[str, Any]) -> None:
 @dataclass(eq=False, repr=False)
 class Progress(OneToOne):
     kind = "progress"
-    cosmetic = selects = True
+    cosmetic = selects = blind = True
 
     options: Mapping[str, Any]
 

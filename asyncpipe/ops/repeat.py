@@ -15,7 +15,7 @@ from asyncpipe.engine.tape import Used
 @dataclass(eq=False, repr=False)
 class Repeat(Unary):
     kind = "repeat"
-    selects = True
+    selects = blind = True
 
     count: int | None  # at least 1
 

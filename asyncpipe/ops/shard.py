@@ -25,7 +25,7 @@ def refuse_hazards(operator: str, input: Node) -> None:
 @dataclass(eq=False, repr=False)
 class Shard(Unary):
     kind = "shard"
-    selects = True
+    selects = blind = True
 
     num_shards: int
     index: int

@@ -25,7 +25,7 @@ _EVERYTHING = 1 << 62
 @dataclass(eq=False, repr=False)
 class Shuffle(Unary):
     kind = "shuffle"
-    selects = True
+    selects = blind = True
     random = True
 
     buffer_size: int | None

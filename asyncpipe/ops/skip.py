@@ -13,7 +13,7 @@ from asyncpipe.engine.stage import Stage
 @dataclass(eq=False, repr=False)
 class Skip(Unary):
     kind = "skip"
-    selects = True
+    selects = blind = True
 
     count: int
 

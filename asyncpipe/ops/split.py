@@ -43,7 +43,7 @@ class Split(Unary):
     """Keeps the positions whose hash, as a fraction, is at least `low` and below `high`."""
 
     kind = "split"
-    selects = True
+    selects = blind = True
 
     low: float
     high: float

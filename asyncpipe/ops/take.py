@@ -13,7 +13,7 @@ from asyncpipe.engine.stage import Stage, Through
 @dataclass(eq=False, repr=False)
 class Take(Unary):
     kind = "take"
-    selects = True
+    selects = blind = True
     transparent = True  # its elements keep their positions, so its input's mark serves as its own
 
     count: int

@@ -17,7 +17,7 @@ _TIMER_GRAIN = 0.002  # so much of a timer's lateness is made up for, or no rate
 @dataclass(eq=False, repr=False)
 class Throttle(OneToOne):
     kind = "throttle"
-    cosmetic = selects = True
+    cosmetic = selects = blind = True
 
     rate: float
     burst: int

@@ -2,39 +2,29 @@
 
 import asyncio
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.failure import Flawed, joined, spoiled
 from asyncpipe.engine.mark import Mark, state_of
-from asyncpipe.engine.node import Cardinality, Unary
+from asyncpipe.engine.node import Cardinality
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.trail import Trail
 from asyncpipe.engine.wakeup import Wakeup
-from asyncpipe.ops.batch import Batch, Collator
+from asyncpipe.ops.collator import Batching, Collator
 
 
 @dataclass(eq=False, repr=False)
-class TimedBatch(Unary):
+class TimedBatch(Batching):
     """Not a `Batch`, whose boundaries follow from arithmetic."""
 
     kind = "timed batch"
 
-    batch_size: int
-    drop_remainder: bool
-    collate: Callable[[list[Any]], Any] | None
     timeout: float
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _TimedBatchStage(self, context, mark)
-
-    def arguments(self) -> dict[str, Any]:
-        return {"batch_size": self.batch_size, "drop_remainder": self.drop_remainder}
-
-    def ingredients(self) -> dict[str, Any]:
-        return {"collate": self.collate}
 
     def cardinality(self) -> Cardinality:
         count = self.input.cardinality()
@@ -53,7 +43,7 @@ class _TimedBatchStage(Stage):
         self._node = node
         self._trail = Trail(context.open(node.input, input_mark))
         self._tape = context.tape(cursor)
-        self._collator = Collator(context, Batch(node.input, node.batch_size, False, node.collate, name=node.name))
+        self._collator = Collator(context, node)
         self._consumed = self._trail.position
         self._held: list[Any] = []
         self._timer: asyncio.TimerHandle | None = None

@@ -89,7 +89,7 @@ class InlineFeed:
                 self._ended = True
             before, now = now, perf_counter()
         remedy = 'read it with from_iterable(..., executor="thread"), or interleave with num_parallel_calls='
-        warn_if_blocking(self._context, now - before, remedy)
+        warn_if_blocking([self._context], now - before, remedy)
         self._pace.learn(len(run), started)
         self._count += len(run)
         if not self._ended:

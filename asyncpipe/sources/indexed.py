@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from asyncpipe.elements.slicing import in_memory
 from asyncpipe.elements.structure import Rows, fields_of
 from asyncpipe.engine.calls import Caller
 from asyncpipe.engine.context import Context
@@ -74,13 +75,28 @@ class Range(Indexed):
         return math.inf if self.stop is None else max(0, -((self.start - self.stop) // self.step))
 
     def at(self, positions: Sequence[int]) -> list[Any]:
+        return list(self.values(positions))
+
+    def values(self, positions: Sequence[int]) -> Sequence[int]:
         start, step = self.start, self.step
         if isinstance(positions, range) and step:
-            return list(range(start + positions.start * step, start + positions.stop * step, step))
+            return range(start + positions.start * step, start + positions.stop * step, step)
         return [start + position * step for position in positions]
+
+    def open(self, context: Context, mark: Mark | None) -> Stage:
+        return _RangeStage(self, context)
 
     def arguments(self) -> dict[str, Any]:
         return {"start": self.start, "stop": self.stop, "step": self.step}
+
+
+class _RangeStage(_IndexedStage):
+    _node: Range
+
+    async def pull(self, n: int) -> list[Any]:
+        assert self.context.port is not None
+        values: Any = self._node.values(range(self.position, self.position + await self.skip(n)))
+        return values if values and self.context.port.takes_ranges else list(values)
 
 
 @dataclass(eq=False, repr=False)
@@ -95,6 +111,12 @@ class Slices(Indexed):
 
     def at(self, positions: Sequence[int]) -> list[Any]:
         return self.slices.at(positions)
+
+    def open(self, context: Context, mark: Mark | None) -> Stage:
+        return _IndexedStage(self if context.numbered is None else Range(0, self.length(), 1, name=self.name), context)
+
+    def sliced(self) -> Rows | None:
+        return self.slices if in_memory(self.slices) else None
 
     def ingredients(self) -> dict[str, Any]:
         return {"contents": self.structure}

@@ -43,7 +43,7 @@ class Keeper:
             try:
                 model.save(self._path)
             except OSError as error:
-                self._session.warn(f"the tuner's model could not be saved in model_dir: {error}", once=self)
+                self._session.warn(f"the tuner's model could not be saved in model_dir: {error}", self)
 
     def save_last(self, consumer: Meter, model: Model | None) -> None:
         """A pass that ended before its first optimisation has it now."""
@@ -54,7 +54,7 @@ class Keeper:
                 model.optimize(options.autotune, cpu_budget=options.cpu_budget, ram_budget=self._session.ledger.size())
             self.save(model, consumer.settings(), last=True)
         except Exception as error:
-            self._session.warn(f"the tuner's model could not be saved in model_dir: {error!r}", once=self)
+            self._session.warn(f"the tuner's model could not be saved in model_dir: {error!r}", self)
 
 
 def _mean_cost(meter: Meter) -> Cost:

@@ -98,3 +98,13 @@ async def test_a_dropped_remainder_that_holds_a_failure_is_raised_and_counted():
     rounds = ap.range(5).map(fail_on(4)).batch(3, drop_remainder=True, collate=list).repeat(2)
     assert await outcomes(rounds) == [[0, 1, 2], ERROR] * 2
     assert await outcomes(rounds.skip(2)) == [[0, 1, 2], ERROR]
+
+
+async def test_one_batch_does_not_decide_the_type_of_its_neighbours():
+    groups = [[1, 2], [True, False], [3, 4], [5, 0.5], [2**63, 1], ["a", "b"], [6, 7]]
+    plain = [[1, 2]] * 200  # so that runs are long by the time that the others come
+    for group in groups:
+        batches = await ap.from_items([x for pair in [*plain, group, *plain] for x in pair]).batch(2).to_list()
+        (alone,) = await ap.from_items(group).batch(2).to_list()
+        assert repr(batches[200]) == repr(alone)
+        assert all(batch.dtype == np.int64 and batch.flags.owndata for batch in batches[:200] + batches[201:])

@@ -15,7 +15,8 @@ from asyncpipe.engine.pace import Pace
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.verdicts import Verdicts
 from asyncpipe.ops.answers import Answers
-from asyncpipe.ops.batch import Batch, Collator
+from asyncpipe.ops.batch import Batch
+from asyncpipe.ops.collator import Collator
 from asyncpipe.ops.grouping.grouper import Grouper
 
 _AT_ONCE = 512  # groups made in one go, since one long element may complete any number

@@ -73,7 +73,7 @@ class Opener:
         except BaseException as error:
             result = self._context.caught(error, slot.argument)
         remedy = "use interleave with num_parallel_calls=, or make the function async"
-        warn_if_blocking(self._context, perf_counter() - started, remedy)
+        warn_if_blocking([self._context], perf_counter() - started, remedy)
         if hasattr(type(result), "__await__"):
             slot.begun = result
             return False

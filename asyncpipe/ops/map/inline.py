@@ -17,12 +17,15 @@ class InlineMap(MapStage):
 
     def __init__(self, context: Context, port: Port, fn: Callable[[Any], Any], settings: Settings, depth: int) -> None:
         super().__init__(context, port)
-        self._calls = Calls(context, port, fn, depth)
+        self._calls = self.inline_calls = Calls(context, port, fn, depth)
+        port.takes_ranges = True
         self._keyed = settings.keyed
         self._depth = depth
         self._show_executor()
 
     async def pull(self, n: int) -> list[Any]:
+        if self.input.stage.inline_calls is not None and (results := (await self._calls.fused(n))[1]):
+            return results
         inputs, results = await self._calls.next(n)
         self._show_executor()
         return self._unkeyed(inputs, results)

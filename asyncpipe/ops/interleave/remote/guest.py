@@ -30,9 +30,9 @@ from asyncpipe.ops.interleave.returned import classify
 
 
 class _Session(Session):
-    def warn(self, message: str, once: object = None) -> None:
-        if not (isinstance(once, tuple) and once[-1] == "blocking"):  # nobody else needs this loop
-            super().warn(message, once)
+    def warn(self, message: str, *subjects: object) -> None:
+        if not any(isinstance(one, tuple) and one[-1] == "blocking" for one in subjects):  # nobody else needs this loop
+            super().warn(message, *subjects)
 
 
 class Guest:
