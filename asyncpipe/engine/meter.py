@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
+
+import numpy as np
 
 from asyncpipe.elements.sizes import size_of
 from asyncpipe.engine.budget import Holdings
@@ -16,6 +19,7 @@ from asyncpipe.engine.session import MAX_RUN_BYTES
 
 INNER = -1  # the role of an inner dataset; inputs have their index
 _SAMPLES = 32  # of a run, where sizes matter
+_NBYTES = attrgetter("nbytes")
 _LARGE = 64 << 10
 _AS_BEFORE = "as in the pass before"
 
@@ -155,6 +159,8 @@ class Meter:
         if len(run) == 1 or not (self.careful or self.element_bytes > _LARGE):
             return size_of(run[-1])
         samples = run[:: -(1 + (len(run) - 1) // _SAMPLES)]
+        if set(map(type, samples)) == {np.ndarray}:
+            return int(sum(map(_NBYTES, samples))) // len(samples)
         return sum(map(size_of, samples)) // len(samples)
 
     def size_up(self, sample: Any, length: int, longest: int) -> None:

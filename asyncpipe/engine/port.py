@@ -162,7 +162,7 @@ class Port:
     async def _pull(self, n: int) -> list[Any]:
         if self.ended:
             return []
-        run = await self.stage.pull(min(n, self.context.meter.run_length))
+        run = await self.stage.pull(n if self.stage.gives_any_length else min(n, self.context.meter.run_length))
         self.stage.position += len(run)
         if not run:
             self.ended = True

@@ -22,6 +22,7 @@ class Stage:
     """
 
     position = 0  # elements given or skipped so far; the port keeps it
+    gives_any_length = False  # a long run of large elements would take no more memory than they do already
     inline_calls: Calls | None = None  # if its elements are just their results, so that its reader may make them too
 
     def __init__(self, context: Context) -> None:

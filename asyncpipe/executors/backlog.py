@@ -15,7 +15,7 @@ class Backlog:
 
     def __init__(self, board: Board, seconds: float) -> None:
         self._board = board
-        self._seconds = seconds  # of work in a chunk
+        self.seconds = seconds  # of work in a chunk
         self._again: deque[Call] = deque()
         self._call_seconds: float | None = None
         self.suspects: set[int] = set()  # each travels alone, because something in its chunk went wrong
@@ -45,7 +45,7 @@ class Backlog:
         if self._call_seconds is None:
             return 1
         board = self._board
-        by_time = int(self._seconds / max(self._call_seconds, 1e-7))
+        by_time = int(self.seconds / max(self._call_seconds, 1e-7))
         by_size = _CHUNK_BYTES // (self.argument_bytes + 1)
         return max(1, min(by_time, by_size, board.window // (3 * board.limit.value), board.max_chunk))
 
@@ -58,11 +58,16 @@ class Backlog:
         if not again and not self.retired:
             pop = self._board.todo.popleft
             try:
-                for _ in range(count - len(calls)):
+                for _ in range(self._within_first_batch(count - len(calls))):
                     calls.append(pop())
             except IndexError:
                 pass
         return calls
+
+    def _within_first_batch(self, count: int) -> int:
+        """A chunk that reached into the second batch would hold up the first, which the consumer is waiting for."""
+        size, phase = self._board.rows or (0, 0)
+        return count if self._board.calls >= size else min(count, size - (self._board.todo[0][0] + phase) % size)
 
     def put_back(self, calls: list[Call], *, suspect: bool = False) -> None:
         if suspect:

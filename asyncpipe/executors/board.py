@@ -47,6 +47,7 @@ class Board:
         self.done: deque[tuple[int, Any]] = deque()  # (index, the result or a Failure)
         self.window = 1  # how many calls the stage lets be under way or waiting, for sizing chunks
         self.max_chunk = 4096
+        self.ending = False  # the input has ended
         # (size, phase), if results will be stacked: `divmod(index + phase, size)` is a call's batch and row.
         self.rows: tuple[int, int] | None = None
         self.quorum = 1  # fewer results than this are of no use yet, so a thread need not wake the loop for them

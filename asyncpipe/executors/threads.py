@@ -12,6 +12,8 @@ from asyncpipe.engine.failure import Failure
 from asyncpipe.executors import pool
 from asyncpipe.executors.board import Board
 
+ONE_CORE = 1.25  # threads that use no more cores than this are taking turns with the GIL
+
 
 class ThreadWorkers:
     kind = "thread"
@@ -33,13 +35,13 @@ class ThreadWorkers:
     @property
     def lookahead(self) -> float:
         """A thread may keep the GIL from the loop for 5 ms, more than once, and for longer if its queue is long."""
-        return 0.1 if self.side_by_side and self._board.rows is not None else 0.012
+        return 0.25 if self.side_by_side and self._board.rows is not None else 0.012
 
     def wake(self) -> None:
         now, (then, cpu_time) = monotonic(), self._measured
         if now - then > (0.2 if self.side_by_side else 0.03):
             self._measured = now, self._board.cpu_time
-            self.side_by_side = self._board.cpu_time - cpu_time > 1.25 * (now - then)
+            self.side_by_side = self._board.cpu_time - cpu_time > ONE_CORE * (now - then)
         self._grow()
         if self._board.timeout is not None and self._watch is None:
             self._watch = self._board.loop.call_later(self._board.timeout, self._expire)
@@ -81,23 +83,24 @@ class ThreadWorkers:
     def _serve(self) -> None:
         board = self._board
         self._starting = False
+        cpu_clock = thread_time()  # a system call, so once for each call must do
         while (call := self._take()) is not None:
             index, entry = call
             if self._active < board.limit.value:
                 self._grow()
-            started, cpu_started = perf_counter(), thread_time()
+            started, cpu_started = perf_counter(), cpu_clock
             try:
                 result = board.fn(entry[0])
             except BaseException as error:
                 result = Failure(error, entry[0])
-            seconds, cpu_seconds = perf_counter() - started, thread_time() - cpu_started
+            seconds, cpu_clock = perf_counter() - started, thread_time()
             with self._lock:
                 abandoned = self._running.get(index) is not entry
                 if not abandoned:
                     del self._running[index]
                     board.calls += 1
                     board.call_time += seconds
-                    board.cpu_time += cpu_seconds
+                    board.cpu_time += min(cpu_clock - cpu_started, seconds)
                 if abandoned or self._closed:
                     discard(result)
                 else:

@@ -67,8 +67,8 @@ def raw(array: np.ndarray[Any, Any]) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def rebuild(description: Any, shape: list[int], data: Any) -> np.ndarray[Any, Any]:
-    """A writable array. It takes `data` over if that is writable and aligned, and copies it otherwise."""
+def rebuild(description: Any, shape: list[int], data: Any, aligned: bool = True) -> np.ndarray[Any, Any]:
+    """A writable array, `aligned` if asked. It takes `data` over if that will do, and copies it otherwise."""
     dtype = _dtype(description)
     if type(shape) is not list or len(shape) > 64 or set(map(type, shape)) - {int} or dtype.subdtype is not None:
         raise ValueError("an array has no valid shape")
@@ -77,7 +77,7 @@ def rebuild(description: Any, shape: list[int], data: Any) -> np.ndarray[Any, An
     if type(data) is not bytes:
         array = np.ndarray(shape, dtype, data)
         flags = array.flags
-        if flags.writeable and flags.aligned:
+        if flags.writeable and (flags.aligned or not aligned):
             return array
     return np.ndarray(shape, dtype, bytearray(data))
 

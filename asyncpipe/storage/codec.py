@@ -55,10 +55,10 @@ def encode_parts(value: Any, *, allow_pickle: bool = False) -> list[Buffer]:
     return [_Encoder(allow_pickle, views).pack(value), *views]
 
 
-def decode_parts(parts: Sequence[Buffer], *, allow_pickle: bool = False) -> Any:
-    """The value that `encode_parts` was given. A writable part becomes its array's memory; any other is copied."""
+def decode_parts(parts: Sequence[Buffer], *, allow_pickle: bool = False, aligned: bool = True) -> Any:
+    """The value that `encode_parts` was given. A part becomes its array's memory where `arrays.rebuild` allows."""
     try:
-        return _Decoder(allow_pickle, parts[1:]).unpack(parts[0])
+        return _Decoder(allow_pickle, parts[1:], aligned).unpack(parts[0])
     except DecodeError:
         raise
     except Exception as error:
@@ -220,8 +220,8 @@ class _Tag:
 
 
 class _Decoder:
-    def __init__(self, allow_pickle: bool, buffers: Sequence[Buffer]) -> None:
-        self._allow_pickle = allow_pickle
+    def __init__(self, allow_pickle: bool, buffers: Sequence[Buffer], aligned: bool) -> None:
+        self._allow_pickle, self._aligned = allow_pickle, aligned
         self._buffers = list(reversed(buffers))
         self._layouts: dict[tuple[str, str, str], records.Layout] = {}
         self._loose_tags = 0
@@ -258,7 +258,7 @@ class _Decoder:
 
     def array(self, items: list[Any]) -> Any:
         dtype, shape, data = items
-        return arrays.rebuild(dtype, shape, self._buffers.pop() if data is None else _bytes(data))
+        return arrays.rebuild(dtype, shape, self._buffers.pop() if data is None else _bytes(data), self._aligned)
 
     def record(self, items: list[Any]) -> Any:
         module, name, fields, attributes = items

@@ -3,6 +3,7 @@
 The header and the table of sizes have a checksum each, so no size is acted on before it has been verified.
 """
 
+import itertools
 import struct
 from collections.abc import Generator, Sequence
 from typing import Protocol
@@ -53,6 +54,29 @@ def parse(max_bytes: int, seed: int = 0) -> Generator[list[memoryview], None, li
     """
     header = memoryview(bytearray(HEADER_BYTES))
     yield [header]
+    count, table_checksum, checksum = _opened(header, max_bytes, seed)
+    table = memoryview(bytearray(8 * count))
+    yield [table]
+    sizes = _sizes(table, table_checksum, max_bytes)
+    parts = [recycling.empty((size,), _BYTE).data for size in sizes]  # unlike a bytearray, not zeroed first
+    yield parts
+    _verify(parts, checksum)
+    return parts
+
+
+def split(data: memoryview, seed: int = 0) -> list[memoryview]:
+    """The parts of the frame at the start of `data`, as views of it. Raises `FrameError`."""
+    if len(data) < HEADER_BYTES:
+        raise FrameError("a frame is cut short")
+    count, table_checksum, checksum = _opened(data, len(data), seed)
+    start = HEADER_BYTES + 8 * count
+    bounds = list(itertools.accumulate(_sizes(data[HEADER_BYTES:start], table_checksum, len(data)), initial=start))
+    _verify([data[start : bounds[-1]]], checksum)
+    return [data[start:stop] for start, stop in itertools.pairwise(bounds)]
+
+
+def _opened(header: memoryview, max_bytes: int, seed: int) -> tuple[int, int, int]:
+    """The number of parts, the checksum of their sizes, and that of their data."""
     magic, version, count, table_checksum, checksum = _HEADER.unpack_from(header)
     if magic != _MAGIC:
         raise FrameError("no frame starts here")
@@ -60,21 +84,23 @@ def parse(max_bytes: int, seed: int = 0) -> Generator[list[memoryview], None, li
         raise FrameError("a frame's header does not match its checksum")
     if version != VERSION:
         raise FrameError(f"a frame has version {version}, and this release reads {VERSION}; upgrade asyncpipe")
-    room = max_bytes - HEADER_BYTES - 8 * count
-    if count > _MAX_PARTS or room < 0:
+    if count > _MAX_PARTS or HEADER_BYTES + 8 * count > max_bytes:
         raise FrameError(f"a frame of {count} parts does not fit in {max_bytes} bytes")
-    table = memoryview(bytearray(8 * count))
-    yield [table]
-    if xxhash.xxh3_64_intdigest(table) != table_checksum:
+    return count, table_checksum, checksum
+
+
+def _sizes(table: memoryview, checksum: int, max_bytes: int) -> tuple[int, ...]:
+    if xxhash.xxh3_64_intdigest(table) != checksum:
         raise FrameError("a frame's sizes do not match their checksum")
-    sizes = struct.unpack(f"<{count}Q", table)
-    if sum(sizes) > room:
+    sizes = struct.unpack(f"<{len(table) // 8}Q", table)
+    if HEADER_BYTES + len(table) + sum(sizes) > max_bytes:
         raise FrameError(f"a frame of {sum(sizes)} bytes does not fit in {max_bytes} bytes")
-    parts = [recycling.empty((size,), _BYTE).data for size in sizes]  # unlike a bytearray, not zeroed first
-    yield parts
+    return sizes
+
+
+def _verify(parts: Sequence[Buffer], checksum: int) -> None:
     if _checksum(parts) != checksum:
         raise FrameError("a frame's data does not match its checksum")
-    return parts
 
 
 def read(file: _Readable, max_bytes: int, seed: int = 0) -> list[memoryview]:

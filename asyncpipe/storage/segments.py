@@ -2,7 +2,6 @@
 
 import bisect
 import contextlib
-import io
 import itertools
 import os
 import re
@@ -12,8 +11,10 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import msgpack
+import numpy as np
 import xxhash
 
+from asyncpipe import recycling
 from asyncpipe.storage import codec, frames, transfer
 from asyncpipe.storage.codec import Buffer
 
@@ -21,8 +22,10 @@ ROOT = "0" * 16  # the parent of a pass's first segment
 _NAME = re.compile(r"(\d{12,18})-([1-9]\d{0,17})-([0-9a-f]{16})-([0-9a-f]{16})\.segment", re.ASCII)
 _TRAILER = struct.Struct("<Q")  # where the index starts
 _FRAME_BYTES, _FRAME_ELEMENTS = 1 << 15, 1024  # a reader decodes a frame in one go, on the loop
+_FRAME_ARRAY_BYTES = 3 << 20
 _WRITE_BYTES = 1 << 20
 _SLURP_BYTES = 1 << 18
+_BYTE = np.dtype(np.uint8)
 
 
 class Segment(NamedTuple):
@@ -54,6 +57,12 @@ def _seed(name: str, offset: int) -> int:
     return xxhash.xxh3_64_intdigest(name.encode(), offset)
 
 
+def _copied(data: Buffer) -> Buffer:
+    copy: memoryview = recycling.empty((len(data),), _BYTE).data
+    copy[:] = data
+    return copy
+
+
 class SegmentWriter:
     """Collects runs for a new segment. `add` and `take` only compute; `write`, `commit` and `discard` block."""
 
@@ -64,22 +73,28 @@ class SegmentWriter:
         self._file: BinaryIO | None = None
         self._index: list[int] = []  # for each frame, its offset and its number of elements
         self._documents: list[Buffer] = []
-        self._elements = self._document_bytes = 0
+        self._arrays: list[Buffer] = []
+        self._elements = self._document_bytes = self._array_bytes = 0
         self._sealed: list[Buffer] = []
         self._taken_bytes = 0
         self.due = False  # it is time to `take` and `write`
 
     def add(self, parts: Sequence[Buffer], count: int) -> None:
-        """Add a run of `count` elements, as `codec.encode_parts` gave it."""
+        """Add a run of `count` elements, as `codec.encode_parts` gave it.
+
+        Its arrays are copied, so that the next run can be made while this one is being written.
+        """
         document, *arrays = parts
+        self._arrays += map(_copied, arrays)
+        self._array_bytes += sum(map(len, arrays))
         self._documents.append(document)
         self._elements += count
         self._document_bytes += len(document)
         self.segment = self.segment._replace(size=self.segment.size + count)
-        if arrays or self._document_bytes >= _FRAME_BYTES or self._elements >= _FRAME_ELEMENTS:
-            self._seal(arrays)
-        # The arrays are borrowed, so they cannot wait.
-        self.due |= bool(arrays) or self.bytes - self._taken_bytes >= _WRITE_BYTES
+        slow_to_decode = self._document_bytes >= _FRAME_BYTES or self._elements >= _FRAME_ELEMENTS
+        if slow_to_decode or self._array_bytes >= _FRAME_ARRAY_BYTES:
+            self._seal()
+        self.due = self.bytes - self._taken_bytes >= _WRITE_BYTES
 
     def take(self) -> list[Buffer]:
         """The frames that were finished since the last call. They must be written next."""
@@ -87,14 +102,14 @@ class SegmentWriter:
         self._taken_bytes, self.due = self.bytes, False
         return sealed
 
-    def _seal(self, arrays: Sequence[Buffer]) -> None:
+    def _seal(self) -> None:
         head = b"".join([b"\xdd", len(self._documents).to_bytes(4, "big"), *self._documents])  # a msgpack array
-        frame = frames.pack([head, *arrays], _seed(self.segment.id, self.bytes))
+        frame = frames.pack([head, *self._arrays], _seed(self.segment.id, self.bytes))
         self._index += self.bytes, self._elements
         self.bytes += sum(map(len, frame))
         self._sealed += frame
-        self._documents = []
-        self._elements = self._document_bytes = 0
+        self._documents, self._arrays = [], []
+        self._elements = self._document_bytes = self._array_bytes = 0
 
     def write(self, buffers: Sequence[Buffer]) -> None:
         if self._file is None:
@@ -104,7 +119,7 @@ class SegmentWriter:
     def commit(self, note: bytes) -> Segment:
         """Finish the file and give it its name, in one step. `note` is kept for whoever carries on from here."""
         if self._documents:
-            self._seal([])
+            self._seal()
         index = frames.pack([msgpack.packb(self._index), note], _seed(self.segment.name, self.bytes))
         self.write([*self.take(), *index, _TRAILER.pack(self.bytes)])
         assert self._file is not None
@@ -152,25 +167,37 @@ class SegmentReader:
             raise frames.FrameError("its index does not fit it")
         return offsets, starts, bytes(note)
 
-    def read(self, position: int, max_bytes: int) -> list["Frame"]:
-        """Frames from the one that holds element `position`, until they reach `max_bytes` or the segment's end."""
+    def read(self, position: int, max_bytes: int, *, fleeting: bool = False) -> list["Frame"]:
+        """Frames from the one that holds element `position`: as many as fit in `max_bytes`, and at least one.
+
+        If their arrays are `fleeting`, they may share one block of memory, which each of them keeps alive.
+        """
         first = bisect.bisect_right(self._starts, position) - 1
         start = self._file.seek(self._offsets[first])
-        stop = min(bisect.bisect_left(self._offsets, start + max_bytes, first + 1), len(self._offsets) - 1)
-        source: Any = self._file
-        # Each system call hands the GIL to a busy loop for a while, so small frames are fetched together.
-        if self._offsets[stop] - start <= (stop - first) * _SLURP_BYTES:
-            source = io.BytesIO(source.read(self._offsets[stop] - start))
+        stop = max(bisect.bisect_right(self._offsets, start + max_bytes, first) - 1, first + 1)
+        length = self._offsets[stop] - start
+        block = None
+        # Each system call hands the GIL to a busy loop for a while, so frames are fetched together where possible.
+        if fleeting or length <= (stop - first) * _SLURP_BYTES:
+            size = max_bytes if max_bytes // 4 < length < max_bytes else length  # blocks of one size can be used again
+            block = recycling.empty((size,), _BYTE).data[:length]
+            if not transfer.fill(self._file, [block]):
+                raise frames.FrameError(f"a frame is cut short, after byte {start}")
+            block = block if fleeting else block.toreadonly()
         found: list[Frame] = []
         for number in range(first, stop):
             offset, end = self._offsets[number : number + 2]
+            seed = _seed(self.segment.id, offset)
             try:
-                parts = frames.read(source, end - offset, _seed(self.segment.id, offset))
+                if block is None:
+                    parts = frames.read(self._file, end - offset, seed)
+                else:
+                    parts = frames.split(block[offset - start : end - start], seed)
             except frames.FrameError as error:
                 if found:  # what lies before the damage is delivered first
                     break
                 raise frames.FrameError(f"{error}, at byte {offset}") from None
-            found.append(Frame(self._starts[number], self._starts[number + 1], parts))
+            found.append(Frame(self._starts[number], self._starts[number + 1], parts, fleeting))
         return found
 
     def close(self) -> None:
@@ -183,10 +210,11 @@ class Frame(NamedTuple):
     start: int
     end: int
     parts: list[memoryview]
+    fleeting: bool
 
     def elements(self, allow_pickle: bool) -> list[Any]:
         """Decode them, once: large arrays take the parts over. Raises `codec.DecodeError`."""
-        runs = codec.decode_parts(self.parts, allow_pickle=allow_pickle)
+        runs = codec.decode_parts(self.parts, allow_pickle=allow_pickle, aligned=not self.fleeting)
         if type(runs) is not list or set(map(type, runs)) != {list} or sum(map(len, runs)) != self.end - self.start:
             raise codec.DecodeError("a frame does not hold the elements that the index promises")
         return runs[0] if len(runs) == 1 else list(itertools.chain.from_iterable(runs))

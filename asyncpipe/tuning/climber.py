@@ -104,6 +104,8 @@ class Climber:
             return self._move(guidance.ceiling, guidance.ceiling_why, now, started)
         level = self._measure(now, totals, guidance.cpu)
         if level is None:
+            if self._patience:
+                self.eager = False  # there is nothing to be quick about where workers are slow to start
             return
         self.level, before, self._before = level, self._before, None
         if before is None:
@@ -113,7 +115,9 @@ class Climber:
         else:
             value, reason = self._judge_fall(level, before, now)
         self._move(value, reason, now, started)
-        self.eager = self._before is not None or self._usual is None or now + FINE_SPAN >= self._next_probe > now - 1
+        due = self._usual is None or now + FINE_SPAN >= self._next_probe > now - 1
+        # Where the calls compute, each look is taken from them.
+        self.eager = self._before is not None or (due and (level.cores <= BUSY or self._factor >= FACTOR))
 
     def _measure(self, now: float, totals: Totals, cpu: float) -> Level | None:
         if self._start is None:

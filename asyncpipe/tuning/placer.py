@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 from asyncpipe.engine.limit import Choice
+from asyncpipe.executors.threads import ONE_CORE
 from asyncpipe.tuning.vitals import Climate
 
 TRIVIAL = 40e-6  # seconds of a call that costs less than handing it to a thread
 TOO_LONG = 500e-6  # seconds of a call that should no longer be made on the loop
 SENDING = 30e-6  # seconds to move an element to a process and back, and then
 BYTES_A_SECOND = 1e9
-ONE_CORE = 1.25  # threads that use no more cores than this are taking turns with the GIL
 BETTER = 1.1  # how much faster processes must be, to be kept
 SPAN, TRIAL = 0.1, 0.5  # seconds of a measurement, and of one that judges processes
 START_UP = 0.5  # seconds after their first result that are not held against them

@@ -6,11 +6,13 @@ from collections.abc import Generator
 from asyncpipe.autotune import Model
 from asyncpipe.engine.limit import Limit
 from asyncpipe.engine.meter import Meter
+from asyncpipe.executors.threads import ONE_CORE
 from asyncpipe.tuning.mirror import Cost, Mirror
 from asyncpipe.tuning.station import Station
 from asyncpipe.tuning.vitals import Climate, Vitals
 
 MEMORY = 0.06  # seconds after which a reading of the vitals has lost most of its weight
+WORKER_MEMORY = 0.4  # at most, for the CPU time of worker processes, which comes in with their chunks
 FIRST_INTERVAL, LAST_INTERVAL = 0.01, 60.0  # between two optimisations
 
 _WHY = {
@@ -25,7 +27,8 @@ class Policy:
 
     def __init__(self, consumer: Meter, vitals: Vitals, algorithm: str, cores: float, budget: float | None) -> None:
         self._consumer, self._algorithm, self._shared = consumer, algorithm, budget is None
-        self._last = vitals
+        self._last, self._began = vitals, vitals.time
+        self._worker_cores = 0.0
         self._stations: dict[Meter, Station] = {}
         self._proposals: dict[Limit, int] = {}
         self._why = ""
@@ -94,7 +97,9 @@ class Policy:
         weight = 1.0 if self._fresh else 1 - math.exp(-seconds / MEMORY)
         self._fresh = False
         own = loop / seconds + sum(station.cores for station in self._stations.values())
-        used = (process + workers) / seconds if self._shared else own
+        memory = min(max(MEMORY, (vitals.time - self._began) / 2), WORKER_MEMORY)
+        self._worker_cores += (1 - math.exp(-seconds / memory)) * (workers / seconds - self._worker_cores)
+        used = process / seconds + self._worker_cores if self._shared else own
         recent = min(1.0, max(0.0, waited / seconds)), process / seconds, loop / seconds, used
         waiting, process, loop, used = (a + weight * (b - a) for a, b in zip(old[1:5], recent, strict=True))
         self.climate = Climate(vitals, waiting, process, loop, used, old.budget, old.strict)
@@ -116,7 +121,7 @@ class Policy:
         if meter.executor == "inline":
             cpu = gil = time
         elif meter.executor == "thread":
-            shares_one_core = level is not None and level.running > 1.7 and 0.75 < self.climate.process < 1.25
+            shares_one_core = level is not None and level.running > 1.7 and 0.75 < self.climate.process < ONE_CORE
             gil = cpu if shares_one_core else 0.0
         elif meter.executor == "coroutine" and level is not None:
             # The loop's time is not known by stage, so each parallel one is charged an even part.

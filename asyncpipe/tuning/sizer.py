@@ -4,6 +4,7 @@ import math
 
 from asyncpipe.engine.gauge import Gauge, Totals
 from asyncpipe.engine.limit import Limit
+from asyncpipe.engine.meter import Meter
 from asyncpipe.tuning.vitals import CONTENT, Climate
 
 SPAN = 0.04  # seconds, at least, between two changes
@@ -12,6 +13,7 @@ LATENCIES = 16  # or so many times the calls at once, if that is more: straggler
 FIRST_CALM = 0.5  # seconds without a wait before it shrinks; it doubles whenever that proves too soon
 _FULL = 0.01  # a larger buffer gains at most the share of the time for which this one is full
 _SMALLEST = 2
+_GROWTH = 100e6  # bytes a second; filling fresh memory takes from the stages, and must not pass for a lack of room
 
 
 class Sizer:
@@ -21,7 +23,7 @@ class Sizer:
         self.eager = True
         self._calls, self._copies = calls, copies
         self._start, self._since, self._elements = gauge.totals(now), now, 0
-        self._full_at = -math.inf
+        self._full_at, self._grown_at = -math.inf, now
         self._needed_at, self._calm, self._shrunk = now, FIRST_CALM, False
         self._least = min(limit.value, _SMALLEST) if copies == 1 else limit.value
 
@@ -30,8 +32,8 @@ class Sizer:
         self.limit.resize(max(self._least, round(self.limit.value * factor)))
         self.limit.reason = self.limit.reason or reason
 
-    def step(self, climate: Climate, totals: Totals, elements: int, proposal: int | None, squeezed: bool) -> None:
-        now, span, limit = climate.now, totals.since(self._start), self.limit
+    def step(self, climate: Climate, totals: Totals, meter: Meter, proposal: int | None, squeezed: bool) -> None:
+        now, span, limit, elements = climate.now, totals.since(self._start), self.limit, meter.elements
         seconds, given = now - self._since, elements - self._elements
         # Behind a straggler nothing is given, and that is when a window must grow.
         if seconds < SPAN or (given < 2 and not (self._calls and span.share(span.blocked) > 0.5)):
@@ -44,7 +46,7 @@ class Sizer:
         starved = span.share(span.starved) > CONTENT and climate.hungry
         if squeezed:
             limit.reason = "ram_budget has no room for more"
-        elif starved and recently:
+        elif starved and recently and (now - self._grown_at) * _GROWTH >= limit.value * meter.element_bytes:
             self._grow(climate, given / max(span.open, seconds))
         if starved:
             self._needed_at, self._gauge.lowest = now, None
@@ -62,6 +64,7 @@ class Sizer:
             limit.reason = "more would not help, since the CPU is in full use"
         elif limit.value < most:
             limit.resize(min(2 * limit.value, most))
+            self._grown_at = climate.now
             limit.reason, self.eager = "grown, since it was full at times and empty at others", True
 
     def _shrink(self, proposal: int | None) -> None:

@@ -5,14 +5,17 @@ import math
 from asyncpipe.engine.gauge import Totals
 from asyncpipe.engine.limit import Limit
 from asyncpipe.engine.meter import Meter
+from asyncpipe.executors.threads import ONE_CORE
 from asyncpipe.tuning.climber import BUSY, THRONG, Climber, Guidance
-from asyncpipe.tuning.placer import ONE_CORE, Placer, Work
+from asyncpipe.tuning.placer import Placer, Work
 from asyncpipe.tuning.sizer import Sizer
 from asyncpipe.tuning.vitals import Climate
 
 PROCESS_START = 1.0  # seconds after a change before worker processes are measured
 _RECENT = 1.0  # seconds over which the reader's demand is taken
 _TOLERANCE = 1.15  # of the CPU budget, since measured cores scatter
+
+_Ceiling = tuple[int | None, str]  # the most calls at once, and why
 
 
 class Station:
@@ -69,7 +72,7 @@ class Station:
             guidance = Guidance(None, why, ceiling, reason, climate.hungry)
             self._ahead.step(now, opening.totals(now), opening.started, guidance)
         if self._sizer is not None:
-            self._sizer.step(climate, totals, meter.elements, proposals.get(self._sizer.limit), squeezed)
+            self._sizer.step(climate, totals, meter, proposals.get(self._sizer.limit), squeezed)
 
     def _equip(self, now: float) -> None:
         """Inner datasets may bring other limits to a place, and a move makes old measurements useless."""
@@ -122,32 +125,41 @@ class Station:
         self._watched = kept * self._watched + now - self._looked_at
         self._elements, self._looked_at = self.meter.elements, now
 
-    def _ceiling(self, climate: Climate, limit: Limit, squeezed: bool, may_open: bool) -> tuple[int | None, str]:
+    def _ceiling(self, climate: Climate, limit: Limit, squeezed: bool, may_open: bool) -> _Ceiling:
         place = self.meter.executor
-        if place == "process" or (place == "thread" and climate.strict):
-            if self._cores_each is None:
-                return limit.value, limit.reason
-            spare = climate.budget
-            if climate.strict and self._all_cpu > self._own_cpu:
-                # Stages share the budget as they use it. Were each to take what the others leave, all would swing.
-                spare *= max(self._own_cpu / self._all_cpu, 0.02)
-            # A process costs memory and a start, so one more must have most of a core to itself.
-            cores = spare * (_TOLERANCE if climate.strict else 1.3)
-            most = max(1, math.floor(cores / self._cores_each / max(1, len(self._gauge.probes))))
-            if most <= 4 * limit.value and (most <= limit.value or not squeezed):
-                if not climate.strict:
-                    return max(most, min(limit.value, math.ceil(climate.budget))), "the cores are in full use"
-                return most, f"cpu_budget={climate.budget:g} allows no more"
-        cores = self._steady_cores(climate)
-        if place == "thread" and self._cores_each is None and climate.used > max(ONE_CORE, 0.7 * climate.budget):
-            return limit.value, limit.reason  # until it is known whose doing that is
-        if place == "thread" and self._cores_each and cores > max(ONE_CORE, 0.7 * climate.budget):
-            # Threads beyond those that could fill the cores only fight over the GIL.
-            full = cores > 0.88 * climate.budget
-            most = 0 if full else math.ceil(climate.budget / self._cores_each)
-            return max(limit.value, most), "the cores are in full use"
+        budgeted = place == "process" or (place == "thread" and climate.strict)
+        if budgeted and (ceiling := self._within_budget(climate, limit, squeezed)):
+            return ceiling
+        if place == "thread" and (ceiling := self._within_cores(climate, limit)):
+            return ceiling
         if place == "coroutine" and climate.loop_is_full and limit.value >= THRONG:
             return limit.value, "the event loop is in full use"
         if squeezed:
             return limit.value, "ram_budget has no room for more"
         return (None, "") if may_open else (limit.value, "the process is short of file descriptors")
+
+    def _within_budget(self, climate: Climate, limit: Limit, squeezed: bool) -> _Ceiling | None:
+        if self._cores_each is None:
+            return limit.value, limit.reason
+        spare = climate.budget
+        if climate.strict and self._all_cpu > self._own_cpu:
+            # Stages share the budget as they use it. Were each to take what the others leave, all would swing.
+            spare *= max(self._own_cpu / self._all_cpu, 0.02)
+        # A process costs memory and a start, so one more must have most of a core to itself.
+        cores = spare * (_TOLERANCE if climate.strict else 1.3)
+        most = max(1, math.floor(cores / self._cores_each / max(1, len(self._gauge.probes))))
+        if most > 4 * limit.value or (most > limit.value and squeezed):
+            return None
+        if climate.strict:
+            return most, f"cpu_budget={climate.budget:g} allows no more"
+        return max(most, min(limit.value, math.ceil(climate.budget))), "the cores are in full use"
+
+    def _within_cores(self, climate: Climate, limit: Limit) -> _Ceiling | None:
+        """Threads beyond those that could fill the cores only fight over the GIL."""
+        crowded = max(ONE_CORE, 0.7 * climate.budget)
+        if self._cores_each is None:  # it is not yet known whose doing that is
+            return (limit.value, limit.reason) if climate.used > crowded else None
+        if (cores := self._steady_cores(climate)) <= crowded:
+            return None
+        most = 0 if cores > 0.88 * climate.budget else math.ceil(climate.budget / self._cores_each)
+        return max(limit.value, most), "the cores are in full use"

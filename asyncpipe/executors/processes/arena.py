@@ -1,12 +1,14 @@
 """One stretch of shared memory, handed out in blocks. Blocks are reused, because fresh pages are slow."""
 
 import bisect
+import math
 import mmap
 import os
 import threading
 import weakref
 from collections import deque
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +18,8 @@ from asyncpipe.machine import available_memory
 
 _LARGEST = 4 << 30
 _SPARE_BYTES = 256 << 20  # of free blocks that are kept although other sizes are in demand
+_STALE = 1.0  # seconds unused, after which the free blocks beyond that are given up even if their size is in demand
+_PAUSE = 0.1  # a longer time between two leases counts as this much, so that the next pass finds its blocks
 
 
 @dataclass(eq=False)
@@ -23,6 +27,7 @@ class Block:
     offset: int
     size: int
     committed: int = 0
+    freed_at: float = 0.0
     forked: bool = False  # a forked process may hold an array over it, so it is never used again
 
 
@@ -42,6 +47,7 @@ class Arena:
         self._spare: dict[int, list[Block]] = {}  # by size
         self._leased: dict[Block, weakref.ref[Any]] = {}
         self._leased_bytes = 0
+        self._age = self._leased_at = 0.0
         self._returned: deque[Block] = deque()  # an array may be freed on any thread, even one that holds the lock
         self._closed = False
         _arenas.add(self)
@@ -64,13 +70,16 @@ class Arena:
         step = max(mmap.PAGESIZE, 1 << max(size.bit_length() - 3, 0))  # few sizes, so that blocks fit again
         size += -size % step
         with self._lock:
+            then, self._leased_at = self._leased_at, monotonic()
+            self._age += min(self._leased_at - then, _PAUSE)
             self._take_back()
             spare = self._spare.get(size)
             block = spare.pop() if spare else self._carve(size)
             if block is None:
                 return None
-            if spare:  # or a burst would set how much is kept for as long as any pass runs
-                self._trim(max(_SPARE_BYTES, 2 * size))
+            # Or a burst would set how much is kept for as long as any pass runs.
+            if spare and spare[0].freed_at < (stale := self._age - _STALE):
+                self._trim(max(_SPARE_BYTES, 2 * size), stale)
             data = np.ndarray(size, np.uint8, self.memory.map, block.offset)
             self._leased[block] = weakref.ref(data, lambda _: self._give_back(block))
             self._leased_bytes += size
@@ -112,6 +121,7 @@ class Arena:
             del self._leased[block]
             if not block.forked:
                 self._leased_bytes -= block.size
+                block.freed_at = self._age
                 self._spare.setdefault(block.size, []).append(block)
 
     def _carve(self, size: int) -> Block | None:
@@ -123,11 +133,11 @@ class Arena:
                     return Block(offset, size)
         return None
 
-    def _trim(self, kept: int) -> None:
+    def _trim(self, kept: int, freed_before: float = math.inf) -> None:
         excess = sum(size * len(blocks) for size, blocks in self._spare.items()) - kept
         for blocks in self._spare.values():
-            while blocks and excess > 0:
-                block = blocks.pop()
+            while blocks and excess > 0 and blocks[0].freed_at < freed_before:
+                block = blocks.pop(0)
                 excess -= block.size
                 self.memory.discard(block.offset, block.size)
                 self._open_gap(block.offset, block.size)

@@ -10,7 +10,7 @@ from asyncpipe.executors.processes.child import Child
 from asyncpipe.executors.processes.results import result_of, unsendable
 from asyncpipe.executors.processes.rooms import Rooms
 from asyncpipe.executors.processes.worker.arrays import LARGE
-from asyncpipe.executors.processes.worker.outcomes import UNREAD, VALUE
+from asyncpipe.executors.processes.worker.outcomes import ARRAY, UNREAD, VALUE
 from asyncpipe.executors.processes.worker.packing import Packer
 
 
@@ -38,7 +38,7 @@ class Courier:
             leases, self._leases = self._leases, []
         self._backlog.argument_bytes = (len(data) + sum(size for _, size in packer.spans)) // len(calls)
         rooms = self._rooms
-        reserved = [rooms.reserve(index) for index, _ in calls] if rooms and rooms.expected >= LARGE else []
+        reserved = rooms.reserve([index for index, _ in calls]) if rooms and rooms.expected >= LARGE else []
         child.assign(calls, data, packer.spans, leases, reserved, board.rows is not None)
 
     def receive(self, child: Child, outcomes: list[Any], seconds: float, cpu_seconds: float) -> None:
@@ -69,9 +69,10 @@ class Courier:
             tag = outcome[0] if type(outcome) is tuple else None
             room, buffers = child.rooms.pop(number, None), []
             if rooms is not None:
-                if tag == VALUE and (outcome[3] or rooms.expected):
+                returned = tag in (ARRAY, VALUE)
+                if returned and (outcome[3] or rooms.expected):
                     rooms.learn(outcome[3])
-                if room and tag == VALUE:
+                if room and returned:
                     buffers = rooms.buffers(room, outcome[2])
                 elif room:
                     rooms.release(room)

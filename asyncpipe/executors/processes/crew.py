@@ -20,14 +20,13 @@ from asyncpipe.executors.processes.watch import Watch
 from asyncpipe.executors.processes.worker.channel import RECALLED, RESULTS
 
 _CHUNK_SECONDS = 0.025
-_TICK = 0.025  # between two looks at busy workers
-_STALL = 0.08  # of silence, after which a worker's other calls should no longer wait behind the one it is making
+_LONG_CHUNK_SECONDS = 0.1
+_STALL = 0.03  # of silence beyond two chunks' time, after which a worker's other calls should no longer wait for it
 _BLAMELESS_DEATHS = 3  # in a row and for each worker, before giving up
 
 
 class Crew:
     kind = "process"
-    lookahead = 4 * _CHUNK_SECONDS
 
     def __init__(self, board: Board) -> None:
         self._board = board
@@ -40,6 +39,10 @@ class Crew:
         self._timer: asyncio.TimerHandle | None = None
         self._closed = False
         self.farewell: Any = None  # if set, each worker gets it as the argument of a last call, on closing
+
+    @property
+    def lookahead(self) -> float:
+        return 4 * self._backlog.seconds
 
     def wake(self) -> None:
         if self._closed:
@@ -97,6 +100,7 @@ class Crew:
                 self._break(error)
 
     def _feed(self) -> None:
+        self._backlog.seconds = self._chunk_seconds()
         backlog, length = self._backlog, self._backlog.chunk_length()
         team = list(self._watches)[: self._board.limit.value]
         ready = [child for child in team if not child.unanswered and not child.recalling]
@@ -106,16 +110,27 @@ class Crew:
             while not child.pending and (calls := backlog.take(share)):
                 self._send(child, calls)
         # The next chunk waits in the worker's socket. Only a whole one is worth sending ahead.
+        least = length * (2 * len(team) if self._board.ending else 1)
         for child in ready if backlog.measured and not backlog.suspects else ():
-            queues = len(child.pending) <= length <= len(backlog) and not child.stalled
+            queues = len(child.pending) <= length and least <= len(backlog) and not child.stalled
             if queues and (calls := backlog.take(length)):
                 self._send(child, calls)
+
+    def _chunk_seconds(self) -> float:
+        """Each chunk costs the loop most of a millisecond, which calls that compute would have had.
+
+        Their chunks grow as the pass lasts, if the results go into batches, where nobody waits for a single one.
+        """
+        board = self._board
+        if board.rows is None or board.cpu_time < board.call_time / 2:
+            return _CHUNK_SECONDS
+        return min(max(board.call_time / board.limit.value, _CHUNK_SECONDS), _LONG_CHUNK_SECONDS)
 
     def _send(self, child: Child, calls: list[tuple[int, Any]]) -> None:
         self._courier.send(child, calls)
         self._watches[child].write(bool(child.channel.unsent))
         if self._timer is None:
-            self._timer = self._board.loop.call_later(min(_TICK, self._board.timeout or _TICK), self._inspect)
+            self._timer = self._board.loop.call_later(min(_CHUNK_SECONDS, self._board.timeout or 1.0), self._inspect)
 
     def _hear(self, child: Child) -> None:
         if child not in self._watches:
@@ -144,7 +159,7 @@ class Crew:
         return bool(messages)
 
     def _inspect(self) -> None:
-        board, now, pause = self._board, monotonic(), _TICK
+        board, now, pause = self._board, monotonic(), self._backlog.seconds
         busy = [child for child in self._watches if child.pending]
         usual = board.call_time / board.calls if board.calls and len(busy) == len(self._watches) else 0.0
         for child in busy:
@@ -155,7 +170,7 @@ class Crew:
                     continue
                 pause = min(pause, since + board.timeout - now if number > 0 else board.timeout)
             # Queued calls may as well stay while everyone is busy and this is how long calls take.
-            patience = _STALL if number > child.oldest else _STALL + 2 * usual
+            patience = _STALL + 2 * (self._backlog.seconds + (0.0 if number > child.oldest else usual))
             if len(child.pending) > 1 and not child.stalled and now - child.heard > patience:
                 child.recall(spare_one=True)
         self._timer = board.loop.call_later(pause, self._inspect) if busy else None

@@ -4,6 +4,8 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from asyncpipe.engine.failure import Failure
 from asyncpipe.errors import WorkerError
 from asyncpipe.executors.processes.worker import outcomes
@@ -14,6 +16,9 @@ def result_of(stage: str, outcome: Any, buffers: Sequence[Any] = ()) -> Any:
     if type(outcome) is not tuple:
         return outcome
     tag = outcome[0]
+    if tag == outcomes.ARRAY:
+        shape, dtype = outcome[1]
+        return np.ndarray(shape, dtype, buffers[0])
     if tag == outcomes.PROBLEM:
         return problem(stage, outcome[1])
     if tag == outcomes.AWAITABLE:

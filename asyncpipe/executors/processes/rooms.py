@@ -12,10 +12,11 @@ from asyncpipe.executors.processes.worker.memory import Span
 class _Batch:
     """A block for each large array of a result, in which that array is one row."""
 
-    def __init__(self, sizes: list[int], leases: list[Lease]) -> None:
-        self.sizes, self.leases = sizes, leases
+    def __init__(self, number: int, sizes: list[int], leases: list[Lease]) -> None:
+        self.number, self.sizes, self.leases = number, sizes, leases
+        self.first_row = [(block.offset, size) for (block, _), size in zip(leases, sizes, strict=True)]
         self.taken: set[int] = set()  # a row is written by one call only, even if its index comes again
-        self.filled = 0
+        self.filled = self.committed = 0  # rows
 
 
 class Room(NamedTuple):
@@ -39,13 +40,23 @@ class Rooms:
             self._sizes = sizes
             self.expected = max(sum(map(padded, sizes)), self.expected * 15 // 16)
 
-    def reserve(self, index: int) -> Room | None:
-        if self._board.rows is not None and self._sizes and (room := self._row(index, *self._board.rows)):
-            return room
-        lease = self._arena.lease(self.expected)
-        if lease is None or not self._arena.commit(lease.block, lease.block.size):
-            return None
-        return Room([(lease.block.offset, lease.block.size)], [lease], index, None)
+    def reserve(self, indices: list[int]) -> list[Room | None]:
+        if self._board.rows is None or not self._sizes:
+            return [self._apart(index) for index in indices]
+        size, phase = self._board.rows
+        rooms: list[Room | None] = []
+        batch = None
+        for index in indices:
+            number, row = divmod(index + phase, size)
+            if batch is None or batch.number != number:
+                batch = self._batch(number, size)
+            if batch is None or index in batch.taken or (row >= batch.committed and not self._commit(batch, row + 1)):
+                rooms.append(self._apart(index))
+                continue
+            batch.taken.add(index)
+            regions = [(offset + row * length, length) for offset, length in batch.first_row]
+            rooms.append(Room(regions, batch.leases, index, batch))
+        return rooms
 
     def release(self, room: Room) -> None:
         """The call has not used it, and never will."""
@@ -59,30 +70,32 @@ class Rooms:
             for block, data in room.leases:
                 if 0 <= (start := offset - block.offset) < block.size:
                     found.append(data[start : start + size])
-        if (batch := room.batch) is not None:
+        if (batch := room.batch) is None:
+            if 4 * sum(map(len, found)) < room.regions[0][1]:
+                return [data.copy() for data in found]
+        else:
             batch.filled += 1
             assert self._board.rows is not None
-            size, phase = self._board.rows
-            if batch.filled == size:
-                self._batches.pop((room.call + phase) // size, None)
-        wasteful = batch is None and 4 * sum(map(len, found)) < room.regions[0][1]
-        return [data.copy() for data in found] if wasteful or self._arena.crowded else found
+            if batch.filled == self._board.rows[0]:
+                self._batches.pop(batch.number, None)
+        return [data.copy() for data in found] if self._arena.crowded else found
 
-    def close(self) -> None:
-        self._batches.clear()
-
-    def _row(self, index: int, size: int, phase: int) -> Room | None:
-        number, row = divmod(index + phase, size)
-        batch = self._batches.get(number) or self._begin(number, size)
-        if batch is None or index in batch.taken or batch.sizes != self._sizes:
+    def _apart(self, index: int) -> Room | None:
+        lease = self._arena.lease(self.expected)
+        if lease is None or not self._arena.commit(lease.block, lease.block.size):
             return None
-        regions = []
-        for length, (block, _) in zip(batch.sizes, batch.leases, strict=True):
-            if not self._arena.commit(block, (row + 1) * length):
-                return None
-            regions.append((block.offset + row * length, length))
-        batch.taken.add(index)
-        return Room(regions, batch.leases, index, batch)
+        return Room([(lease.block.offset, lease.block.size)], [lease], index, None)
+
+    def _batch(self, number: int, size: int) -> _Batch | None:
+        batch = self._batches.get(number) or self._begin(number, size)
+        return batch if batch is not None and batch.sizes == self._sizes else None
+
+    def _commit(self, batch: _Batch, count: int) -> bool:
+        blocks = [(lease.block, length) for lease, length in zip(batch.leases, batch.sizes, strict=True)]
+        if not all(self._arena.commit(block, count * length) for block, length in blocks):
+            return False
+        batch.committed = min(block.committed // length for block, length in blocks)
+        return True
 
     def _begin(self, number: int, size: int) -> _Batch | None:
         # Batches that failures or skipping have left unfinished.
@@ -95,5 +108,5 @@ class Rooms:
             return None
         for lease in leases:
             rows.offer(lease.data)
-        batch = self._batches[number] = _Batch(self._sizes, leases)
+        batch = self._batches[number] = _Batch(number, self._sizes, leases)
         return batch

@@ -4,6 +4,7 @@ import concurrent.futures
 import contextlib
 from bisect import bisect_right
 from collections import deque
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -50,10 +51,10 @@ class DiskStore:
         self._frames: deque[Frame] = deque()
         self._block: list[Any] = []
         self._block_start = 0
+        self.fleeting = False
         # Writing.
         self._writer: SegmentWriter | None = None
-        self._wanted = True  # no other writer has finished, and the folder is still there
-        self._borrowed = False  # the job under way reads the memory of the last run's arrays
+        self.wanted = True  # no other writer has finished, and the folder is still there
         self._began = self._committed_at = 0.0
 
     async def open(self) -> None:
@@ -141,11 +142,12 @@ class DiskStore:
             while frames:
                 if position < (frame := frames.popleft()).end:
                     return frame
+            read = partial(reader.read, max_bytes=_READ_BYTES, fleeting=self.fleeting)
             if self._job is None:
-                self._job = pool.submit(reader.read, position, _READ_BYTES)
+                self._job = pool.submit(read, position)
             frames += await self._settle()
             if position < frames[-1].end < reader.segment.end:
-                self._job = pool.submit(reader.read, frames[-1].end, _READ_BYTES)
+                self._job = pool.submit(read, frames[-1].end)
 
     async def reject(self, remove: bool) -> None:
         await self._stop_reading()
@@ -174,7 +176,7 @@ class DiskStore:
         try:
             return await self._settle()
         except OSError as error:
-            self._wanted = False
+            self.wanted = False
             if isinstance(error, FileNotFoundError) and self._writer is not None:
                 return None  # the folder was deleted, or tidied by a writer that finished first
             raise CacheWriteError(
@@ -183,22 +185,14 @@ class DiskStore:
                 "Make room there or choose another path; the next pass carries on from what is stored",
             ) from error
 
-    async def ready(self) -> bool:
-        if self._borrowed:
-            await self._written()
-        return self._wanted
-
     def add(self, run: list[Any]) -> list[Any]:
         assert self._writer is not None
         parts = codec.encode_parts(run, allow_pickle=self._allow_pickle)
-        try:
-            # The originals may still be being written, or be a source's own, whose contents are in the identity.
-            run = duplicate(run)
-        except codec.EncodeError:  # they can be pickled, but not copied
-            parts = list(map(bytes, parts))
         self._writer.add(parts, len(run))
-        self._borrowed = len(parts) > 1
-        return run
+        try:
+            return duplicate(run)  # the originals may be a source's own, whose contents are in the identity
+        except codec.EncodeError:  # they can be pickled, but not copied
+            return run
 
     def check(self, element: Any) -> None:
         codec.encode_parts(element, allow_pickle=self._allow_pickle)
@@ -221,8 +215,8 @@ class DiskStore:
 
     def _commit(self, note: Note) -> None:
         assert self._writer is not None
-        if not self._wanted or self._folder.marker.exists():
-            self._wanted = False
+        if not self.wanted or self._folder.marker.exists():
+            self.wanted = False
         elif self._writer.segment.size:
             segment = self._writer.commit(note.encode())
             self._segments.append(segment)
@@ -240,11 +234,11 @@ class DiskStore:
         try:
             if complete or note.refusal is None:
                 self._commit(note)
-            if self._wanted and complete:
+            if self.wanted and complete:
                 self._site.publish(self._writer.segment.parent)
                 return
         finally:
-            self._wanted = False
+            self.wanted = False
             self._writer.discard()
         if note.refusal is not None and not self._folder.marker.exists():
             self._remove_segments()  # no pass could carry on from them

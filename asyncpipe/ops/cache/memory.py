@@ -28,6 +28,8 @@ class Shelf:
 class MemoryStore:
     durable = 0
     identity = b""
+    wanted = True
+    fleeting = False
 
     def __init__(self, shelf: Shelf, own: Shelf) -> None:
         self._shelf = shelf
@@ -57,9 +59,6 @@ class MemoryStore:
 
     async def begin(self) -> None:
         self._added = list(self._filled.elements) if self._filled else []
-
-    async def ready(self) -> bool:
-        return True
 
     def add(self, run: list[Any]) -> list[Any]:
         self._added += duplicate(run)

@@ -94,6 +94,9 @@ class Caching(Stage):
     def locate(self, position: int) -> str | None:
         return None if self._upstream is None else self._upstream.stage.locate(position)
 
+    def expect_batches(self, size: int, start: int) -> None:
+        self._store.fleeting = True
+
     def close(self) -> None:
         self._store.close(self._tracker.recording)
 
@@ -254,7 +257,7 @@ class Caching(Stage):
 
     async def _compute(self, n: int) -> list[Any]:
         tracker = self._tracker
-        if tracker.recording is not None and not await self._store.ready():
+        if tracker.recording is not None and not self._store.wanted:
             await self._stop_storing(complete=False)
         n = min(n, self._pace.stride) if tracker.recording is not None else self._within_leg(n)[0]
         run = await self._port().pull(n)

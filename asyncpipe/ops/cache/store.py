@@ -12,6 +12,8 @@ class Store(Protocol):
     complete: bool
     durable: int  # how many elements would outlive the process
     identity: bytes  # of the upstream whose elements it holds
+    wanted: bool  # False once storing has become pointless
+    fleeting: bool  # set if the arrays that are read will be copied into batches at once
 
     async def open(self) -> None:
         """Look at what is there."""
@@ -27,9 +29,6 @@ class Store(Protocol):
 
     async def begin(self) -> None:
         """Prepare to add after `end`."""
-
-    async def ready(self) -> bool:
-        """Wait until the last run may change. False if storing has become pointless."""
 
     def add(self, run: list[Any]) -> list[Any]:
         """Store `run`, and give what to deliver in its place. Raises `EncodeError`, and then stores none of it."""

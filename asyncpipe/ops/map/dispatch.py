@@ -29,7 +29,7 @@ from asyncpipe.ops.map.settings import Settings
 
 # How long the loop stays awake, once, to see whether a plain function only hands back an awaitable.
 _PATIENCE = 0.005
-_SILENCE = 0.05  # seconds for which finished rows of a batch may go uncounted
+_SILENCE = 0.1  # seconds for which finished rows of a batch may go uncounted
 _UNSENDABLE = "the function or its elements cannot be sent to another process"
 
 

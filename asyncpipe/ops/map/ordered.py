@@ -29,6 +29,10 @@ class OrderedMap(MapStage):
     def expect_batches(self, size: int, start: int) -> None:
         self._dispatch.rows = size, -start % size
 
+    @property
+    def gives_any_length(self) -> bool:  # type: ignore[override]
+        return self._dispatch.rows is not None and not self.lazy and self._shortcut is None
+
     async def pull(self, n: int) -> list[Any]:
         trail, dispatch, window, start = self._trail, self._dispatch, self._window, self.position
         trail.at(start)

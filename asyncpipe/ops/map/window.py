@@ -36,7 +36,9 @@ class Window:
         queued = int(calls * dispatch.lookahead / dispatch.call_time)
         element_bytes = max(meter.element_bytes, self._trail.port.context.meter.element_bytes, 1)
         longest = self._context.session.max_run_length
-        queued = min(queued, 2 * meter.elements, longest, _MAX_LOOKAHEAD_BYTES // element_bytes)
+        # It grows with what was taken, so that a peek computes little. A first batch is sure to be needed.
+        proven = 2 * meter.elements if dispatch.rows is None else 6 * meter.elements + dispatch.rows[0]
+        queued = min(queued, proven, longest, _MAX_LOOKAHEAD_BYTES // element_bytes)
         return dispatch.allowed(calls + max(self._buffer.value, queued))
 
     async def _feed(self, may_admit: Callable[[], bool]) -> None:
@@ -56,4 +58,6 @@ class Window:
             self.fetching = False
             dispatch.submit(range(start, start + len(run)), run, size)
             del run
+        if dispatch.board is not None:
+            dispatch.board.ending = True
         dispatch.arrived.set()

@@ -32,6 +32,18 @@ def reduce_inline(array: Any) -> Any:
     return (array if array.flags.writeable else array.copy()).__reduce_ex__(5)
 
 
+def laid_bare(value: Any, place: Place) -> Span | None:
+    """Copy `value` to its place, if it is a large array that a shape and a dtype's name describe."""
+    if type(value) is not getattr(sys.modules.get("numpy"), "ndarray", None) or not value.flags.c_contiguous:
+        return None
+    size = value.nbytes
+    if size < LARGE or type(brief(value.dtype)) is not str or (room := place(size)) is None:
+        return None
+    memory, offset = room
+    type(value)(value.shape, value.dtype, memory, offset)[...] = value
+    return offset, size
+
+
 def reduce_tensor(tensor: Any) -> Any:
     """By way of NumPy, since torch pickles slowly, and the whole storage of a view."""
     if vars(tensor):

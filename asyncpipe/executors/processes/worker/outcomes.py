@@ -4,7 +4,7 @@ import pickle
 import traceback
 from typing import Any
 
-from asyncpipe.executors.processes.worker.arrays import Place
+from asyncpipe.executors.processes.worker import arrays
 from asyncpipe.executors.processes.worker.exceptions import summary
 from asyncpipe.executors.processes.worker.packing import Packer
 
@@ -14,16 +14,19 @@ PROBLEM = 2  # the message for a `WorkerError`
 AWAITABLE = 3  # the type's name
 UNREAD = 4  # not called, because some argument in the chunk could not be loaded
 OVERDUE = 5  # given up on, in a process that is not ours to kill
+ARRAY = 6  # as VALUE, with the shape and dtype of a lone shared array in the place of a pickle
 
 # Immutable, so they can wait to be pickled with the rest of their chunk.
 ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 
 
-def returned(packer: Packer, value: Any, place: Place | None = None) -> Any:
+def returned(packer: Packer, value: Any, place: arrays.Place | None = None) -> Any:
     """Pickles at once: the next call may change the value, and a value that cannot be sent must fail alone."""
     cls = type(value)
     if cls in ATOMS:
         return value
+    if place is not None and (span := arrays.laid_bare(value, place)):
+        return ARRAY, (value.shape, value.dtype.str), [span], [span[1]]
     if hasattr(cls, "__await__"):
         if cls.__name__ == "coroutine":
             value.close()
