@@ -23,7 +23,7 @@ class Capacity:
         self._context, self._meter = context, context.meter
         self._limit = limit
         self._longest = min(context.session.max_run_length, longest_run or context.session.max_run_length)
-        self._stride = 1
+        self.stride = 1  # elements in the next run, if the limit is tuned
         self._taken, self._taken_before, self._since = 0, self._longest, 0.0  # in this spell of `_RUN_LASTS`
         self._measure = measure
         self._probe: Probe | None = None
@@ -35,14 +35,19 @@ class Capacity:
     def held(self) -> int:
         return self._account.held
 
+    def has_room(self) -> bool:
+        """Quicker than `room`, since it leaves the budget aside."""
+        held = self._account.held
+        return held < self._limit.value or (self._limit.tunable and held < self.stride // 2)
+
     def room(self) -> int:
         """How many elements to ask for now; 0 to wait."""
         held = self._account.held
         room = max(0, self._limit.value - held)
         if self._limit.tunable:
-            if room or held < self._stride // 2:
+            if self.has_room():
                 # Cheap elements must cross in whole runs, or the hand-over would cost more than they do.
-                room = max(room, self._stride)
+                room = max(room, self.stride)
             room = max(0, self._account.allow(held + room) - held)
         if self._measure is None:
             if self._probe is None:
@@ -57,10 +62,10 @@ class Capacity:
         if count:
             self._account.add(count, self._measure() if self._measure else self._input_size())
             self._meter.buffered = (self._meter.buffered or 0) + count
-            self._stride = min(2 * count, self._longest)
+            self.stride = min(2 * count, self._longest)
             if self._probe is not None:
                 self._probe.set(STARVED, False)
-                self._stride = min(self._stride, self._appetite())
+                self.stride = min(self.stride, self._appetite())
 
     def remove(self, count: int) -> None:
         self._account.remove(count)

@@ -112,6 +112,8 @@ class _Reading(Stage):
         piece = await worker.next()
         if piece is None:
             return
+        if piece.final:
+            worker.conclude()
         name = shown(piece.file.path)
         if not self._recent or self._recent[-1][1] != name:
             self._recent.append((self.position, name))

@@ -311,3 +311,27 @@ def test_a_state_resumes_without_processes():
 
 def test_a_function_with_a_constant_slice():
     assert list(ap.from_items(["abc"]).map(lambda text: text[1:2], executor="process")) == ["b"]
+
+
+def test_long_chunks_lose_nothing_when_a_call_stalls_fails_or_dies(tmp_path):
+    def call(x):
+        deadline = time.thread_time() + 0.0005
+        while time.thread_time() < deadline:
+            pass
+        if x == 1200:  # until a call that was queued behind this one has been made elsewhere
+            wait_until((tmp_path / "go").exists)
+        if x == 1201:
+            (tmp_path / "go").touch()
+        if x == 1500:
+            raise ValueError(x)
+        if x == 1800:
+            os._exit(1)
+        return x
+
+    found = [
+        type(batch) if isinstance(batch, Exception) else list(batch)
+        for batch in outcomes(in_processes(2000, call).batch(10))
+    ]
+    expected = [list(range(start, start + 10)) for start in range(0, 2000, 10)]
+    expected[150], expected[180] = ValueError, ap.WorkerError
+    assert found == expected

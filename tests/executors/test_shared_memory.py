@@ -170,3 +170,31 @@ def test_a_forked_process_keeps_its_batch_and_gets_workers_of_its_own(tmp_path):
         os.wait()
     """
     assert run_script(tmp_path, source) == "56 [0, 1]\n"
+
+
+def test_a_burst_of_blocks_is_kept_for_the_next_and_given_up_once_it_goes_unused(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(arena, "monotonic", lambda: now[0])
+    monkeypatch.setattr(arena, "_SPARE_BYTES", 1 << 17)
+    space, discarded = arena.Arena(1 << 22), []
+    monkeypatch.setattr(space.memory, "discard", lambda offset, size: discarded.append(offset))
+    for _ in range(20):
+        burst = [space.lease(1 << 16) for _ in range(16)]
+        del burst
+        now[0] += 30  # between two passes
+    assert discarded == []
+    for _ in range(40):
+        now[0] += 0.05
+        space.lease(1 << 16)
+    assert len(discarded) == 13
+    space.close()
+
+
+@pytest.mark.parametrize("dtype", ["u1", ">f4", "c8", "M8[s]", "S3", [("a", "i1"), ("b", "f8")]])
+@pytest.mark.parametrize("order", "CF")
+def test_rows_of_any_dtype_and_order_equal_those_stacked_here(dtype, order):
+    def row(x):
+        return np.asarray((np.arange(40_000).reshape(200, 200) % 97 + x).astype(dtype), order=order)
+
+    for here, there in zip(ap.range(30).map(row).batch(4), batches(30, row, 4), strict=True):
+        assert np.array_equal(here, there) and there.flags.writeable

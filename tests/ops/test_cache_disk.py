@@ -334,3 +334,23 @@ async def test_the_decisions_of_a_sloppy_upstream_do_not_pile_up(tmp_path, monke
             await read(iterator, 1400)
             assert decisions() - before < 300 and len(iterator.save()) < 1000
             await read(iterator)
+
+
+@pytest.mark.parametrize("length", [5_001, 100_001, 1_200_001])
+async def test_large_arrays_come_back_whole_alone_and_in_batches(tmp_path, length):
+    reused = np.zeros(length, np.float32)
+
+    def make(x):
+        reused[:] = x
+        return {"odd": np.full(length * 4 + 1, x, np.uint8), "floats": reused}
+
+    dataset = ap.range(13).map(make).cache(tmp_path, version="1")
+    first = [(element["odd"][-1], element["floats"][-1]) async for element in dataset.with_options(max_run_length=1)]
+    assert first == [(x, x) for x in range(13)]
+    reused[:] = 0  # it is part of the function, and so of the cache's identity
+    elements, batches = await dataset.to_list(), await dataset.batch(5).to_list()
+    for field in "odd", "floats":
+        assert all(element[field].flags.aligned and element[field].flags.writeable for element in elements)
+        for rows in np.stack([element[field] for element in elements]), np.concatenate([b[field] for b in batches]):
+            assert (rows == np.arange(13)[:, None]).all()
+    assert all(batch["floats"].flags.aligned for batch in batches)

@@ -219,3 +219,22 @@ async def test_a_function_that_returns_no_iterable_is_named():
 async def test_inner_datasets_get_random_values_of_their_own():
     draws = ap.range(4).flat_map(lambda _: ap.range(2).random_map(lambda _, rng: rng.random(), seed=0))
     assert len(set(await draws.to_list())) == 8
+
+
+@pytest.mark.parametrize("block_length", [1, 3])
+async def test_a_long_cycle_keeps_its_order_and_resumes_anywhere(block_length):
+    def inner(x):
+        return ap.range(1000 * x, 1000 * x + 40 + x % 50).map(fail_on(70_033, 150_001))
+
+    def make(calls):
+        return ap.range(200).interleave(inner, 70, block_length, calls, executor="inline" if calls else None)
+
+    expected = await outcomes(make(None))
+    found, states = [], []
+    async with make(ap.AUTOTUNE).open() as iterator:
+        while part := await read(iterator, 997):
+            found += part
+            states.append((len(found) - (part[-1] == ERROR), iterator.save()))
+    assert found == expected and found.count(ERROR) == 2
+    for position, state in states:
+        assert await outcomes(make(70), state=state) == expected[position:]

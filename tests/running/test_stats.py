@@ -25,6 +25,7 @@ async def test_stages_are_listed_as_written_with_inner_datasets_added_up():
 async def test_limits_buffers_and_bytes():
     async with ap.count().map(lambda _: np.zeros(1000, np.uint8), 3, buffer_size=2).prefetch(4).open() as iterator:
         await read(iterator, 1)
+        await until(lambda: iterator.stats()[0].elements == 10)  # until the element that was read has been replaced
         await until(lambda: [stage.buffered for stage in iterator.stats()] == [None, 5, 4])
         source, mapped, prefetched = iterator.stats()
     assert (source.parallelism, source.buffer_size, source.buffered_bytes, source.executor) == (None,) * 4

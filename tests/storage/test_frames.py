@@ -53,3 +53,11 @@ def test_a_newer_frame_is_named():
     header = FRAME[:3] + b"\x02" + FRAME[4:24]
     with pytest.raises(frames.FrameError, match="version 2.*upgrade"):
         frames.read(io.BytesIO(header + struct.pack("<Q", xxhash.xxh3_64_intdigest(header))), 1000)
+
+
+def test_splitting_in_place_gives_the_same_parts_and_finds_the_same_damage():
+    assert frames.split(memoryview(FRAME + b"more"), seed=7) == frames.read(io.BytesIO(FRAME), 1000, seed=7)
+    flipped = [FRAME[:at] + bytes([FRAME[at] ^ 16]) + FRAME[at + 1 :] for at in range(len(FRAME))]
+    for damaged in flipped + [FRAME[:end] for end in range(len(FRAME))]:
+        with pytest.raises(frames.FrameError):
+            frames.split(memoryview(damaged), seed=7)

@@ -44,6 +44,7 @@ class Readers:
         self._probe: Probe | None = None
         self._opening: Probe | None = None  # of inputs on their way to a first element, after the first cycle
         self._reading = self._full = 0  # slots
+        self._stride = 1
         self._unprimed: set[Slot] = set()
 
     def start(self) -> None:
@@ -129,7 +130,7 @@ class Readers:
         for slot in slots:
             slot.arrived, slot.freed = Wakeup(), Wakeup()
             if not slot.ended:
-                longest = max(64, _QUEUED_IN_ALL // self._settings.cycle_length)
+                longest = max(256, _QUEUED_IN_ALL // self._settings.cycle_length)
                 slot.capacity = Capacity(self._context, self._buffer, longest, partial(self._measure, slot))
                 slot.capacity.add(slot.available)
                 if not slot.opened and slot.position >= self._settings.cycle_length:
@@ -160,9 +161,14 @@ class Readers:
         assert slot.capacity is not None
         opening = slot in self._unprimed
         self._note_reads(1, opening)
+        first = slot.trail is None
+        if first:  # inputs tend to be alike, and a short one would end before its runs had grown
+            slot.capacity.stride = self._stride
         await self._opener.fill(slot, max(1, slot.capacity.room()))
         if self._context.closed:  # the user's code swallowed the cancellation
             raise asyncio.CancelledError
+        if first or slot.capacity.stride > self._stride:
+            self._stride = slot.capacity.stride
         self._unprimed.discard(slot)
         self._note_reads(-1, opening)
         if slot.failed:

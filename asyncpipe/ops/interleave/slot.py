@@ -56,7 +56,8 @@ class Slot:
                 self._compact()
             if self.capacity is not None:
                 self.capacity.remove(self.capacity.held - self.available)
-                self.freed.set()
+                if self.capacity.has_room():
+                    self.freed.set()
 
     def state(self) -> Any:
         if not self.opened:

@@ -6,6 +6,7 @@ from typing import Any
 
 from asyncpipe.engine.calls import discard
 from asyncpipe.engine.context import Context
+from asyncpipe.engine.failure import like
 from asyncpipe.engine.mark import Mark, state_of
 from asyncpipe.engine.node import Node
 from asyncpipe.engine.seeding import shard_salt
@@ -20,6 +21,7 @@ from asyncpipe.ops.interleave.slot import FAILED, Slot
 
 _CHEAP_READ = 100e-6  # seconds; even a read of one element takes a good part of this
 _AHEAD_IN_ALL = 65_536
+_LONG_CYCLE, _ROUNDS = 64, 32
 
 
 class InterleaveStage(Stage):
@@ -40,6 +42,7 @@ class InterleaveStage(Stage):
         self._readers = Readers(context, settings, self._cycle, self._opener) if parallel else None
         self._snapshot: Mark | None = None
         self._stride, self._admitted_at = 1, 0.0
+        self._taken: list[Any] = []  # from the slots, and not yet given
         self._reach = 1  # elements that a slot may read ahead of its turns
 
     @property
@@ -73,9 +76,14 @@ class InterleaveStage(Stage):
             readers.start()
         while True:
             started = perf_counter()
-            run = cycle.take(self.position, n)
-            readers.settle(cycle.touched)
-            cycle.touched.clear()
+            if not self._taken:
+                self._taken = cycle.take(self.position, max(n, self._least_to_take()))
+                readers.settle(cycle.touched)
+                cycle.touched.clear()
+            run, self._taken = self._taken, []
+            if len(run) > n:
+                self._taken = like(run, run[n:])
+                del run[n:]
             meter.busy_time = (meter.busy_time or 0.0) + perf_counter() - started
             if run or not cycle.ring:
                 return run
@@ -86,7 +94,8 @@ class InterleaveStage(Stage):
 
     def mark(self) -> Mark:
         cycle = self._cycle
-        if self._snapshot is None or self.position - self._snapshot.base >= len(cycle.seated):
+        due = self._snapshot is not None and self.position - self._snapshot.base >= len(cycle.seated)
+        if self._snapshot is None or (due and not self._taken):
             seats = tuple((place, slot.position, slot.state()) for place, slot in cycle.seated.items())
             needed = [slot for slot, seat in zip(cycle.seated.values(), seats, strict=True) if seat[2] != FAILED]
             oldest = min(needed, key=lambda slot: slot.position).origin if needed else cycle.outer.at(cycle.next_input)
@@ -100,11 +109,23 @@ class InterleaveStage(Stage):
         return len(await self._on_demand(min(n, self.context.session.max_run_length), skipping=True))
 
     def close(self) -> None:
+        self._taken = []
         if self._readers is not None:
             self._readers.close()
         for slot in self._cycle.open_slots():
             discard(slot.begun)
             slot.queue, slot.argument = [], None
+
+    def _least_to_take(self) -> int:
+        """Each visit to the slots, and each snapshot, costs as much as many cheap elements from every one of them."""
+        slots = len(self._cycle.ring)
+        if slots < _LONG_CYCLE or self._sloppy or self.context.exact or self._snapshot is None:
+            return 1
+        return min(_ROUNDS * slots, self._most_ahead()) if self.context.session.max_run_length >= MAX_RUN_LENGTH else 1
+
+    def _most_ahead(self) -> int:
+        meter = self.context.meter
+        return min(_AHEAD_IN_ALL, MAX_RUN_BYTES // (meter.element_bytes + 1), meter.elements)
 
     async def _on_demand(self, n: int, *, skipping: bool) -> list[Any]:
         cycle = self._cycle
@@ -131,8 +152,7 @@ class InterleaveStage(Stage):
         if perf_counter() - started > max(SLICE / slots, _CHEAP_READ):
             self._reach = max(1, 3 * self._reach // 4)
         else:
-            most = min(_AHEAD_IN_ALL, MAX_RUN_BYTES // (context.meter.element_bytes + 1), context.meter.elements)
-            self._reach = max(1, min(2 * self._reach, most // slots))
+            self._reach = max(1, min(2 * self._reach, self._most_ahead() // slots))
 
     def _outer_stride(self) -> int:
         """As many outer elements as were used up in a time slice."""

@@ -64,6 +64,8 @@ def _no_match(pattern: str) -> FileNotFoundError:
 
 
 def _expand_local(pattern: str, halt: Halt) -> list[File]:
+    if file := _local_file(pattern):
+        return [file]
     if not os.path.lexists(pattern):
         pattern = os.path.expanduser(pattern)
     folder, rest = _split_existing(pattern)

@@ -77,6 +77,12 @@ class Method(NamedTuple):
     block_bytes: int
 
 
+def is_at_end(cursor: Cursor) -> bool:
+    """Whether a cursor from `read_blocks` is known to stand after the file's last byte."""
+    size, compression, inner = cursor
+    return compression is None and size is not None and inner[0] == size
+
+
 def read_blocks(path: str, method: Method, cursor: Cursor | None, halt: Halt) -> Generator[Block, None, None]:
     """The file's blocks, none of them empty. Closing the generator closes the file."""
     format, compression, options, block_bytes = method

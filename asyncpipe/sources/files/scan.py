@@ -1,5 +1,6 @@
 """Reading the files of several patterns, one after another. Blocks, so it runs on a thread."""
 
+import contextlib
 import copy
 from collections.abc import Generator, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -11,7 +12,7 @@ from asyncpipe.sources.files.halt import Halt, Halted
 from asyncpipe.sources.files.inventory import Later, difference, summary
 from asyncpipe.sources.files.listing import expand
 from asyncpipe.sources.files.names import File, is_url, shown
-from asyncpipe.sources.files.reader import Cursor, Method, Records, read_blocks
+from asyncpipe.sources.files.reader import Cursor, Method, Records, is_at_end, read_blocks
 
 E = TypeVar("E", bound=BaseException)
 Place = tuple[int, int]  # the index of a pattern, and of a file among its matches
@@ -25,6 +26,7 @@ class Piece(NamedTuple):
     records: Records
     cursor: Cursor | None
     error: Exception | None = None
+    final: bool = False  # nothing follows, and every file is closed
 
     def own_error(self) -> Exception:
         """A copy for the loop to deliver, since the thread that made this piece may hold it a moment longer."""
@@ -55,7 +57,8 @@ class Scan:
                     yield Piece((at, 0), File(self._patterns[at]), [], None, _detached(listing))
                 continue
             for index in range(first, len(listing)):
-                yield from self._read((at, index), listing[index], cursor if (at, index) == place else None, halt)
+                pieces = self._read((at, index), listing[index], cursor if (at, index) == place else None, halt)
+                yield from _with_the_end(pieces) if (at + 1, index + 1) == (len(listings), len(listing)) else pieces
 
     def _list(self, pattern: str, halt: Halt) -> list[File] | Exception:
         halt.check()
@@ -88,6 +91,19 @@ class Scan:
             yield Piece(place, file, [], None, _detached(error.with_traceback(None)))
         finally:
             blocks.close()
+
+
+def _with_the_end(pieces: Generator[Piece, None, None]) -> Generator[Piece, None, None]:
+    """The end of a local file comes with its last block. For a small file, that spares one of two trips to a thread."""
+    with contextlib.closing(pieces):
+        for piece in pieces:
+            if piece.cursor is None or is_url(piece.file.path) or not is_at_end(piece.cursor):
+                yield piece
+            elif (further := next(pieces, None)) is None:
+                yield piece._replace(final=True)
+            else:
+                yield from (piece, further)
+            del piece
 
 
 def _detached(error: E) -> E:

@@ -23,13 +23,14 @@ class Worker(Generic[T]):
 
     def begin(self) -> None:
         """Start on the next item, if that has not happened yet."""
-        if self._step is None:
+        if self._step is None and not self._ended:
             self._step = pool.submit(next, self._steps, None)
 
     async def next(self) -> T | None:
         """The next item, or `None` at the end."""
         self.begin()
-        assert self._step is not None
+        if self._step is None:
+            return None
         await pool.finished(self._step)
         step, self._step = self._step, None
         try:
@@ -38,6 +39,11 @@ class Worker(Generic[T]):
             del step  # an exception's traceback holds this frame, and the future holds the exception
         self._ended = item is None
         return item
+
+    def conclude(self) -> None:
+        """The generator has given its last item, and holds nothing that could block."""
+        self._ended = True
+        self._steps.close()
 
     def close(self) -> None:
         """A file may be closed only after a read of it has returned, and closing a remote one may block."""

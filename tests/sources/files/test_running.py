@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 import asyncpipe as ap
+from asyncpipe.executors import pool
 from asyncpipe.sources.files.local import LocalFile
 from tests.helpers import until
 from tests.sources.files.samples import COMPRESS, KINDS, outcomes, sample, tfrecords
@@ -49,11 +50,32 @@ def prefetched(write, tmp_path, no_collector):
 
 @pytest.mark.parametrize("kind", ["text", "parquet"])
 async def test_leaving_in_mid_file_closes_it(write, tmp_path, kind, no_collector):
-    read, data, _ = sample(kind, 50)
+    read, data, _ = sample(kind, 20_000 if kind == "text" else 50)  # more than a block
     async with read(write(data)).with_options(max_run_length=1).open() as iterator:
         await anext(iterator)
         assert open_files(tmp_path)
     assert not open_files(tmp_path)
+
+
+async def test_a_small_file_takes_one_trip_to_a_thread(write, tmp_path, monkeypatch):
+    trips, submit = [], pool.submit
+    monkeypatch.setattr(pool, "submit", lambda fn, *args: trips.append(fn) or submit(fn, *args))
+    assert await ap.read_text(write("a\nb\n")).to_list() == ["a", "b"]
+    assert trips == [next]
+    assert not open_files(tmp_path)
+
+
+async def test_what_follows_the_expected_end_of_a_file_is_still_read(write, monkeypatch):
+    path, read = write("a\nb\n"), LocalFile.read
+
+    def then_append(file, count):
+        if (data := read(file, count)).startswith(b"a"):
+            with open(path, "ab") as more:
+                more.write(b"c\n")
+        return data
+
+    monkeypatch.setattr(LocalFile, "read", then_append)
+    assert await ap.read_text(path).to_list() == ["a", "b", "c"]
 
 
 async def test_break_closes_the_files(prefetched, tmp_path):

@@ -12,6 +12,7 @@ from asyncpipe.errors import DataError
 from asyncpipe.sources.files.reader import Cursor, Records, Unsplit
 from asyncpipe.sources.files.stream import Stream
 
+_WORTH_NUMPY = 1 << 16  # bytes
 _MARKS = {  # UTF-32's begins like UTF-16's, so it comes first
     "utf-8": codecs.BOM_UTF8,
     "utf-32-le": codecs.BOM_UTF32_LE,
@@ -204,5 +205,7 @@ class Lines:
 
 
 def _count_lf(raw: bytes) -> int:
-    """Ten times as fast as `bytes.count`, and mostly without the GIL."""
+    """NumPy is ten times as fast as `bytes.count`, but gives up the GIL, which takes a while to win back."""
+    if len(raw) < _WORTH_NUMPY:
+        return raw.count(b"\n")
     return int(np.count_nonzero(np.frombuffer(raw, np.uint8) == ord("\n")))

@@ -1,8 +1,9 @@
 """Fetching an object from an offset to its end, however often the connection breaks. Runs on the I/O loop."""
 
 import asyncio
-import zlib
 from collections.abc import Awaitable, Callable
+
+import xxhash
 
 from asyncpipe.sources.files.remote.client import Client, Reply
 from asyncpipe.sources.files.remote.retry import Attempts, Refused, changed
@@ -32,7 +33,7 @@ class Transfer:
         self._identity = identity
         self._attempts = attempts
         # Of everything delivered, if that began at 0. It shows a change where the server gives no version.
-        self._checksum = None if offset else 0
+        self._checksum = None if offset else xxhash.xxh3_64()
 
     async def run(self, client: Client, deliver: Callable[[bytes], Awaitable[None]]) -> None:
         while True:
@@ -70,7 +71,7 @@ class Transfer:
             return True
         if reply.start > self.offset:
             raise ValueError(f"the server answered a request for byte {self.offset} from byte {reply.start}")
-        began, position, repeated = self.offset, reply.start, 0
+        began, position, repeated = self.offset, reply.start, xxhash.xxh3_64()
         while True:
             async with asyncio.timeout(self._attempts.idle_timeout):
                 piece = await reply.read()
@@ -78,13 +79,14 @@ class Transfer:
                 break
             behind, position = self.offset - position, position + len(piece)
             if behind > 0:
-                repeated = zlib.crc32(piece[:behind], repeated)
-                if position >= self.offset and reply.start == 0 and self._checksum not in (None, repeated):
+                repeated.update(piece[:behind])
+                whole = position >= self.offset and reply.start == 0
+                if whole and self._checksum is not None and self._checksum.digest() != repeated.digest():
                     raise changed(self._url, self.offset)
                 piece = piece[behind:]
             if piece:
                 if self._checksum is not None:
-                    self._checksum = zlib.crc32(piece, self._checksum)
+                    self._checksum.update(piece)
                 self.offset = position
                 self._attempts.progressed()
                 await deliver(piece)
