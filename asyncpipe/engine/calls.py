@@ -31,9 +31,12 @@ def discard(awaitable: Any) -> None:
 class Caller:
     """Turns arguments into results. A failed argument is its own result, and a failed call gives a `Failure`."""
 
-    def __init__(self, context: Context, fn: Callable[[Any], Any], place: Callable[[int], str]) -> None:
-        """`place` gives the note for the argument at a position."""
+    def __init__(
+        self, context: Context, fn: Callable[[Any], Any], place: Callable[[int], str], ours: bool = False
+    ) -> None:
+        """`place` gives the note for the argument at a position. The user is not warned of a function that is `ours`."""
         self._context = context
+        self._ours = ours
         self.fn = fn
         self._place = place
         self.pace = Pace.of(context)
@@ -105,7 +108,8 @@ class Caller:
             _, last_step, _, odd = call_in_turn(
                 arguments, len(results), self.pace.step, now, deadline, results, self._context.caught, fn
             )
-            warn_if_blocking([self._context], last_step, INLINE_REMEDY)
+            if not self._ours:
+                warn_if_blocking([self._context], last_step, INLINE_REMEDY)
             if odd is None:
                 break
             if type(odd[1]) is not Failure:

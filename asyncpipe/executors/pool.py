@@ -61,8 +61,8 @@ def submit(fn: Callable[..., T], *args: Any) -> concurrent.futures.Future[T]:
     return future
 
 
-async def finished(future: concurrent.futures.Future[Any]) -> None:
-    """Wait for `future` without taking its outcome. Cancelling the wait leaves it alone."""
+async def finished(future: concurrent.futures.Future[Any], timeout: float | None = None) -> None:
+    """Wait for `future` without taking its outcome. Cancelling the wait, or its timing out, leaves it alone."""
     if future.done():
         return
     loop = asyncio.get_running_loop()
@@ -77,20 +77,28 @@ async def finished(future: concurrent.futures.Future[Any]) -> None:
             loop.call_soon_threadsafe(wake)
 
     future.add_done_callback(on_done)
-    await waiter
+    timer = None if timeout is None else loop.call_later(timeout, wake)
+    try:
+        await waiter
+    finally:
+        if timer is not None:
+            timer.cancel()
 
 
-async def soon(done: Callable[[], bool], seconds: float) -> bool:
-    """Whether a thread gets something `done` within a moment. Other tasks run meanwhile, but the loop never sleeps.
+async def soon(future: concurrent.futures.Future[Any], seconds: float) -> bool:
+    """Whether a thread gets `future` done within a moment of real time. Other tasks run meanwhile.
 
-    So the moment is one of real time, and a loop with a virtual clock does not leap to its next timer.
+    A loop with a virtual clock is kept from sleeping, or it would leap to its next timer. Any other must sleep, or it
+    would keep the GIL from that very thread.
     """
+    loop = asyncio.get_running_loop()
+    real = getattr(loop.time, "__func__", None) is asyncio.BaseEventLoop.time or type(loop).__module__ == "uvloop"
     deadline, modules = perf_counter() + seconds, len(sys.modules)
-    while not done() and perf_counter() < deadline:
-        await asyncio.sleep(0)
+    while not future.done() and (left := deadline - perf_counter()) > 0:
+        await (finished(future, left) if real else asyncio.sleep(0))
         if modules != (modules := len(sys.modules)):  # an operator's first use says nothing of how long calls take
             deadline = max(deadline, perf_counter() + _IMPORT_SECONDS)
-    return done()
+    return future.done()
 
 
 async def run(fn: Callable[..., T], *args: Any) -> T:

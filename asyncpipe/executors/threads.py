@@ -30,7 +30,8 @@ class ThreadWorkers:
         self._retired = self._closed = False
         self._watch: asyncio.TimerHandle | None = None
         self._gone: concurrent.futures.Future[None] = concurrent.futures.Future()
-        self.first_result = threading.Event()
+        self.first_result: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._first = True
 
     @property
     def lookahead(self) -> float:
@@ -105,14 +106,15 @@ class ThreadWorkers:
                     discard(result)
                 else:
                     board.done.append((index, result))
+                first, self._first = self._first and not abandoned, self._first and abandoned
             if abandoned:
                 return
             urgent = type(result) is Failure or self._retired or not board.todo
             del result
             if urgent or len(board.done) >= board.quorum:
                 board.announce_from_thread()
-            if not self.first_result.is_set():
-                self.first_result.set()
+            if first:
+                self.first_result.set_result(None)
 
     def _take(self) -> tuple[int, tuple[Any, float]] | None:
         with self._lock:

@@ -44,7 +44,7 @@ class Collator:
         """With `rows`, the groups hold numbers of those."""
         self._context, self._node, self._rows = context, node, rows
         self._plain = node.stacks_plainly and rows is None
-        self._caller = Caller(context, node.collate or self._stack, context.place)
+        self._caller = Caller(context, node.collate or self._stack, context.place, ours=node.collate is None)
 
     @property
     def stride(self) -> int:

@@ -87,7 +87,7 @@ class Tuning:
         try:
             if not hasattr(sys.modules.get(_TUNER), "Tuner"):  # only a pass that lasts pays, and not on the loop
                 loading = pool.submit(importlib.import_module, _TUNER)
-                await pool.soon(loading.done, _FIRST_LOOK)
+                await pool.soon(loading, _FIRST_LOOK)
                 await pool.finished(loading)
             from asyncpipe.tuning.tuner import Tuner
 

@@ -13,6 +13,7 @@ from asyncpipe.tuning.vitals import Climate
 
 PROCESS_START = 1.0  # seconds after a change before worker processes are measured
 _RECENT = 1.0  # seconds over which the reader's demand is taken
+_COMPUTING = 0.5  # of a core, for each call under way
 _TOLERANCE = 1.15  # of the CPU budget, since measured cores scatter
 
 _Ceiling = tuple[int | None, str]  # the most calls at once, and why
@@ -156,10 +157,12 @@ class Station:
 
     def _within_cores(self, climate: Climate, limit: Limit) -> _Ceiling | None:
         """Threads beyond those that could fill the cores only fight over the GIL."""
-        crowded = max(ONE_CORE, 0.7 * climate.budget)
-        if self._cores_each is None:  # it is not yet known whose doing that is
-            return (limit.value, limit.reason) if climate.used > crowded else None
-        if (cores := self._steady_cores(climate)) <= crowded:
+        if climate.used <= max(ONE_CORE, 0.7 * climate.budget):
             return None
-        most = 0 if cores > 0.88 * climate.budget else math.ceil(climate.budget / self._cores_each)
+        if self._cores_each is None:  # it is not yet known whose doing that is
+            return limit.value, limit.reason
+        if self._cores_each < _COMPUTING and self._steady_cores(climate) <= ONE_CORE:
+            return None
+        full = self._steady_cores(climate) > 0.88 * climate.budget
+        most = 0 if full else round(climate.budget / self._cores_each)
         return max(limit.value, most), "the cores are in full use"

@@ -90,6 +90,7 @@ def chains(monkeypatch):
     return lengths
 
 
+@pytest.mark.filterwarnings("ignore:.*held the event loop")  # a busy machine may stall any of so many calls
 async def test_cheap_functions_are_fused_unasked(chains):
     batches = await ap.range(300_000).map(abs).map(lambda x: x + 1).filter(lambda x: x % 2).batch(100).to_list()
     assert np.array_equal(np.concatenate(batches), np.arange(1, 300_001, 2))

@@ -133,7 +133,7 @@ class Opener:
             async with self._turn:
                 future = pool.submit(contextvars.copy_context().run, call)
                 self._context.linger(future)
-                self._patient = self._patient and await pool.soon(future.done, _PATIENCE)
+                self._patient = self._patient and await pool.soon(future, _PATIENCE)
             await pool.finished(future)
         except asyncio.CancelledError:
             if future is not None:

@@ -34,7 +34,7 @@ _UNSENDABLE = "the function or its elements cannot be sent to another process"
 
 
 async def _first_result(workers: ThreadWorkers) -> None:
-    await pool.soon(workers.first_result.is_set, _PATIENCE)
+    await pool.soon(workers.first_result, _PATIENCE)
 
 
 class Dispatch:
