@@ -34,7 +34,7 @@ class Caller:
     def __init__(
         self, context: Context, fn: Callable[[Any], Any], place: Callable[[int], str], ours: bool = False
     ) -> None:
-        """`place` gives the note for the argument at a position. The user is not warned of a function that is `ours`."""
+        """`place` gives the note for the argument at a position. Nobody is warned of a function that is `ours`."""
         self._context = context
         self._ours = ours
         self.fn = fn

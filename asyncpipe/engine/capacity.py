@@ -25,6 +25,7 @@ class Capacity:
         self._longest = min(context.session.max_run_length, longest_run or context.session.max_run_length)
         self.stride = 1  # elements in the next run, if the limit is tuned
         self._taken, self._taken_before, self._since = 0, self._longest, 0.0  # in this spell of `_RUN_LASTS`
+        self._overdraft = 0  # elements that are here, and not yet counted
         self._measure = measure
         self._probe: Probe | None = None
         self._ended = False
@@ -67,7 +68,17 @@ class Capacity:
                 self._probe.set(STARVED, False)
                 self.stride = min(self.stride, self._appetite())
 
+    def overdraw(self, count: int, room: int) -> None:
+        """A run has come in that may be longer than the `room` there was, since its reader had asked for the rest."""
+        if count > room:
+            room = self.room()
+        self._overdraft += max(0, count - room)
+        self.add(min(count, room))
+
     def remove(self, count: int) -> None:
+        admitted = 0 if self._context.closed else min(count, self._overdraft)  # they take the places that come free
+        self._overdraft -= admitted
+        count -= admitted
         self._account.remove(count)
         self._taken += count
         self._meter.buffered = (self._meter.buffered or 0) - count

@@ -78,6 +78,13 @@ class Stage:
         return None
 
 
+def below(length: float, positions: Sequence[int]) -> Sequence[int]:
+    """For `gather`: the positions that exist, which are usually all."""
+    if not positions or max(positions) < length:
+        return positions
+    return [position for position in positions if position < length]
+
+
 class Through(Stage):
     """The stage of a transparent node: it hands on what its input gives, and has no state of its own."""
 

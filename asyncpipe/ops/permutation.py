@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _SORTED_UP_TO = 4096
 _ROUNDS = 8
 
-_BLOCK = 1024
+_BLOCK, _LONG_BLOCK = 1024, 8192
 
 
 class Permutation:
@@ -29,15 +29,22 @@ class Permutation:
             self._block = np.argsort(hashes(key, 0, length), kind="stable").tolist()
 
     def at(self, positions: Sequence[int]) -> list[int]:
+        if isinstance(positions, range) and positions.step == 1 and positions:
+            self._cover(positions.start, positions.stop)
+            return self._block[positions.start - self._start : positions.stop - self._start]
         if self._round_keys and len(positions) > _BLOCK // 16:
             return self._walk(np.array(positions, np.uint64))
         return [self._one(position) for position in positions]
 
     def _one(self, position: int) -> int:
-        if not self._start <= position < self._start + len(self._block):  # NumPy is dear for a few at a time
-            self._start = position
-            self._block = self._walk(np.arange(position, min(position + _BLOCK, self._length), dtype=np.uint64))
+        self._cover(position, position + 1)
         return self._block[position - self._start]
+
+    def _cover(self, start: int, stop: int) -> None:
+        """NumPy is dear for a few at a time, so a block reaches further than is asked."""
+        if start < self._start or stop > self._start + len(self._block):
+            stop = max(stop, start + min(max(_BLOCK, 8 * (stop - start)), _LONG_BLOCK))
+            self._start, self._block = start, self._walk(np.arange(start, min(stop, self._length), dtype=np.uint64))
 
     def _walk(self, values: NDArray[np.uint64]) -> list[int]:
         """Permute within the next power of two, again and again until the value is in range."""

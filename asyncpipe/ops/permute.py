@@ -6,7 +6,7 @@ from typing import Any
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.mark import Mark
-from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.stage import Stage, below
 from asyncpipe.ops.permutation import Permutation
 from asyncpipe.ops.shuffle import Shuffle
 
@@ -47,8 +47,7 @@ class _PermuteStage(Stage):
         return max(0, min(n, await self.size() - self.position))
 
     async def gather(self, positions: Sequence[int]) -> list[Any]:
-        length = await self.size()
-        return await self._input.gather(self.origins([position for position in positions if position < length], 1))
+        return await self._input.gather(self.origins(below(await self.size(), positions), 1))
 
     def origins(self, positions: Sequence[int], depth: int) -> Sequence[int]:
         if not depth:

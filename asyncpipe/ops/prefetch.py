@@ -39,7 +39,6 @@ class _PrefetchStage(Through):
         # At the end of a pipeline, longer runs would only give a restore more to compute again.
         self._passes_on = not self._limit.tunable and context.parent is not None and context.parent.parent is not None
         self._unmet = 0  # of the reader's last request
-        self._waiting = 0  # elements of the last run that the buffer has no room for yet
         context.meter.busy_time = 0.0
 
     @property
@@ -96,16 +95,11 @@ class _PrefetchStage(Through):
                 await self._freed.wait()
 
     def _free(self, count: int) -> None:
-        admitted = min(count, self._waiting)  # they take the places of those that leave
-        self._waiting -= admitted
-        self._capacity.remove(count - admitted)
+        self._capacity.remove(count)
         self._freed.set()
 
     def _add(self, run: list[Any], room: int) -> None:
         if run:
             self._runs.append(run)
-            if len(run) > room:
-                room = self._capacity.room()
-            self._waiting += max(0, len(run) - room)
-            self._capacity.add(min(len(run), room))
+            self._capacity.overdraw(len(run), room)
         self._arrived.set()

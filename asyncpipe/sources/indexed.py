@@ -12,7 +12,7 @@ from asyncpipe.engine.context import Context
 from asyncpipe.engine.failure import joined
 from asyncpipe.engine.mark import Mark
 from asyncpipe.engine.node import Cardinality, Node
-from asyncpipe.engine.stage import Stage
+from asyncpipe.engine.stage import Stage, below
 
 
 @dataclass(eq=False, repr=False)
@@ -53,7 +53,7 @@ class _IndexedStage(Stage):
         return int(max(0, min(n, self._length - self.position)))
 
     async def gather(self, positions: Sequence[int]) -> list[Any]:
-        return self._node.at([position for position in positions if position < self._length])
+        return self._node.at(below(self._length, positions))
 
     async def size(self) -> int:
         return int(self._length)
@@ -79,8 +79,10 @@ class Range(Indexed):
 
     def values(self, positions: Sequence[int]) -> Sequence[int]:
         start, step = self.start, self.step
+        if (start, step) == (0, 1):
+            return positions
         if isinstance(positions, range) and step:
-            return range(start + positions.start * step, start + positions.stop * step, step)
+            return range(start + positions.start * step, start + positions.stop * step, step * positions.step)
         return [start + position * step for position in positions]
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
@@ -139,7 +141,7 @@ class Items(Indexed):
 
     def at(self, positions: Sequence[int]) -> list[Any]:
         if isinstance(positions, range):
-            return list(self.sequence[positions.start : positions.stop])
+            return list(self.sequence[positions.start : positions.stop : positions.step])
         return [self.sequence[position] for position in positions]
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
@@ -164,7 +166,7 @@ class _ItemsStage(_IndexedStage):
         return await self._caller.apply(0, list(self._asked)) if self._asked else []
 
     async def gather(self, positions: Sequence[int]) -> list[Any]:
-        self._asked = asked = [position for position in positions if position < self._length]
+        self._asked = asked = list(below(self._length, positions))
         found: list[Any] = []
         while (done := len(found)) < len(asked):
             found = joined(found, await self._caller.apply(done, asked[done : done + self._caller.pace.stride]))

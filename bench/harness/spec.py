@@ -22,6 +22,7 @@ WORKLOADS = {
     "w8": "w8_checkpoint",
     "w8f": "w8f_files",
     "w9": "w9_import",
+    "rewrites": "rewrites",
     "scaling": "scaling",
     "wakeup": "wakeup",
     "job": "job",

@@ -74,7 +74,8 @@ def tf_native(_, n, size):
 
 CASES = [
     SERIAL := case("floor", "serial", loaders.serial, n=N // 4),
-    OURS := case("asyncpipe", "threads, AUTOTUNE", loaders.asyncpipe_, executor="thread"),
+    THREADS := case("asyncpipe", "threads, AUTOTUNE", loaders.asyncpipe_, executor="thread"),
+    PROCESSES := case("asyncpipe", "warm processes, AUTOTUNE", loaders.asyncpipe_, executor="process"),
     case("torchdata", f"{CORES} threads, a task for each batch", loaders.nodes),
     case("DataLoader", f"{CORES} workers", loaders.dataloader),
     case("SPDL", f"{CORES} threads, a task for each batch, unordered", loaders.spdl_, unordered=True),
@@ -84,8 +85,10 @@ CASES = [
     case("ThreadPoolExecutor", "a task for each batch", loaders.standard_pool, threads=True).but(aside=True),
 ]
 TARGETS = [
-    Target("JPEG decoding: the cores' time", OURS, "% useful", "≥", 96),
-    Target("Rate, over the best peer that uses Pillow", OURS, "images/s", ">", 1, over=BEST_PEER),
-    Target("Rate, over serial", OURS, "images/s", "≥", 1.7, over=SERIAL),
+    Target("JPEG decoding in threads: the cores' time", THREADS, "% useful", "≥", 96),
+    Target("Rate, over the best peer that uses Pillow", THREADS, "images/s", ">", 1, over=BEST_PEER),
+    Target("Rate, over serial", THREADS, "images/s", "≥", 1.7, over=SERIAL),
+    Target("In warm processes: the cores' time", PROCESSES, "% useful", "≥", 96),
+    Target("Their rate, over the best peer that uses Pillow", PROCESSES, "images/s", ">", 1, over=BEST_PEER),
 ]
 PANELS = [Panel("W3 JPEG decoding, Pillow", "images/s")]

@@ -1,0 +1,99 @@
+"""Rewrites: what each of the library's short cuts is worth, and one that is left to the user
+
+Nanoseconds for each source element. Slices: 60,000 rows of 784 float32 and a label -> shuffle() -> batch(128); "row by
+row" has a map in between. Chain: W1 with three maps; "apart" turns fusion off, through a private constant. Hops: 640 of
+W3's files, decoded and resized in worker processes -> batch(32), by one map or by two with 560 kB between them.
+"""
+
+import numpy as np
+from PIL import Image
+
+from harness.spec import Target, case
+from workloads import photos, w3_images
+from workloads.common import Pass, check_equal
+from workloads.w1_overhead import even, inc
+
+ROUNDS = 3
+ROWS, WIDTH, BATCH = 60_000, 784, 128
+prepared = w3_images.prepared
+
+
+def measure(fn, quick, **kwargs):
+    """`fn` returns lazy batches, the number of source elements, a digest of a batch, and what the digests must be."""
+    batches, n, digest, expected = fn(quick, **kwargs)
+    done = Pass(batches, digest)
+    check_equal(np.sort(done.joined()), np.sort(expected))
+    return {"ns/element": len(expected) / done.rate / n * 1e9}
+
+
+def slices(quick, way):
+    labels = np.arange(4 * BATCH if quick else ROWS)
+    rows = np.repeat(labels.astype(np.float32), WIDTH).reshape(-1, WIDTH)
+    return way(rows, labels), len(labels), lambda batch: np.asarray(batch[0][:, -1] + batch[1]), 2 * labels
+
+
+def cut(rows, labels, by_row=False):
+    import asyncpipe as ap
+
+    ds = ap.from_slices((rows, labels)).shuffle()
+    return (ds.map(tuple) if by_row else ds).batch(BATCH)
+
+
+def indexed(rows, labels):
+    order = np.random.default_rng().permutation(len(labels))
+    for start in range(0, len(labels), BATCH):
+        yield rows[order[start : start + BATCH]], labels[order[start : start + BATCH]]
+
+
+def dataloader(rows, labels):
+    import torch
+    from torch.utils.data import DataLoader, TensorDataset
+
+    return DataLoader(TensorDataset(torch.from_numpy(rows), torch.from_numpy(labels)), BATCH, shuffle=True)
+
+
+def chain(quick, fused):
+    import asyncpipe as ap
+    from asyncpipe.engine import fusion
+
+    if not fused:
+        fusion.LONGEST = 1
+    n = 1024 if quick else 1_024_000
+    return ap.range(n).map(inc).map(inc).map(inc).filter(even).batch(BATCH), n, np.asarray, np.arange(4, n + 3, 2)
+
+
+def decode(i):
+    with Image.open(photos.path(i)) as image:
+        return np.asarray(image)
+
+
+def resize(pixels):
+    return np.asarray(Image.fromarray(pixels).resize((w3_images.SIDE, w3_images.SIDE), Image.BILINEAR))
+
+
+def hops(quick, functions):
+    import asyncpipe as ap
+
+    n = w3_images.QUICK_N if quick else 640
+    ds = ap.range(n)
+    for fn in functions:
+        ds = ds.map(fn, executor="process")
+    return ds.batch(w3_images.BATCH), n, w3_images.digest, np.load(w3_images.digests_path(quick))[:n]
+
+
+CASES = [
+    INDEXED := case("floor", "slices, NumPy indexing", slices, way=indexed),
+    CUT := case("asyncpipe", "slices", slices, way=cut),
+    BY_ROW := case("asyncpipe", "slices, row by row", slices, way=lambda *columns: cut(*columns, by_row=True)),
+    case("DataLoader", "slices, TensorDataset", slices, way=dataloader),
+    FUSED := case("asyncpipe", "chain, fused", chain, fused=True),
+    APART := case("asyncpipe", "chain, apart", chain, fused=False),
+    ONE := case("asyncpipe", "hops, one map", hops, functions=[lambda i: resize(decode(i))]),
+    TWO := case("asyncpipe", "hops, two maps", hops, functions=[decode, resize]),
+]
+TARGETS = [
+    Target("Shuffled batches of `from_slices`: time, over NumPy indexing", CUT, "ns/element", "≤", None, INDEXED),
+    Target("The same, over making each row", CUT, "ns/element", "≤", None, BY_ROW, among=None),
+    Target("Three cheap maps and a filter, fused: time, over apart", FUSED, "ns/element", "≤", None, APART, among=None),
+    Target("Two process maps in a row: time, over one that does both", TWO, "ns/element", "≤", None, ONE, among=None),
+]
