@@ -26,7 +26,7 @@ class TaskWorkers:
         self._idle: list[asyncio.Future[None]] = []
         self._adopted: deque[tuple[int, Any, Awaitable[Any]]] = deque()
         self._retired = False
-        self._turn_began = 0.0
+        self._turn_began = self._gathering_since = 0.0
         self._gathering = False
 
     def adopt(self, index: int, argument: Any, awaitable: Awaitable[Any]) -> None:
@@ -86,7 +86,7 @@ class TaskWorkers:
                 board.calls += 1
                 done.append((index, result))
                 if not self._gathering:
-                    self._gathering, self._turn_began = True, now
+                    self._gathering, self._turn_began, self._gathering_since = True, now, now
                     board.loop.call_soon(self._gather, 0)
                 elif started > self._turn_began < now - SLICE:  # calls that never suspend
                     await asyncio.sleep(0)
@@ -99,9 +99,9 @@ class TaskWorkers:
 
     def _gather(self, before: int) -> None:
         """While each turn of the loop brings more results, they are handed over together, once in a time slice."""
-        board = self._board
+        board, self._turn_began = self._board, perf_counter()
         growing = len(board.done) > before and len(board.todo) >= board.limit.value
-        if growing and perf_counter() < self._turn_began + SLICE and not self._context.closed:
+        if growing and self._turn_began < self._gathering_since + SLICE and not self._context.closed:
             board.loop.call_soon(self._gather, len(board.done))
         else:
             self._gathering = False
