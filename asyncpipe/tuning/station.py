@@ -14,6 +14,8 @@ from asyncpipe.tuning.vitals import Climate
 PROCESS_START = 1.0  # seconds after a change before worker processes are measured
 _RECENT = 1.0  # seconds over which the reader's demand is taken
 _COMPUTING = 0.5  # of a core, for each call under way
+_FULL = 0.93  # of the cores
+_SLIVER = 0.2  # of a thread's work, which is not worth another thread
 _TOLERANCE = 1.15  # of the CPU budget, since measured cores scatter
 
 _Ceiling = tuple[int | None, str]  # the most calls at once, and why
@@ -163,6 +165,6 @@ class Station:
             return limit.value, limit.reason
         if self._cores_each < _COMPUTING and self._steady_cores(climate) <= ONE_CORE:
             return None
-        full = self._steady_cores(climate) > 0.88 * climate.budget
-        most = 0 if full else round(climate.budget / self._cores_each)
+        full = self._steady_cores(climate) > _FULL * climate.budget
+        most = 0 if full else math.ceil(climate.budget / self._cores_each - _SLIVER)
         return max(limit.value, most), "the cores are in full use"

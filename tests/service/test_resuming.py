@@ -194,7 +194,8 @@ async def test_a_consumer_that_holds_the_loop_does_not_time_out(serve, monkeypat
 
 
 async def test_a_dataset_that_cannot_be_saved_streams_and_says_so(serve):
-    service = await serve(ap.from_iterable(lambda: (bytes(100) for _ in range(300))))
+    # Short runs, so that the cut comes after the first frame. Before it, there is nothing to continue.
+    service = await serve(ap.from_iterable(lambda: (bytes(100) for _ in range(300))).with_options(max_run_length=10))
     async with ap.read_remote(service.url).open() as iterator:
         assert len(await outcomes(iterator, 5)) == 5
         with pytest.raises(ap.CheckpointError, match="read_remote.*on the server.*from_iterable.*replayable"):
