@@ -4,6 +4,7 @@ import asyncio
 import gc
 import ipaddress
 import os
+import socket
 import sys
 import threading
 import time
@@ -45,11 +46,21 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     if config.getoption("--uvloop"):
+        import fsspec.asyn
         import uvloop
 
         asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
-        uvloop.new_event_loop().close()  # the first opens a pipe for signals, which the process keeps
+        asyncio.run_coroutine_threadsafe(_open_what_libuv_keeps(), fsspec.asyn.get_loop()).result()
         asyncio.set_event_loop(None)
+
+
+async def _open_what_libuv_keeps():
+    """A loop sets a spare descriptor aside at its first connection, and fsspec's loop never ends."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        _, writer = await asyncio.open_connection(sock=ours)
+        writer.close()
+        await writer.wait_closed()
 
 
 @pytest.fixture(autouse=True)

@@ -3,17 +3,16 @@
 import copy
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from time import perf_counter
 from typing import Any
 
 from asyncpipe.engine.calls import Calls, discard, is_async
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.mark import Mark, Stored, Unsaveable, state_of
 from asyncpipe.engine.node import Cardinality, Unary
+from asyncpipe.engine.ration import Ration
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.verdicts import Verdicts
 
-_SNAPSHOT_SHARE = 20  # at most one part in so many of the time goes to copying the state
 _CHEAP_SNAPSHOT = 2e-5
 
 
@@ -58,7 +57,7 @@ class _ScanStage(Stage):
         self._verdicts = Verdicts(context, cursor)
         self._begun: Any = None
         self._snapshot = self._marked(Stored(stored.value, context.name))
-        self._next_snapshot = 0.0
+        self._ration = Ration(_CHEAP_SNAPSHOT)
 
     async def pull(self, n: int) -> list[Any]:
         start, upcoming = self._calls.position, self._verdicts.upcoming()
@@ -70,11 +69,8 @@ class _ScanStage(Stage):
 
     def mark(self) -> Mark:
         # While inputs are held, a call may be under way, and the state ahead of the position.
-        due = self._snapshot.base < self.position and not self._calls.held
-        if due and (started := perf_counter()) >= self._next_snapshot:
-            self._snapshot = self._marked(self._copy())
-            cost = perf_counter() - started
-            self._next_snapshot = started + _SNAPSHOT_SHARE * cost if cost > _CHEAP_SNAPSHOT else 0.0
+        if self._snapshot.base < self.position and not self._calls.held and self._ration.allows:
+            self._snapshot = self._marked(self._ration.spend(self._copy))
         return self._snapshot.at(self.position)
 
     def locate(self, position: int) -> str | None:

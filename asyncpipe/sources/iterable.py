@@ -3,18 +3,17 @@
 import copy
 import inspect
 from dataclasses import dataclass, field
-from time import perf_counter
 from typing import Any
 
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.failure import Failure
 from asyncpipe.engine.mark import Mark, Stored, Unsaveable, changed, state_of
 from asyncpipe.engine.node import Node
+from asyncpipe.engine.ration import Ration
 from asyncpipe.engine.stage import Stage
 from asyncpipe.errors import CheckpointError, PipelineError
 from asyncpipe.sources.feeds import AsyncFeed, Break, Breakable, InlineFeed, ThreadFeed
 
-_SNAPSHOT_SHARE = 20  # at most one part in so many of the time goes to `state_dict()`
 _CHEAP_SNAPSHOT = 1e-4
 
 
@@ -68,7 +67,7 @@ class _IterableStage(Stage):
         self._first = mark.base if mark else 0
         self._saved: Stored | None = saved
         self._snapshots: list[tuple[int, Any]] = [(self._first, saved)]  # appended to on the feed's thread
-        self._next_snapshot = 0.0
+        self._ration = Ration(_CHEAP_SNAPSHOT)
         self._keeper: Any = None  # whatever has `state_dict()`
         self._output = Breakable(context, cursor, broken)
         # Whether it can be saved may show only when it is first read, after marks were taken; so it goes on a tape.
@@ -168,12 +167,11 @@ class _IterableStage(Stage):
             self._verdict.write(Unsaveable(reason))
 
     def _snapshot(self, count: int) -> None:
-        if self._keeper is None or (started := perf_counter()) < self._next_snapshot:
-            return
+        if self._keeper is not None and self._ration.allows:
+            self._snapshots.append((self._first + count, self._ration.spend(self._copy)))
+
+    def _copy(self) -> Stored | Unsaveable:
         try:
-            state: Any = Stored(copy.deepcopy(self._keeper.state_dict()), self._node.name)
+            return Stored(copy.deepcopy(self._keeper.state_dict()), self._node.name)
         except Exception as error:
-            state = Unsaveable(f"{self._node.name} cannot be saved: its state_dict() raised {error!r}")
-        self._snapshots.append((self._first + count, state))
-        cost = perf_counter() - started
-        self._next_snapshot = started + _SNAPSHOT_SHARE * cost if cost > _CHEAP_SNAPSHOT else 0.0
+            return Unsaveable(f"{self._node.name} cannot be saved: its state_dict() raised {error!r}")

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -45,6 +46,26 @@ async def test_a_scan_is_restored_from_its_state_not_from_the_start():
     _, state = await state_after(make([]), 5000)
     assert (await state_after(make(calls := []), 1, state=state))[0] == [5000 * 5001 // 2]
     assert len(calls) < 1000
+
+
+async def test_one_slow_copy_of_the_state_does_not_make_restores_slow():
+    class Total(int):
+        def __deepcopy__(self, memo):
+            if self and not stalls:
+                stalls.append(time.sleep(0.05))
+            return self
+
+    def make(calls):
+        def step(total, x):
+            calls.append(x)
+            return (total + x if stalls else Total(total + x)), x
+
+        return ap.count().scan(0, step).with_options(max_run_length=8)
+
+    stalls = []
+    _, state = await state_after(make([]), 5000)
+    assert (await state_after(make(calls := []), 1, state=state))[0] == [5000]
+    assert stalls and len(calls) < 1000
 
 
 async def test_a_failed_step_stays_failed_once_read_past_and_is_tried_again_otherwise():

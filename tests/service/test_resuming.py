@@ -194,14 +194,24 @@ async def test_a_consumer_that_holds_the_loop_does_not_time_out(serve, monkeypat
 
 
 async def test_a_dataset_that_cannot_be_saved_streams_and_says_so(serve):
-    # Short runs, so that the cut comes after the first frame. Before it, there is nothing to continue.
-    service = await serve(ap.from_iterable(lambda: (bytes(100) for _ in range(300))).with_options(max_run_length=10))
+    arrived = asyncio.Semaphore(0)
+
+    async def elements():
+        for number in range(300):
+            if number == 5:  # a cut before anything has arrived leaves nothing to continue, and is simply retried
+                await arrived.acquire()
+            yield bytes(100)
+
+    service = await serve(ap.from_iterable(lambda: elements()))
     async with ap.read_remote(service.url).open() as iterator:
         assert len(await outcomes(iterator, 5)) == 5
+        arrived.release()
         with pytest.raises(ap.CheckpointError, match="read_remote.*on the server.*from_iterable.*replayable"):
             iterator.save()
         assert len(await outcomes(iterator)) == 295
     async with Proxy(service, lambda: 5000) as proxy, ap.read_remote(proxy.url).open() as iterator:
+        assert len(await outcomes(iterator, 5)) == 5
+        arrived.release()
         *got, error = await outcomes(iterator)
     assert type(error) is ConnectionError and "cannot be continued" in str(error) and "replayable" in str(error)
     assert set(got) == {bytes(100)} and proxy.connections == 1
