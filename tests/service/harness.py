@@ -79,6 +79,8 @@ class Proxy:
         finally:
             upward.cancel()
             server.close()
+            client.close()
+            await asyncio.gather(server.wait_closed(), client.wait_closed(), return_exceptions=True)  # a reset is usual
 
     async def _copy(self, reader, writer, left):
         with contextlib.suppress(ConnectionError):
