@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from time import perf_counter
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.session import SLICE
+from asyncpipe.engine.session import SLICE, full_collections
 
 INLINE_REMEDY = "do the slow part in a map with num_parallel_calls= or executor=, or make the function async"
 
@@ -60,7 +60,12 @@ def fitting(each: float) -> int:
 
 
 def warn_if_blocking(suspects: Sequence[Context], seconds: float, remedy: str) -> None:
-    if seconds > _BLOCKING:
+    if seconds > _BLOCKING and not _may_be_the_collector(suspects[0]):
         names = " or ".join(context.name for context in suspects)
         message = f"{names} held the event loop for {seconds * 1e3:.0f} ms; {remedy}"
         suspects[0].session.warn(message, *[(context.meter, "blocking") for context in suspects])
+
+
+def _may_be_the_collector(context: Context) -> bool:
+    """Beside a library as large as PyTorch, a full collection stops whichever call it falls in for that long."""
+    return context.meter.elements > _TRIAL and context.session.collections != full_collections()

@@ -1,6 +1,8 @@
 """What all the stages of one pass share."""
 
 import asyncio
+import gc
+import sys
 from collections import deque
 from collections.abc import Callable
 from time import monotonic, perf_counter
@@ -14,12 +16,18 @@ from asyncpipe.engine.wakeup import Wakeup
 SLICE = 0.001  # seconds of work in a run, and between two yields to the loop
 MAX_RUN_LENGTH = 8192
 MAX_RUN_BYTES = 4 << 20
+_FREE_THREADED = "t" in getattr(sys, "abiflags", "")
 
 
 def now() -> float:
     """The time by the running loop's clock, if there is one."""
     loop = asyncio._get_running_loop()
     return loop.time() if loop else monotonic()
+
+
+def full_collections() -> int:
+    """How often the collector has gone through the whole heap. Without a GIL it always does."""
+    return sum(generation["collections"] for generation in gc.get_stats()[0 if _FREE_THREADED else -1 :])
 
 
 class Session:
@@ -30,6 +38,7 @@ class Session:
         self.drawn = drawn
         self.max_run_length = options.max_run_length or MAX_RUN_LENGTH
         self.next_yield = 0.0
+        self.collections = full_collections()  # when the time slice began
         self._calling = False
         self._in_line: deque[asyncio.Future[None]] = deque()
         # The consumer, which may be on another thread: elements handed to it, and seconds it has waited for them.
@@ -68,7 +77,7 @@ class Session:
             self._calling = True
             asyncio.get_running_loop().call_soon(self._call_next)
             await asyncio.sleep(0)
-        self.next_yield = perf_counter() + SLICE
+        self.next_yield, self.collections = perf_counter() + SLICE, full_collections()
 
     def _call_next(self) -> None:
         while self._in_line:

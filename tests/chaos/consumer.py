@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import gc
 import random
+import sysconfig
 import weakref
 from typing import NamedTuple
 from unittest import mock
@@ -99,6 +101,8 @@ class Consumer:
         if ending == "drop":
             iterator = weakref.ref(iterator)
             await settle(2)
+            if sysconfig.get_config_var("Py_GIL_DISABLED"):
+                gc.collect()  # or an error made by a thread that now sleeps is not freed until it wakes
             assert iterator() is None, "something keeps the dropped iterator alive"
             while _tasks():
                 await asyncio.wait(_tasks())

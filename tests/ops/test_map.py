@@ -1,7 +1,9 @@
 import asyncio
 import contextvars
+import gc
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -179,6 +181,20 @@ async def test_an_inline_call_that_blocks_warns_once():
     with pytest.warns(ap.PipelineWarning, match=r"map\(sleep\) held the event loop.*num_parallel_calls") as caught:
         await ap.from_items([0.11, 0.11]).map(time.sleep).to_list()
     assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize(("collects", "blocks", "warns"), [(3000, None, False), (0, None, True), (1000, 3000, True)])
+async def test_a_pause_of_the_collector_is_not_blamed_on_a_function_that_has_proved_quick(collects, blocks, warns):
+    def work(x):
+        if x == collects:
+            gc.collect()
+        if x in (collects, blocks):
+            time.sleep(0.11)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        await ap.range(4000).map(work).with_options(max_run_length=100).to_list()
+    assert ["held the event loop" in str(warning.message) for warning in caught] == [True] * warns
 
 
 @pytest.mark.parametrize("how", EXECUTORS)
