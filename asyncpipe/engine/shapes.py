@@ -74,7 +74,7 @@ def _is_offset(value: Any) -> bool:
 
 def _is_summary(value: Any) -> bool:
     files, sums = value
-    return count(files) and type(sums) is bytes and len(sums) == 8 * -(-files // max(1, -(-files // 32)))
+    return fits((count, bytes), value) and len(sums) == 8 * -(-files // max(1, -(-files // 32)))
 
 
 _POSITIONS = _tape(count)
@@ -131,9 +131,9 @@ def _read_files(arguments: dict[str, Any]) -> Any:
     return _PLACE, optional(cursor), optional((_is_summary, Many(list, count))), sizes
 
 
-def _interleave(input: Any, cycle_length: int) -> Any:
+def _interleave(input: Any, cycle_length: int, block_length: int) -> Any:
     place = _below(cycle_length)
-    turns = count, place, count, count, Many(tuple, (place, count, _SLOT))
+    turns = count, place, _below(block_length + 1), count, Many(tuple, (place, count, _SLOT))
     jumps = _tape(lambda jump: type(jump) is list and fits((count, count, place), tuple(jump)))
     return input, turns, _tape(_Head(_SLOT)), jumps
 
@@ -172,7 +172,7 @@ def _shape(signature: Iterable[Any]) -> Any:
         elif kind == "read_files":
             shape = _read_files(arguments)
         elif kind in ("interleave", "flat_map", "unbatch"):
-            shape = _interleave(stack.pop(), arguments["cycle_length"])
+            shape = _interleave(stack.pop(), arguments["cycle_length"], arguments["block_length"])
         elif kind == "cache":
             shape = _cache(stack.pop())
         elif kind == "zip":

@@ -4,6 +4,7 @@ from typing import Any
 
 from asyncpipe.engine.mark import Mark
 from asyncpipe.engine.node import Node, foundation
+from asyncpipe.engine.shapes import count
 from asyncpipe.engine.signature import signed_nodes
 from asyncpipe.ops.batch import Batch
 from asyncpipe.ops.shard import Shard
@@ -30,6 +31,8 @@ def resharded(root: Node, saved: list[list[Any]], mark: Mark) -> Mark:
         batch.batch_size if batch else 1,
     ):
         return mark
+    if not all(count(number) and number for number in (old_shards, old_size)):
+        raise ValueError("its number of shards or its batch size is not a count")
     arguments[shard].update(num_shards=shard.num_shards, index=shard.index)
     shard_mark, rounds = mark, mark.position
     if batch:
