@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 from itertools import islice
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from asyncpipe.engine.failure import Failure, Flawed, flagged
 from asyncpipe.engine.keys import derive, hashes
 from asyncpipe.engine.mark import Mark, state_of
 from asyncpipe.engine.node import Cardinality, Unary
+from asyncpipe.engine.pace import Pace
 from asyncpipe.engine.seeding import Seeding
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.tape import Cursor
@@ -19,6 +21,7 @@ from asyncpipe.engine.trail import Trail
 from asyncpipe.ops.permutation import Permutation
 
 _BLOCK = 4096
+_SHORTEST = 512  # of a run that is cut for time
 _EVERYTHING = 1 << 62
 
 
@@ -104,6 +107,7 @@ class _ShuffleStage(Stage):
         self._flawed = False
         self._order: Permutation | None = None  # of what is left when the input has ended
         self._shown = 0
+        self._pace = Pace.of(context)  # in a large buffer each step misses the cache, so a whole run would hold the loop
         if node.buffer_size:
             context.meter.limit("buffer_size", node.buffer_size, 0)
         context.meter.buffered = context.meter.buffered or 0
@@ -132,9 +136,12 @@ class _ShuffleStage(Stage):
 
     async def pull(self, n: int) -> list[Any]:
         given: list[Any] = []
+        n = min(n, max(self._pace.stride, _SHORTEST))
         while not given and self._order is None:
             if run := self._unplaced or await self._trail.pull(self._wanted(n)):
-                given = self._place(run, n)
+                started = perf_counter()
+                if given := self._place(run, n):
+                    self._pace.learn(len(given), started)
             else:
                 self._drained = 0
                 self._begin_drain()
