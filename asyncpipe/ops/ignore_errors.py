@@ -61,6 +61,7 @@ class _IgnoreErrorsStage(Stage):
                     kept.append(failure)
                 else:
                     self._dropped.write(position)
+                    element.error = element.argument = None  # its traceback holds the whole run, and so this failure
         return flagged(kept)
 
     def mark(self) -> Mark:

@@ -7,6 +7,7 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
@@ -125,17 +126,8 @@ async def _step(reader: Reader) -> Any:
 
 
 async def _mail(reader: Reader) -> None:
-    loop, driver = asyncio.get_running_loop(), reader.driver
-    arrived = loop.create_future()
-
-    def wake() -> None:
-        if asyncio._get_running_loop() is not loop:
-            with contextlib.suppress(RuntimeError):  # it has closed
-                loop.call_soon_threadsafe(wake)
-        elif not arrived.done():
-            arrived.set_result(None)
-
-    driver.listeners.append(wake)
+    driver, arrived = reader.driver, asyncio.get_running_loop().create_future()
+    driver.listeners.append(wake := partial(_wake, arrived))
     try:
         reader.ask(own_thread=False)
         if not driver.mailbox and not reader.ended:
@@ -143,6 +135,14 @@ async def _mail(reader: Reader) -> None:
     finally:
         with contextlib.suppress(ValueError):
             driver.listeners.remove(wake)
+
+
+def _wake(arrived: "asyncio.Future[None]") -> None:
+    if asyncio._get_running_loop() is not arrived.get_loop():
+        with contextlib.suppress(RuntimeError):  # it has closed
+            arrived.get_loop().call_soon_threadsafe(_wake, arrived)
+    elif not arrived.done():
+        arrived.set_result(None)
 
 
 async def _closed(reader: Reader) -> None:

@@ -193,6 +193,32 @@ async def test_closing_frees_what_was_read_ahead(hold, no_collector):
     await until(lambda: not alive, 3)
 
 
+async def test_ignored_errors_keep_no_elements_alive(no_collector):
+    class Element:
+        def __init__(self, number):
+            self.number = number
+            alive.add(self)
+
+    alive, check = weakref.WeakSet(), fail_on(*range(0, 600, 3))
+    dataset = ap.range(600).map(Element).map(lambda element: check(element.number)).ignore_errors()
+    async with dataset.with_options(max_run_length=4).open() as iterator:
+        assert len(await read(iterator, 300)) == 300
+        assert len(alive) < 20
+
+
+async def test_waiting_and_interleaving_files_leave_the_collector_nothing_that_grows(tmp_path, no_collector):
+    (path := tmp_path / "lines.txt").write_text("1\n" * 8)
+
+    async def garbage(files):
+        gc.collect()
+        lines = ap.range(files).parallel_interleave(lambda _: ap.read_text(path), 2)
+        async for _ in lines.with_options(max_run_length=2):
+            pass
+        return gc.collect()
+
+    assert await garbage(300) < await garbage(10) + 1000
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 async def test_a_consumer_that_pauses_stops_the_pipeline(shape):
     source = Source()

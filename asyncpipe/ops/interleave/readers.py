@@ -1,6 +1,7 @@
 """The task group of a parallel interleave: a worker and a bounded queue for each open input."""
 
 import asyncio
+import weakref
 from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING
@@ -131,7 +132,8 @@ class Readers:
             slot.arrived, slot.freed = Wakeup(), Wakeup()
             if not slot.ended:
                 longest = max(256, _QUEUED_IN_ALL // self._settings.cycle_length)
-                slot.capacity = Capacity(self._context, self._buffer, longest, partial(self._measure, slot))
+                measure = partial(self._measure, weakref.proxy(slot))  # so that a slot goes without the collector
+                slot.capacity = Capacity(self._context, self._buffer, longest, measure)
                 slot.capacity.add(slot.available)
                 if not slot.opened and slot.position >= self._settings.cycle_length:
                     self._unprimed.add(slot)
