@@ -133,7 +133,8 @@ def _read_files(arguments: dict[str, Any]) -> Any:
 
 def _interleave(input: Any, cycle_length: int, block_length: int) -> Any:
     place = _below(cycle_length)
-    turns = count, place, _below(block_length + 1), count, Many(tuple, (place, count, _SLOT))
+    given = _below(block_length) if cycle_length > 1 else count  # a lone input's turn lasts until its end
+    turns = count, place, given, count, Many(tuple, (place, count, _SLOT))
     jumps = _tape(lambda jump: type(jump) is list and fits((count, count, place), tuple(jump)))
     return input, turns, _tape(_Head(_SLOT)), jumps
 
