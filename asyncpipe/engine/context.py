@@ -38,6 +38,7 @@ class Context:
         self.stepwise: bool = parent is not None and parent.stepwise
         # If set, its input and all beneath give only the numbers of a source's rows. This finds the rows, for sizes.
         self.numbered: Callable[[Sequence[int]], list[Any]] | None = parent.numbered if parent else None
+        self.copies: int = parent.copies if parent else 1  # of its inputs that interleaves may have open at once
         self.closed = False
         self.used: Used | None = None
         self.stale_tapes: list[Tape] = []

@@ -107,7 +107,7 @@ class _ShuffleStage(Stage):
         self._flawed = False
         self._order: Permutation | None = None  # of what is left when the input has ended
         self._shown = 0
-        self._pace = Pace.of(context)  # in a large buffer each step misses the cache, so a whole run would hold the loop
+        self._pace = Pace.of(context)  # in a large buffer each step misses the cache, and a whole run takes long
         if node.buffer_size:
             context.meter.limit("buffer_size", node.buffer_size, 0)
         context.meter.buffered = context.meter.buffered or 0

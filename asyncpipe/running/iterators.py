@@ -137,7 +137,7 @@ async def _mail(reader: Reader) -> None:
             driver.listeners.remove(wake)
 
 
-def _wake(arrived: "asyncio.Future[None]") -> None:
+def _wake(arrived: asyncio.Future[None]) -> None:
     if asyncio._get_running_loop() is not arrived.get_loop():
         with contextlib.suppress(RuntimeError):  # it has closed
             arrived.get_loop().call_soon_threadsafe(_wake, arrived)

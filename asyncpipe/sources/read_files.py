@@ -7,14 +7,14 @@ from functools import partial
 from typing import Any, ClassVar
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.failure import Failure, Flawed, like
+from asyncpipe.engine.failure import Failure, Flawed
 from asyncpipe.engine.mark import Mark, Setback, changed, state_of
 from asyncpipe.engine.node import Node
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.verdicts import earlier_failure
 from asyncpipe.sources.files.inventory import Later
 from asyncpipe.sources.files.names import shown
-from asyncpipe.sources.files.reader import Cursor, Format, Method, as_list
+from asyncpipe.sources.files.reader import Cursor, Format, Method, Records
 from asyncpipe.sources.files.scan import Piece, Place, Scan, following
 from asyncpipe.sources.files.worker import Worker
 
@@ -23,6 +23,7 @@ _RECENT_FILES = 1024
 _NOTES_AT_ONCE, _ELEMENTS_PER_NOTE = 64, 1000
 _BLOCKS_IN_ALL = 8 << 20  # bytes, shared among the open files of an interleave
 _SMALLEST_BLOCK = 1 << 14
+_EXPECTED_FILES = 64  # at most, before they are open: a long cycle may have few inputs
 
 
 @dataclass(eq=False, repr=False)
@@ -60,7 +61,7 @@ class _Reading(Stage):
         self._inventory = Later(inventory)
         self._tape = context.tape(tape)
         self._before: Mark | None = None
-        self._block: list[Any] = []
+        self._block: Records = []
         self._taken = 0
         self._recent: deque[tuple[int, str]] = deque(maxlen=_RECENT_FILES)
         self._worker: Worker[Piece] | None = None
@@ -68,7 +69,8 @@ class _Reading(Stage):
 
     async def pull(self, n: int) -> list[Any]:
         count = await self._advance(n)
-        return like(self._block, self._block[self._taken - count : self._taken])
+        run = self._block[self._taken - count : self._taken]
+        return Flawed(run) if type(self._block) is Flawed else run
 
     async def skip(self, n: int) -> int:
         return await self._advance(n)
@@ -130,10 +132,12 @@ class _Reading(Stage):
 
     def _start(self) -> Worker[Piece]:
         node = self._node
-        share = max(_SMALLEST_BLOCK, _BLOCKS_IN_ALL // max(1, self.context.meter.instances))
+        files = max(self.context.meter.instances, min(self.context.copies, _EXPECTED_FILES))
+        share = max(_SMALLEST_BLOCK, _BLOCKS_IN_ALL // files)
         assert self.context.port is not None
         # The blocks of a parallel interleave's files come due together, and the loop waits for all of them.
-        usual = node.format.block_bytes // (2 if self.context.port.buffered and self.context.meter.instances > 1 else 1)
+        crowded = self.context.port.buffered and self.context.meter.instances > 1 and node.format.cut_on_thread
+        usual = node.format.block_bytes // (2 if crowded else 1)
         method = Method(node.format, node.compression, node.storage_options, min(usual, share))
         scan = Scan(node.name, node.patterns, method)
         return Worker(self.context, partial(scan.pieces, self._place, self._cursor, self._inventory))
@@ -147,7 +151,7 @@ class _Reading(Stage):
         if piece.place != self._place or self._cursor is None:
             self._before = Mark(self.position, (piece.place, None, self._inventory, self._tape.cursor))
             self._note_size(piece, piece.cursor[0], name)
-        self._place, self._cursor, self._block = piece.place, piece.cursor, as_list(piece.records)
+        self._place, self._cursor, self._block = piece.place, piece.cursor, piece.records
         if type(self._block) is Flawed:
             for position, record in enumerate(self._block, self.position):
                 if type(record) is Failure:

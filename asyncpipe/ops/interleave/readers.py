@@ -18,7 +18,7 @@ from asyncpipe.ops.interleave.slot import Slot
 if TYPE_CHECKING:
     from anyio import CapacityLimiter
 
-_QUEUED_IN_ALL = 32_768  # cheap elements in all the queues together
+_QUEUED_IN_ALL = 16_384  # cheap elements in all the queues together
 _SAMPLE = 32
 
 

@@ -38,6 +38,7 @@ class InterleaveStage(Stage):
         self._opener = Opener(context, fn, self._heads, parallel, salt, settings)
         outer = Trail(context.open(input, outer_mark))
         context.stepwise |= isinstance(settings.parallelism, int) and settings.parallelism < settings.cycle_length
+        context.copies *= settings.cycle_length
         self._cycle = Cycle(context, settings, outer, self._opener, context.tape(jumps))
         self._readers = Readers(context, settings, self._cycle, self._opener) if parallel else None
         self._snapshot: Mark | None = None

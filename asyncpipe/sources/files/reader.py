@@ -13,27 +13,9 @@ from asyncpipe.sources.files.listing import not_a_file
 from asyncpipe.sources.files.names import is_url, shown
 from asyncpipe.sources.files.storage import open_raw
 from asyncpipe.sources.files.stream import Stream
+from asyncpipe.sources.files.unsplit import Unsplit
 
 Cursor = tuple[Any, ...]
-
-
-class Unsplit:
-    """Lines that are cut apart only on the loop. Many threads that did so would keep the GIL from it in turn."""
-
-    def __init__(self, text: Any, ends: int) -> None:
-        """`text` is `str` or `bytes`, not empty, with so many LFs and no other line ends."""
-        self._text, self._end = text, "\n" if type(text) is str else b"\n"
-        self._count = ends + (not text.endswith(self._end))
-
-    def __len__(self) -> int:
-        return self._count
-
-    def split(self) -> list[Any]:
-        lines: list[Any] = self._text.split(self._end)
-        del lines[self._count :]
-        return lines
-
-
 Records = list[Any] | Unsplit
 Block = tuple[Records, Cursor]
 
@@ -48,6 +30,7 @@ class Format:
 
     # Sized so that a block holds the GIL for a millisecond or two.
     block_bytes: ClassVar[int] = 1 << 18
+    cut_on_thread: ClassVar[bool] = True  # or else its blocks are `Unsplit`
 
     def arguments(self) -> dict[str, Any]:
         """What a state must agree with. A limit may be raised, to get past the record that it refused."""

@@ -9,8 +9,9 @@ import numpy as np
 
 from asyncpipe.engine.failure import Failure, Flawed, flagged
 from asyncpipe.errors import DataError
-from asyncpipe.sources.files.reader import Cursor, Records, Unsplit
+from asyncpipe.sources.files.reader import Cursor, Records
 from asyncpipe.sources.files.stream import Stream
+from asyncpipe.sources.files.unsplit import Unsplit
 
 _WORTH_NUMPY = 1 << 16  # bytes
 _MARKS = {  # UTF-32's begins like UTF-16's, so it comes first

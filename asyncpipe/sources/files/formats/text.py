@@ -13,6 +13,9 @@ class Text(Format):
     encoding: str
     max_record_bytes: int
 
+    block_bytes = 1 << 19
+    cut_on_thread = False
+
     def blocks(self, stream: Stream, cursor: Cursor | None) -> Iterator[Block]:
         lines = Lines(stream, self.encoding, self.max_record_bytes, cursor)
         for block in lines.decoded():
