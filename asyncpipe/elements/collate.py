@@ -32,6 +32,19 @@ def collate(elements: list[Any], leaf: Callable[[list[Any], Path], Any] | None =
     return rebuilt(first, keys, batches)
 
 
+def stacked_arrays(elements: list[Any]) -> list[Any]:
+    """The arrays in `elements` that `collate` is sure to copy. One in a list, say, may be handed on as it is."""
+    if set(map(type, elements)) == {np.ndarray}:
+        return elements
+    if (fields := fields_of(elements[0])) is None:
+        return []
+    try:
+        columns = _columns_of_alike(elements, list(fields)) or _columns(elements, fields, ())
+    except ValueError:
+        return []
+    return [array for column in columns for array in stacked_arrays(column)]
+
+
 def _columns_of_alike(elements: list[Any], keys: list[Any]) -> list[list[Any]] | None:
     """The usual case, plain dicts or tuples with the same fields, in loops that run in C."""
     if set(map(type, elements)) not in ({dict}, {tuple}) or set(map(len, elements)) != {len(keys)}:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 _SCALARS = frozenset({int, float, bool, complex, type(None)})
+_OF_FIXED_SIZE = _SCALARS | {str, bytes, np.ndarray}
 _SAMPLE = 16
 _DEPTH = 6
 
@@ -28,6 +29,11 @@ def size_of(value: Any, depth: int = _DEPTH) -> int:
         return _size_of_object(value, depth)
     sizes = [size_of(member, depth - 1) for member in islice(value, _SAMPLE)]
     return sum(sizes) * len(value) // len(sizes) if sizes else 0
+
+
+def has_fixed_size(value: Any) -> bool:
+    """Whether `size_of` is sure to say the same after the value has been changed in place."""
+    return _OF_FIXED_SIZE.issuperset(map(type, value[:_SAMPLE] if type(value) is tuple else [value]))
 
 
 def _size_of_object(value: Any, depth: int) -> int:

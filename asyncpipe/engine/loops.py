@@ -42,12 +42,14 @@ _KEEP = """
             results.append(x{next})"""
 _PREDICATE = """
             try:
-                if answer := fn{at}(x{at}):
-                    if answer is not True and type(answer) is not plain{at}:
-                        if hasattr(plain{at} := type(answer), "__await__"):
-                            odd = {at}, answer
-                            break
+                if (answer := fn{at}(x{at})) is True:
                     results.append(x{at})
+                elif answer is not False:
+                    if type(answer) is not plain{at} and hasattr(plain{at} := type(answer), "__await__"):
+                        odd = {at}, answer
+                        break
+                    if answer:
+                        results.append(x{at})
             except BaseException as error:
                 odd = {at}, caught(error, x{at})
                 break"""

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from asyncpipe.elements.sizes import size_of
+from asyncpipe.elements.sizes import has_fixed_size, size_of
 from asyncpipe.engine.failure import joined, like
 from asyncpipe.engine.mark import Mark, changed
 from asyncpipe.engine.node import Node
@@ -113,8 +113,8 @@ class Port:
         meter, session = self.context.meter, self.context.session
         if count:
             self.stage.position += count
-            # A function that has just turned async leaves an awaitable in the place of its last element.
-            size = meter.element_bytes if hasattr(type(sample), "__await__") else size_of(sample)
+            # The next function has had the sample by now, and may have changed it in place.
+            size = size_of(sample) if has_fixed_size(sample) else meter.element_bytes
             meter.count_alike(count, size, session.max_run_length)
         self._note_time(started, ended, count)
         self._reader.meter.wait_time += ended - started

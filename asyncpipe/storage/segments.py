@@ -212,6 +212,10 @@ class Frame(NamedTuple):
     parts: list[memoryview]
     fleeting: bool
 
+    def detached(self) -> "Frame":
+        """The same, but its arrays will be copies."""
+        return self._replace(parts=[part.toreadonly() for part in self.parts], fleeting=False)
+
     def elements(self, allow_pickle: bool) -> list[Any]:
         """Decode them, once: large arrays take the parts over. Raises `codec.DecodeError`."""
         runs = codec.decode_parts(self.parts, allow_pickle=allow_pickle, aligned=not self.fleeting)

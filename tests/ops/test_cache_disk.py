@@ -354,3 +354,19 @@ async def test_large_arrays_come_back_whole_alone_and_in_batches(tmp_path, lengt
         for rows in np.stack([element[field] for element in elements]), np.concatenate([b[field] for b in batches]):
             assert (rows == np.arange(13)[:, None]).all()
     assert all(batch["floats"].flags.aligned for batch in batches)
+
+
+@pytest.mark.parametrize("wrap", [lambda x, array: ["x" * x, array], lambda x, array: [("x" * x, array), array + 1]])
+async def test_arrays_that_a_batch_hands_on_unstacked_own_their_memory(tmp_path, wrap):
+    def make(x):
+        return {"stacked": np.full(10_000, x), "loose": wrap(x, np.full(10_000, x, np.float64))}
+
+    dataset = ap.range(60).map(make).cache(tmp_path, version="1").batch(7)
+    await dataset.to_list()
+    rows = [row if type(row[0]) is str else row[0] for batch in await dataset.to_list() for row in batch["loose"]]
+    assert [(len(text), array[-1]) for text, array in rows] == [(x, x) for x in range(60)]
+    for _, array in rows:
+        owner = array
+        while (base := owner.obj if type(owner) is memoryview else getattr(owner, "base", None)) is not None:
+            owner = base
+        assert array.flags.aligned and np.asarray(owner).nbytes < 2 * array.nbytes

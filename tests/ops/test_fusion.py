@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import asyncpipe as ap
 from asyncpipe.engine import fusion
+from asyncpipe.engine.pace import Pace
 from tests import rewrites
 from tests.helpers import Boom, fail_on, outcomes, state_after
 
@@ -164,3 +165,22 @@ async def test_a_filter_that_turns_dear_and_rejects_all_lets_the_loop_turn():
     counter.cancel()
     await asyncio.wait([counter])
     assert len(seen) > 100
+
+
+async def test_a_map_is_credited_with_its_bytes_although_the_next_one_takes_them_out(chains, monkeypatch):
+    monkeypatch.setattr(Pace, "fusible", lambda self, now: self.stride > 1)  # after its first run
+    dataset = ap.range(5000).map(lambda _: {"raw": bytes(100)}).map(lambda element: element.clear())
+    async with dataset.open() as iterator:
+        assert len([None async for _ in iterator]) == 5000
+    assert 2 in chains and iterator.stats()[1].bytes == 5000 * 100
+
+
+@pytest.mark.parametrize("mode", rewrites.MODES)
+async def test_an_answer_that_is_false_until_it_is_awaited_is_awaited(mode):
+    class Pending(list):
+        def __await__(self):
+            return asyncio.sleep(0, True).__await__()
+
+    with rewrites.applied(mode):
+        kept = await ap.range(5000).map(abs).filter(lambda x: Pending() if x == 4000 else True).to_list()
+    assert kept == list(range(5000))

@@ -33,6 +33,7 @@ COLUMNS = {
     "reversed": GRID[::-1, :, ::2],
     "read-only": np.broadcast_to(np.arange(3), (N, 3)),
     "big-endian": np.arange(N, dtype=">i4"),
+    "with metadata": np.arange(N).astype(np.dtype("f4", metadata={"unit": "m"})),
     "text": np.array([str(10 ** (i % 4)) for i in range(N)]),
     "dates": np.arange(N).astype("M8[D]"),
     "records": np.zeros(N, [("a", "i2"), ("b", "f4")]),
@@ -55,9 +56,9 @@ def described(value):
     if isinstance(value, list):
         return [described(member) for member in value]
     if isinstance(value, np.ndarray):
-        return type(value), value.dtype, value.shape, value.tolist(), value.flags.writeable
+        return type(value), value.dtype, value.dtype.metadata, value.shape, value.tolist(), value.flags.writeable
     if type(value).__name__ == "Tensor":
-        return value.dtype, value.shape, value.tolist(), value.is_contiguous()
+        return value.dtype, value.shape, value.tolist(), value.stride()
     return type(value), value
 
 
@@ -90,10 +91,22 @@ async def test_tensors_and_mapped_files(tmp_path):
         tensor[:, 0, 0],
         tensor.transpose(1, 2),
         tensor.to(torch.uint16),
+        torch.zeros(N, 2, 4, 4, 3).permute(0, 1, 4, 2, 3),
         np.load(tmp_path / "grid.npy", "r"),
     )
     cut, stacked = await both_ways(ap.from_slices(columns).shuffle(seed=0).batch(4))
     assert cut == stacked
+
+
+async def test_a_tensor_with_its_own_indexing_is_asked_for_each_row():
+    torch = pytest.importorskip("torch")
+
+    class Mirrored(torch.Tensor):
+        def __getitem__(self, index):
+            return self.as_subclass(torch.Tensor)[index].flip(0)
+
+    (batch,) = await ap.from_slices(torch.arange(6).reshape(3, 2).as_subclass(Mirrored)).batch(3).to_list()
+    assert batch.tolist() == [[1, 0], [3, 2], [5, 4]]
 
 
 async def test_rows_are_not_made_one_by_one(monkeypatch):

@@ -9,6 +9,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
+from asyncpipe.elements.collate import stacked_arrays
 from asyncpipe.engine.context import GRACE, Context
 from asyncpipe.errors import DataError, PipelineError
 from asyncpipe.executors import pool
@@ -128,13 +129,22 @@ class DiskStore:
             name = self._reader.segment.name
             try:
                 frame = await self._frame(self._reader, position)
-                self._block_start, self._block = frame.start, frame.elements(self._allow_pickle)
+                self._block_start, self._block = frame.start, self._decode(frame)
             except FrameError as error:
                 raise await self._damaged(name, error) from None
             except codec.DecodeError as error:
                 path = self._folder.path / name
                 raise DataError(f"{self._context.name}: {path} cannot be read: {error}") from error.__cause__
         return self._block[position - self._block_start : position - self._block_start + n]
+
+    def _decode(self, frame: Frame) -> list[Any]:
+        elements = frame.elements(self._allow_pickle)
+        if frame.fleeting and (sizes := [len(part) for part in frame.parts[1:]]):
+            least = min(sizes)
+            if sum(array.nbytes >= least for array in stacked_arrays(elements)) != len(sizes):
+                self.fleeting = False  # an array that outlives its batch must not keep a whole block alive
+                return frame.detached().elements(self._allow_pickle)
+        return elements
 
     async def _frame(self, reader: SegmentReader, position: int) -> Frame:
         frames = self._frames
