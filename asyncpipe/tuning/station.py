@@ -165,6 +165,6 @@ class Station:
             return limit.value, limit.reason
         if self._cores_each < _COMPUTING and self._steady_cores(climate) <= ONE_CORE:
             return None
-        full = self._steady_cores(climate) > _FULL * climate.budget
+        full = climate.used > _FULL * climate.budget
         most = 0 if full else math.ceil(climate.budget / self._cores_each - _SLIVER)
         return max(limit.value, most), "the cores are in full use"

@@ -1,8 +1,9 @@
 """Rewrites: what each of the library's short cuts is worth, and one that is left to the user
 
 Nanoseconds for each source element. Slices: 60,000 rows of 784 float32 and a label -> shuffle() -> batch(128); "row by
-row" has a map in between. Chain: W1 with three maps; "apart" turns fusion off, through a private constant. Hops: 640 of
-W3's files, decoded and resized in worker processes -> batch(32), by one map or by two with 560 kB between them.
+row" has a map in between. Chain: W1 with three maps. Records: maps to a dict, a tuple and a number. "Apart" turns fusion
+off, through a private constant. Hops: 640 of W3's files, decoded and resized in worker processes -> batch(32), by one
+map or by two with 560 kB between them.
 """
 
 import numpy as np
@@ -52,12 +53,16 @@ def dataloader(rows, labels):
     return DataLoader(TensorDataset(torch.from_numpy(rows), torch.from_numpy(labels)), BATCH, shuffle=True)
 
 
-def chain(quick, fused):
+def chain(quick, fused, records=False):
     import asyncpipe as ap
     from asyncpipe.engine import fusion
 
     if not fused:
         fusion.LONGEST = 1
+    if records:
+        n = 1024 if quick else 256_000
+        ds = ap.range(n).map(lambda x: {"id": x, "text": "two words"}).map(lambda row: (row["id"], row["text"].split()))
+        return ds.map(lambda pair: pair[0] + len(pair[1])).batch(BATCH), n, np.asarray, np.arange(2, n + 2)
     n = 1024 if quick else 1_024_000
     return ap.range(n).map(inc).map(inc).map(inc).filter(even).batch(BATCH), n, np.asarray, np.arange(4, n + 3, 2)
 
@@ -88,6 +93,8 @@ CASES = [
     case("DataLoader", "slices, TensorDataset", slices, way=dataloader),
     FUSED := case("asyncpipe", "chain, fused", chain, fused=True),
     APART := case("asyncpipe", "chain, apart", chain, fused=False),
+    FUSED_RECORDS := case("asyncpipe", "records, fused", chain, fused=True, records=True),
+    RECORDS_APART := case("asyncpipe", "records, apart", chain, fused=False, records=True),
     ONE := case("asyncpipe", "hops, one map", hops, functions=[lambda i: resize(decode(i))]),
     TWO := case("asyncpipe", "hops, two maps", hops, functions=[decode, resize]),
 ]
@@ -95,5 +102,8 @@ TARGETS = [
     Target("Shuffled batches of `from_slices`: time, over NumPy indexing", CUT, "ns/element", "≤", None, INDEXED),
     Target("The same, over making each row", CUT, "ns/element", "≤", None, BY_ROW, among=None),
     Target("Three cheap maps and a filter, fused: time, over apart", FUSED, "ns/element", "≤", None, APART, among=None),
+    Target(
+        "Three maps over small records, likewise", FUSED_RECORDS, "ns/element", "≤", None, RECORDS_APART, among=None
+    ),
     Target("Two process maps in a row: time, over one that does both", TWO, "ns/element", "≤", None, ONE, among=None),
 ]
