@@ -1,9 +1,9 @@
 """Rewrites: what each of the library's short cuts is worth, and one that is left to the user
 
 Nanoseconds for each source element. Slices: 60,000 rows of 784 float32 and a label -> shuffle() -> batch(128); "row by
-row" has a map in between. Chain: W1 with three maps. Records: maps to a dict, a tuple and a number. "Apart" turns fusion
-off, through a private constant. Hops: 640 of W3's files, decoded and resized in worker processes -> batch(32), by one
-map or by two with 560 kB between them.
+row" has a map in between. Chain: W1 with three maps. Records: maps to a dict, a tuple and a number. "Apart" turns
+fusion off, through a private constant. Hops: 640 of W3's files, decoded and resized in worker processes -> batch(32),
+by one map or by two with 560 kB between them.
 """
 
 import numpy as np

@@ -46,4 +46,4 @@ TARGETS = [
     Target("Cold start", COLD, "ms to first batch", "≤", 300),
     Target("Warm start", WARM, "ms to first batch", "≤", 20),
 ]
-PANELS = [Panel("W4 pure Python in processes", "elements/s")]
+PANELS = [Panel("W4 pure Python", "elements/s")]
