@@ -232,7 +232,8 @@ async def test_a_server_that_stays_away_is_one_error_and_the_state_goes_on(serve
     assert got + (await read(remote, 3, state=state))[0] == list(range(len(got) + 3))
 
 
-async def test_a_break_that_was_read_past_keeps_its_place(serve):
+async def test_a_break_that_was_read_past_keeps_its_place(serve, monkeypatch):
+    monkeypatch.setattr("asyncpipe.service.sending._GATHERED_BYTES", 0)  # or the first frame may outgrow the budget
     service = await serve(ap.range(1000).map(lambda i: (i, bytes(1000))).with_options(max_run_length=1))
     budgets = itertools.chain([20_000], itertools.repeat(1 << 60))
     async with Proxy(service, budgets.__next__) as proxy:
