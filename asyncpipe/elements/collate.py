@@ -27,7 +27,7 @@ def collate(elements: list[Any], leaf: Callable[[list[Any], Path], Any] | None =
     if fields is None:
         return (leaf or stack)(elements, path)
     keys = list(fields)
-    columns = _columns_of_alike(elements, keys) or _columns(elements, fields, path)
+    columns = _columns(elements, fields, path)
     batches = [collate(column, leaf, (*path, key)) for key, column in zip(keys, columns, strict=True)]
     return rebuilt(first, keys, batches)
 
@@ -39,7 +39,7 @@ def stacked_arrays(elements: list[Any]) -> list[Any]:
     if (fields := fields_of(elements[0])) is None:
         return []
     try:
-        columns = _columns_of_alike(elements, list(fields)) or _columns(elements, fields, ())
+        columns = _columns(elements, fields, ())
     except ValueError:
         return []
     return [array for column in columns for array in stacked_arrays(column)]
@@ -56,6 +56,8 @@ def _columns_of_alike(elements: list[Any], keys: list[Any]) -> list[list[Any]] |
 
 
 def _columns(elements: list[Any], fields: Mapping[Any, Any], path: Path) -> list[list[Any]]:
+    if columns := _columns_of_alike(elements, list(fields)):
+        return columns
     rows: list[Mapping[Any, Any]] = []
     for index, element in enumerate(elements):
         row = element if type(element) is dict else fields_of(element)

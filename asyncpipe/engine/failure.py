@@ -59,7 +59,7 @@ class Flawed(list[Any]):
     __slots__ = ()
 
 
-def like(source: list[Any], items: list[Any]) -> list[Any]:
+def like(source: object, items: list[Any]) -> list[Any]:
     """`items`, flagged if `source`, from which they were taken, is."""
     return Flawed(items) if type(source) is Flawed else items
 

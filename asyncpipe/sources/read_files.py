@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from asyncpipe.engine.context import Context
-from asyncpipe.engine.failure import Failure, Flawed
+from asyncpipe.engine.failure import Failure, Flawed, like
 from asyncpipe.engine.mark import Mark, Setback, changed, state_of
 from asyncpipe.engine.node import Node
 from asyncpipe.engine.stage import Stage
@@ -69,8 +69,7 @@ class _Reading(Stage):
 
     async def pull(self, n: int) -> list[Any]:
         count = await self._advance(n)
-        run = self._block[self._taken - count : self._taken]
-        return Flawed(run) if type(self._block) is Flawed else run
+        return like(self._block, self._block[self._taken - count : self._taken])
 
     async def skip(self, n: int) -> int:
         return await self._advance(n)
