@@ -57,8 +57,11 @@ async def test_the_time_of_a_slow_input_counts_toward_the_interval():
 
 
 async def test_the_rate_holds_across_rounds_but_each_inner_dataset_has_its_own():
+    async def inner(_):  # a plain one would run on a thread, which the virtual clock does not wait for
+        return ap.range(2).throttle(1)
+
     assert await times(ap.range(2).throttle(1).repeat(2)) == [0, 1, 2, 3, 3]
-    merged = ap.range(2).parallel_interleave(lambda _: ap.range(2).throttle(1), 2)
+    merged = ap.range(2).parallel_interleave(inner, 2)
     assert await times(merged) == [0, 0, 1, 1, 1]
 
 
