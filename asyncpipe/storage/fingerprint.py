@@ -18,6 +18,7 @@ import numpy as np
 import xxhash
 
 from asyncpipe.storage import arrays, bytecode, codec, reach, scalars
+from asyncpipe.storage.stable_names import stable
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _PLAIN = frozenset({list, tuple, dict})
@@ -74,6 +75,8 @@ def _hash(kind: str, *pieces: bytes) -> bytes:
 
 
 def _name(thing: Any) -> str:
+    if ours := stable(thing):
+        return ours.name
     module = str(getattr(thing, "__module__", "")).replace("__mp_main__", "__main__")
     return f"{module}.{getattr(thing, '__qualname__', None) or getattr(thing, '__name__', '')}"
 
@@ -354,6 +357,8 @@ def _spell(path: bytecode.Path) -> str:
 
 def _module_digest(function: types.FunctionType) -> bytes:
     """An installed module's variables are full of registries and caches, so its file speaks for them."""
+    if ours := stable(function):
+        return ours.module_digest
     try:
         with open(function.__globals__["__file__"], "rb") as file:
             return xxhash.xxh3_128_digest(file.read())
