@@ -22,6 +22,13 @@ ANY: Step = ("any", None)
 _PADDING = {"NOP", "EXTENDED_ARG", "RESUME", "NOT_TAKEN", "PRECALL"}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _PUSHES_NOTHING = ("POP_", "STORE_", "DELETE_", "JUMP", "KW_NAMES", "MAKE_CELL", "COPY_FREE_VARS")
+# The methods of a container that change it, and give nothing of what it holds.
+WRITERS = frozenset(
+    {
+        *("append", "appendleft", "extend", "extendleft", "insert", "add", "update", "subtract"),
+        *("remove", "discard", "clear", "move_to_end", "__setitem__", "__delitem__"),
+    }
+)
 _ENDS_BLOCK = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 
 
@@ -33,6 +40,15 @@ class _Op(NamedTuple):
     jump_effect: int = 0
 
 
+class Flow(NamedTuple):
+    """A read whose value may reach a result. The read in `count += 1` is none: it only goes back where it was."""
+
+    path: Path
+    callee: Path | None = None  # if it is only handed to a function
+    called: bool = False
+    discarded: bool = False  # the call's result is dropped, or only added to
+
+
 @dataclass
 class Uses:
     """What a function, with the functions nested in it, does to values that it did not make."""
@@ -40,6 +56,7 @@ class Uses:
     reads: dict[Path, None] = field(default_factory=dict)  # an ordered set
     writes: list[Path] = field(default_factory=list)  # variables, attributes and items that it assigns
     calls: list[tuple[Path, dict[int | str, Path]]] = field(default_factory=list)  # callee, arguments
+    flows: list[Flow] = field(default_factory=list)
 
 
 def logic(code: types.CodeType) -> list[Any]:
@@ -93,11 +110,17 @@ def uses(code: types.CodeType) -> Uses:
     """The paths that `code` reads, assigns and calls. The result is shared: do not change it."""
     scan = _Scan(code)
     found = Uses(dict.fromkeys(load.path for load in scan.loads if not load.used_up), scan.writes, scan.calls)
+    found.flows = scan.flows()
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             inner, outside = uses(constant), functools.partial(_is_outside, constant)
             found.reads.update(dict.fromkeys(filter(outside, inner.reads)))
             found.writes += filter(outside, inner.writes)
+            found.flows += [
+                flow if flow.callee is None or outside(flow.callee) else Flow(flow.path)
+                for flow in inner.flows
+                if outside(flow.path)
+            ]
             found.calls += [
                 (callee, {key: path for key, path in arguments.items() if outside(path)})
                 for callee, arguments in inner.calls
@@ -109,7 +132,18 @@ def uses(code: types.CodeType) -> Uses:
         for callee, arguments in found.calls
         if (origin := scan.origin(callee))
     ]
+    found.flows = [
+        flow._replace(path=origin, callee=flow.callee and scan.origin(flow.callee))
+        if (origin := scan.origin(flow.path))
+        else Flow(flow.path)
+        for flow in found.flows
+    ]
     return found
+
+
+def spelled(path: Path) -> str:
+    """`path` as the code has it."""
+    return str(path[0][1]) + "".join(f".{key}" if kind == "attr" else f"[{key!r}]" for kind, key in path[1:])
 
 
 def _is_outside(code: types.CodeType, path: Path) -> bool:
@@ -120,6 +154,24 @@ def _is_outside(code: types.CodeType, path: Path) -> bool:
 class _Load:
     path: Path
     used_up: bool = False  # only a step on the way to a longer path
+    returned: bool = False  # what is computed from it is stored where it was read, and nowhere else
+    alias: str | None = None  # the local variable that it is assigned to
+    callee: Path | None = None
+    called: bool = False
+    discarded: bool = False
+
+
+class _Computed(NamedTuple):
+    """The result of arithmetic or of `get`: the loads that it was made from, each with the place that it read."""
+
+    sources: list[tuple[_Load, Path]]
+
+
+class _Result(NamedTuple):
+    """What a call returned or, if `writer`, one of its `WRITERS`."""
+
+    callee: _Load
+    writer: bool = False
 
 
 class _Constant(NamedTuple):
@@ -164,6 +216,12 @@ class _Scan:
             path = self._aliases[name] + path[1:]
         return None
 
+    def flows(self) -> list[Flow]:
+        """What is read under another name counts where that name is used."""
+        kept = [load for load in self.loads if not (load.used_up or load.returned)]
+        kept = [load for load in kept if load.alias is None or self._assigned[load.alias] > 1]
+        return [Flow(load.path, load.callee, load.called, load.discarded) for load in kept]
+
     def _run(self, op: _Op) -> None:
         stack, name = self._stack, op.name
         result: Any = None
@@ -175,10 +233,18 @@ class _Scan:
             result = _Constant(op.value)
         elif name in ("LOAD_ATTR", "LOAD_METHOD"):
             result = self._extend(stack[-1], ("attr", op.value))
+            if isinstance(stack[-1], _Result) and op.value in WRITERS:
+                result = _Result(stack[-1].callee, writer=True)
             stack[-1] = None
+        elif name == "BINARY_OP":
+            result = _Computed(_sources(stack[-2]) + _sources(stack[-1]))
+        elif name == "POP_TOP" and isinstance(stack[-1], _Result):
+            stack[-1].callee.discarded = True
         elif name == "BINARY_SUBSCR":
             result = self._extend(stack[-2], _item(stack[-1]))
         elif name == "COPY":
+            if isinstance(stack[-op.value], _Computed | _Result):  # it now goes two ways
+                stack[-op.value] = None
             copied = stack[-op.value]
             result = self._load(copied.path) if isinstance(copied, _Load) else copied
         elif name == "SWAP":
@@ -187,7 +253,7 @@ class _Scan:
         elif name == "KW_NAMES":
             self._keywords = op.value
         elif name in ("CALL", "CALL_KW"):
-            self._call(op)
+            result = self._call(op)
         elif name.startswith(("STORE_", "DELETE_")):
             self._store(op)
         depth = max(len(stack) + op.effect, 1)
@@ -211,21 +277,28 @@ class _Scan:
     def _store(self, op: _Op) -> None:
         stack, what = self._stack, op.name.partition("_")[2]
         if what == "GLOBAL":
-            self.writes.append((("global", op.value),))
+            self._write((("global", op.value),), stack[-1])
         elif what == "DEREF" and op.value in self._free:
-            self.writes.append((("local", op.value),))
+            self._write((("local", op.value),), stack[-1])
         elif what in ("FAST", "DEREF"):
             self._assigned[op.value] += 1
             if op.name.startswith("STORE") and isinstance(stack[-1], _Load) and ANY not in stack[-1].path:
                 self._aliases[op.value] = stack[-1].path
+                stack[-1].alias = op.value
         elif what in ("ATTR", "SUBSCR", "SLICE"):
-            owner = stack[{"ATTR": -1, "SUBSCR": -2, "SLICE": -3}[what]]
+            depth = {"ATTR": 1, "SUBSCR": 2, "SLICE": 3}[what]
+            owner = stack[-depth]
             step = ("attr", op.value) if what == "ATTR" else _item(stack[-1]) if what == "SUBSCR" else ANY
             if isinstance(owner, _Load):
                 owner.used_up = True
-                self.writes.append((*owner.path, step))
+                self._write((*owner.path, step), stack[-depth - 1] if op.name.startswith("STORE") else None)
 
-    def _call(self, op: _Op) -> None:
+    def _write(self, path: Path, value: Any) -> None:
+        self.writes.append(path)
+        for load, source in _sources(value):
+            load.returned = source == path
+
+    def _call(self, op: _Op) -> _Computed | _Result | None:
         slots = self._stack[op.effect - 1 :]
         keywords, self._keywords = self._keywords, ()
         if op.name == "CALL_KW":
@@ -233,9 +306,26 @@ class _Scan:
             keywords = names.value if isinstance(names, _Constant) else ()
         callee = slots[1] if len(slots) > 1 and isinstance(slots[1], _Load) else slots[0]  # versions differ
         keys: list[int | str] = [*range(op.value - len(keywords)), *keywords]
-        if isinstance(callee, _Load):
-            given = {key: slot.path for key, slot in zip(keys, slots[2:], strict=False) if isinstance(slot, _Load)}
-            self.calls.append((callee.path, {key: path for key, path in given.items() if ANY not in path}))
+        if not isinstance(callee, _Load):
+            for slot in slots[:2]:
+                if isinstance(slot, _Result) and slot.writer:
+                    slot.callee.discarded = True
+            return None
+        given = {key: slot for key, slot in zip(keys, slots[2:], strict=False) if isinstance(slot, _Load)}
+        given = {key: load for key, load in given.items() if ANY not in load.path}
+        self.calls.append((callee.path, {key: load.path for key, load in given.items()}))
+        callee.called = True
+        for load in given.values():
+            load.callee = callee.path
+        if callee.path[-1] == ("attr", "get") and len(slots) > 2:
+            return _Computed([(callee, (*callee.path[:-1], _item(slots[2])))])
+        return _Result(callee)
+
+
+def _sources(value: Any) -> list[tuple[_Load, Path]]:
+    if isinstance(value, _Load):
+        return [(value, value.path)]
+    return value.sources if isinstance(value, _Computed) else []
 
 
 def _item(key: Any) -> Step:

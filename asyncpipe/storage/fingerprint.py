@@ -45,8 +45,10 @@ class Fingerprint(NamedTuple):
     details: dict[str, bytes]
 
 
-def fingerprints(values: Iterable[Any], stand_in: Callable[[Any], Any] = lambda value: None) -> list[Fingerprint]:
-    """One for each value. Whatever a function among them changes when it is called is left out of all.
+def fingerprints(
+    values: Iterable[Any], stand_in: Callable[[Any], Any] = lambda value: None, scratch: reach.Scratch | None = None
+) -> list[Fingerprint]:
+    """One for each value. Whatever a function among them changes when it is called is left out, and put in `scratch`.
 
     `stand_in` is asked about each object met, and may give a value that counts in its place.
 
@@ -59,10 +61,10 @@ def fingerprints(values: Iterable[Any], stand_in: Callable[[Any], Any] = lambda 
     True
     """
     values = list(values)
-    scratch = reach.Scratch()
+    scratch = scratch or reach.Scratch()
     for value in values:
-        _Walk(scratch, stand_in, surveying=True).start(value)
-    return [_Walk(scratch, stand_in, surveying=False).start(value) for value in values]
+        Walk(scratch, stand_in, surveying=True).start(value)
+    return [Walk(scratch, stand_in, surveying=False).start(value) for value in values]
 
 
 def is_iterator(value: Any) -> bool:
@@ -81,7 +83,9 @@ def _name(thing: Any) -> str:
     return f"{module}.{getattr(thing, '__qualname__', None) or getattr(thing, '__name__', '')}"
 
 
-class _Walk:
+class Walk:
+    """One visit to a value and all that it refers to. It calls none of the functions that it meets."""
+
     def __init__(self, scratch: reach.Scratch, stand_in: Callable[[Any], Any], surveying: bool) -> None:
         self._scratch = scratch
         self._stand_in = stand_in
@@ -212,7 +216,8 @@ class _Walk:
             cells = [reach.follow(function, {}, (("local", name),)).value for name in code.co_freevars]
             held = [cell for cell in cells if cell is not reach.MISSING and type(cell) not in (list, dict, set)]
             return self._all(_name(function), [held, vars(function).get("__wrapped__"), dict(given)])
-        title = function.__qualname__.rpartition("<locals>.")[2]
+        self._scratch.meet(function, given)
+        title = reach.title(function)
         pieces = [self._detail(f"the code of {title}", function.__code__)]
         known = reach.bind(function, given)
         uses = bytecode.uses(function.__code__)
@@ -221,14 +226,11 @@ class _Walk:
             if self._scratch.holds(place) or self._ends_in_scratch(place):
                 continue
             if place.value is not reach.MISSING:
-                pieces.append(self._detail(f"{_spell(path[: len(path) - len(place.rest)])} in {title}", place.value))
-        code = function.__code__
-        names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        # `super()`, `*args` and `**kwargs` take arguments without naming them.
-        named = () if "__class__" in code.co_freevars else {*names, *range(code.co_argcount)}
-        extra = {key: value for key, value in given.items() if key not in named}
+                pieces.append(
+                    self._detail(f"{bytecode.spelled(path[: len(path) - len(place.rest)])} in {title}", place.value)
+                )
         pieces.append(self._digest(sorted(map(str, given))))
-        pieces.append(self._detail(f"an argument of {title}", extra))
+        pieces.append(self._detail(f"an argument of {title}", reach.unnamed(function, given)))
         return _hash("function", *pieces)
 
     def _generator(self, value: Any) -> bytes:
@@ -349,10 +351,6 @@ def _atom(value: Any) -> bytes:
     if type(value) is bytes:
         return value
     return (hex(value) if type(value) is int else str(value)).encode(errors="surrogatepass")
-
-
-def _spell(path: bytecode.Path) -> str:
-    return str(path[0][1]) + "".join(f".{key}" if kind == "attr" else f"[{key!r}]" for kind, key in path[1:])
 
 
 def _module_digest(function: types.FunctionType) -> bytes:

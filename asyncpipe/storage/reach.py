@@ -18,10 +18,7 @@ MISSING: Any = object()
 Given = Mapping[int | str, Any]  # arguments that are known before the call, by position or by name
 
 _CONTAINERS = (list, dict, set, deque, bytearray)
-_MUTATORS = {
-    *("append", "appendleft", "extend", "extendleft", "insert", "add", "update", "subtract", "setdefault"),
-    *("pop", "popleft", "popitem", "remove", "discard", "clear", "move_to_end", "__setitem__", "__delitem__"),
-}
+_MUTATORS = {*bytecode.WRITERS, "setdefault", "pop", "popleft", "popitem"}
 _BIRTH = ("__init__", "__post_init__")
 _PROTOCOLS = (
     *("__getitem__", "__len__", "__iter__", "__next__", "__aiter__", "__anext__"),
@@ -70,6 +67,19 @@ def bind(function: types.FunctionType, given: Given) -> dict[str, Any]:
         if isinstance(key, str) or key < len(names):
             known[key if isinstance(key, str) else names[key]] = value
     return known
+
+
+def unnamed(function: types.FunctionType, given: Given) -> dict[int | str, Any]:
+    """The arguments that `super()`, `*args` and `**kwargs` take without naming them."""
+    code = function.__code__
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    named = () if "__class__" in code.co_freevars else {*names, *range(code.co_argcount)}
+    return {key: value for key, value in given.items() if key not in named}
+
+
+def title(function: types.FunctionType) -> str:
+    """The function's name, for a message."""
+    return function.__qualname__.rpartition("<locals>.")[2]
 
 
 def follow(function: types.FunctionType, known: dict[str, Any], path: Path) -> Place:
@@ -124,20 +134,20 @@ def _step(owner: Any, step: Step) -> Any:
     member = inspect.getattr_static(cls, key, MISSING)
     if isinstance(member, property | functools.cached_property):
         getter: Any = member.fget if isinstance(member, property) else member.func
-        return _Getter(types.MethodType(getter, owner)) if _is_own_function(getter) and owner is not cls else MISSING
+        return _Getter(types.MethodType(getter, owner)) if is_own_function(getter) and owner is not cls else MISSING
     found = inspect.getattr_static(owner, key, MISSING)
     if found is not member or not hasattr(type(member), "__get__"):
         return found
     if isinstance(member, staticmethod | classmethod):
-        return member.__get__(None, cls) if _is_own_function(member.__func__) else MISSING
-    if _is_own_function(member):
+        return member.__get__(None, cls) if is_own_function(member.__func__) else MISSING
+    if is_own_function(member):
         return member if owner is cls else types.MethodType(member, owner)
     if isinstance(member, types.MemberDescriptorType) and owner is not cls:
         return getattr(owner, key, MISSING)
     return MISSING
 
 
-def _is_own_function(thing: Any) -> bool:
+def is_own_function(thing: Any) -> bool:
     return isinstance(thing, types.FunctionType) and is_own(thing)
 
 
@@ -148,12 +158,33 @@ def unwrap(target: Any, given: Given) -> tuple[Any, Given]:
             target, leading, given = target.func, target.args, {**target.keywords, **given}
         elif isinstance(target, types.MethodType):
             target, leading = target.__func__, (target.__self__,)
-        elif _is_own_function(call := inspect.getattr_static(type(target), "__call__", None)):
+        elif is_own_function(call := inspect.getattr_static(type(target), "__call__", None)):
             target, leading = call, (target,)
         else:
             return target, given
         shifted = {key if isinstance(key, str) else key + len(leading): value for key, value in given.items()}
         given = {**shifted, **dict(enumerate(leading))}
+
+
+def callees(function: types.FunctionType, known: dict[str, Any]) -> Iterator[tuple[Any, Given]]:
+    """What `function` may call, each with the arguments that are known."""
+    uses = bytecode.uses(function.__code__)
+    # Whatever is read may be called, by `map` or in a thread, say.
+    for path, paths in [*uses.calls, *((path, {}) for path in uses.reads)]:
+        callee = follow(function, known, path)
+        places = {key: follow(function, known, argument) for key, argument in paths.items()}
+        if callable(callee.value) and (not callee.rest or isinstance(callee.value, types.MethodType)):
+            yield callee.value, {key: place.value for key, place in places.items() if not place.rest}
+
+
+def mutator(method: Place) -> str | None:
+    """The name of the method, if it changes the container where the path ended, or a container within that."""
+    owner, _, rest = method
+    if not rest or rest[-1][0] != "attr" or rest[-1][1] not in _MUTATORS or not isinstance(owner, _CONTAINERS):
+        return None
+    items = owner.values() if isinstance(owner, dict) else owner
+    of_item = rest[:-1] == (bytecode.ANY,) and all(isinstance(item, _CONTAINERS) for item in items)
+    return rest[-1][1] if len(rest) == 1 or of_item else None
 
 
 class Scratch:
@@ -162,12 +193,19 @@ class Scratch:
     def __init__(self) -> None:
         self.objects: dict[int, Any] = {}  # containers that are changed as a whole
         self.slots: set[tuple[int, Step]] = set()
-        self._seen: dict[Any, Any] = {}
+        self.calls: dict[Any, tuple[types.FunctionType, Given]] = {}  # of the user's functions that were met
+        self._seen: set[Any] = set()
         self._protocols: dict[int, list[Any]] = {}
 
     def holds(self, place: Place) -> bool:
         """Whether the value at `place` is one of them, or lies within one."""
         return any(step in self.slots or step[0] in self.objects for step in place.slots)
+
+    def meet(self, function: types.FunctionType, given: Given) -> Any:
+        """Add to `calls`, and give the key. That keeps the arguments alive, so their ids stay theirs."""
+        key = id(function), *((name, id(value)) for name, value in given.items())
+        self.calls.setdefault(key, (function, given))
+        return key
 
     def add_use(self, value: Any) -> None:
         """Note what calling `value` changes, or indexing it, iterating over it or entering it."""
@@ -176,7 +214,7 @@ class Scratch:
         cls = type(value)
         if id(cls) not in self._protocols:
             methods = (inspect.getattr_static(cls, name, None) for name in _PROTOCOLS)
-            self._protocols[id(cls)] = list(filter(_is_own_function, methods))
+            self._protocols[id(cls)] = list(filter(is_own_function, methods))
         for method in self._protocols[id(cls)]:
             self._add_call(method, {0: value})
 
@@ -184,7 +222,7 @@ class Scratch:
         """Note what a new instance changes: in its special methods, those `named`, and those that these name."""
         names = [*_BIRTH, "__call__", *_PROTOCOLS, *named]
         for name in names:
-            if _is_own_function(method := inspect.getattr_static(cls, name, None)):
+            if is_own_function(method := inspect.getattr_static(cls, name, None)):
                 names += [inner for inner in method.__code__.co_names if inner not in names]
                 self._add_call(method, {}, depth + 1)
 
@@ -193,33 +231,22 @@ class Scratch:
         if isinstance(target, type):
             return self._add_class(target, named, depth)
         if isinstance(target, types.BuiltinMethodType | types.MethodWrapperType):
-            self._add_method(target.__self__, target.__name__)
-        key = id(target), *((name, id(value)) for name, value in given.items())
-        if not _is_own_function(target) or key in self._seen or depth > 50:
+            self._add_method(Place(target.__self__, [], (("attr", target.__name__),)))
+        if not is_own_function(target) or depth > 50 or (key := self.meet(target, given)) in self._seen:
             return
-        self._seen[key] = target, given  # alive, so that the ids stay theirs
+        self._seen.add(key)
         known = bind(target, given)
         uses = bytecode.uses(target.__code__)
         for path in uses.writes:
             self._add_write(follow(target, known, path[:-1] or path), path[-1] if len(path) > 1 else None)
-        for callee, arguments in self._calls(target, known, uses):
+        for path in [*(path for path, _ in uses.calls), *uses.reads]:
+            self._add_method(follow(target, known, path))
+        for callee, arguments in callees(target, known):
             self._add_call(callee, arguments, depth + 1, target.__code__.co_names)
 
-    def _calls(self, function: Any, known: dict[str, Any], uses: bytecode.Uses) -> Iterator[tuple[Any, Given]]:
-        # Whatever is read may be called, by `map` or in a thread, say.
-        for path, paths in [*uses.calls, *((path, {}) for path in uses.reads)]:
-            callee = follow(function, known, path)
-            if callee.rest and callee.rest[:-1] in ((), (bytecode.ANY,)) and callee.rest[-1][0] == "attr":
-                self._add_method(callee.value, callee.rest[-1][1], of_item=len(callee.rest) > 1)
-            places = {key: follow(function, known, argument) for key, argument in paths.items()}
-            if callable(callee.value) and (not callee.rest or isinstance(callee.value, types.MethodType)):
-                yield callee.value, {key: place.value for key, place in places.items() if not place.rest}
-
-    def _add_method(self, owner: Any, name: str, of_item: bool = False) -> None:
-        if name in _MUTATORS and isinstance(owner, _CONTAINERS):
-            items = owner.values() if isinstance(owner, dict) else owner
-            if not of_item or all(isinstance(item, _CONTAINERS) for item in items):
-                self.objects[id(owner)] = owner
+    def _add_method(self, method: Place) -> None:
+        if mutator(method):
+            self.objects[id(method.value)] = method.value
 
     def _add_write(self, place: Place, last: Step | None) -> None:
         if last is None:

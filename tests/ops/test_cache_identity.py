@@ -180,3 +180,95 @@ def test_a_changed_upstream_does_not_carry_on_the_old_pass(tmp_path):
     assert list(ap.range(9).map(lambda x: -x).cache(tmp_path).take(3)) == [0, -1, -2]
     with pytest.warns(ap.PipelineWarning, match="the code of <lambda> changed"):
         assert list(ap.range(9).map(lambda x: x).cache(tmp_path)) == list(range(9))
+
+
+# `f` reads a value that is also changed, and its result is `x` times the setting.
+SETTINGS = [
+    "C = {'k': <2|3>}\ndef f(x): return x * C['k'] + C.setdefault('b', 0)",
+    "C = {'k': <2|3>}\ndef f(x):\n  C.update(last=x)\n  return x * C.get('k')",
+    "C = {'k': <2|3>}\ndef f(x):\n  C[x] = 1\n  c = C\n  return x * c['k']",
+    "C = {'k': '<2|3>'}\ndef f(x):\n  C['k'] = int(C['k'])\n  return x * C['k']",
+    "C = {'k': <2|3>, 'old': 1}\ndef f(x):\n  C.pop('old', None)\n  return (lambda k: x * k)(**C)",
+    "C = {'a': {'k': <2|3>}}\ndef f(x):\n  C['a'].setdefault('b', 0)\n  return x * dict(C)['a']['k']",
+    "C = {'k': <2|3>}\ndef g(c): return c['k']\ndef f(x):\n  C.setdefault('b', 0)\n  return x * g(C)",
+    "C = {'k': <2|3>}\ndef g(*a): return a[0]['k']\ndef f(x):\n  C.setdefault('b', 0)\n  return x * g(C)",
+    "C = {'k': <2|3>}\nget = C.get\ndef f(x):\n  C.setdefault('b', 0)\n  return x * get('k')",
+    "C = {'k': <2|3>}\ndef f(x): return x * C.setdefault('k', 9)",
+    "C = {'g': lambda x: x * <2|3>}\ndef f(x):\n  C.setdefault('b', 0)\n  return C['g'](x)",
+    "L = [<2|3>]\ndef f(x):\n  L.append(x)\n  return sum(x * k for k in L[:1])",
+    "S = {<-2|-3>}\ndef f(x):\n  S.add(x)\n  return x * -min(S)",
+    "A = np.array([<2|3>, 0])\ndef f(x):\n  A[1] += 1\n  return x * int(A[0])",
+    "K = <2|3>\ndef f(x):\n  global K\n  K = int(K)\n  return x * K",
+    "K = <2|3>\ndef f(x):\n  global K\n  return x * (K := K + 0)",
+    "def f(x, c={'k': <2|3>}):\n  c.setdefault('b', 0)\n  return x * c['k']",
+    "def g(c, x): return x * c.setdefault('k', 9)\nf = functools.partial(g, {'k': <2|3>})",
+    "def make(c): return lambda x: x * c.setdefault('k', 9)\nf = make({'k': <2|3>})",
+    "class T:\n  def __call__(s, x):\n    s.k = s.k or 9\n    return x * s.k\nf = T()\nf.k = <2|3>",
+    "class T:\n  def __call__(s, x):\n    s.k = s.k\n    return x * vars(s)['k']\nf = T()\nf.k = <2|3>",
+    "C = {'k': <2|3>}\nclass T:\n  def run(s, x): return x * C['k']\nALL = [T()]\n"
+    "def f(x):\n  C.setdefault('b', 0)\n  return sum(t.run(x) for t in ALL)",
+]
+
+
+@pytest.mark.parametrize("template", SETTINGS)
+def test_an_edited_setting_that_a_function_also_changes_is_built_anew(tmp_path, template):
+    def cached(program):
+        return computed(ap.range(3).map(program["f"]).cache(tmp_path))
+
+    old = run(either(template, 0))
+    assert cached(old) == ([0, 2, 4], True)
+    assert cached(old) == cached(run(either(template, 0))) == ([0, 2, 4], False)
+    with pytest.warns(ap.PipelineWarning, match="building the cache anew, because .* in .* changed|argument"):
+        assert cached(run(either(template, 1))) == ([0, 3, 6], True)
+
+
+def test_a_source_that_a_function_changes_still_counts(tmp_path):
+    template = "R = [{'k': <2|3>}]\ndef f(row):\n  R[len(R) - 1]['seen'] = 1\n  return row['k']\n"
+    template += "ds = ap.from_items(R).map(f)"
+    assert list(run(either(template, 0))["ds"].cache(tmp_path)) == [2]
+    with pytest.warns(ap.PipelineWarning, match="anew"):
+        assert list(run(either(template, 1))["ds"].cache(tmp_path)) == [3]
+
+
+@pytest.mark.parametrize("first", ["whole", "closed", "still open"])
+@pytest.mark.parametrize("same_dataset", [True, False])
+def test_an_edit_between_two_passes_of_one_process_is_noticed(tmp_path, first, same_dataset):
+    program = run(either(SETTINGS[0], 0))
+
+    def build():
+        return ap.range(3).map(program["f"]).cache(tmp_path).with_options(max_run_length=1)
+
+    dataset = build()
+    iterator = iter(dataset)
+    assert (list(iterator) if first == "whole" else [next(iterator), next(iterator)])[:2] == [0, 2]
+    if first == "closed":
+        iterator.close()
+    program["C"]["k"] = 100
+    iterator.close()
+    with pytest.warns(ap.PipelineWarning, match="C in f changed"):
+        assert list(dataset if same_dataset else build()) == [0, 100, 200]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "memo = {}\ndef f(x):\n  if x not in memo: memo[x] = x\n  return memo[x]",
+        "model = None\ndef f(x):\n  global model\n  model = model or [1]\n  return x * model[0]",
+        "class T:\n  def __call__(s, x):\n    if not hasattr(s, 'm'): s.m = 1\n    return x * s.m\nf = T()",
+        "n = 5\ndef f(x):\n  global n\n  n += 1\n  return x if n else None",
+    ],
+)
+def test_what_a_pass_itself_did_to_such_a_value_is_no_change(tmp_path, source):
+    function = run(source)["f"]
+    assert list(ap.range(9).map(function).cache(tmp_path).take(1)) == [0]
+    assert computed(ap.range(9).map(function).cache(tmp_path)) == (list(range(9)), True)
+    for same in function, run(source)["f"]:
+        assert computed(ap.range(9).map(same).cache(tmp_path)) == (list(range(9)), False)
+
+
+@pytest.mark.parametrize(("setup", "count"), COUNTERS)
+def test_a_count_that_no_result_depends_on_is_no_change_whoever_has_called(tmp_path, setup, count):
+    function = run(f"{setup}\ndef f(x):\n  {count}\n  return x\n")["f"]
+    computed(ap.range(3).map(function).cache(tmp_path))
+    function(1)
+    assert computed(ap.range(3).map(function).cache(tmp_path)) == ([0, 1, 2], False)

@@ -209,6 +209,8 @@ class DiskStore:
 
     async def keep(self, recording: Recording) -> Recording:
         assert self._writer is not None
+        if self._site.wants_a_note:
+            await pool.run(self._site.note_changes)
         if self._writer.due:
             await self._written()
             self._job = pool.submit(self._writer.write, self._writer.take())
@@ -235,6 +237,7 @@ class DiskStore:
 
     async def finish(self, recording: Recording, complete: bool) -> None:
         await self._written()
+        await pool.run(self._site.note_changes)
         self._job = pool.submit(self._conclude, recording.note(), complete)
         await self._written()
         self._writer = None

@@ -10,7 +10,9 @@ from asyncpipe.engine.node import Described, Node
 from asyncpipe.sources.files.halt import Halt
 from asyncpipe.sources.files.listing import expand, look_up
 from asyncpipe.sources.files.names import File, is_url, shown
+from asyncpipe.storage.changing import Changing
 from asyncpipe.storage.fingerprint import Fingerprint, fingerprints, is_iterator
+from asyncpipe.storage.reach import Scratch
 
 _NAMED_FILES = 1000  # with more, a warning does not say which one changed
 
@@ -40,6 +42,14 @@ class Identity(NamedTuple):
         return [self.kinds, self.names, [list(part) for part in self.parts]]
 
 
+class Findings(NamedTuple):
+    """The functions and the contents of an upstream, at one moment."""
+
+    prints: list[Fingerprint]  # one for each ingredient
+    changing: Changing
+    inner: list[Node]  # of the datasets that the functions refer to
+
+
 class Identifier:
     """Works out the identity of one cache node, afresh for each pass."""
 
@@ -49,9 +59,9 @@ class Identifier:
         self._ingredients = [(at, *pair) for at, node in enumerate(self._nodes) for pair in _ingredients(node).items()]
         self._aliases: dict[tuple[int, bytes | None], Fingerprint] = {}
 
-    def identify(self, halt: Halt) -> tuple[Identity, list[Fingerprint]]:
+    def identify(self, halt: Halt) -> tuple[Identity, Findings]:
         """The identity now, and what `absolve` needs."""
-        prints, inner = self._fingerprints()
+        prints, changing, inner = findings = self._find()
         for index, (_, _, value) in enumerate(self._ingredients):
             if is_iterator(value):  # reading uses it up, so the first sight of it holds for good
                 prints[index] = self._aliases.setdefault((index, None), prints[index])
@@ -63,17 +73,23 @@ class Identifier:
             parts += _file_parts(at, _files([node], halt))
         parts += _file_parts(last, _files(inner, halt))
         parts += [Part(at, key, None, *found) for (at, key, _), found in zip(self._ingredients, prints, strict=True)]
+        parts += _changing_parts(last, changing.digests)
         kinds = [f"{node.kind}/{len(node.inputs)}" for node in self._nodes]
-        return Identity(kinds, [node.name for node in self._nodes], parts), prints
+        return Identity(kinds, [node.name for node in self._nodes], parts), findings
 
     def absolve(self, before: list[Fingerprint]) -> None:
         """After a complete pass: what it changed itself, such as rows that a map edits in place, is no change."""
-        for index, (old, new) in enumerate(zip(before, self._fingerprints()[0], strict=True)):
+        for index, (old, new) in enumerate(zip(before, self._find().prints, strict=True)):
             if old.digest != new.digest:
                 self._aliases[index, new.digest] = old
 
-    def _fingerprints(self) -> tuple[list[Fingerprint], list[Node]]:
-        """Also gives the nodes of the datasets that the functions refer to."""
+    def _find(self) -> Findings:
+        try:
+            return self._look()
+        except RuntimeError:  # the loop's thread resized a container under us
+            return self._look()
+
+    def _look(self) -> Findings:
         inner: dict[Node, None] = {}
 
         def stand_in(value: Any) -> Any:
@@ -84,11 +100,10 @@ class Identifier:
             return [(node.kind, _arguments(node), _ingredients(node)) for node in nodes]
 
         values = [value for _, _, value in self._ingredients]
-        try:
-            prints = fingerprints(values, stand_in)
-        except RuntimeError:  # the loop's thread resized a container under us
-            prints = fingerprints(values, stand_in)
-        return prints, list(inner)
+        scratch = Scratch()
+        prints = fingerprints(values, stand_in, scratch)
+        changing = Changing(values, scratch, stand_in)
+        return Findings(prints, changing, list(inner))
 
 
 def _stages(root: Node) -> list[Node]:
@@ -110,6 +125,13 @@ def _ingredients(node: Node) -> dict[str, Any]:
 
 def _digest(value: Any) -> bytes:
     return fingerprints([value])[0].digest
+
+
+def _changing_parts(stage: int, digests: list[tuple[str, bytes]]) -> list[Part]:
+    """There is none unless such a value holds something, so all other caches keep the identity of release 0.1.0."""
+    label = "a value that a function both reads and changes"
+    details = {name: _digest(sorted(digest for other, digest in digests if other == name)) for name in dict(digests)}
+    return [Part(stage, label, None, _digest(sorted(digest for _, digest in digests)), details)] if digests else []
 
 
 def _files(nodes: Sequence[Any], halt: Halt) -> list[File]:

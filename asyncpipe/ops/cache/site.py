@@ -1,25 +1,31 @@
 """The folder that one pipeline's cache uses, through all its rounds. Every method blocks."""
 
+import contextlib
 from pathlib import Path
 
+from asyncpipe.engine.ration import Ration
 from asyncpipe.ops.cache.changes import change
-from asyncpipe.ops.cache.identity import Identifier, Identity
+from asyncpipe.ops.cache.identity import Findings, Identifier, Identity
 from asyncpipe.sources.files.halt import Halt
-from asyncpipe.storage.fingerprint import Fingerprint
 from asyncpipe.storage.folder import Folder
+
+_CHEAP_NOTE = 0.001
 
 
 class Site:
+    """Finds the folder once, so that all rounds of one pass agree on it."""
+
     def __init__(self, parent: Path, identifier: Identifier) -> None:
         self._parent = parent
         self._identifier = identifier
-        self._found: tuple[Folder, Identity, list[Fingerprint]] | None = None
+        self._found: tuple[Folder, Identity, Findings] | None = None
+        self._ration = Ration(_CHEAP_NOTE)
 
     def locate(self, halt: Halt) -> Folder:
         """Call it before the other methods."""
         if self._found is None:
-            identity, prints = self._identifier.identify(halt)
-            self._found = Folder(self._parent.absolute(), identity.digest), identity, prints
+            identity, findings = self._identifier.identify(halt)
+            self._found = Folder(self._parent.absolute(), identity.digest), identity, findings
         return self._found[0]
 
     def prepare(self, inner: bool) -> tuple[Path, str] | None:
@@ -30,8 +36,19 @@ class Site:
         folder.prepare(identity.plain())
         return replaced
 
+    @property
+    def wants_a_note(self) -> bool:
+        """Whether `note_changes` has anything to do, and can be afforded. This does not block."""
+        return self._found is not None and bool(self._found[2].changing) and self._ration.allows
+
+    def note_changes(self) -> None:
+        """Call it just after upstream has run. Once a pass is left alone, a change may be the program's own edit."""
+        assert self._found is not None
+        with contextlib.suppress(RuntimeError):  # a call that is under way has resized a container
+            self._ration.spend(self._found[2].changing.note)
+
     def publish(self, last: str) -> None:
         assert self._found is not None
-        folder, _, prints = self._found
+        folder, _, findings = self._found
         folder.publish(last)
-        self._identifier.absolve(prints)
+        self._identifier.absolve(findings.prints)
