@@ -96,10 +96,11 @@ def from_iterable(
     """The elements of a sync or async iterable. If it breaks, that is one error and the end.
 
     Args:
-        source: The iterable, or a function of no arguments that makes one for each pass. A second pass over a
-            one-shot iterator raises.
+        source: The iterable, or a function of no arguments that makes one for each pass. It is read as by a `for`
+            loop. A second pass over a one-shot iterator raises.
         replayable: Promises the same elements each time, so that a pass can be saved. An iterable with
-            `state_dict()` and `load_state_dict()` can be saved without it.
+            `state_dict()` and `load_state_dict()` can be saved without it; a restore that must skip over its
+            elements then checks that they are still the same.
         executor: With `"thread"`, a blocking iterable is made, read and closed on one thread.
         name: For statistics and errors.
 

@@ -5,6 +5,7 @@ Each method imports its operator, so that a program loads only those that it use
 
 from __future__ import annotations
 
+import math
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
 from collections.abc import AsyncIterator as AsyncIteratorLike
 from concurrent.futures import Executor
@@ -128,6 +129,48 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         """
         return self._node.cardinality()
 
+    def __len__(self) -> int:
+        """The cardinality. `TypeError` if it is endless, or if only reading would tell.
+
+        >>> len(ap.range(10).batch(4))
+        3
+        """
+        count = self.cardinality()
+        if count == math.inf:
+            raise TypeError("this dataset has no len(): it is endless; bound it with take")
+        if count is None:
+            raise TypeError(
+                "this dataset has no len(): only reading would tell, as after a filter or a reader with no index=; "
+                "if you know the number of elements, declare it with assert_cardinality(count)"
+            )
+        return int(count)
+
+    def __bool__(self) -> bool:
+        return True  # or `if dataset:` would ask for the length
+
+    def peek(self, count: int = 3) -> list[T_co]:
+        """The first `count` elements of a pass of their own. It blocks, as a plain `for` does, and works in a notebook.
+
+        >>> ap.count().map(str).peek()
+        ['0', '1', '2']
+        """
+        with self.take(checks.integer("count", count, 0)).open() as elements:
+            return list(elements)
+
+    def assert_cardinality(self, count: int | float) -> Dataset[T_co]:
+        """Declare the number of elements, or `math.inf`, so that `len` and `cardinality` know it.
+
+        If the data ends sooner or goes on, a `DataError` ends the pass at that place. A failed element counts as one.
+
+        >>> len(ap.range(10).filter(lambda x: x % 2).assert_cardinality(5).batch(2))
+        3
+        """
+        from asyncpipe.ops.assert_cardinality import AssertCardinality
+
+        endless = isinstance(count, float) and count == math.inf
+        count = math.inf if endless else checks.integer("count", count, 0, "an integer or math.inf")
+        return Dataset(AssertCardinality(self._node, count, name=f"assert_cardinality({count})"))
+
     def with_options(
         self,
         *,
@@ -139,6 +182,7 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         allow_pickle: bool = _UNCHANGED,
         model_dir: str | PathLike[str] | None = _UNCHANGED,
         trace: str | PathLike[str] | None = _UNCHANGED,
+        close_timeout: float = _UNCHANGED,
     ) -> Dataset[T_co]:
         """Set options of the whole pipeline, wherever this stands. A later call overrides only what it names.
 
@@ -152,6 +196,7 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
             allow_pickle: Let states, caches and services carry any object. Only for data that you trust.
             model_dir: Keep the tuner's model in this folder, and start from it next time.
             trace: Write a trace that Perfetto opens to this file.
+            close_timeout: Seconds that closing waits for `finally` blocks, 3 by default. Cutting one short warns.
 
         >>> list(ap.range(3).with_options(max_run_length=1))
         [0, 1, 2]
@@ -392,25 +437,31 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         *types: type[BaseException],
         max_errors: int | None = None,
         on_error: Callable[[BaseException, Any], object] | None = None,
+        stage: str | None = None,
         name: str | None = None,
     ) -> Dataset[T_co]:
         """Drop the elements that failed, and count them in this stage's statistics.
+
+        Without `stage` or `on_error`, dropping an error that cut a file or an iterable short warns, once.
 
         Args:
             *types: The errors to drop; by default, any `Exception`.
             max_errors: Past so many, they are raised.
             on_error: Called, or awaited, with each error and the failing function's argument (or None).
+            stage: Drop only the failures of the stage with this name, such as `"map(decode)"`. Those of an inner
+                dataset count as its `interleave`'s or `flat_map`'s.
             name: For statistics and errors.
 
         >>> list(ap.from_items(["1", "x", "3"]).map(int).ignore_errors(ValueError))
         [1, 3]
         """
-        from asyncpipe.ops.ignore_errors import IgnoreErrors
+        from asyncpipe.ops.ignore_errors import IgnoreErrors, checked_stage
 
         types = checks.exception_types("types", types) or (Exception,)
         max_errors = checks.optional_integer("max_errors", max_errors, 0)
         on_error = None if on_error is None else checks.function("on_error", on_error)
-        return Dataset(IgnoreErrors(self._node, types, max_errors, on_error, name=checks.named(name, "ignore_errors")))
+        stage, name = checked_stage(stage, self._node), checks.named(name, "ignore_errors")
+        return Dataset(IgnoreErrors(self._node, types, max_errors, on_error, stage, name=name))
 
     # Combining
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
 from typing import Any
 
-from asyncpipe.engine.failure import Failure
+from asyncpipe.engine.failure import Failure, Flawed, place_in
 from asyncpipe.engine.keys import Scope
 from asyncpipe.engine.limit import Limit
 from asyncpipe.engine.mark import Mark
@@ -16,12 +17,13 @@ from asyncpipe.engine.node import Node
 from asyncpipe.engine.port import Port
 from asyncpipe.engine.session import Session
 from asyncpipe.engine.tape import Cursor, Heads, Tape, Used
+from asyncpipe.errors import PipelineWarning
 from asyncpipe.executors import pool
-
-GRACE = 3.0  # seconds that closing waits for `finally` blocks, threads and processes
 
 
 class Context:
+    """What a stage has of the engine. Closing it closes the stage, its tasks and all beneath it."""
+
     def __init__(self, session: Session, name: str, meter: Meter, scope: Scope, parent: Context | None) -> None:
         self.session = session
         self.name = name
@@ -91,7 +93,18 @@ class Context:
 
     def place(self, position: int, file: str | None = None) -> str:
         """The note for an element that failed here."""
-        return f"in the pipeline's stage {self.name}, element {position}" + (f", from {file}" if file else "")
+        return place_in(self.name, position, file)
+
+    def passed_over(self, run: Sequence[Any], kept: Sequence[Any] = ()) -> None:
+        """Of `run`, only `kept` goes on. An error counts as one element, but one that cut a source short hides many."""
+        for element in run if type(run) is Flawed and not self.replaying else ():
+            cut = type(element) is Failure and (element.cut or element.masked_cut)
+            if cut and not any(element is other for other in kept):
+                self.session.warn(
+                    f"{cut} was cut short by {element.error!r:.300}, and a skip, shard or split passed over that "
+                    "error, so elements are missing, and ranks may disagree on their shares",
+                    (self.meter, "passed over"),
+                )
 
     def caught(self, error: BaseException, argument: Any = None, place: str = "") -> Failure:
         """The failure for what user code raised on the loop. Re-raises what was aimed at our task instead."""
@@ -136,7 +149,7 @@ class Context:
             self.session.abort(error)
 
     def linger(self, cleanup: concurrent.futures.Future[Any]) -> None:
-        """Have closing wait, for a few seconds at most, until `cleanup` is done."""
+        """Have closing wait, for `close_timeout` at most, until `cleanup` is done."""
         self._lingering = [future for future in self._lingering if not future.done()] + [cleanup]
 
     def listen(self, limit: Limit, listener: Callable[[], None]) -> None:
@@ -171,20 +184,31 @@ class Context:
     def closing_failed(self, error: Exception) -> None:
         self.session.warn(f"{self.name}: closing it raised {error!r}")
 
+    def _cut_short(self, names: Collection[str]) -> None:
+        if not names:
+            return
+        message = (
+            f"closing cut the clean-up of {', '.join(names)} short after {self.session.options.close_timeout:g} "
+            "seconds; to wait longer for `finally` blocks, use with_options(close_timeout=...)"
+        )
+        if self.session.abandoned:  # from a callback, so that a filter that raises does not stop the closing
+            asyncio.get_running_loop().call_soon(warnings.warn, message, PipelineWarning)
+        else:
+            self.session.warn(message)
+
     async def aclose(self) -> None:
         self.close()
         contexts = list(self._subtree())
-        tasks = [task for context in contexts for task in context._tasks if not task.done()]
+        tasks = {task: context.name for context in contexts for task in context._tasks if not task.done()}
         if tasks or any(context._lingering for context in contexts):
             try:
-                async with asyncio.timeout(GRACE):
+                async with asyncio.timeout(self.session.options.close_timeout):
                     if tasks:
                         await asyncio.wait(tasks)
                     for future in [future for context in contexts for future in context._lingering]:
                         await pool.finished(future)
             except TimeoutError:
-                for task in tasks:
-                    task.cancel()
+                self._cut_short({name: None for task, name in tasks.items() if task.cancel()})
         # Only now: had this wait been cancelled, whoever closes the parent would take it over.
         if self.parent is not None:
             self.parent._children.pop(self, None)

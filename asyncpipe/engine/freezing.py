@@ -2,20 +2,24 @@
 
 from typing import Any
 
-from asyncpipe.engine.mark import Deferred, Mark, Saving, Stored
+from asyncpipe.engine.mark import Deferred, Mark, Movable, Saving, Stored, Witness
 from asyncpipe.engine.tape import Cursor, Head, Used
 from asyncpipe.errors import CheckpointError
 from asyncpipe.storage import codec
 
 # Part of the state format.
-_MARK, _TUPLE, _LIST, _TAPE, _HEAD, _STORED = range(6)
+_MARK, _TUPLE, _LIST, _TAPE, _HEAD, _STORED, _WITNESS = range(7)
 
 
 def freeze(value: Any, saving: Saving) -> Any:
     """Every container becomes a list that starts with a tag. Works on any thread."""
     if isinstance(value, Deferred):
         return freeze(value.freeze(saving), saving)
+    if isinstance(value, Witness):
+        saving.versions.add(2)
+        return [_WITNESS, value.position, value.state, value.element]
     if isinstance(value, Mark):
+        value = value.state.moved(value) if isinstance(value.state, Movable) else value
         return [_MARK, value.base, freeze(value.state, saving), value.skip]
     if isinstance(value, Stored):
         try:
@@ -47,6 +51,8 @@ def thaw(value: Any, allow_pickle: bool) -> Any:
         if type(base) is not int or type(skip) is not int or base < 0 or skip < 0:
             raise ValueError("a position is not a count")
         return Mark(base, state, skip)
+    if tag == _WITNESS:
+        return Witness(*parts)
     if tag == _TUPLE:
         return tuple(parts)
     if tag == _TAPE:

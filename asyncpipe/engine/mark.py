@@ -1,6 +1,6 @@
 """Marks: immutable values that say where a stage stands. They are encoded only when a state is saved."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from asyncpipe.errors import CheckpointError
@@ -36,6 +36,7 @@ class Saving:
 
     caches: bool = False
     allow_pickle: bool = False
+    versions: set[int] = field(default_factory=lambda: {1})  # of the state format, that its parts need
 
 
 class Deferred:
@@ -45,6 +46,23 @@ class Deferred:
 
     def freeze(self, saving: Saving) -> Any:
         raise NotImplementedError
+
+
+class Movable(tuple[Any, ...]):
+    """A mark's state whose stage may since have learnt a later one, which leaves less to skip."""
+
+    def moved(self, mark: Mark) -> Mark:
+        """A mark of the same position as `mark`, whose state this is. Works on any thread."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Witness:
+    """Digests of a source's `state_dict()` at `position`, and of the element before. Either may be missing."""
+
+    position: int
+    state: bytes | None
+    element: bytes | None
 
 
 class Unsaveable(Deferred):

@@ -19,6 +19,7 @@ class Options:
     allow_pickle: bool = False
     model_dir: str | None = None
     trace: str | None = None
+    close_timeout: float = 3.0
 
 
 @dataclass(eq=False, repr=False)
@@ -37,6 +38,8 @@ def checked_options(named: Mapping[str, Any]) -> dict[str, Any]:
 def _checked(name: str, value: Any) -> Any:
     if name in ("background", "allow_pickle"):
         return checks.flag(name, value)
+    if name == "close_timeout":
+        return checks.seconds(name, value, zero=True)
     if value is None:
         return None
     if name == "autotune":

@@ -154,6 +154,10 @@ class Port:
         await self.stage.restore()
         if await self._skip(mark.skip) < mark.skip and not self.context.closed:
             raise self._too_short(mark.position)
+        if not self._reader.replaying:
+            for context in list(self.context._subtree()):
+                if context.port is not None and not context.closed:
+                    await context.port.stage.confirm()
         self._pending = None
 
     def _too_short(self, expected: int) -> Exception:
@@ -174,7 +178,10 @@ class Port:
         while left and not self.ended:
             moved = await self.stage.skip(left)
             if moved is None:
-                moved = len(await self._sift(left))
+                run = await self._sift(left)
+                context.passed_over(run)
+                moved = len(run)
+                del run
             elif moved:
                 self.stage.position += moved
             else:
@@ -205,6 +212,8 @@ class Port:
                     wanted += 1
             run = await self._sift(wanted)
             inside = positions[index : bisect_left(positions, start + len(run), index)]
-            found = joined(found, like(run, [run[position - start] for position in inside]))
+            kept = like(run, [run[position - start] for position in inside])
+            self.context.passed_over(run, kept)
+            found = joined(found, kept)
             await self.context.session.breathe()
         return found

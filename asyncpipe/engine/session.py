@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -30,9 +31,20 @@ def full_collections() -> int:
     return sum(generation["collections"] for generation in gc.get_stats()[0 if _FREE_THREADED else -1 :])
 
 
+def _working_folder() -> str:
+    """The kernel answers from memory. Detectors of blocking calls refuse `os.getcwd` on a loop all the same."""
+    try:
+        return os.fsdecode(os.getcwdb())
+    except FileNotFoundError:  # it was deleted, which absolute paths do not mind
+        return ""
+
+
 class Session:
+    """The options, seeds and warnings of one pass, and its share of the loop's time."""
+
     def __init__(self, options: Options, epoch: int, seed: int, drawn: dict[Seeding, int]) -> None:
         self.options = options
+        self.folder = _working_folder()  # relative paths start here, whatever the program does later
         self.epoch = epoch
         self.seed = seed  # of the stages that were given none
         self.drawn = drawn
@@ -47,6 +59,8 @@ class Session:
         self.waiting_since: float | None = None
         self.warnings: deque[str] = deque()
         self._warned: set[object] = set()
+        self.abandoned = False  # the iterator is gone, so nobody will issue warnings
+        self._on_end: set[Callable[[], None]] | None = set()
         self.abort: Callable[[BaseException], None] = lambda error: None  # set by the driver
         self.clock: Callable[[], float] = monotonic  # the loop's, once the pass has begun
         self.tune: Callable[[], None] = lambda: None  # starts the tuner, if it is not running
@@ -62,6 +76,18 @@ class Session:
         if not self._warned.issuperset(keys := subjects or [message]):
             self._warned.update(keys)
             self.warnings.append(message)
+
+    def on_end(self, release: Callable[[], None]) -> None:
+        """Have `release` called when the pass has ended, or now if it has. On any thread; it may be called twice."""
+        if (releases := self._on_end) is not None:
+            releases.add(release)
+        if self._on_end is None:
+            release()
+
+    def end(self) -> None:
+        releases, self._on_end = self._on_end, None
+        for release in list(releases or ()):
+            release()
 
     async def breathe(self) -> None:
         """Let other tasks run, if the time slice is used up.

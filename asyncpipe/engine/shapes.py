@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
-from asyncpipe.engine.mark import Mark, Stored
+from asyncpipe.engine.mark import Mark, Stored, Witness
 from asyncpipe.engine.tape import Cursor, Head
 
 # A shape is a type, a constant, a tuple of shapes, a predicate, or one of these.
@@ -72,6 +72,11 @@ def _is_offset(value: Any) -> bool:
     return type(value) is int and value < 1 << 26
 
 
+def _is_witness(value: Any) -> bool:
+    digest = optional(bytes)
+    return type(value) is Witness and fits((count, digest, digest), (value.position, value.state, value.element))
+
+
 def _is_summary(value: Any) -> bool:
     files, sums = value
     return fits((count, bytes), value) and len(sums) == 8 * -(-files // max(1, -(-files // 32)))
@@ -96,10 +101,10 @@ _SLOT = Either(None, "failed", (count, count), _Inner)
 ORIGIN = int, int, int, Many(tuple, int)
 _TRACE = optional(ORIGIN), bytes, str, bool, count, count, Either(None, -1, count), optional(bytes)
 
-_TRANSPARENT = ("map", "random_map", "enumerate", "take", "lost")
+_TRANSPARENT = ("map", "random_map", "enumerate", "take", "assert_cardinality", "lost")
 _SOURCES: dict[str, Any] = {
     **dict.fromkeys(("range", "from_items", "from_slices"), None),
-    "from_iterable": (optional(Stored), _POSITIONS, _tape(Either()), bool),
+    "from_iterable": (optional(Stored), _POSITIONS, _tape(_is_witness), bool),
     "list_files": (optional(_is_summary), _tape(True), bool),
     "read_remote": (optional(_STRETCH), _tape((count, Either(_STRETCH, "ended", "broke"))), bool),
 }

@@ -39,6 +39,9 @@ class Stage:
     async def restore(self) -> None:
         """Refill what it held. Called once, before anything else, if it was built from a mark."""
 
+    async def confirm(self) -> None:
+        """A replay through it is over, and nothing of that has been handed on. Raise if the past has changed."""
+
     async def skip(self, n: int) -> int | None:
         """Move past 1 to `n` elements without computing them, and say how many; 0 at the end.
 

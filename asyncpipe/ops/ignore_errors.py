@@ -8,7 +8,8 @@ from typing import Any
 from asyncpipe.engine.context import Context
 from asyncpipe.engine.failure import Failure, Flawed, flagged
 from asyncpipe.engine.mark import Mark, state_of
-from asyncpipe.engine.node import Unary
+from asyncpipe.engine.node import Node, Unary
+from asyncpipe.engine.signature import signed_nodes
 from asyncpipe.engine.stage import Stage
 
 
@@ -20,18 +21,36 @@ class IgnoreErrors(Unary):
     types: tuple[type[BaseException], ...]
     max_errors: int | None
     on_error: Callable[[BaseException, Any], Any] | None
+    stage: str | None
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _IgnoreErrorsStage(self, context, mark)
 
     def ingredients(self) -> dict[str, Any]:
-        return {"types": [kind.__qualname__ for kind in self.types]}
+        ingredients: dict[str, Any] = {"types": [kind.__qualname__ for kind in self.types]}
+        if self.stage is not None:  # by their places, since names are no part of an identity
+            ingredients["stage"] = [at for at, node in enumerate(signed_nodes(self.input)) if node.name == self.stage]
+        return ingredients
 
     def hazard(self) -> str:
         return "it drops whatever happens to fail"
 
 
+def checked_stage(stage: Any, input: Node) -> str | None:
+    if stage is not None and not isinstance(stage, str):
+        raise TypeError(f"stage must be the name of a stage or None, not {type(stage).__name__}")
+    names = dict.fromkeys(node.name for node in input.walk() if not node.stageless)
+    if stage is not None and stage not in names:
+        raise ValueError(
+            f"stage must name a stage before ignore_errors, and {stage!r} does not; they are "
+            f"{', '.join(map(repr, names))}. An inner dataset's failures count as those of the stage that opens it"
+        )
+    return stage
+
+
 class _IgnoreErrorsStage(Stage):
+    """Drops failures. If one stood for the rest of a source and nobody has asked for that, it warns."""
+
     def __init__(self, node: IgnoreErrors, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
         input_mark, cursor = state_of(mark, (None, None))
@@ -91,6 +110,8 @@ class _IgnoreErrorsStage(Stage):
         node = self._node
         if self.context.replaying:  # it had its place before the state was saved, and keeps it
             return False
+        if node.stage is not None and failure.stage != node.stage:
+            return False
         return isinstance(failure.error, node.types) and (node.max_errors is None or dropped < node.max_errors)
 
     async def _report(self, failure: Failure, position: int) -> Failure | None:
@@ -102,6 +123,14 @@ class _IgnoreErrorsStage(Stage):
                 "put it before the batch to drop only that one",
                 (context.meter, "batch"),
             )
+        heeded = self._node.stage is not None or self._node.on_error is not None
+        if cut := failure.masked_cut or ("" if heeded else failure.cut):
+            cause = "with another error of its batch" if failure.masked_cut else f"({failure.error!r:.300})"
+            context.session.warn(
+                f"{context.name} dropped an error that cut {cut} short {cause}, so the rest of it is missing. To drop "
+                "only one stage's failures, name it with stage=; to drop this one on purpose, pass stage= or on_error=",
+                (context.meter, "cut"),
+            )
         try:
             if self._node.on_error is not None:
                 outcome = self._node.on_error(failure.release(), argument)
@@ -109,7 +138,7 @@ class _IgnoreErrorsStage(Stage):
                     await outcome
         except BaseException as error:
             raised = context.caught(error, argument, context.place(position))
-            raised.uncertain = failure.uncertain
+            raised.uncertain, raised.cut = failure.uncertain, failure.cut
             return raised
         context.meter.errors += 1
         return None

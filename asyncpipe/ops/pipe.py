@@ -11,7 +11,7 @@ from asyncpipe.engine.mark import Mark, state_of
 from asyncpipe.engine.node import Unary
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.verdicts import Verdicts
-from asyncpipe.sources.feeds import AsyncFeed, Breakable
+from asyncpipe.sources.feeds import AsyncFeed, Breakable, Steps
 
 
 @dataclass(eq=False, repr=False)
@@ -36,7 +36,7 @@ class _PipeStage(Stage):
         self._node = node
         self._input = context.open(node.input, input_mark)
         self._verdicts = Verdicts(context, failed)
-        self._feed = AsyncFeed(context, self._generator)
+        self._feed = AsyncFeed(context, self._generator, True, Steps())
         self._output = Breakable(context, broke)
         self._first = Mark(0, (self._input.mark(), self._verdicts.cursor, self._output.cursor))
         self._held: list[Any] = []  # in reverse
@@ -48,8 +48,8 @@ class _PipeStage(Stage):
     def mark(self) -> Mark:
         return self._first.at(self.position)
 
-    def _generator(self) -> Any:
-        return self._node.fn(self)
+    async def _generator(self) -> Any:
+        return aiter(self._node.fn(self))
 
     def __aiter__(self) -> "_PipeStage":
         return self

@@ -132,10 +132,11 @@ class _StreamingShard(_ShardStage):
         held = self._held
         if not rounds:
             self._held, self.end = [], trail.position
-            return like(held, held[:1]) if node.remainder == "pad" else []
+            return self._own(held, held[:1] if node.remainder == "pad" else [])
         rounds = min(rounds, n)
         self._held = like(held, held[rounds * node.num_shards :])
-        return like(held, held[node.index : rounds * node.num_shards : node.num_shards])
+        del held[rounds * node.num_shards :]
+        return self._own(held, held[node.index :: node.num_shards])
 
     def mark(self) -> Mark:
         consumed = min(self.round_start(self.position), self._trail.position - len(self._held))
@@ -160,5 +161,9 @@ class _StreamingShard(_ShardStage):
             self.end = own
         rest = node.num_shards - 1 - node.index
         if run and node.remainder == "drop" and await trail.skip(rest) < rest:
-            return []
-        return like(run, run[-1:])
+            return self._own(run, [])
+        return self._own(run, run[-1:])
+
+    def _own(self, run: list[Any], kept: list[Any]) -> list[Any]:
+        self.context.passed_over(run, kept)
+        return like(run, kept)

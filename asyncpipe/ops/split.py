@@ -122,7 +122,9 @@ class _SplitStage(Stage):
             if self.lazy:  # stop at the next gap, which is dear to compute
                 stop = next((before + 1 for before, after in pairwise(own) if after > before + 1), stop)
             run = await port.pull(stop - own[0])
-            return like(run, [run[source - own[0]] for source in own[: bisect_left(own, own[0] + len(run))]])
+            kept = [run[source - own[0]] for source in own[: bisect_left(own, own[0] + len(run))]]
+            self.context.passed_over(run, kept)
+            return like(run, kept)
         return []
 
     def mark(self) -> Mark:

@@ -151,7 +151,8 @@ class _WindowStage(Stage):
             return window
         failure = stretch[failed[0]]
         held[first + failed[0]] = failure.twin()
-        failure.uncertain, failure.covers = uncertain, max(failure.covers, len(window))
+        failure.speak_for(stretch[offset] for offset in failed)
+        failure.covers = max(failure.covers, len(window))
         return failure
 
     def _remainder(self) -> list[Any]:

@@ -27,7 +27,8 @@ def fresh(root: Node, epoch: int) -> Checkpoint:
 
 def dump(root: Node, checkpoint: Checkpoint, saving: Saving) -> bytes:
     epoch, seed, drawn, done, mark = checkpoint
-    return seal([signature(root), epoch, seed, drawn, done, freeze(mark, saving)])
+    frozen = freeze(mark, saving)
+    return seal([signature(root), epoch, seed, drawn, done, frozen], max(saving.versions))
 
 
 def load(root: Node, state: bytes, allow_pickle: bool, max_bytes: int | None = None) -> Checkpoint:

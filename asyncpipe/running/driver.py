@@ -28,19 +28,26 @@ _TRIES = 3  # of a restore that keeps failing, so that a consumer who reads past
 
 
 class Delivery(NamedTuple):
-    run: list[Any]
+    """A run for the consumer, or the failure or the end of the pass."""
+
+    number: int  # counted from 1
+    run: list[Any]  # in reverse, so that the consumer takes elements off its end
     mark: Mark  # after it
     failure: Failure | None = None  # of the pass, not of an element
     last: bool = False
 
 
 class Driver:
-    """`ask`, `taken` and `stop` work on any thread. Nothing here refers to the public iterator."""
+    """Makes one delivery whenever the consumer has taken the one before. Nothing here refers to the public iterator.
+
+    `ask`, `taken` and `stop` work on any thread. They take no lock, and may be interrupted and called again.
+    """
 
     def __init__(self, root: Node, session: Session, mark: Mark | None) -> None:
         self.session = session
         self.meter = Meter(root)  # stands for the consumer; its one child is the last stage's
         self.mailbox: deque[Delivery] = deque()
+        self.posted = 0  # deliveries so far
         self.listeners: list[Callable[[], None]] = []  # each is called once, when there is mail
         self.finished: concurrent.futures.Future[None] = concurrent.futures.Future()
         self.loop: asyncio.AbstractEventLoop | None = None
@@ -50,11 +57,11 @@ class Driver:
         self._build(mark)
         self.mark = self._port.mark()  # after the last delivery
         self._task: asyncio.Task[None] | None = None
-        self._wanted = self._setbacks = 0
+        self._wanted = self._setbacks = self._unreturned = 0
         self._demand = Wakeup()
         self._give_back: Callable[[int], None] | None = None
         self._errors: list[BaseException] = []
-        self._stopping = self._complete = False
+        self._stopping = self._complete = self._over = False
         self._process = os.getpid()
 
     @property
@@ -62,38 +69,44 @@ class Driver:
         """How many of a last buffer's elements wait in the mailbox."""
         return sum(len(delivery.run) for delivery in self.mailbox.copy()) if self._give_back else 0
 
-    def ask(self, n: int, own_thread: bool) -> None:
-        """Have a delivery of up to `n` elements made, unless there is one."""
+    def ask(self, taken: int, n: int, own_thread: bool) -> None:
+        """Have a delivery of up to `n` elements made, unless there is one after number `taken`."""
+        if self.loop is None and self.thread is None and own_thread and not self._stopping:
+            self.thread = LoopThread(self.stop, self.session.options.close_timeout)
         if self.loop is None and not self._stopping:
-            self.thread = LoopThread(self.stop) if own_thread else None
-            self.loop = self.thread.loop if self.thread else asyncio.get_running_loop()
+            self.loop = self.thread.start() if self.thread else asyncio.get_running_loop()
         if self._process != os.getpid():
             raise PipelineError("an iterator cannot be read after a fork; open the dataset in the new process")
         if self._deserted():
             self._halt()
             self._finish(_loop_ended())
         else:
-            self._on_loop(self._want, n)
+            self._on_loop(self._want, taken, n)
 
-    def taken(self, count: int, n: int) -> None:
-        """The consumer has taken a delivery of `count` elements, and will probably want `n` next."""
-        if self._give_back is not None and count and self.loop is not None:
+    def taken(self, number: int, n: int) -> None:
+        """The consumer has taken that delivery, and will probably want `n` elements next."""
+        if self._give_back is not None and self.loop is not None:
             if self.loop is asyncio._get_running_loop():
-                self.loop.call_soon(self._refill, count, n)  # not while the consumer waits
+                self.loop.call_soon(self._refill, number, n)  # not while the consumer waits
             else:
-                self._on_loop(self._refill, count, n)
+                self._on_loop(self._refill, number, n)
+
+    def abandon(self) -> None:
+        """The iterator's finalizer, so it may be called in the middle of anything."""
+        self.session.abandoned = True
+        self.stop()
 
     def stop(self) -> None:
-        """Start closing. It is also the finalizer, so it may be called in the middle of anything."""
-        if self._stopping or self._process != os.getpid():
+        """Start closing."""
+        if self._over or self._process != os.getpid():
             return
-        self._stopping = True
-        if self.loop is None or self._deserted():
-            self._halt()
-            self._finish(None)
-        else:
+        again, self._stopping = self._stopping, True
+        if self.loop is not None and not self._deserted():
             with contextlib.suppress(RuntimeError):  # the loop has just closed
                 self.loop.call_soon_threadsafe(self._stop_on_loop)
+        elif not again:
+            self._halt()
+            self._finish(None)
 
     def _build(self, mark: Mark | None) -> None:
         self._context = Context(self.session, "the consumer", self.meter, Scope(derive(self.session.epoch)), None)
@@ -111,19 +124,21 @@ class Driver:
             with contextlib.suppress(RuntimeError):  # the pass has ended, and its loop with it
                 self.loop.call_soon_threadsafe(fn, *args, context=contextvars.copy_context())
 
-    def _want(self, n: int) -> None:
-        if self.mailbox or self._stopping or self.finished.done():
+    def _want(self, taken: int, n: int) -> None:
+        if taken < self.posted or self._stopping or self._over:
             return
+        if self._give_back is not None and self._unreturned and not self._context.closed:
+            self._give_back(self._unreturned)
+        self._unreturned = 0
         self._wanted = n
         self._demand.set()
         if self._task is None:
             self._task = start_task(self._run(), "driver")
             self._task.add_done_callback(self._reap)
 
-    def _refill(self, count: int, n: int) -> None:
-        if self._give_back is not None and not self._context.closed:
-            self._give_back(count)
-            self._want(n)
+    def _refill(self, taken: int, n: int) -> None:
+        if not self._context.closed:
+            self._want(taken, n)
 
     async def _run(self) -> None:
         try:
@@ -160,7 +175,9 @@ class Driver:
             if not run:
                 self._complete = True
                 return
-            self._post(Delivery(run, self.mark))
+            self._unreturned = len(run)
+            run.reverse()
+            self._post(run)
             del run
 
     def _abort(self, error: BaseException) -> None:
@@ -190,26 +207,30 @@ class Driver:
             self._setbacks += 1
             if self._setbacks < _TRIES and not self._stopping:
                 self._wanted = 0
-                return self._post(Delivery([], self.mark, Failure(error)))
+                return self._post([], Failure(error))
         self._finish(error or (None if self._complete else _loop_ended()))
 
     def _finish(self, error: BaseException | None) -> None:
-        if self.finished.done():
+        if self._over:
             return
+        self._over = True
         self.session.abort = lambda error: None
+        self.session.end()
         self._tuning.end()
         self._tuning.write_files()  # only if the loop went away before the task could
         del self._port  # and with it whatever the stages still hold
         failure = None if error is None or self._stopping else Failure(error)
         self.finished.set_result(None)
-        self._post(Delivery([], self.mark, failure, last=True))
+        self._post([], failure, last=True)
         if self.thread is not None:
             self.thread.stop()
 
-    def _post(self, delivery: Delivery) -> None:
-        self.mailbox.append(delivery)
-        while self.listeners:
-            self.listeners.pop()()
+    def _post(self, run: list[Any], failure: Failure | None = None, last: bool = False) -> None:
+        self.mailbox.append(Delivery(self.posted + 1, run, self.mark, failure, last))
+        self.posted += 1
+        with contextlib.suppress(IndexError):  # the consumer may take its listener back at any moment
+            while self.listeners:
+                self.listeners.pop()()
 
 
 def _loop_ended() -> PipelineError:

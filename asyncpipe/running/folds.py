@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from asyncpipe.engine.failure import Failure
+from asyncpipe.engine.failure import Failure, place_in
 from asyncpipe.engine.node import Node
 from asyncpipe.running.iterators import AsyncIterator
 from asyncpipe.running.reader import Reader
@@ -36,6 +36,6 @@ async def reduce(root: Node, state: Any, fn: Callable[[Any, Any], Any], name: st
             except (Exception, asyncio.CancelledError) as error:
                 if (task := asyncio.current_task()) and task.cancelling() and not isinstance(error, Exception):
                     raise
-                raise Failure(error, element, f"in the pipeline's stage {name}, element {position}").release()  # noqa: B904
+                raise Failure(error, element, place_in(name, position)).release()  # noqa: B904
             position += 1
     return state

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import queue
 import threading
 import weakref
 from collections.abc import Callable
@@ -12,22 +13,24 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from asyncpipe import checks, hints
-from asyncpipe.engine.context import GRACE
 from asyncpipe.engine.meter import StageStats
 from asyncpipe.engine.session import SLICE
 from asyncpipe.executors import pool
 from asyncpipe.report.report import Report
-from asyncpipe.running.reader import END, WAIT, Reader
+from asyncpipe.running.loop_thread import POLL_SECONDS
+from asyncpipe.running.reader import Reader, Status
 
 T_co = TypeVar("T_co", covariant=True)
 
-_CLOSING = GRACE + 1
+_SLACK = 1.0  # seconds that a consumer waits for closing, beyond what the stages get
 
 
 class _Pass:
+    """What both kinds of iterator have. Dropping one closes its pipeline."""
+
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
-        weakref.finalize(self, reader.driver.stop)
+        weakref.finalize(self, reader.driver.abandon)
 
     @property
     def epoch(self) -> int:
@@ -42,8 +45,9 @@ class _Pass:
     def save(self, *, caches: bool = False) -> bytes:
         """A state from which `Dataset.open` goes on with the element after the last one delivered.
 
-        It returns at once, and also works after an error, a cancellation or closing. If the last read raised, the
-        state stands before that error. `caches=True` adds the contents of memory caches.
+        It returns at once, and also works after an error, Ctrl-C, a cancellation or closing, in a signal handler, and
+        on another thread. If the last read raised an element's error, the state stands before that element.
+        `caches=True` adds the contents of memory caches.
 
         >>> numbers = ap.range(5)
         >>> with numbers.open() as it:
@@ -92,11 +96,10 @@ class AsyncIterator(_Pass, Generic[T_co]):
     async def __anext__(self) -> T_co:
         reader = self._reader
         element: T_co
-        if reader.plain and perf_counter() < self._next_yield:
-            element = reader.plain.pop()
-            return element
+        if perf_counter() < self._next_yield:
+            for element in reader.ready: return element  # noqa: E701  # fmt: skip
         try:
-            if not reader.ended and not reader.driver.mailbox and not reader.has_elements():
+            if reader.must_wait:
                 await _mail(reader)
             elif perf_counter() <= self._next_yield:
                 return await _step(reader)  # type: ignore[no-any-return]
@@ -110,19 +113,18 @@ class AsyncIterator(_Pass, Generic[T_co]):
             raise
 
     async def aclose(self) -> None:
-        """Cancel running calls and close files, within a few seconds at most. Later reads find the end."""
+        """Cancel running calls and close files, within about `close_timeout`. Later reads find the end."""
         self._reader.close()
         await _closed(self._reader)
-        self._reader.issue_warnings()
 
 
 async def _step(reader: Reader) -> Any:
-    while (element := reader.step()) is WAIT:
-        await _mail(reader)
-    if element is END:
-        await _closed(reader)
-        raise StopAsyncIteration
-    return element
+    while (status := reader.advance()) is not Status.END:
+        for element in reader.ready: return element  # noqa: E701  # fmt: skip
+        if status is Status.WAIT:
+            await _mail(reader)
+    await _closed(reader)
+    raise StopAsyncIteration
 
 
 async def _mail(reader: Reader) -> None:
@@ -130,7 +132,7 @@ async def _mail(reader: Reader) -> None:
     driver.listeners.append(wake := partial(_wake, arrived))
     try:
         reader.ask(own_thread=False)
-        if not driver.mailbox and not reader.ended:
+        if reader.must_wait:
             await arrived
     finally:
         with contextlib.suppress(ValueError):
@@ -150,10 +152,11 @@ async def _closed(reader: Reader) -> None:
     gone = driver.thread.gone if driver.thread else driver.finished
     if not gone.done() and not reader.outwaited:
         try:
-            async with asyncio.timeout(_CLOSING):
+            async with asyncio.timeout(reader.session.options.close_timeout + _SLACK):
                 await pool.finished(gone)
         except TimeoutError:
             reader.outwaited = True
+    reader.issue_warnings()
 
 
 class Iterator(_Pass, Generic[T_co]):
@@ -166,8 +169,9 @@ class Iterator(_Pass, Generic[T_co]):
 
     def __init__(self, reader: Reader) -> None:
         super().__init__(reader)
-        self._turn = threading.Lock()  # among threads that share the iterator
-        self._arrived = threading.Event()
+        # Both are written in C. An interrupt can break an `Event` or a `Condition`, whose locking is Python code.
+        self._turn = threading.RLock()  # among threads that share the iterator
+        self._arrived: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def __iter__(self) -> Self:
         return self
@@ -176,45 +180,40 @@ class Iterator(_Pass, Generic[T_co]):
         reader = self._reader
         element: T_co
         try:
-            element = reader.plain.pop()  # one step, so it needs no lock
-            return element
-        except IndexError:
-            pass
-        try:
-            with self._turn:
-                element = reader.step()
-                while element is WAIT:
-                    self._wait()
-                    element = reader.step()
-            if element is END:
-                self._join()
-                raise StopIteration
+            while True:
+                for element in reader.ready: return element  # noqa: E701  # fmt: skip
+                with self._turn:
+                    while (status := reader.advance()) is Status.WAIT:
+                        _wait(reader, self._arrived)
+                if status is Status.END:
+                    _join(reader)
+                    raise StopIteration
         except BaseException:
             del self  # the traceback holds this frame
             raise
-        return element
 
     def close(self) -> None:
-        """Cancel running calls and close files, within a few seconds at most. Later reads find the end."""
+        """Cancel running calls and close files, within about `close_timeout`. Later reads find the end."""
         self._reader.close()
-        self._arrived.set()
-        self._join()
-        self._reader.issue_warnings()
+        self._arrived.put(None)
+        _join(self._reader)
 
-    def _wait(self) -> None:
-        reader, arrived = self._reader, self._arrived
-        del self
-        arrived.clear()
-        reader.driver.listeners[:] = [arrived.set]
-        reader.ask(own_thread=True)
-        while not reader.driver.mailbox and not reader.ended:
-            arrived.wait(0.25)  # on Windows, Ctrl-C does not interrupt a wait
 
-    def _join(self) -> None:
-        reader = self._reader
-        if reader.driver.thread is not None and not reader.outwaited:
-            reader.driver.thread.join(_CLOSING)
-            reader.outwaited = True
+def _wait(reader: Reader, arrived: queue.SimpleQueue[None]) -> None:
+    while not arrived.empty():
+        arrived.get()
+    reader.driver.listeners[:] = [partial(arrived.put, None)]
+    reader.ask(own_thread=True)
+    while reader.must_wait:
+        with contextlib.suppress(queue.Empty):
+            arrived.get(timeout=POLL_SECONDS)
+
+
+def _join(reader: Reader) -> None:
+    if reader.driver.thread is not None and not reader.outwaited:
+        reader.driver.thread.join(reader.session.options.close_timeout + _SLACK)
+        reader.outwaited = True
+    reader.issue_warnings()
 
 
 class Opening(Generic[T_co]):

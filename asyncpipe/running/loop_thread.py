@@ -1,45 +1,82 @@
 """A private event loop on a daemon thread, for a plain `for` and for `background=True`."""
 
+import _thread
 import asyncio
 import atexit
 import concurrent.futures
 import contextlib
 import os
+import queue
 import threading
 from collections.abc import Callable
 from time import monotonic
 
-from asyncpipe.engine.context import GRACE
+POLL_SECONDS = 0.25  # on Windows, Ctrl-C does not interrupt a wait
 
 _live: "set[LoopThread]" = set()
 
 
 class LoopThread:
-    def __init__(self, on_exit: Callable[[], None]) -> None:
-        """`on_exit` is called if the interpreter ends first, and must lead to `stop`."""
-        self.loop = asyncio.new_event_loop()
+    """A thread that makes a loop and runs it until `stop`. Its methods work on any thread, and may be interrupted."""
+
+    def __init__(self, on_exit: Callable[[], None], patience: float) -> None:
+        """`on_exit` is called if the interpreter ends first, and must lead to `stop` within `patience` seconds."""
         self.gone: concurrent.futures.Future[None] = concurrent.futures.Future()
         self.on_exit: Callable[[], None] | None = on_exit
+        self.patience = patience
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._error: Exception | None = None
+        self._serving = False
+        self._launched = threading.Lock()
+        self._started: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="asyncpipe-loop", daemon=True)
-        _live.add(self)
-        self._thread.start()
+
+    def start(self) -> asyncio.AbstractEventLoop:
+        """The loop, once there is one. Calling it again starts no second thread."""
+        # Ctrl-C inside `Thread.start` can leave its lock held or released twice, so a bare thread makes that call.
+        _thread.start_new_thread(self._launch, ())
+        while self._loop is None:
+            if self._error is not None:
+                raise self._error
+            with contextlib.suppress(queue.Empty):
+                self._started.get(timeout=POLL_SECONDS)
+        return self._loop
 
     def stop(self) -> None:
-        """On the loop."""
         self.on_exit = None
-        self.loop.stop()
+        if self._loop is not None:
+            with contextlib.suppress(RuntimeError):  # it has closed
+                self._loop.call_soon_threadsafe(self._stop_serving)
 
     def join(self, seconds: float) -> None:
-        if threading.current_thread() is not self._thread:
+        if self._loop is not None and threading.current_thread() is not self._thread:
             self._thread.join(seconds)
 
-    def _run(self) -> None:
+    def _launch(self) -> None:
         try:
-            with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+            if self._launched.acquire(blocking=False):
+                self._thread.start()
+        except RuntimeError as error:
+            self._error = error
+            self.gone.set_result(None)
+
+    def _stop_serving(self) -> None:
+        if self._serving:  # or it would cut the runner's own clean-up short
+            asyncio.get_running_loop().stop()
+
+    def _run(self) -> None:
+        _live.add(self)
+        try:
+            with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+                self._loop, self._serving = runner.get_loop(), True
+                self._started.put(None)
                 while self.on_exit is not None:
                     # A task that raises one of these also stops the loop. Whoever owns the task reports it.
                     with contextlib.suppress(KeyboardInterrupt, SystemExit):
-                        runner.get_loop().run_forever()
+                        self._loop.run_forever()
+                self._serving = False
+        except OSError as error:  # no descriptors are left for a loop
+            self._error = error
         finally:
             _live.discard(self)
             self.gone.set_result(None)
@@ -47,13 +84,13 @@ class LoopThread:
 
 @atexit.register
 def _end_all() -> None:
-    threads, deadline = list(_live), monotonic() + GRACE
+    threads, began = list(_live), monotonic()
     for thread in threads:
         if (on_exit := thread.on_exit) is not None:
             on_exit()
     with contextlib.suppress(KeyboardInterrupt):
         for thread in threads:
-            thread.join(max(0.0, deadline - monotonic()))
+            thread.join(max(0.0, began + thread.patience - monotonic()))
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,13 +1,18 @@
 """The consumer's side of a pass: which element is next, and so what a saved state says."""
 
+import contextlib
+import enum
+import operator
 import os
 import sys
 import warnings
 import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import repeat
 from time import perf_counter
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from asyncpipe.engine.failure import Failure, Flawed
 from asyncpipe.engine.mark import Mark, Saving
@@ -20,16 +25,44 @@ from asyncpipe.engine.session import now as loop_time
 from asyncpipe.errors import CheckpointError, PipelineWarning
 from asyncpipe.report.report import Report
 from asyncpipe.running import checkpoint
-from asyncpipe.running.driver import Driver
+from asyncpipe.running.driver import Delivery, Driver
 
-END: Any = object()
-WAIT: Any = object()
-
+_NOTHING: Iterator[Any] = iter(())
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _passes: weakref.WeakKeyDictionary[Node, int] = weakref.WeakKeyDictionary()  # complete ones without an epoch
 
 
+class Status(enum.Enum):
+    """What `Reader.advance` has found."""
+
+    READY = enum.auto()
+    WAIT = enum.auto()  # for the driver
+    END = enum.auto()
+
+
+class _Current(NamedTuple):
+    """The delivery that is being read. The position is its mark's, less the elements that are left in its run."""
+
+    before: Mark
+    delivery: Delivery
+    done: bool = False  # the end of the data was seen
+
+    def mark(self) -> Mark:
+        left = len(self.delivery.run)
+        return self.before.at(self.delivery.mark.position - left) if left else self.delivery.mark
+
+
 class Reader:
+    """Hands out the elements of the driver's deliveries, on the consumer's thread.
+
+    `save` is right at any instant: on another thread, in a signal handler, and after an exception such as
+    `KeyboardInterrupt` has cut any method short. For the position moves in one way only, when an element is taken off
+    the current run, and a new delivery is taken by one assignment. Everything else may be left out or done twice.
+
+    An iterator delivers with `for element in reader.ready: return element`. Python runs signal handlers and switches
+    threads after a call, and this statement makes none, so nothing comes between taking an element and returning it.
+    """
+
     def __init__(self, root: Node, state: bytes | None, epoch: int | None, max_state_bytes: int | None = None) -> None:
         self.root = root
         options = options_of(root)
@@ -46,59 +79,73 @@ class Reader:
             if state is None:
                 raise
             raise checkpoint.malformed(error) from error
-        # The rest of the current run, in reverse. An iterator may pop from `plain` by itself.
-        self.plain: list[Any] = []
-        self._flawed: list[Any] = []
-        self._before = self._after = self.driver.mark  # the current run
-        self._fixed: Mark | None = None  # before the error that the last read raised, or where it was closed
-        self._done = start.done
+        self.ready: Iterator[Any] = _NOTHING  # takes elements off the current run
+        self.hand_over: Callable[[Any], Any] | None = None  # applied to each element, just before it is delivered
+        self.begun = False  # an element has been asked for
+        self.outwaited = False  # closing has been waited for as long as it may be
+        self._offered: Iterator[int] = _NOTHING  # runs out when `ready` does
+        self._current = _Current(self.driver.mark, Delivery(0, [], self.driver.mark), start.done)
+        self._closed = False
         self._first_epoch = state is None and epoch is None
         self._stride, self._length, self._taken_at = 1, 0, 0.0
         self._asked_at = 0.0
-        self.ended = False
-        self.outwaited = False  # closing has been waited for as long as it may be
         if start.done:
             self.close()
 
-    def has_elements(self) -> bool:
-        return bool(self.plain or self._flawed)
+    @property
+    def ended(self) -> bool:
+        return self._closed or self._current.delivery.last
 
-    def step(self) -> Any:
-        """The next element, `END`, or `WAIT` for the driver. Raises a failed element's error."""
+    @property
+    def done(self) -> bool:
+        """Whether the end of the data was seen."""
+        return self._current.done
+
+    @property
+    def must_wait(self) -> bool:
+        """Whether only a delivery that is yet to be made can bring anything."""
+        delivery = self._current.delivery
+        return self.driver.posted <= delivery.number and not self.ended and not _has_more(delivery.run)
+
+    def advance(self) -> Status:
+        """Refill `ready` if it has run out, or raise the error whose turn it is. One thread at a time may call it."""
+        self.begun = True
         self.issue_warnings()
-        if not self.has_elements():
-            if self.ended:
-                return END
-            if not self.driver.mailbox:
-                return WAIT
-            if not self._collect():
-                return self.step()
-        try:
-            element = (self.plain or self._flawed).pop()
-        except IndexError:  # another thread that shares the iterator has taken the last
-            return WAIT
-        self._fixed = None
-        if type(element) is Failure:
-            self._fixed = self._before.at(self._position() - 1)
-            raise element.release()
-        return element
+        while not self._closed:
+            _, run, _, failure, last = self._current.delivery
+            if failure is not None and failure.error is not None:
+                raise failure.release()
+            if operator.length_hint(self._offered):
+                return Status.READY
+            if _has_more(run):
+                self._offer(run)
+            elif last:
+                break
+            elif not self._collect():
+                return Status.WAIT
+        self.ready = _NOTHING  # a signal handler may have closed it during `_offer`
+        return Status.END
 
     def ask(self, own_thread: bool) -> None:
+        self.begun = True
         if self.session.waiting_since is None:
             self.session.waiting_since, self._asked_at = loop_time(), perf_counter()
             self._learn(self._asked_at)
-        self.driver.ask(self._stride, own_thread or self.session.options.background)
+        self.driver.ask(self._current.delivery.number, self._stride, own_thread or self.session.options.background)
 
     def close(self) -> None:
-        self._fixed, self.ended = self._mark(), True
-        self.plain, self._flawed = [], []
+        self._closed, self.ready = True, _NOTHING
+        current = self._current
+        mark = current.mark()
+        self._current = _Current(mark, Delivery(current.delivery.number, [], mark), current.done)
         self.driver.stop()
         self.driver.mailbox.clear()
 
     def save(self, caches: bool) -> bytes:
-        session = self.session
+        session, current = self.session, self._current
+        mark = current.mark()
         drawn = [session.drawn.get(seeding, 0) for seeding in drawn_seedings(self.root)]
-        now = checkpoint.Checkpoint(session.epoch, session.seed, drawn, self._done, self._mark())
+        now = checkpoint.Checkpoint(session.epoch, session.seed, drawn, current.done, mark)
         return checkpoint.dump(self.root, now, Saving(caches, session.options.allow_pickle))
 
     def stats(self) -> list[StageStats]:
@@ -122,13 +169,23 @@ class Reader:
                 frame, level = frame.f_back, level + 1
             warnings.warn(self.session.warnings.popleft(), PipelineWarning, stacklevel=level)
 
-    def _position(self) -> int:
-        return self._after.position - len(self.plain) - len(self._flawed)
-
-    def _mark(self) -> Mark:
-        if self._fixed is not None:
-            return self._fixed
-        return self._before.at(self._position()) if self.has_elements() else self._after
+    def _offer(self, run: list[Any]) -> None:
+        """A failure stays in the run until the read after the one that raised it, so a state stands before it."""
+        if _was_raised(run[-1]):
+            run.pop()
+        if self.hand_over is not None and type(run[-1]) is not Failure:
+            try:
+                run[-1] = self.hand_over(run[-1])
+            except Exception as error:
+                run[-1] = Failure(error)
+        if type(run[-1]) is Failure:
+            raise run[-1].release()
+        count = len(run) if self.hand_over is None else 1
+        if type(run) is Flawed:
+            count = next((at for at in range(count) if type(run[-1 - at]) is Failure), count)
+        offered = repeat(-1, count)
+        self.ready = map(run.pop, offered)
+        self._offered = offered
 
     def _learn(self, now: float) -> None:
         """Ask for as many elements as the consumer gets through in a time slice."""
@@ -136,33 +193,35 @@ class Reader:
         self._stride = max(1, min(fit, self._stride + 3 * self._length, self.session.max_run_length))
 
     def _collect(self) -> bool:
-        """Take the next delivery, and say whether it has elements."""
-        run, mark, failure, last = self.driver.mailbox.popleft()
-        session, now = self.session, perf_counter()
+        """Take the next delivery, and say whether there was one."""
+        current, mailbox = self._current, self.driver.mailbox
+        delivery = next((new for new in mailbox.copy() if new.number > current.delivery.number), None)
+        if delivery is None:
+            return False
+        if delivery.failure is not None:  # the pass stands where it stood, before an element's error too
+            self._current = current._replace(delivery=delivery._replace(run=current.delivery.run))
+        else:
+            self._current = _Current(current.delivery.mark, delivery, done=delivery.last)
+        with contextlib.suppress(IndexError):  # it is empty, or another thread has closed the pass
+            while mailbox[0].number <= delivery.number:
+                mailbox.popleft()
+        self._account_for(delivery)
+        return True
+
+    def _account_for(self, delivery: Delivery) -> None:
+        session, now, length = self.session, perf_counter(), len(delivery.run)
         if session.waiting_since is None:
             self._learn(now)
         else:
             session.waited += loop_time() - session.waiting_since
-            if session.journal.spans is not None and not last:
-                session.journal.spans.append((None, self._asked_at, now, len(run)))
-        session.waiting_since, self._length, self._taken_at = None, len(run), now
-        self.ended = last
-        if failure is not None:
-            raise failure.release()
-        self._before, self._after = self._after, mark
-        if last:
-            self._fixed, self._done = None, True
+            if session.journal.spans is not None and not delivery.last:
+                session.journal.spans.append((None, self._asked_at, now, length))
+        session.waiting_since, self._length, self._taken_at = None, length, now
+        session.delivered += length
+        if length:
+            self.driver.taken(delivery.number, self._stride)
+        elif self.done:
             self._count_pass()
-            return False
-        session.delivered += len(run)
-        self._fixed = None
-        self.driver.taken(len(run), self._stride)
-        run.reverse()
-        if type(run) is Flawed:
-            self._flawed = run
-        else:
-            self.plain = run
-        return True
 
     def _count_pass(self) -> None:
         if not self._first_epoch:
@@ -178,3 +237,12 @@ class Reader:
                 )
             if node.kind != "cache":
                 nodes += node.inputs
+
+
+def _was_raised(element: Any) -> bool:
+    return type(element) is Failure and element.error is None
+
+
+def _has_more(run: list[Any]) -> bool:
+    # Slices, since another thread that shares the iterator may take an element at any moment.
+    return len(run) > 1 or not all(map(_was_raised, run[:1]))

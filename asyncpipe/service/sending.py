@@ -77,7 +77,8 @@ class Sender:
             return element
         self.errors += 1
         assert element.error is not None
-        return wire.Failed(element.error, element.place, element.uncertain, element.covers)
+        cut = element.cut or element.masked_cut
+        return wire.Failed(element.error, element.place, element.uncertain, element.covers, cut)
 
     async def _write(self, response: web.StreamResponse, message: wire.Data | wire.End | None) -> None:
         if message is not None:

@@ -6,7 +6,7 @@ import contextvars
 import inspect
 import queue
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from itertools import islice
 from time import perf_counter
 from typing import Any, Protocol
@@ -21,7 +21,27 @@ from asyncpipe.engine.verdicts import Verdicts
 from asyncpipe.engine.wakeup import Wakeup
 from asyncpipe.executors import pool
 
-Rest = Callable[[int], None]  # told, whenever the iterator is at rest, how many elements it has given
+
+class Steps:
+    """How a feed moves an iterator on: as a `for` loop does. A subclass may do more around each step."""
+
+    def of(self, iterator: Iterator[Any]) -> Iterable[Any]:
+        """The elements, for `islice`, which must not reach the iterator's own `__iter__`: that may rewind it."""
+        return _Begun(iterator)
+
+    def anext(self, iterator: AsyncIterator[Any]) -> Awaitable[Any]:
+        return anext(iterator)
+
+    def rest(self) -> None:
+        """The iterator has begun, or has finished a run."""
+
+
+class _Begun:
+    def __init__(self, iterator: Iterator[Any]) -> None:
+        self._iterator = iterator
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._iterator
 
 
 class Feed(Protocol):
@@ -60,6 +80,7 @@ class Breakable:
             return run
         self.broken, failure, last = True, run[-1].failure, position + len(run) - 1
         failure.place = self._context.place(last)
+        failure.cuts(self._context.name)
         return Flawed(run[:-1] + self._verdicts.screen(last, Flawed([failure])))
 
 
@@ -70,11 +91,14 @@ def _close(iterator: Any, owned: bool) -> None:
 
 
 class InlineFeed:
-    def __init__(self, context: Context, iterator: Iterator[Any], owned: bool, rest: Rest) -> None:
-        self._context, self._iterator, self._owned, self._rest = context, iterator, owned, rest
+    """The iterator is read on the loop, for a time slice at most."""
+
+    def __init__(self, context: Context, iterator: Iterator[Any], owned: bool, steps: Steps) -> None:
+        self._context, self._iterator, self._owned, self._steps = context, iterator, owned, steps
+        self._elements = steps.of(iterator)
         self._pace = Pace.of(context)
-        self._count = 0
         self._ended = False
+        steps.rest()
 
     async def take(self, n: int) -> list[Any]:
         run: list[Any] = []
@@ -82,7 +106,7 @@ class InlineFeed:
         while not self._ended and len(run) < n and now < started + SLICE:
             target = min(n, len(run) + self._pace.step)
             try:
-                run.extend(islice(self._iterator, target - len(run)))
+                run.extend(islice(self._elements, target - len(run)))
                 self._ended = len(run) < target
             except BaseException as error:
                 run.append(Break(self._context.caught(error)))
@@ -91,9 +115,8 @@ class InlineFeed:
         remedy = 'read it with from_iterable(..., executor="thread"), or interleave with num_parallel_calls='
         warn_if_blocking([self._context], now - before, remedy)
         self._pace.learn(len(run), started)
-        self._count += len(run)
         if not self._ended:
-            self._rest(self._count)
+            self._steps.rest()
         return run
 
     def close(self) -> None:
@@ -101,10 +124,10 @@ class InlineFeed:
 
 
 class AsyncFeed:
-    def __init__(
-        self, context: Context, make: Callable[[], Any], owned: bool = True, rest: Rest = lambda count: None
-    ) -> None:
-        self._context, self._make, self._owned, self._rest = context, make, owned, rest
+    """The iterator is made, read and closed by one task, as its timeouts and task groups require."""
+
+    def __init__(self, context: Context, make: Callable[[], Awaitable[Any]], owned: bool, steps: Steps) -> None:
+        self._context, self._make, self._owned, self._steps = context, make, owned, steps
         self._producer = Producer(context, self._drive)
         self._interjected = False
 
@@ -122,20 +145,19 @@ class AsyncFeed:
         """Its task closes the iterator when it is cancelled."""
 
     async def _drive(self) -> None:
-        producer, iterator, count = self._producer, None, 0
+        producer, steps, iterator = self._producer, self._steps, None
         try:
             await producer.demanded()
-            iterator = aiter(self._make())
-            self._rest(count)
+            iterator = await self._make()
+            steps.rest()
             while True:
                 try:
-                    element = await anext(iterator)
+                    element = await steps.anext(iterator)
                 except StopAsyncIteration:
                     break
-                count += 1
                 if not producer.put(element):
                     del element
-                    self._rest(count)
+                    steps.rest()
                     await producer.demanded()
         except BaseException as error:
             try:
@@ -156,8 +178,8 @@ class AsyncFeed:
 class ThreadFeed:
     """The iterator is made, read and closed on one thread, as database connections require."""
 
-    def __init__(self, context: Context, make: Callable[[], Iterator[Any]], owned: bool, rest: Rest) -> None:
-        self._context, self._make, self._owned, self._rest = context, make, owned, rest
+    def __init__(self, context: Context, make: Callable[[], Iterator[Any]], owned: bool, steps: Steps) -> None:
+        self._context, self._make, self._owned, self._steps = context, make, owned, steps
         self._loop = asyncio.get_running_loop()
         self._orders: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._ready: deque[Any] = deque()
@@ -188,18 +210,18 @@ class ThreadFeed:
             self._loop.call_soon_threadsafe(self._arrived.set)
 
     def _serve(self) -> None:
-        iterator, count = None, 0
+        iterator = None
         try:
             iterator = self._make()
-            self._rest(count)
+            elements = self._steps.of(iterator)
+            self._steps.rest()
             while not self._ended and (n := self._orders.get()):
                 deadline = perf_counter() + SLICE
-                for element in islice(iterator, n):
+                for element in islice(elements, n):
                     self._ready.append(element)
-                    count += 1
                     n -= 1
                     if not n or self._impatient or self._context.closed or perf_counter() > deadline:
-                        self._rest(count)
+                        self._steps.rest()
                         break
                 else:
                     self._ended = True

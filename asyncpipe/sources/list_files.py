@@ -57,8 +57,7 @@ class _Listing(Stage):
             self._failed = True
             self._tape.write(True)
             failure = Failure(error.with_traceback(None), None, self.context.place(0))
-            failure.uncertain = True
-            return Flawed([failure])
+            return Flawed([failure.cuts(self.context.name)])
         return paths[self.position : self.position + n]
 
     async def skip(self, n: int) -> int | None:

@@ -72,7 +72,10 @@ class _Reading(Stage):
         return like(self._block, self._block[self._taken - count : self._taken])
 
     async def skip(self, n: int) -> int:
-        return await self._advance(n)
+        count = await self._advance(n)
+        if type(self._block) is Flawed:
+            self.context.passed_over(Flawed(self._block[self._taken - count : self._taken]))
+        return count
 
     def mark(self) -> Mark:
         if self._before is not None and self._taken < len(self._block):
@@ -121,7 +124,8 @@ class _Reading(Stage):
         if piece.error is not None:
             if self.context.replaying:
                 raise Setback(piece.own_error())
-            self._break(piece.place, Failure(piece.own_error(), None, self.context.place(self.position, name)))
+            failure = Failure(piece.own_error(), None, self.context.place(self.position, name))
+            self._break(piece.place, failure.cuts(f"{name} in {self.context.name}"))
             self._tape.write((self.position, piece.place, _BROKE))
             return
         await self.context.session.breathe()  # the blocks of many files may arrive together
@@ -142,7 +146,6 @@ class _Reading(Stage):
         return Worker(self.context, partial(scan.pieces, self._place, self._cursor, self._inventory))
 
     def _break(self, place: Place, failure: Failure) -> None:
-        failure.uncertain = True
         self._place, self._cursor, self._block = following(place), None, Flawed([failure])
 
     def _accept(self, piece: Piece, name: str) -> None:

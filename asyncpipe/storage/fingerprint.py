@@ -67,11 +67,6 @@ def fingerprints(
     return [Walk(scratch, stand_in, surveying=False).start(value) for value in values]
 
 
-def is_iterator(value: Any) -> bool:
-    """Whether reading `value` uses it up, so that its fingerprint is good only if taken before."""
-    return hasattr(type(value), "__next__") or hasattr(type(value), "__anext__")
-
-
 def _hash(kind: str, *pieces: bytes) -> bytes:
     return xxhash.xxh3_128_digest(b"".join([kind.encode(errors="surrogatepass"), b"\0", *pieces]))
 
@@ -98,7 +93,7 @@ class Walk:
         self._reads_iterators = False  # where an iterator stands matters for a source, and not for a counter
 
     def start(self, value: Any) -> Fingerprint:
-        self._reads_iterators = is_iterator(value)
+        self._reads_iterators = reach.is_iterator(value)
         target = reach.unwrap(value, {})[0]
         # As a partial, a callable object counts for what its call reads, and not for all that it holds.
         digest = self._digest(functools.partial(value) if target is not value else value)
@@ -299,7 +294,7 @@ class Walk:
             # Looking a key up adds it, with an empty value.
             filled = {k: v for k, v in value.items() if type(v) is not value.default_factory or v}
             return self._all("defaultdict", [value.default_factory, filled])
-        moving = is_iterator(value) and not (self._reads_iterators and package == "builtins")
+        moving = reach.is_iterator(value) and not (self._reads_iterators and package == "builtins")
         if own or not (package in _RUNTIME or moving or cls.__name__ == "RandomState"):
             digest = self._state(value, own)
             if digest is not None and (own or package in _HOLDERS or not self._met_handle):

@@ -50,6 +50,10 @@ def is_own(thing: Any) -> bool:
     return str(space.get("__name__")).partition(".")[0] not in sys.stdlib_module_names
 
 
+def is_iterator(value: Any) -> bool:
+    return hasattr(type(value), "__next__") or hasattr(type(value), "__anext__")
+
+
 class Place(NamedTuple):
     """Where a path ended."""
 

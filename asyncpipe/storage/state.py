@@ -9,7 +9,7 @@ import xxhash
 from asyncpipe.errors import CheckpointError
 from asyncpipe.storage import codec
 
-VERSION = 1
+VERSION = 2  # the newest. A state has the lowest that can hold it, so that earlier releases open what they can
 _NAME = "asyncpipe"
 _OPENING = b"\x94" + msgpack.packb(_NAME)
 # Only a cache's contents make a state this large, and deflating those is slow for little gain. Part of the format: so
@@ -17,10 +17,10 @@ _OPENING = b"\x94" + msgpack.packb(_NAME)
 _LARGE = 1 << 20
 
 
-def seal(contents: Any) -> bytes:
+def seal(contents: Any, version: int = 1) -> bytes:
     plain = codec.encode(contents)
     body = zlib.compress(plain, 6 if len(plain) < _LARGE else 0)
-    return bytes(msgpack.packb([_NAME, VERSION, xxhash.xxh3_64_intdigest(body, VERSION), body]))
+    return bytes(msgpack.packb([_NAME, version, xxhash.xxh3_64_intdigest(body, version), body]))
 
 
 def unseal(state: bytes, max_bytes: int | None = None) -> Any:

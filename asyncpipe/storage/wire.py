@@ -25,6 +25,7 @@ class Failed(NamedTuple):
     place: str = ""
     uncertain: bool = False
     covers: int = 1
+    cut: str = ""  # the source that it has ended early. Only sent if there is one, and clients may ignore it
 
 
 class Ticket(NamedTuple):
@@ -111,7 +112,8 @@ def _apart(element: Any, parts: list[Buffer], allow_pickle: bool) -> Any:
         else:
             parts += own
             return [1, len(own)]
-    return {**element._asdict(), "error": wire_errors.describe(element.error)}
+    fields = {name: value for name, value in element._asdict().items() if name != "cut" or value}
+    return {**fields, "error": wire_errors.describe(element.error)}
 
 
 def _elements(groups: list[Any], parts: Sequence[Buffer], allow_pickle: bool) -> tuple[list[Any], bool]:
@@ -119,8 +121,8 @@ def _elements(groups: list[Any], parts: Sequence[Buffer], allow_pickle: bool) ->
     flawed, used = False, 1
     for group in groups:
         if type(group) is dict:
-            error = wire_errors.rebuild(group["error"])
-            values = [Failed(error, str(group["place"]), bool(group["uncertain"]), _count(group["covers"]))]
+            error, cut = wire_errors.rebuild(group["error"]), str(group.get("cut", ""))
+            values = [Failed(error, str(group["place"]), bool(group["uncertain"]), _count(group["covers"]), cut)]
             flawed = True
         else:
             count, length = map(_count, group)

@@ -18,7 +18,6 @@ class Pass:
     reader: Reader
     start: Start
     following: Start
-    read: bool = False
 
 
 class Epochs:
@@ -61,15 +60,15 @@ class Epochs:
     def drop(self, dropped: Pass) -> None:
         """Its iterator is gone. Frameworks call `iter` just to see that they can, and that costs no epoch."""
         dropped.reader.close()
-        if not dropped.read and self._next is dropped.following:
+        if not dropped.reader.begun and self._next is dropped.following:
             self._next, self._latest = dropped.start, None
 
     def save(self) -> Start:
         latest = self._latest
         if latest is None or (latest.reader.ended and self._chosen):
             return self._next
-        if latest.reader._done:
+        if latest.reader.done:
             return self._next._replace(after_end=True)
-        if not latest.read:
+        if not latest.reader.begun:
             return latest.start
         return Start(latest.start.epoch, latest.reader.save(caches=False))

@@ -12,12 +12,11 @@ from asyncpipe.errors import CheckpointError
 from asyncpipe.running.iterators import AsyncIterator, Iterator
 from asyncpipe.running.reader import Reader
 from asyncpipe.torch.epochs import Epochs, Start
-from asyncpipe.torch.iterators import AsyncBatches, Batches
 from asyncpipe.torch.recipe import Recipe
 from asyncpipe.torch.tensors import torch
 from asyncpipe.torch.transfer import Transfer, checked_device
 
-_Batches = TypeVar("_Batches", Batches, AsyncBatches)
+_Batches = TypeVar("_Batches", Iterator[Any], AsyncIterator[Any])
 
 
 class _Unset:
@@ -114,17 +113,19 @@ class Loader:
         return {**vars(self), "_built": None, "_epochs": self._epochs.detached()}
 
     def __iter__(self) -> Iterator[Any]:
-        return self._begin(Batches)
+        return self._begin(Iterator)
 
     def __aiter__(self) -> AsyncIterator[Any]:
-        return self._begin(AsyncBatches)
+        return self._begin(AsyncIterator)
 
     def __len__(self) -> int:
         """The batches in a whole epoch. `TypeError` if only reading would tell."""
         count = self.dataset.cardinality() if self._recipe is None else self._recipe.length()
         if count is None or count == math.inf:
             reason = "it is endless" if count else "only reading would tell how many batches there are"
-            raise TypeError(f"this Loader has no len(): {reason}; .repeat().take(steps) gives a pipeline a length")
+            raise TypeError(
+                f"this Loader has no len(): {reason}; assert_cardinality(count) or .repeat().take(steps) gives one"
+            )
         return int(count)
 
     def __bool__(self) -> bool:
@@ -198,6 +199,7 @@ class Loader:
             self._built = basis, transfer, transfer.after(self._pipeline(self._seed), self._ahead)
         (_, transfer, pipeline), epochs = self._built, self._epochs
         current = epochs.begin(pipeline._node)
-        iterator = kind(current, transfer.hand_over)
+        current.reader.hand_over = None if device is None else transfer.hand_over
+        iterator = kind(current.reader)
         weakref.finalize(iterator, epochs.drop, current).atexit = False
         return iterator

@@ -62,7 +62,7 @@ class Transfer:
         return moved
 
     def hand_over(self, batch: Any) -> Any:
-        return batch if self._device is None else map_leaves(self._handed_over, batch, moves_itself)
+        return map_leaves(self._handed_over, batch, moves_itself)
 
     def _copied(self, value: Any) -> Any:
         return value.to(self._device, non_blocking=True) if _is_dense(value) else value

@@ -238,7 +238,7 @@ def test_a_failure_swallowed_after_an_inputs_last_element_stays_swallowed(execut
             yield from range(10 * x, 10 * x + good)
             raise ConnectionError
 
-        return ap.from_iterable(elements, replayable=True).ignore_errors()
+        return ap.from_iterable(elements, replayable=True).ignore_errors(stage="from_iterable(elements)")
 
     mixed = ap.range(4).interleave(lambda x: breaks(x) if x % 2 else ap.range(x, x + 2), 2, executor=executor)
     dataset = mixed.shuffle(seed=0).with_options(max_run_length=1)

@@ -14,7 +14,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import asyncpipe as ap
-from asyncpipe.engine import context
 from tests.helpers import ERROR, Boom, fail_on, outcomes, read, settle, until
 
 SHAPES = [
@@ -112,10 +111,10 @@ async def test_closing_cancels_running_calls():
     assert sorted(cleaned) == [0, 1, 2, 3]
 
 
-async def test_closing_ends_although_a_thread_is_stuck(monkeypatch):
-    monkeypatch.setattr(context, "GRACE", 0.1)
+async def test_closing_ends_although_a_thread_is_stuck():
     release, stuck = threading.Event(), threading.Event()
-    async with ap.range(2).map(lambda x: x and (stuck.set() or release.wait()), 2).open() as iterator:
+    dataset = ap.range(2).map(lambda x: x and (stuck.set() or release.wait()), 2).with_options(close_timeout=0.1)
+    async with dataset.open() as iterator:
         assert await anext(iterator) == 0
         await until(stuck.is_set)
     assert not release.is_set()
@@ -363,7 +362,9 @@ def test_a_program_that_just_ends_closes_its_files_and_prints_nothing(ending):
 @pytest.mark.parametrize("ending", ["list(dataset)", "asyncio.run(dataset.to_list())"])
 def test_ctrl_c_works_the_first_time(ending):
     program = start(
-        f"ap.engine.context.GRACE = 0.5; import signal; signal.signal(2, signal.default_int_handler); {ending}", "stuck"
+        "import signal; signal.signal(2, signal.default_int_handler); "
+        f"dataset = dataset.with_options(close_timeout=0.5); {ending}",
+        "stuck",
     )
     assert program.stdout.readline() == "stuck\n"
     program.send_signal(signal.SIGINT)

@@ -237,7 +237,8 @@ async def test_a_break_that_was_read_past_keeps_its_place(serve, monkeypatch):
     service = await serve(ap.range(1000).map(lambda i: (i, bytes(1000))).with_options(max_run_length=1))
     budgets = itertools.chain([20_000], itertools.repeat(1 << 60))
     async with Proxy(service, budgets.__next__) as proxy:
-        remote = ap.read_remote(proxy.url, reconnect_timeout=0).map(lambda pair: pair[0]).ignore_errors(ConnectionError)
+        remote = ap.read_remote(proxy.url, reconnect_timeout=0).map(lambda pair: pair[0])
+        remote = remote.ignore_errors(ConnectionError, on_error=lambda *_: None)
         dataset = remote.concatenate(ap.range(-40, 0)).shuffle(30, seed=0)
         first, state = await read(dataset, 5)
         whole = sorted(first + (await read(dataset, state=state))[0])

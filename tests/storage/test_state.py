@@ -22,7 +22,7 @@ def state():
         return iterator.save()
 
 
-def enveloped(body, version=VERSION):
+def enveloped(body, version=1):
     return msgpack.packb(["asyncpipe", version, xxhash.xxh3_64_intdigest(body, version), body])
 
 

@@ -10,7 +10,7 @@ from time import monotonic
 from typing import Any
 
 from asyncpipe.elements.collate import stacked_arrays
-from asyncpipe.engine.context import GRACE, Context
+from asyncpipe.engine.context import Context
 from asyncpipe.errors import DataError, PipelineError
 from asyncpipe.executors import pool
 from asyncpipe.ops.cache.copies import duplicate
@@ -22,6 +22,7 @@ from asyncpipe.storage.frames import FrameError
 from asyncpipe.storage.segments import ROOT, Frame, Segment, SegmentReader, SegmentWriter
 
 _READ_BYTES = 1 << 22
+_COMMIT_SECONDS = 3.0  # that a pass waits for the last commit of the one before
 _SEGMENT_BYTES = 1 << 28
 _SEGMENT_WAYPOINTS = 256
 # A segment takes a share of the time spent so far, within these bounds: a kill loses little, and files stay few.
@@ -68,7 +69,8 @@ class DiskStore:
 
     def _survey(self) -> tuple[list[Segment], bool]:
         self._folder = self._site.locate(self._halt)
-        concurrent.futures.wait([job for job, path in _closing.copy().items() if path == self._folder.path], GRACE)
+        commits = [job for job, path in _closing.copy().items() if path == self._folder.path]
+        concurrent.futures.wait(commits, _COMMIT_SECONDS)
         return self._folder.survey()
 
     async def _settle(self) -> Any:

@@ -10,8 +10,9 @@ from asyncpipe.engine.node import Described, Node
 from asyncpipe.sources.files.halt import Halt
 from asyncpipe.sources.files.listing import expand, look_up
 from asyncpipe.sources.files.names import File, is_url, shown
+from asyncpipe.sources.rewinding import is_one_shot
 from asyncpipe.storage.changing import Changing
-from asyncpipe.storage.fingerprint import Fingerprint, fingerprints, is_iterator
+from asyncpipe.storage.fingerprint import Fingerprint, fingerprints
 from asyncpipe.storage.reach import Scratch
 
 _NAMED_FILES = 1000  # with more, a warning does not say which one changed
@@ -63,7 +64,7 @@ class Identifier:
         """The identity now, and what `absolve` needs."""
         prints, changing, inner = findings = self._find()
         for index, (_, _, value) in enumerate(self._ingredients):
-            if is_iterator(value):  # reading uses it up, so the first sight of it holds for good
+            if is_one_shot(value):  # reading uses it up, so the first sight of it holds for good
                 prints[index] = self._aliases.setdefault((index, None), prints[index])
             prints[index] = self._aliases.get((index, prints[index].digest), prints[index])
         last = len(self._nodes)

@@ -45,7 +45,9 @@ class Caching(Stage):
         self._following = True
         self._checking = False  # an element could not be stored, so each further one is tried singly
         self._upstream: Port | None = None
-        self._total = input.cardinality()
+        # A length that is only declared shows to be true when the end is asked for.
+        declared = any(node.kind == "assert_cardinality" for node in input.walk())
+        self._total = None if declared else input.cardinality()
         self._pace = Pace.of(context)
 
     def mark(self) -> Mark:

@@ -92,6 +92,7 @@ class _GroupingStage(Stage):
             return None
         await self._prepare(n)
         skipped = min(n, len(self._ready))
+        self.context.passed_over(like(self._ready, self._ready[:skipped]))
         del self._ready[:skipped]
         return skipped
 

@@ -72,7 +72,7 @@ class _LosableStage(Stage):
             if self.context.replaying:
                 raise Setback(lost.args[0]) from None
             failure = Failure(lost.args[0], None, self.context.place(self.position))
-        failure.uncertain = True
+        failure.cuts(f"an input of {self.context.name}")
         self._record.append([_KIND, {"at": self.position}])
         self.context.tape(None).write(True)  # so that a state keeps this input's head
         return Flawed([failure])

@@ -206,8 +206,13 @@ class Opener:
         except Exception as error:
             if slot.enrolled or trail.position:
                 raise
-            self._fail(slot, Failure(error, slot.argument))  # it could not even start: no file matched, say
+            # It could not even start: no file matched, say.
+            self._fail(slot, Failure(error, slot.argument).cuts(f"an input of {self._context.name}"))
             return await trail.port.aclose()
+        if type(run) is Flawed:
+            for element in run:
+                if type(element) is Failure:
+                    element.opener = self._context.name
         if run:
             slot.add(run)
         else:

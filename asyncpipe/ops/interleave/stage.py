@@ -107,7 +107,9 @@ class InterleaveStage(Stage):
     async def skip(self, n: int) -> int | None:
         if (self._readers and self._readers.running) or (self._sloppy and not self.context.replaying):
             return None
-        return len(await self._on_demand(min(n, self.context.session.max_run_length), skipping=True))
+        run = await self._on_demand(min(n, self.context.session.max_run_length), skipping=True)
+        self.context.passed_over(run)
+        return len(run)
 
     def close(self) -> None:
         self._taken = []

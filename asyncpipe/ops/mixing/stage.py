@@ -78,6 +78,7 @@ class MixingStage(Stage):
         """Skipped inputs are held as placeholders, so it goes on until all of those are used."""
         n, done = min(n, _AT_ONCE), 0
         while done < n and (run := await self._next(self.position + done, n - done, skipping=True)):
+            self.context.passed_over(run)
             done += len(run)
         return done
 

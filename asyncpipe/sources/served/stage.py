@@ -211,6 +211,7 @@ class _RemoteStage(Stage):
             failed.error.add_note(f"on the server, {failed.place}")
         failure = Failure(failed.error, None, self.context.place(self.position + offset))
         failure.uncertain, failure.covers = failed.uncertain, failed.covers
+        failure.cut = failed.cut and f"{failed.cut} behind {self.context.name}"
         return failure
 
     def _break(self, error: BaseException) -> list[Any]:
@@ -220,8 +221,7 @@ class _RemoteStage(Stage):
         self._stop(_BROKE)
         error.__context__ = None
         failure = Failure(error.with_traceback(None), None, self.context.place(self.position))
-        failure.uncertain = True
-        return Flawed([failure])
+        return Flawed([failure.cuts(self.context.name)])
 
     def _stop(self, event: str | None = None) -> None:
         if event is not None:

@@ -216,7 +216,7 @@ def test_the_rest_of_a_file_is_tried_again_after_an_outage(write, outage):
 
 
 def test_an_outage_that_was_read_past_stays_so(write, outage):
-    dataset = two_files(write).ignore_errors().shuffle(12, seed=0)
+    dataset = two_files(write).ignore_errors(stage="read_text").shuffle(12, seed=0)
     outage.append(True)
     whole, state = list(dataset), state_after(dataset, 3)
     outage.clear()

@@ -18,7 +18,7 @@ def pack(reply: Reply, peer: bytes) -> Reply:
             return (outcomes.returned(packer, element),)
         assert element.error is not None
         error, argument = outcomes.raised(packer, element.error), outcomes.returned(packer, element.argument)
-        return error, argument, element.place, element.uncertain, element.covers
+        return error, argument, element.traits
 
     error = None if reply.error is None else outcomes.raised(packer, reply.error)
     return replace(reply, elements=list(map(packed, reply.elements)), error=error)
@@ -30,7 +30,7 @@ def unpack(reply: Reply, stage: str) -> Reply:
         if len(entry) > 1:
             argument = result_of(stage, entry[1])
             element.argument = None if type(argument) is Failure else argument
-            element.place, element.uncertain, element.covers = entry[2:]
+            element.traits = entry[2]
         return element
 
     error = None if reply.error is None else result_of(stage, reply.error).error

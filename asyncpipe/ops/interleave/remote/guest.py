@@ -110,6 +110,7 @@ class Guest:
             self._loop.run_until_complete(close())
         finally:
             self._loop.close()
+            self._session.end()
             self._port = self._work = None
 
     def _abort(self, error: BaseException) -> None:
