@@ -21,6 +21,9 @@ from asyncpipe.executors import pool
 
 PATIENCE = 10
 
+for _name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+    del os.environ[_name]  # the tests' servers are on this machine
+
 
 def _stay_local(event, args):
     if event in ("socket.connect", "socket.bind", "socket.sendto") and isinstance(args[1], tuple):

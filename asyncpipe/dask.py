@@ -17,6 +17,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _RECOUNT_SECONDS = 2.0
+_WATCH_SECONDS = 0.5  # between two looks at whether the worker that a task waits for is still there
 
 
 class DaskExecutor(Cluster):
@@ -89,10 +90,22 @@ class DaskExecutor(Cluster):
         if monotonic() - self._counted > _RECOUNT_SECONDS:
             self._counted = monotonic()
             self._max_workers = max(1, sum((await client.nthreads(asynchronous=True)).values()))
-        if worker is not None and "workers" not in options:
-            options = {**options, "workers": [worker], "allow_other_workers": True}
-        future = client.submit(task, key=f"asyncpipe-{os.urandom(16).hex()}", pure=False, **options)
-        try:
-            return await client.gather(future, asynchronous=True)
-        finally:
-            future.release()
+        if worker is not None:
+            # With `allow_other_workers`, Dask would also hand the task to another worker while this one is only busy.
+            pinned = self._submit(task, {**options, "workers": [worker], "allow_other_workers": False})
+            try:
+                while True:
+                    await asyncio.wait([pinned], timeout=_WATCH_SECONDS)
+                    if pinned.done():
+                        return pinned.result()
+                    if worker not in await client.nthreads(asynchronous=True):
+                        break
+            finally:
+                pinned.cancel()
+        return await self._submit(task, options)
+
+    def _submit(self, task: Callable[[], Any], options: dict[str, Any]) -> asyncio.Task[Any]:
+        future = self._client.submit(task, key=f"asyncpipe-{os.urandom(16).hex()}", pure=False, **options)
+        result: asyncio.Task[Any] = asyncio.ensure_future(self._client.gather(future, asynchronous=True))
+        result.add_done_callback(lambda _: future.release())
+        return result

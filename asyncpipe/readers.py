@@ -18,6 +18,13 @@ StorageOptions = Mapping[str, Any] | None
 _MAX_RECORD_BYTES = 256 << 20
 
 
+class _Default(str):
+    """A default that can be told from the same value given on purpose."""
+
+
+_USUAL_QUOTE = _Default('"')
+
+
 def list_files(patterns: Paths, *, storage_options: StorageOptions = None) -> Dataset[str]:
     """The paths of the files that match, sorted, each once. They are listed when a pass starts.
 
@@ -43,6 +50,7 @@ def read_text(  # type: ignore[overload-overlap]
     paths: Paths,
     *,
     encoding: Literal["bytes"],
+    newline: Literal["\n"] | None = None,
     compression: str | None = "auto",
     max_record_bytes: int = _MAX_RECORD_BYTES,
     storage_options: StorageOptions = None,
@@ -52,6 +60,7 @@ def read_text(
     paths: Paths,
     *,
     encoding: str = "auto",
+    newline: Literal["\n"] | None = None,
     compression: str | None = "auto",
     max_record_bytes: int = _MAX_RECORD_BYTES,
     storage_options: StorageOptions = None,
@@ -60,6 +69,7 @@ def read_text(
     paths: Paths,
     *,
     encoding: str = "auto",
+    newline: Literal["\n"] | None = None,
     compression: str | None = "auto",
     max_record_bytes: int = _MAX_RECORD_BYTES,
     storage_options: StorageOptions = None,
@@ -71,6 +81,7 @@ def read_text(
     Args:
         paths: A path, URL or pattern as for `list_files`, or a list of them, read in that order.
         encoding: `"auto"` is UTF-8, and `"bytes"` gives the lines undecoded. A byte-order mark overrides a name.
+        newline: `"\\n"` ends lines at LF or CRLF only, so a stray CR stays in its line.
         compression: `"auto"` tells by the first bytes. Else `"gzip"`, `"zlib"`, `"zstd"`, `"bzip2"`, `"xz"` or `None`.
         max_record_bytes: A longer record is refused, and no more than this much of it is held.
         storage_options: As for `list_files`.
@@ -82,7 +93,8 @@ def read_text(
     from asyncpipe.sources.files.formats.lines import encoding_name
     from asyncpipe.sources.files.formats.text import Text
 
-    format = Text(encoding_name(encoding, allow_bytes=True), _limit(max_record_bytes))
+    checks.choice("newline", newline, (None, "\n"))
+    format = Text(encoding_name(encoding, allow_bytes=True), _limit(max_record_bytes), newline)
     return _read("read_text", paths, format, compression, storage_options)
 
 
@@ -112,7 +124,9 @@ def read_csv(
     *,
     columns: Iterable[str] | None = None,
     types: Mapping[str, Callable[[str], Any]] | None = None,
+    nulls: Iterable[str] | None = None,
     delimiter: str = "auto",
+    quote: str | None = _USUAL_QUOTE,
     header: bool = True,
     skip_rows: int | Literal["auto"] = "auto",
     encoding: str = "auto",
@@ -127,7 +141,11 @@ def read_csv(
             are spelled as you spell them.
         types: A converter for each column that should not stay a `str`. An empty cell there is `None`. `float` and
             `int` take decimal commas and thousands marks, and `bool` takes true, false, yes, no, 1 and 0.
+        nulls: The spellings of a missing value in a converted column. By default `NA`, `N/A`, `n/a`, `NULL`, `null`
+            and `#N/A` are `None` where the converter rejects them.
         delimiter: One character. `"auto"` chooses among `,` `;` tab and `|`, or obeys a first line like `sep=;`.
+        quote: The character around a cell that holds a delimiter or a line end, or `None` for a file without quoting.
+            Unless it is given, lines of a tab-separated file that could be one row or several are an error.
         header: If false, `columns` names every column; without it they are `column_0`, `column_1` and so on.
         skip_rows: The number of lines above the table. `"auto"` skips a title.
 
@@ -136,6 +154,7 @@ def read_csv(
     [{'Name': 'Ann', 'height': 1.62}, {'Name': 'Bo', 'height': None}]
     """
     from asyncpipe.sources.files.formats.csv.format import Csv
+    from asyncpipe.sources.files.formats.csv.layout import DELIMITERS
     from asyncpipe.sources.files.formats.lines import encoding_name
 
     if not isinstance(delimiter, str):
@@ -150,6 +169,9 @@ def read_csv(
         "auto" if skip_rows == "auto" else checks.integer("skip_rows", skip_rows, 0, "'auto' or an integer"),
         encoding_name(encoding),
         _limit(max_record_bytes),
+        _quote(quote, DELIMITERS if delimiter == "auto" else delimiter),
+        quote is not _USUAL_QUOTE,
+        _nulls(nulls),
     )
     return _read("read_csv", paths, format, compression, storage_options)
 
@@ -217,7 +239,8 @@ def read_tar(
     """WebDataset samples: neighbouring members whose names agree up to the first dot. The arguments are `read_text`'s.
 
     A sample has its `"__key__"`, and each member's bytes under its extension in lower case. Nothing is decoded,
-    unpickled or written to disk. Folders, links, hidden files and names with no extension are skipped.
+    unpickled or written to disk. Folders, symbolic links, hidden files and names with no extension are skipped. A
+    sample with a hard link is an error, and members of one sample that lie apart give a warning.
 
     >>> import tarfile
     >>> _ = (folder / "cat.cls").write_text("3")
@@ -240,7 +263,8 @@ def read_parquet(
 ) -> Dataset[dict[str, Any]]:
     """A dict for each row, streamed by row group; only `columns` are read, if given. Needs pyarrow.
 
-    The other arguments are `read_text`'s.
+    A path may also be the folder of a table, as Spark or pyarrow writes it. Names that start with `_` or `.` are then
+    passed over, and `key=value` folders become columns. The other arguments are `read_text`'s.
 
     >>> import pyarrow, pyarrow.parquet
     >>> pyarrow.parquet.write_table(pyarrow.table({"id": [1, 2], "text": ["a", "b"]}), folder / "a.parquet")
@@ -306,6 +330,25 @@ def _columns(value: object) -> tuple[str, ...] | None:
     if not names or len(set(names)) < len(names):
         raise ValueError(f"columns must name at least one column, and each only once, not {list(names)!r}")
     return tuple(map(str, sorted(names) if isinstance(value, set | frozenset) else names))
+
+
+def _quote(value: object, delimiters: str) -> str | None:
+    if value is not None and not isinstance(value, str):
+        raise TypeError(f"quote must be one character or None, not {value!r}")
+    if value is not None and (len(value) != 1 or value in f"{delimiters} \r\n"):
+        raise ValueError(
+            f"quote must be None or one character other than a delimiter, space or line end, not {value!r}"
+        )
+    return None if value is None else str(value)
+
+
+def _nulls(value: object) -> tuple[str, ...] | None:
+    if value is None:
+        return None
+    spellings = list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else None
+    if spellings is None or not all(isinstance(spelling, str) for spelling in spellings):
+        raise TypeError(f"nulls must be a list of strings, like ['NA', '-999'], not {value!r}")
+    return tuple(sorted({spelling.strip() for spelling in spellings}))
 
 
 def _types(value: object) -> tuple[tuple[str, Callable[[str], Any]], ...]:

@@ -77,7 +77,7 @@ async def test_relative_and_missing_names(tmp_path, monkeypatch, watched):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a").write_text("1\n2\n3\n4\n")
     lines = ap.from_items(["a", "~/no such file", "b*"]).flat_map(ap.read_text)
-    assert await twice_over(lines.ignore_errors(FileNotFoundError, stage="read_text")) == list("1234")
+    assert await twice_over(lines.ignore_errors(FileNotFoundError, stage="flat_map(read_text)")) == list("1234")
 
 
 async def test_files_over_http(monkeypatch, server, watched):  # noqa: F811

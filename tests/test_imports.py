@@ -21,7 +21,7 @@ LAYERS = [
     {"sources"},
     {"engine", "executors", "elements", "checks"},
     {"storage", "autotune"},
-    {"errors", "extras", "hints", "machine", "recycling", "units"},
+    {"errors", "extras", "hints", "machine", "recycling", "retry_after", "units"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 MODULES = {

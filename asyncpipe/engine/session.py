@@ -60,7 +60,7 @@ class Session:
         self.warnings: deque[str] = deque()
         self._warned: set[object] = set()
         self.abandoned = False  # the iterator is gone, so nobody will issue warnings
-        self._on_end: set[Callable[[], None]] | None = set()
+        self._on_end: set[Callable[[], object]] | None = set()
         self.abort: Callable[[BaseException], None] = lambda error: None  # set by the driver
         self.clock: Callable[[], float] = monotonic  # the loop's, once the pass has begun
         self.tune: Callable[[], None] = lambda: None  # starts the tuner, if it is not running
@@ -77,7 +77,7 @@ class Session:
             self._warned.update(keys)
             self.warnings.append(message)
 
-    def on_end(self, release: Callable[[], None]) -> None:
+    def on_end(self, release: Callable[[], object]) -> None:
         """Have `release` called when the pass has ended, or now if it has. On any thread; it may be called twice."""
         if (releases := self._on_end) is not None:
             releases.add(release)

@@ -36,10 +36,13 @@ class Cluster(Executor):
         raise NotImplementedError
 
 
+def is_cluster(executor: Executor) -> bool:
+    return isinstance(executor, Cluster) or type(executor).__module__.startswith("distributed.")
+
+
 def chunk_seconds(executor: Executor) -> float:
     """How much work makes a task's own cost small."""
-    through_a_scheduler = isinstance(executor, Cluster) or type(executor).__module__.startswith("distributed.")
-    return 0.2 if through_a_scheduler else 0.02
+    return 0.2 if is_cluster(executor) else 0.02
 
 
 class _Task:

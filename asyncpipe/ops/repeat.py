@@ -69,7 +69,19 @@ class _RepeatStage(Stage):
         scope = self.context.scope.round(self._depth, self._round)
         return self.context.open(self._node.input, mark, scope=scope, used=used)
 
+    def _warn_of_a_shard(self) -> None:
+        """`repeat().take(steps)` is how ranks get equal steps, and the others would wait for this one for ever."""
+        shards = [node for node in self._node.walk() if node.kind == "shard" and node.arguments()["num_shards"] > 1]
+        if shards:
+            self.context.session.warn(
+                f"{self._node.name} ends at once, since this rank has no element after {shards[-1].name}, so it takes "
+                "no steps; use fewer ranks, or shard something that there is more of",
+                (shards[-1], "no share"),
+            )
+
     async def _next_round(self) -> bool:
+        if self._round == self._input.position == 0 and self._node.count is None:
+            self._warn_of_a_shard()
         if self._input.position == 0 or self._round + 1 >= (self._node.count or math.inf):
             return False
         await self._input.aclose()

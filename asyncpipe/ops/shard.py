@@ -1,6 +1,7 @@
 """`shard`: every so-manyth element. It is moved beneath one-to-one stages, which then compute only this rank's."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ from asyncpipe.engine.node import Cardinality, Node, Unary
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.trail import Trail
 
+_OPENERS = ("interleave", "flat_map")
+
 
 def refuse_hazards(operator: str, input: Node) -> None:
     for node in input.walk():
@@ -20,6 +23,16 @@ def refuse_hazards(operator: str, input: Node) -> None:
                 f"{operator} cannot follow {node.name}: {reason}. The parts could overlap or miss elements; "
                 f"put {operator} before that stage"
             )
+
+
+def _gives_files(node: Node, context: Context) -> bool:
+    """Whether the elements of `node` are the names of files: a listing, or paths that a later stage opens."""
+    items = getattr(node, "sequence", None)
+    if not (isinstance(items, list | tuple) and items and isinstance(items[0], str | os.PathLike)):
+        return node.kind == "list_files"
+    while context.parent is not None and context.meter.kind not in _OPENERS:
+        context = context.parent
+    return context.parent is not None
 
 
 @dataclass(eq=False, repr=False)
@@ -77,6 +90,17 @@ class _ShardStage(Stage):
     def origins(self, positions: Sequence[int], depth: int) -> Sequence[int]:
         return self.input.stage.origins(self.sources(positions), depth - 1) if depth else positions
 
+    def note_no_share(self) -> None:
+        """The input has ended before this rank got anything."""
+        sources = [node for node in self.node.input.walk() if not node.inputs]
+        opened = any(node.kind in _OPENERS for node in self.node.input.walk())
+        if self.end and not opened and any(_gives_files(source, self.context) for source in sources):
+            self.context.session.warn(
+                f"{self.node.name} gives this rank no file, since there are only {self.end}, so it takes no steps; "
+                'write more files, shard the records instead, or pass remainder="pad"',
+                (self.node, "no share"),
+            )
+
     def locate(self, position: int) -> str | None:
         return self.input.stage.locate(self.sources([position])[0])
 
@@ -86,7 +110,10 @@ class _PickingShard(_ShardStage):
 
     async def size(self) -> int:
         self.end = await self.input.size()
-        return self.position + self.node.share(self.end - self.round_start(self.position))
+        size = self.position + self.node.share(self.end - self.round_start(self.position))
+        if not size:
+            self.note_no_share()
+        return size
 
     async def pull(self, n: int) -> list[Any]:
         return await self.gather(range(self.position, min(self.position + n, await self.size())))
@@ -165,5 +192,8 @@ class _StreamingShard(_ShardStage):
         return self._own(run, run[-1:])
 
     def _own(self, run: list[Any], kept: list[Any]) -> list[Any]:
+        if not kept and not self.position:
+            self.end = self._trail.position
+            self.note_no_share()
         self.context.passed_over(run, kept)
         return like(run, kept)

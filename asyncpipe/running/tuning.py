@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib
+import os
 import sys
 import weakref
 from typing import TYPE_CHECKING, Any
@@ -72,7 +73,7 @@ class Tuning:
             from asyncpipe.report.trace import write_trace
 
             try:
-                write_trace(session.options.trace, self._consumer, session.journal)
+                write_trace(os.path.join(session.folder, session.options.trace), self._consumer, session.journal)
             except Exception as error:
                 session.warn(f"the trace could not be written to {session.options.trace}: {error}")
 

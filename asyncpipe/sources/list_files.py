@@ -10,9 +10,9 @@ from asyncpipe.engine.mark import Mark, Setback, changed, state_of
 from asyncpipe.engine.node import Node
 from asyncpipe.engine.stage import Stage
 from asyncpipe.engine.verdicts import earlier_failure
-from asyncpipe.sources.files.halt import Halt
 from asyncpipe.sources.files.inventory import Later, difference, summary
 from asyncpipe.sources.files.listing import existing
+from asyncpipe.sources.files.storage import Storage
 from asyncpipe.sources.files.worker import Worker
 
 
@@ -44,7 +44,7 @@ class _Listing(Stage):
         self._inventory = Later(inventory)
         self._tape = context.tape(tape)
         self._paths: list[str] | None = None
-        self._worker = Worker(context, self._list)
+        self._worker = Worker(context, node.storage_options, self._list)
 
     async def pull(self, n: int) -> list[Any]:
         if self._tape.peek():
@@ -92,8 +92,8 @@ class _Listing(Stage):
                 raise
         return self._paths
 
-    def _list(self, halt: Halt) -> Generator[list[str], None, None]:
-        files = existing(self._node.patterns, self._node.storage_options, halt)
+    def _list(self, storage: Storage) -> Generator[list[str], None, None]:
+        files = existing(self._node.patterns, storage)
         if self._inventory.value is not None and (problem := difference(self._inventory.value, files)):
             raise changed(self._node.name, problem)
         self._inventory.value = summary(files)

@@ -39,7 +39,7 @@ class ReadFiles(Node):
         return _Reading(self, context, mark)
 
     def arguments(self) -> dict[str, Any]:
-        arguments = {"format": type(self.format).__name__, "compression": self.compression, **self.format.arguments()}
+        arguments = {"format": self.format.name, "compression": self.compression, **self.format.arguments()}
         # Each open input of an interleave puts these in the state, so the usual values are left out.
         given = {name: value for name, value in arguments.items() if value not in (None, "auto")}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in given.items()}
@@ -141,9 +141,11 @@ class _Reading(Stage):
         # The blocks of a parallel interleave's files come due together, and the loop waits for all of them.
         crowded = self.context.port.buffered and self.context.meter.instances > 1 and node.format.cut_on_thread
         usual = node.format.block_bytes // (2 if crowded else 1)
-        method = Method(node.format, node.compression, node.storage_options, min(usual, share))
+        method = Method(node.format, node.compression, min(usual, share))
         scan = Scan(node.name, node.patterns, method)
-        return Worker(self.context, partial(scan.pieces, self._place, self._cursor, self._inventory))
+        return Worker(
+            self.context, node.storage_options, partial(scan.pieces, self._place, self._cursor, self._inventory)
+        )
 
     def _break(self, place: Place, failure: Failure) -> None:
         self._place, self._cursor, self._block = following(place), None, Flawed([failure])

@@ -19,7 +19,7 @@ class Keeper:
     def __init__(self, folder: str, root: Node, session: Session) -> None:
         # Pipelines may share a folder. The names of sources and takes are left out, since they hold sizes and paths.
         shape = [node.name if hasattr(node, "fn") else node.kind for node in root.walk() if not node.stageless]
-        self._path = Path(folder).expanduser() / f"model-{zlib.crc32(ascii(shape).encode()):08x}.json"
+        self._path = Path(session.folder, folder) / f"model-{zlib.crc32(ascii(shape).encode()):08x}.json"
         self._session = session
         self._lock = threading.Lock()
         self._closed = False

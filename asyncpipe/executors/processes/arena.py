@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -29,16 +29,21 @@ class Block:
     committed: int = 0
     freed_at: float = 0.0
     forked: bool = False  # a forked process may hold an array over it, so it is never used again
+    private: bool = False  # writes to it stay in this process
+    lease: "weakref.ref[Lease] | None" = None
 
 
-class Lease(NamedTuple):
-    """The block is in use for as long as `data`, or any view of it, is alive."""
+@dataclass(eq=False)
+class Lease:
+    """The block is in use for as long as `data`, or any view of it, is alive. Workers use it only while the lease is."""
 
     block: Block
     data: Any
 
 
 class Arena:
+    """Hands out blocks on any thread. After a fork, parent and child each have their own arrays, as usual."""
+
     def __init__(self, size: int) -> None:
         self.size = size
         self.memory = Shared(size)
@@ -83,7 +88,9 @@ class Arena:
             data = np.ndarray(size, np.uint8, self.memory.map, block.offset)
             self._leased[block] = weakref.ref(data, lambda _: self._give_back(block))
             self._leased_bytes += size
-        return Lease(block, data)
+        lease = Lease(block, data)
+        block.lease = weakref.ref(lease)
+        return lease
 
     def commit(self, block: Block, size: int) -> bool:
         """Whether the first `size` bytes of `block` can be touched without a bus error."""
@@ -95,9 +102,20 @@ class Arena:
             block.committed = size
         return True
 
-    def _note_fork(self) -> None:
-        for block, data in self._leased.copy().items():
-            block.forked = block.forked or data() is not None
+    def _before_fork(self) -> None:
+        held = self._held()
+        for block in held:
+            block.forked = True
+        if self._lock.acquire(timeout=1):  # or `close` might take the descriptor away in the middle
+            self._make_private([block for block in held if block.lease is not None and block.lease() is None])
+            self._lock.release()
+
+    def _held(self) -> list[Block]:
+        return [block for block, data in self._leased.copy().items() if data() is not None]
+
+    def _make_private(self, blocks: list[Block]) -> None:
+        for block in blocks:
+            block.private = block.private or self.memory.make_private(block.offset, block.size)
 
     def close(self) -> None:
         """Free all but the blocks still in use, which are freed as their arrays go."""
@@ -105,6 +123,7 @@ class Arena:
             self._closed = True
             self._take_back()
             self._trim(0)
+            self._make_private(self._held())  # a later fork could not, without the descriptor
             self.memory.close_descriptor()
 
     def _give_back(self, block: Block) -> None:
@@ -159,8 +178,13 @@ _arenas: "weakref.WeakSet[Arena]" = weakref.WeakSet()
 
 def _before_fork() -> None:
     for arena in list(_arenas):
-        arena._note_fork()
+        arena._before_fork()
+
+
+def _in_the_child() -> None:
+    for arena in list(_arenas):
+        arena._make_private(arena._held())
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork)
+    os.register_at_fork(before=_before_fork, after_in_child=_in_the_child)

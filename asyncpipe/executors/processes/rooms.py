@@ -14,7 +14,7 @@ class _Batch:
 
     def __init__(self, number: int, sizes: list[int], leases: list[Lease]) -> None:
         self.number, self.sizes, self.leases = number, sizes, leases
-        self.first_row = [(block.offset, size) for (block, _), size in zip(leases, sizes, strict=True)]
+        self.first_row = [(lease.block.offset, size) for lease, size in zip(leases, sizes, strict=True)]
         self.taken: set[int] = set()  # a row is written by one call only, even if its index comes again
         self.filled = self.committed = 0  # rows
 
@@ -67,9 +67,9 @@ class Rooms:
         """The data of a result's arrays. It stays where it is, unless that would tie up too much."""
         found = []
         for offset, size in spans:
-            for block, data in room.leases:
-                if 0 <= (start := offset - block.offset) < block.size:
-                    found.append(data[start : start + size])
+            for lease in room.leases:
+                if 0 <= (start := offset - lease.block.offset) < lease.block.size:
+                    found.append(lease.data[start : start + size])
         if (batch := room.batch) is None:
             if 4 * sum(map(len, found)) < room.regions[0][1]:
                 return [data.copy() for data in found]

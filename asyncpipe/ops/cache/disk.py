@@ -17,6 +17,7 @@ from asyncpipe.ops.cache.copies import duplicate
 from asyncpipe.ops.cache.notes import Note, Recording
 from asyncpipe.ops.cache.site import Site
 from asyncpipe.sources.files.halt import Halt
+from asyncpipe.sources.files.storage import Storage
 from asyncpipe.storage import codec
 from asyncpipe.storage.frames import FrameError
 from asyncpipe.storage.segments import ROOT, Frame, Segment, SegmentReader, SegmentWriter
@@ -68,7 +69,7 @@ class DiskStore:
         self.end = self.durable = self._segments[-1].end if self._segments else 0
 
     def _survey(self) -> tuple[list[Segment], bool]:
-        self._folder = self._site.locate(self._halt)
+        self._folder = self._site.locate(Storage(self._context.session, {}, self._halt))
         commits = [job for job, path in _closing.copy().items() if path == self._folder.path]
         concurrent.futures.wait(commits, _COMMIT_SECONDS)
         return self._folder.survey()

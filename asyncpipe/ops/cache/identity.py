@@ -7,9 +7,10 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from asyncpipe.engine.node import Described, Node
-from asyncpipe.sources.files.halt import Halt
 from asyncpipe.sources.files.listing import expand, look_up
 from asyncpipe.sources.files.names import File, is_url, shown
+from asyncpipe.sources.files.reader import listed
+from asyncpipe.sources.files.storage import Storage
 from asyncpipe.sources.rewinding import is_one_shot
 from asyncpipe.storage.changing import Changing
 from asyncpipe.storage.fingerprint import Fingerprint, fingerprints
@@ -60,7 +61,7 @@ class Identifier:
         self._ingredients = [(at, *pair) for at, node in enumerate(self._nodes) for pair in _ingredients(node).items()]
         self._aliases: dict[tuple[int, bytes | None], Fingerprint] = {}
 
-    def identify(self, halt: Halt) -> tuple[Identity, Findings]:
+    def identify(self, storage: Storage) -> tuple[Identity, Findings]:
         """The identity now, and what `absolve` needs."""
         prints, changing, inner = findings = self._find()
         for index, (_, _, value) in enumerate(self._ingredients):
@@ -71,8 +72,8 @@ class Identifier:
         parts = [Part(last, "version", reprlib.repr(self._version), _digest(self._version), {})]
         for at, node in enumerate(self._nodes):
             parts += [Part(at, key, reprlib.repr(value), _digest(value), {}) for key, value in _arguments(node).items()]
-            parts += _file_parts(at, _files([node], halt))
-        parts += _file_parts(last, _files(inner, halt))
+            parts += _file_parts(at, _files([node], storage))
+        parts += _file_parts(last, _files(inner, storage))
         parts += [Part(at, key, None, *found) for (at, key, _), found in zip(self._ingredients, prints, strict=True)]
         parts += _changing_parts(last, changing.digests)
         kinds = [f"{node.kind}/{len(node.inputs)}" for node in self._nodes]
@@ -135,31 +136,35 @@ def _changing_parts(stage: int, digests: list[tuple[str, bytes]]) -> list[Part]:
     return [Part(stage, label, None, _digest(sorted(digest for _, digest in digests)), details)] if digests else []
 
 
-def _files(nodes: Sequence[Any], halt: Halt) -> list[File]:
+def _files(nodes: Sequence[Any], local: Storage) -> list[File]:
     files: list[File] = []
     for node in nodes:
         if hasattr(node, "patterns"):
-            files += _listed(node.patterns, node.storage_options, halt)
+            files += _listed(node, Storage(local.session, node.storage_options, local.halt))
         for value in node.ingredients().values():
-            if type(value) in (list, tuple) and value and _is_local_file(value[0]):
-                paths = [os.fspath(path) for path in value if isinstance(path, str | PurePath)]
-                files += filter(None, look_up([path for path in paths if _is_local_file(path)], {}, halt))
+            if type(value) in (list, tuple) and value and _is_local_file(value[0], local):
+                files += filter(
+                    None, look_up([os.fspath(path) for path in value if _is_local_file(path, local)], local)
+                )
     return files
 
 
-def _is_local_file(value: Any) -> bool:
-    return isinstance(value, str | PurePath) and not is_url(str(value)) and os.path.isfile(value)
+def _is_local_file(value: Any, local: Storage) -> bool:
+    return isinstance(value, str | PurePath) and not is_url(str(value)) and os.path.isfile(local.anchored(str(value)))
 
 
-def _listed(patterns: Sequence[str], options: Any, halt: Halt) -> list[File]:
+def _listed(node: Any, storage: Storage) -> list[File]:
+    if hasattr(node, "format"):
+        listings = node.format.files(node.patterns, storage)
+    else:
+        listings = [listed(expand, pattern, storage) for pattern in node.patterns]
     files: list[File] = []
-    for pattern in patterns:
-        try:
-            files += expand(pattern, options, halt)
-        except FileNotFoundError:  # upstream reports it, in its turn
-            files.append(File(pattern))
+    for pattern, listing in zip(node.patterns, listings, strict=True):
+        if isinstance(listing, Exception) and not isinstance(listing, FileNotFoundError):
+            raise listing
+        files += [File(pattern)] if isinstance(listing, Exception) else listing  # upstream reports it, in its turn
     unseen = [file.path for file in files if file.version is None and is_url(file.path)]
-    found = dict(zip(unseen, look_up(unseen, options, halt), strict=True))
+    found = dict(zip(unseen, look_up(unseen, storage), strict=True))
     return [found.get(file.path) or file for file in files]
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from asyncpipe.engine.ration import Ration
 from asyncpipe.ops.cache.changes import change
 from asyncpipe.ops.cache.identity import Findings, Identifier, Identity
-from asyncpipe.sources.files.halt import Halt
+from asyncpipe.sources.files.storage import Storage
 from asyncpipe.storage.folder import Folder
 
 _CHEAP_NOTE = 0.001
@@ -21,11 +21,11 @@ class Site:
         self._found: tuple[Folder, Identity, Findings] | None = None
         self._ration = Ration(_CHEAP_NOTE)
 
-    def locate(self, halt: Halt) -> Folder:
+    def locate(self, storage: Storage) -> Folder:
         """Call it before the other methods."""
         if self._found is None:
-            identity, findings = self._identifier.identify(halt)
-            self._found = Folder(self._parent.absolute(), identity.digest), identity, findings
+            identity, findings = self._identifier.identify(storage)
+            self._found = Folder(Path(storage.session.folder, self._parent), identity.digest), identity, findings
         return self._found[0]
 
     def prepare(self, inner: bool) -> tuple[Path, str] | None:

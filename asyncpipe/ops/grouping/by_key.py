@@ -9,7 +9,7 @@ from typing import Any
 from asyncpipe import checks
 from asyncpipe.ops.answers import as_key
 from asyncpipe.ops.batch import Batch
-from asyncpipe.ops.grouping.by_size import as_size
+from asyncpipe.ops.grouping.by_size import as_size, counts_fields
 from asyncpipe.ops.grouping.grouper import Grouper
 from asyncpipe.ops.grouping.stage import Grouping
 from asyncpipe.ops.padded_batch import PaddedBatch
@@ -46,6 +46,9 @@ class BucketByLength(Grouping):
 
     def question(self) -> Callable[[Any], Any]:
         return self.fn
+
+    def misuse(self, element: Any) -> str | None:
+        return counts_fields(self.name, "length", self.fn, element)
 
     def collation(self) -> Batch:
         return PaddedBatch(self.input, 1, False, None, None, self.padding_values, name=self.name)

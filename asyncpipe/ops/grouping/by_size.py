@@ -1,7 +1,7 @@
 """`batch_by_size`: consecutive elements, as many as fit a total."""
 
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,9 @@ class BatchBySize(Grouping):
     def question(self) -> Callable[[Any], Any]:
         return self.fn
 
+    def misuse(self, element: Any) -> str | None:
+        return counts_fields(self.name, "size", self.fn, element)
+
     def collation(self) -> Batch | None:
         return None if self.collate is list else Batch(self.input, 1, False, self.collate, name=self.name)
 
@@ -32,6 +35,27 @@ class BatchBySize(Grouping):
 
     def ingredients(self) -> dict[str, Any]:
         return {"fn": self.fn, "collate": self.collate}
+
+
+def counts_fields(stage: str, argument: str, fn: Any, element: Any) -> str | None:
+    """A warning if `fn` is `len`, and `element` a record whose length is only its number of fields."""
+    if fn is not len:
+        return None
+    if isinstance(element, Mapping):
+        keys = list(element)
+    elif isinstance(element, tuple) and (hasattr(element, "_fields") or any(map(_is_sequence, element))):
+        keys = list(range(len(element)))
+    else:
+        return None
+    key = next((key for key in keys if _is_sequence(element[key])), keys[0] if keys else 0)
+    return (
+        f"{stage} measures each {type(element).__name__} by its number of fields, since {argument} is len; "
+        f"say what to measure, as in {argument}=lambda element: len(element[{key!r}])"
+    )
+
+
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list) or getattr(value, "ndim", 0) > 0
 
 
 def as_size(size: Any) -> Any:

@@ -31,6 +31,10 @@ class Grouping(Unary):
         """The user's function of each element."""
         return None
 
+    def misuse(self, element: Any) -> str | None:
+        """A warning, if a first element shows that the operator will not do what was meant."""
+        return None
+
     def collation(self) -> Batch | None:
         """The batch node whose way of collating makes an element of each group. Without one, groups stay lists."""
         return None
@@ -47,6 +51,7 @@ class _GroupingStage(Stage):
 
     def __init__(self, node: Grouping, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
+        self._node, self._looked = node, False
         self._grouper = grouper = node.grouper()
         input_mark, self._gaps, self._consumed, grouper.offset, cursor = state_of(mark, (None, [], 0, 0, None))
         question, collation = node.question(), node.collation()
@@ -113,6 +118,7 @@ class _GroupingStage(Stage):
                 start, grouper.origin = answers.position, answers.mark()
                 inputs, found = await answers.next(self._wanted(n))
                 found = self._verdicts.screen(start, found)
+                self._look_at(inputs)
                 self._making = self._groups(start, inputs, found) if inputs else iter(grouper.flush())
             started = perf_counter()
             self._ready = flagged(list(islice(self._making, _AT_ONCE)))
@@ -121,6 +127,14 @@ class _GroupingStage(Stage):
             if inputs:
                 self._pace.learn(len(inputs), started)
         return True
+
+    def _look_at(self, inputs: list[Any]) -> None:
+        for element in () if self._looked else inputs:
+            if type(element) is not Failure:
+                self._looked = True
+                if warning := self._node.misuse(element):
+                    self.context.session.warn(warning, (self.context.meter, "misuse"))
+                return
 
     def _wanted(self, n: int) -> int:
         if self.context.exact:  # any input may be a failure, and so the next element

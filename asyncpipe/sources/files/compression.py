@@ -8,11 +8,13 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any, NamedTuple, Protocol
 
+from asyncpipe.errors import DataError
 from asyncpipe.extras import require
 from asyncpipe.sources.files.stream import Stream
 
 _TRIAL_BYTES = 4096
 _XZ_MEMORY = 1 << 30  # a header may ask for 4 GiB; the strongest preset needs 65 MiB
+_ZSTD_WINDOW_LOG = 31 if sys.maxsize > 2**32 else 30  # the most that `zstd --long` writes; filled only as it is used
 _TEXT = re.compile(rb"\xff\xfe|\xfe\xff|[^\x00-\x08\x0e-\x1f]*\Z")
 
 
@@ -61,7 +63,7 @@ COMPRESSIONS = {
     ),
     "zlib": Compression(lambda: _Inflater(15), zlib.compressobj, (), (".zz", ".zlib")),
     "zstd": Compression(
-        lambda: _zstd().ZstdDecompressor(),
+        lambda: _zstd().ZstdDecompressor(options={_zstd().DecompressionParameter.window_log_max: _ZSTD_WINDOW_LOG}),
         lambda: _zstd().ZstdCompressor(),
         (b"\x28\xb5\x2f\xfd", *(bytes([0x50 + kind]) + b"\x2a\x4d\x18" for kind in range(16))),  # skippable frames
         (".zst", ".zstd", ".tzst"),
@@ -80,6 +82,8 @@ COMPRESSIONS = {
     ),
 }
 _ALIASES = {"gz": "gzip", "bz2": "bzip2", "zst": "zstd", "zstandard": "zstd", "lzma": "xz"}
+_CODINGS = {"gzip": "gzip", "x-gzip": "gzip", "deflate": "zlib", "zstd": "zstd", "bzip2": "bzip2", "xz": "xz"}
+_OTHER_CODINGS = {"aes128gcm", "br", "compress", "dcb", "dcz", "exi", "lz4", "pack200-gzip", "snappy", "x-compress"}
 
 
 def compression_name(value: object, *, auto: bool = True) -> str | None:
@@ -96,7 +100,18 @@ def compression_name(value: object, *, auto: bool = True) -> str | None:
     return name
 
 
-def detect(stream: Stream) -> str | None:
+def content_codings(header: str, stream: Stream) -> list[str]:
+    """The compressions that a Content-Encoding names, the outermost first. Other words, such as "utf-8", are common."""
+    words = [word.strip().lower() for word in reversed(header.split(","))]
+    if unreadable := _OTHER_CODINGS.intersection(words):
+        raise DataError(
+            f"{stream.name}: the server sends it with Content-Encoding: {min(unreadable)}, which cannot be read; "
+            "store it plain, or with gzip or zstd"
+        )
+    return [_CODINGS[word] for word in words if word in _CODINGS]
+
+
+def signed(stream: Stream) -> str | None:
     """The compression of `stream`, from its first bytes, which stay unread."""
     first = stream.peek(1)
     if not first:
@@ -104,8 +119,13 @@ def detect(stream: Stream) -> str | None:
     for name, compression in COMPRESSIONS.items():
         if any(signature[:1] == first and stream.starts_with(signature) for signature in compression.signatures):
             return name
-    if _is_zlib(stream):
-        return "zlib"
+    return "zlib" if _is_zlib(stream) else None
+
+
+def detect(stream: Stream) -> str | None:
+    """Like `signed`, but a file with a compression's suffix must be either that or text."""
+    if (name := signed(stream)) or not stream.peek(1):
+        return name
     # A file that a browser unpacked keeps its suffix, and is text. Anything else that is so named has a damaged
     # signature, and must give an error rather than records.
     for name, compression in COMPRESSIONS.items():

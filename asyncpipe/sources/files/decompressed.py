@@ -1,6 +1,7 @@
 """The bytes inside a compressed file, a bounded piece at a time however well they compress."""
 
 import contextlib
+import re
 
 from asyncpipe.errors import DataError
 from asyncpipe.sources.files.compression import COMPRESSIONS
@@ -15,6 +16,8 @@ class _Undecodable(Exception):
 
 
 class Decompressed:
+    """Reads all members of a compressed stream. Damage raises after the same bytes, however the reads fall."""
+
     def __init__(self, source: Stream, compression: str) -> None:
         self._source = source
         self._compression = compression
@@ -58,10 +61,7 @@ class Decompressed:
                 data = self._decompress(count)
             except _Undecodable as error:
                 self._salvaged = self._salvage()
-                self._damage = self._source.damage(
-                    f"the {self._compression} data is damaged at or before this byte ({error}); "
-                    "replace the file, or pass compression=None if it is not compressed"
-                )
+                self._damage = self._source.damage(self._problem(error))
             else:
                 self._made += len(data)
                 return data
@@ -70,6 +70,17 @@ class Decompressed:
             raise self._damage
         self._made += len(data)
         return data
+
+    def _problem(self, error: _Undecodable) -> str:
+        if isinstance(error.args[0], MemoryError) or re.search("(?i)memory|allocation", str(error)):
+            return (
+                f"the {self._compression} data asks for more memory than there is, or than is allowed: 2 GiB for zstd "
+                f"and 1 GiB for xz ({error}); if it is not damaged, compress it again with a shorter window"
+            )
+        return (
+            f"the {self._compression} data is damaged at or before this byte ({error}); "
+            "replace the file, or pass compression=None if it is not compressed"
+        )
 
     def _decompress(self, count: int) -> bytes:
         source = self._source

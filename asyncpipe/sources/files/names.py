@@ -18,6 +18,30 @@ class File(NamedTuple):
     path: str
     size: int | None = None
     version: str | None = None  # an entity tag, or the time of the last change
+    partition: tuple[tuple[str, Any], ...] = ()  # the columns that its place in a table's folder stands for
+
+
+class UrlParts(NamedTuple):
+    """A URL, cut around the part that may hold wildcards.
+
+    >>> UrlParts.of("https://127.0.0.1/a/*.txt?b=c"), UrlParts.of("zip://*.txt::s3://b/a.zip")[1:]
+    (UrlParts(start='https://127.0.0.1/', path='a/*.txt', end='?b=c'), ('*.txt', '::s3://b/a.zip'))
+    """
+
+    start: str  # up to the scheme, or up to the slash after the host if there surely is a host
+    path: str
+    end: str  # a query, or the filesystems that this one rests on
+
+    @classmethod
+    def of(cls, url: str) -> "UrlParts":
+        body = url.index("://") + 3
+        user = _USER.match(url, body)
+        first = user.end() if user else body
+        stop = url.find("?" if is_http(url) else "::", first)
+        stop = len(url) if stop < 0 else stop
+        if user or is_http(url) or url.startswith(("s3://", "s3a://")):
+            first = url.find("/", first, stop) + 1 or stop
+        return cls(url[:first], url[first:stop], url[stop:])
 
 
 def is_url(path: str) -> bool:

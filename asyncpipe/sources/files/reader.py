@@ -1,17 +1,15 @@
 """Reading one file's records, a block at a time, from its start or from a cursor. Blocks, so it runs on a thread."""
 
 import dataclasses
-import os
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from asyncpipe.errors import CheckpointError
-from asyncpipe.sources.files.compression import detect
+from asyncpipe.sources.files.compression import content_codings, detect, signed
 from asyncpipe.sources.files.decompressed import Decompressed
-from asyncpipe.sources.files.halt import Halt
-from asyncpipe.sources.files.listing import not_a_file
-from asyncpipe.sources.files.names import is_url, shown
-from asyncpipe.sources.files.storage import open_raw
+from asyncpipe.sources.files.listing import expand, not_a_file
+from asyncpipe.sources.files.names import File, shown
+from asyncpipe.sources.files.storage import Storage
 from asyncpipe.sources.files.stream import Stream
 from asyncpipe.sources.files.unsplit import Unsplit
 
@@ -24,17 +22,41 @@ def as_list(records: Records) -> list[Any]:
     return records.split() if isinstance(records, Unsplit) else records
 
 
+def listed(lister: Callable[[str, Storage], list[File]], pattern: str, storage: Storage) -> list[File] | Exception:
+    storage.halt.check()
+    try:
+        return lister(pattern, storage)
+    except (OSError, ValueError) as error:
+        return error.with_traceback(None)
+
+
 @dataclasses.dataclass(frozen=True)
 class Format:
-    """Cuts bytes into records. Its fields are a reader's arguments."""
+    """Cuts bytes into records. Its fields are a reader's arguments.
 
+    States and caches hold its name and those of its fields. A field that was added after release 0.1.0 has a default,
+    and is left out of both while it has that value.
+    """
+
+    name: ClassVar[str]
     # Sized so that a block holds the GIL for a millisecond or two.
     block_bytes: ClassVar[int] = 1 << 18
     cut_on_thread: ClassVar[bool] = True  # or else its blocks are `Unsplit`
 
     def arguments(self) -> dict[str, Any]:
         """What a state must agree with. A limit may be raised, to get past the record that it refused."""
-        return {name: value for name, value in vars(self).items() if name != "max_record_bytes"}
+        return {name: value for name, value in self.__getstate__().items() if name != "max_record_bytes"}
+
+    def __getstate__(self) -> dict[str, Any]:
+        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        return {field.name: value for field, value in values if value != field.default}
+
+    def files(self, patterns: Sequence[str], storage: Storage) -> list[list[File] | Exception]:
+        """What each of a reader's paths stands for, or why that cannot be told."""
+        return [listed(expand, pattern, storage) for pattern in patterns]
+
+    def for_file(self, file: File) -> "Format":
+        return self
 
     def recognizes(self, stream: Stream) -> bool:
         """True if `stream` is surely this format, uncompressed, even if it begins like a compressed file."""
@@ -56,7 +78,6 @@ class Method(NamedTuple):
 
     format: Format
     compression: str | None
-    storage_options: Mapping[str, Any]
     block_bytes: int
 
 
@@ -66,28 +87,25 @@ def is_at_end(cursor: Cursor) -> bool:
     return compression is None and size is not None and inner[0] == size
 
 
-def read_blocks(path: str, method: Method, cursor: Cursor | None, halt: Halt) -> Generator[Block, None, None]:
+def read_blocks(file: File, method: Method, cursor: Cursor | None, storage: Storage) -> Generator[Block, None, None]:
     """The file's blocks, none of them empty. Closing the generator closes the file."""
-    format, compression, options, block_bytes = method
-    name = shown(path)
+    format, name = method.format.for_file(file), shown(file.path)
     try:
-        raw = open_raw(path, options, halt)
-    except (IsADirectoryError, PermissionError):  # Windows raises the second for a folder
-        if not is_url(path) and os.path.isdir(path):
-            raise not_a_file(path) from None
-        raise
+        raw = storage.open(file.path)
+    except OSError as error:
+        raise not_a_file(file.path, storage) or error from None
     try:
-        stream = Stream(raw, name, block_bytes, halt)
-        inner = None
-        if cursor is not None:
-            saved_size, compression, inner = cursor
+        stream = Stream(raw, name, method.block_bytes, storage.halt, storage.session.warn)
+        saved_size, compression, inner = cursor or (None, method.compression, None)
+        if inner is not None and compression is None:
+            stream.seek(inner[0])  # before the size is asked for, so that a download starts at the right byte
+        size = raw.size()
+        if codings := content_codings(raw.content_encoding(), stream):
+            stream, compression = _decoded(stream, codings, method)
         elif compression == "auto":
             compression = None if format.recognizes(stream) else detect(stream)
         if compression is not None:
-            stream = Stream(Decompressed(stream, compression), name, block_bytes, halt, decompressed=True)
-        elif inner is not None:
-            stream.seek(inner[0])  # before the size is asked for, so that a download starts at the right byte
-        size = raw.size()
+            stream = stream.through(Decompressed(stream, compression))
         if cursor is not None and None not in (size, saved_size) and size != saved_size:
             raise CheckpointError(
                 f"{name} has {size:,} bytes, but had {saved_size:,} when the state was saved; "
@@ -98,3 +116,17 @@ def read_blocks(path: str, method: Method, cursor: Cursor | None, halt: Halt) ->
                 yield records, (size, compression, after)
     finally:
         raw.close()
+
+
+def _decoded(stream: Stream, codings: list[str], method: Method) -> tuple[Stream, str | None]:
+    """The stream without its Content-Encoding, and the compression that is left.
+
+    Stores often label a `.gz` file so, and then that one layer is also the compression that its name or the user tells.
+    """
+    stream.seek(0)
+    for coding in codings:
+        if coding == "zlib" or signed(stream) == coding:  # a label may also be plain wrong
+            stream = stream.through(Decompressed(stream, coding))
+    if method.compression not in ("auto", *codings):
+        return stream, method.compression
+    return stream, None if method.format.recognizes(stream) else signed(stream)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 from asyncpipe.engine.failure import Failure, Flawed
 from asyncpipe.engine.mark import Setback, changed
 from asyncpipe.errors import CheckpointError
-from asyncpipe.sources.files.halt import Halt, Halted
+from asyncpipe.sources.files.halt import Halted
 from asyncpipe.sources.files.inventory import Later, difference, summary
-from asyncpipe.sources.files.listing import expand
 from asyncpipe.sources.files.names import File, is_url, shown
 from asyncpipe.sources.files.reader import Cursor, Method, Records, is_at_end, read_blocks
+from asyncpipe.sources.files.storage import Storage
 
 E = TypeVar("E", bound=BaseException)
 Place = tuple[int, int]  # the index of a pattern, and of a file among its matches
@@ -39,12 +39,16 @@ def following(place: Place) -> Place:
 
 
 class Scan:
+    """Lists the files of a reader and reads them in turn. A file that breaks gives one error, and the next is read."""
+
     def __init__(self, stage: str, patterns: Sequence[str], method: Method) -> None:
         self._stage, self._patterns, self._method = stage, patterns, method
 
-    def pieces(self, place: Place, cursor: Cursor | None, inventory: Later, halt: Halt) -> Generator[Piece, None, None]:
+    def pieces(
+        self, place: Place, cursor: Cursor | None, inventory: Later, storage: Storage
+    ) -> Generator[Piece, None, None]:
         """From `cursor` in the file at `place`. Checks the files against `inventory`, and notes them there."""
-        listings = [self._list(pattern, halt) for pattern in self._patterns]
+        listings = self._method.format.files(self._patterns, storage)
         if inventory.value is not None:
             self._check(listings, *inventory.value)
         # What is missing now may be put in place before a restore.
@@ -57,15 +61,8 @@ class Scan:
                     yield Piece((at, 0), File(self._patterns[at]), [], None, _detached(listing))
                 continue
             for index in range(first, len(listing)):
-                pieces = self._read((at, index), listing[index], cursor if (at, index) == place else None, halt)
+                pieces = self._read((at, index), listing[index], cursor if (at, index) == place else None, storage)
                 yield from _with_the_end(pieces) if (at + 1, index + 1) == (len(listings), len(listing)) else pieces
-
-    def _list(self, pattern: str, halt: Halt) -> list[File] | Exception:
-        halt.check()
-        try:
-            return expand(pattern, self._method.storage_options, halt)
-        except (OSError, ValueError) as error:
-            return error.with_traceback(None)
 
     def _check(self, listings: list[list[File] | Exception], saved: Any, missing: list[int]) -> None:
         excused = set(missing)
@@ -77,8 +74,8 @@ class Scan:
         if problem := difference(saved, _files(listings, missing)):
             raise changed(self._stage, problem)
 
-    def _read(self, place: Place, file: File, cursor: Cursor | None, halt: Halt) -> Generator[Piece, None, None]:
-        blocks = read_blocks(file.path, self._method, cursor, halt)
+    def _read(self, place: Place, file: File, cursor: Cursor | None, storage: Storage) -> Generator[Piece, None, None]:
+        blocks = read_blocks(file, self._method, cursor, storage)
         try:
             for records, after in blocks:
                 yield Piece(place, file, _with_detached_errors(records), after)

@@ -1,45 +1,74 @@
 """Choosing the code that reaches a path's storage."""
 
+import os
+import re
+import stat
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+from asyncpipe.engine.session import Session
 from asyncpipe.extras import require
+from asyncpipe.sources.files.globbing import Tree
 from asyncpipe.sources.files.halt import Halt
 from asyncpipe.sources.files.local import LocalFile
 from asyncpipe.sources.files.names import File, is_http, is_url
-from asyncpipe.sources.files.stream import Raw
+from asyncpipe.sources.files.stream import Stored
+
+FILE_URL = re.compile(r"(?:file|local)://(?P<path>.*)", re.DOTALL)
 
 
 class Store(Protocol):
     """One kind of remote storage. Every method blocks, retries what is worth it, and raises without credentials."""
 
-    def open(self, url: str) -> Raw: ...
+    def open(self, url: str) -> Stored: ...
 
-    def glob(self, pattern: str) -> list[File]: ...
+    def tree(self, url: str) -> Tree:
+        """The folders of the storage that `url` is in."""
 
     def look_up(self, urls: Sequence[str]) -> list[File | None]: ...
 
 
-def open_raw(path: str, options: Mapping[str, Any], halt: Halt) -> Raw:
-    return remote_store(path, options, halt).open(path) if is_url(path) else LocalFile(path)
+class Storage:
+    """How one stage of one pass reaches files, on a thread. A relative path starts where the pass did."""
 
+    def __init__(self, session: Session, options: Mapping[str, Any], halt: Halt) -> None:
+        self.session, self.options, self.halt = session, options, halt
 
-def remote_store(url: str, options: Mapping[str, Any], halt: Halt) -> Store:
-    # The imports are late because each needs optional packages.
-    if is_http(url):
-        for module in ("fsspec", "aiohttp"):
-            require(module, "reading over HTTP", "fsspec", "aiohttp")
-        from asyncpipe.sources.files.remote.http import HttpClient
-        from asyncpipe.sources.files.remote.streamed import StreamedStore
+    def anchored(self, path: str) -> str:
+        """`path`, such that it no longer depends on the working folder."""
+        if (url := FILE_URL.fullmatch(path)) and not url["path"].startswith(("/", "~")):
+            return path[: url.start("path")] + os.path.join(self.session.folder, url["path"].removeprefix("./"))
+        return path if is_url(path) else os.path.join(self.session.folder, path)
 
-        return StreamedStore(HttpClient, options, halt)
-    if url.startswith(("s3://", "s3a://")):
-        require("s3fs", "reading from S3")
-        from asyncpipe.sources.files.remote.s3 import S3Client
-        from asyncpipe.sources.files.remote.streamed import StreamedStore
+    def open(self, path: str) -> Stored:
+        return self.store(path).open(self.anchored(path)) if is_url(path) else LocalFile(self.anchored(path))
 
-        return StreamedStore(S3Client, options, halt)
-    require("fsspec", "reading a URL")
-    from asyncpipe.sources.files.remote.generic import GenericStore
+    def local_file(self, path: str) -> File | None:
+        """None if there is no such file. One that is there and cannot be looked at raises when it is opened."""
+        try:
+            status = os.stat(self.anchored(path))
+        except OSError:
+            return None
+        if stat.S_ISDIR(status.st_mode):
+            return None
+        return File(path, status.st_size if stat.S_ISREG(status.st_mode) else None, str(status.st_mtime_ns))
 
-    return GenericStore(options, halt)
+    def store(self, url: str) -> Store:
+        # The imports are late because each needs optional packages.
+        if is_http(url):
+            for module in ("fsspec", "aiohttp"):
+                require(module, "reading over HTTP", "fsspec", "aiohttp")
+            from asyncpipe.sources.files.remote.http import HttpClient
+            from asyncpipe.sources.files.remote.streamed import StreamedStore
+
+            return StreamedStore(HttpClient, self.session, self.options, self.halt)
+        if url.startswith(("s3://", "s3a://")):
+            require("s3fs", "reading from S3")
+            from asyncpipe.sources.files.remote.s3 import S3Client
+            from asyncpipe.sources.files.remote.streamed import StreamedStore
+
+            return StreamedStore(S3Client, self.session, self.options, self.halt)
+        require("fsspec", "reading a URL")
+        from asyncpipe.sources.files.remote.generic import GenericStore
+
+        return GenericStore(self.options, self.halt)

@@ -1,5 +1,6 @@
 """The one byte reader under every format: a buffer over a local file, a download or a decompressor."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from asyncpipe.errors import DataError
@@ -21,18 +22,32 @@ class Raw(Protocol):
     def close(self) -> None: ...
 
 
+class Stored(Raw, Protocol):
+    """The bytes of a file, as its storage sends them."""
+
+    def content_encoding(self) -> str:
+        """What a server says that it has done to them, if anything."""
+
+
 class Stream:
     """A window on `raw`. The unread bytes in hand are `data[start:]`, and the first of them is at `offset`."""
 
-    def __init__(self, raw: Raw, name: str, block_bytes: int, halt: Halt, *, decompressed: bool = False) -> None:
+    def __init__(self, raw: Raw, name: str, block_bytes: int, halt: Halt, warn: Callable[[str], None]) -> None:
         self.raw = raw
         self.name = name  # fit to be shown
         self.block_bytes = block_bytes
         self.halt = halt
+        self.warn = warn
         self.data = b""
         self.start = 0
         self.offset = 0
-        self._decompressed = decompressed
+        self._decompressed = False
+
+    def through(self, decompressor: Raw) -> "Stream":
+        """The stream of what `decompressor` makes of this one."""
+        stream = Stream(decompressor, self.name, self.block_bytes, self.halt, self.warn)
+        stream._decompressed = True
+        return stream
 
     @property
     def in_hand(self) -> int:

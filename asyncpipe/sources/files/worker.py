@@ -1,12 +1,13 @@
 """Driving a blocking generator from the loop."""
 
 import concurrent.futures
-from collections.abc import Callable, Generator
-from typing import Generic, TypeVar
+from collections.abc import Callable, Generator, Mapping
+from typing import Any, Generic, TypeVar
 
 from asyncpipe.engine.context import Context
 from asyncpipe.executors import pool
 from asyncpipe.sources.files.halt import Halt
+from asyncpipe.sources.files.storage import Storage
 
 T = TypeVar("T")
 
@@ -14,10 +15,12 @@ T = TypeVar("T")
 class Worker(Generic[T]):
     """Each step runs on a pool thread, so an idle file holds none."""
 
-    def __init__(self, context: Context, make: Callable[[Halt], Generator[T, None, None]]) -> None:
+    def __init__(
+        self, context: Context, options: Mapping[str, Any], make: Callable[[Storage], Generator[T, None, None]]
+    ) -> None:
         self._context = context
         self._halt = Halt()
-        self._steps = make(self._halt)
+        self._steps = make(Storage(context.session, options, self._halt))
         self._step: concurrent.futures.Future[T | None] | None = None
         self._ended = False
 

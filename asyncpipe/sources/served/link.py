@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from asyncpipe import extras
+from asyncpipe import extras, retry_after
 from asyncpipe.engine.context import Context
 from asyncpipe.errors import CheckpointError, DataError, PipelineError
 from asyncpipe.sources.files.names import scrubbed, shown
@@ -154,8 +154,7 @@ class Link:
         status = response.status
         cause = self._scrubbed(f"the server answered {status} {response.reason}" + (f": {text}" if text else ""))
         if status in _PASSING_STATUSES:
-            asked = response.headers.get("Retry-After", "")
-            return Cut(cause, int(asked) if asked.isdecimal() and len(asked) < 6 else 0)
+            return Cut(cause, retry_after.in_headers(response.headers))
         if status < 400:
             cause += ", but not with a dataset; the URL of one ends in /datasets/NAME, and is not redirected"
         return _REFUSALS.get(status, PipelineError)(f"{shown(self._url)}: {cause}")

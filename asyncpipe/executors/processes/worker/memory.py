@@ -22,6 +22,7 @@ class Shared:
 
     def __init__(self, size: int) -> None:
         self.descriptor = -1
+        self._alias: mmap.mmap | None = None  # stays shared once parts of `map` are not
         if sys.platform == "win32":
             self.address: Address = (f"asyncpipe-{os.urandom(12).hex()}", size)
             self.map = attach(self.address)
@@ -45,7 +46,20 @@ class Shared:
         advice = getattr(mmap, "MADV_REMOVE", None) or getattr(mmap, "MADV_FREE", None)
         if advice is not None:
             with contextlib.suppress(OSError):
-                self.map.madvise(advice, offset, size)
+                (self._alias or self.map).madvise(advice, offset, size)
+                if self._alias is not None:
+                    self.map.madvise(mmap.MADV_DONTNEED, offset, size)
+
+    def make_private(self, offset: int, size: int) -> bool:
+        """Keep this process's writes to itself from now on, without copying. False where that cannot be done."""
+        if sys.platform != "linux" or self.descriptor < 0:
+            return False
+        try:
+            self._alias = self._alias or _map(self.descriptor, len(self.map))
+            _map_over(self.map, self.descriptor, mmap.MAP_PRIVATE, offset, size)
+        except OSError:
+            return False
+        return True
 
     def close_descriptor(self) -> None:
         descriptor, self.descriptor = self.descriptor, -1
@@ -67,16 +81,21 @@ def _map(descriptor: int, size: int) -> mmap.mmap:
     """`mmap` keeps a copy of the descriptor, which every array over the memory would then hold open."""
     if sys.version_info >= (3, 13):
         return mmap.mmap(descriptor, size, trackfd=False)
+    memory = mmap.mmap(-1, size)
+    _map_over(memory, descriptor, mmap.MAP_SHARED, 0, size)
+    return memory
+
+
+def _map_over(memory: mmap.mmap, descriptor: int, sharing: int, offset: int, size: int) -> None:
+    """Put a part of the file in the place of that part of `memory`, in one step."""
     import ctypes
 
-    memory = mmap.mmap(-1, size)
-    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory)) + offset
     remap = ctypes.CDLL(None, use_errno=True).mmap
     remap.restype = ctypes.c_void_p
     remap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long
-    if remap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED, descriptor, 0) != address:
+    if remap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, sharing | _MAP_FIXED, descriptor, offset) != address:
         raise OSError(ctypes.get_errno(), "shared memory cannot be mapped")
-    return memory
 
 
 def _anonymous_file() -> int:

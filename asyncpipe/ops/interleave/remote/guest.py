@@ -39,6 +39,7 @@ class Guest:
     def __init__(self, opening: Opening) -> None:
         self._session = _Session(opening.options, opening.epoch, opening.seed, {})
         self._session.abort = self._abort
+        self._session.folder = opening.folder or self._session.folder
         self._root = Context(self._session, opening.stage, Meter(Outline(name=opening.stage)), opening.scope, None)
         self._root.stepwise = opening.stepwise
         self._mirror = Mirror(opening.options.allow_pickle)

@@ -23,6 +23,7 @@ class Opening:
     scope: Scope
     on_thread: bool  # whether a plain iterable is read on a thread of its own
     stepwise: bool
+    folder: str | None  # where relative paths start. On a cluster, None: each machine has its own
     signature: Signature | None = None  # of the dataset that `start` is a mark of
     start: Update | None = None
 

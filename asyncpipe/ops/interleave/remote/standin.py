@@ -22,9 +22,8 @@ async def open_remotely(venue: Venue, argument: Any, scope: Scope, saved: Any) -
     signature, mark = None, None
     if saved is not None and isinstance(saved[0], list):
         signature, mark = without_loss(saved[0]), saved[1]
-    opening = Opening(
-        context.name, argument, session.options, session.epoch, context.pass_seed, scope, venue.ours, context.stepwise
-    )
+    manner = venue.ours, context.stepwise, None if venue.elsewhere else session.folder
+    opening = Opening(context.name, argument, session.options, session.epoch, context.pass_seed, scope, *manner)
     stream = Stream(venue, opening, signature, mark)
     try:
         reply = await stream.open()

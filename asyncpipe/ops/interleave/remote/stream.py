@@ -19,6 +19,7 @@ from asyncpipe.ops.interleave.remote.venue import Venue
 # Without an element in between: failures of its own requests, and losses that may be another input's doing.
 _FAILURES, _LOSSES = 3, 8
 _SILENCE = 1.0  # seconds after which a foreign worker that no request reaches counts as gone
+_LONG_SILENCE = 60.0  # the same where that would lose the input: the worker may only be busy with others' tasks
 _NO_LIMIT = 1 << 30
 
 
@@ -112,7 +113,11 @@ class Stream:
                 pause = min(pause + 0.0002, 0.01)
 
     def _fell_silent(self, holder: bytes | None, since: float) -> bool:
-        return monotonic() - since > _SILENCE and not self._line.may_be_alive(holder, _SILENCE)
+        silence = monotonic() - since
+        if silence <= _SILENCE or self._line.may_be_alive(holder, _SILENCE):
+            return False
+        # A cluster sends a request astray only once the worker that it names has left.
+        return self._venue.names_workers or silence > _LONG_SILENCE or self._why_not_restartable() is None
 
     def _note_loss(self) -> None:
         self._venue.holders.pop(self.id, None)
@@ -126,10 +131,15 @@ class Stream:
 
     def _check_restart(self) -> None:
         self._check_attempts()
+        if error := self._why_not_restartable():
+            raise self._lost("this input's worker was lost, and it cannot be started again", error)
+
+    def _why_not_restartable(self) -> CheckpointError | None:
         try:
             freeze(self.mark, Saving(allow_pickle=self._opening.options.allow_pickle))
         except CheckpointError as error:
-            raise self._lost("this input's worker was lost, and it cannot be started again", error) from None
+            return error.with_traceback(None)
+        return None
 
     def _unopened(self, reply: Reply) -> Reply:
         if reply.error is not None:

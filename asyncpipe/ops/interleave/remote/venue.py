@@ -19,7 +19,7 @@ from asyncpipe.engine.node import Node
 from asyncpipe.engine.stage import Stage
 from asyncpipe.executors import pool
 from asyncpipe.executors.board import Board, Workers
-from asyncpipe.executors.foreign import Cluster, ForeignWorkers, chunk_seconds
+from asyncpipe.executors.foreign import Cluster, ForeignWorkers, chunk_seconds, is_cluster
 from asyncpipe.executors.processes.crew import Crew
 from asyncpipe.executors.threads import ThreadWorkers
 from asyncpipe.machine import usable_cores
@@ -45,6 +45,8 @@ class Venue:
         if isinstance(executor, Cluster):
             self._serve = functools.partial(self._serve, whereabouts=executor._whereabouts)
         self.ours = isinstance(executor, str)
+        self.names_workers = isinstance(executor, Cluster)
+        self.elsewhere = not isinstance(executor, str) and is_cluster(executor)
         self.seconds = 0.02 if isinstance(executor, str) else min(chunk_seconds(executor), 0.1)  # for one request
         context.meter.executor = executor if isinstance(executor, str) else type(executor).__name__
         context.open(_Closer(self.close, name=context.name), None, INNER)

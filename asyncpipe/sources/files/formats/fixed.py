@@ -11,6 +11,8 @@ _BLOCK_RECORDS = 16_384
 
 @dataclasses.dataclass(frozen=True)
 class FixedLength(Format):
+    name = "FixedLength"
+
     record_bytes: int
     header_bytes: int
     footer_bytes: int

@@ -21,6 +21,8 @@ _parse = json.JSONDecoder().raw_decode  # half the cost of `json.loads`, which a
 
 @dataclasses.dataclass(frozen=True)
 class JsonLines(Format):
+    name = "JsonLines"
+
     encoding: str
     max_record_bytes: int
 

@@ -1,6 +1,7 @@
-"""Cutting bytes into lines, in any encoding. Lines end at LF, CRLF or CR, and at nothing else."""
+"""Cutting bytes into lines, in any encoding. Lines end at LF, CRLF or, if wanted, CR, and at nothing else."""
 
 import codecs
+import io
 import itertools
 import re
 from collections.abc import Iterator
@@ -49,8 +50,11 @@ def encoding_name(value: object, *, allow_bytes: bool = False) -> str:
 class Lines:
     """Reads whole lines. While `decoded` runs, `cursor` stands after the last block that it gave."""
 
-    def __init__(self, stream: Stream, encoding: str, max_bytes: int, cursor: Cursor | None) -> None:
+    def __init__(
+        self, stream: Stream, encoding: str, max_bytes: int, cursor: Cursor | None, cr_ends: bool = True
+    ) -> None:
         self._stream = stream
+        self._cr_ends = cr_ends
         self.max_bytes = max_bytes
         if cursor is None:
             encoding = encoding if encoding == "bytes" else self._read_mark(encoding)
@@ -62,7 +66,8 @@ class Lines:
         stream.seek(self.offset)
         self._lf, self._cr = (end.encode("ascii" if self.encoding == "bytes" else self.encoding) for end in "\n\r")
         self._unit = len(self._lf)
-        self._end = re.compile(b"|".join(map(re.escape, (self._cr + self._lf, self._lf, self._cr))))
+        ends = (self._cr + self._lf, self._lf, self._cr) if cr_ends else (self._lf,)
+        self._end = re.compile(b"|".join(map(re.escape, ends)))
 
     @property
     def cursor(self) -> Cursor:
@@ -139,7 +144,7 @@ class Lines:
     def split(self, raw: bytes) -> list[bytes]:
         """The lines of `raw`, with their ends."""
         if self._lf == b"\n":
-            return raw.splitlines(keepends=True)
+            return raw.splitlines(keepends=True) if self._cr_ends else io.BytesIO(raw).readlines()
         ends = [0, *(end.end() for end in self._end.finditer(raw) if end.start() % self._unit == 0), len(raw)]
         return [raw[start:end] for start, end in itertools.pairwise(ends) if start < end]
 
@@ -149,19 +154,24 @@ class Lines:
         return len(line) - len(tail) + len(self._bare(tail)) <= self.max_bytes
 
     def _bare(self, line: bytes) -> bytes:
-        return line if len(line) % self._unit else line.removesuffix(self._lf).removesuffix(self._cr)
+        if len(line) % self._unit or not (self._cr_ends or line.endswith(self._lf)):
+            return line
+        return line.removesuffix(self._lf).removesuffix(self._cr)
 
     def _decode(self, raw: bytes) -> Records:
         if 0 < len(raw) <= self.max_bytes:
             if self.encoding == "bytes":
-                return raw.splitlines() if b"\r" in raw else Unsplit(raw, _count_lf(raw))
+                if b"\r" in raw and self._cr_ends:
+                    return raw.splitlines()
+                return Unsplit(raw.replace(b"\r\n", b"\n") if b"\r" in raw else raw, _count_lf(raw))
             try:
                 text = raw.decode(self.encoding)
             except UnicodeError:
                 pass
             else:
                 if "\r" in text:
-                    text = text.replace("\r\n", "\n").replace("\r", "\n")
+                    text = text.replace("\r\n", "\n")
+                    text = text.replace("\r", "\n") if self._cr_ends else text
                 elif self.encoding == "utf-8":
                     return Unsplit(text, _count_lf(raw))
                 return Unsplit(text, text.count("\n")) if text else []
@@ -180,7 +190,8 @@ class Lines:
         """Where the last whole line ends, or 0. A final CR waits, since an LF may follow."""
         stop = len(data) - len(data) % self._unit
         lf = self._find_last(data, self._lf, start, stop)
-        last = max(lf, self._find_last(data, self._cr, max(start, lf), max(0, stop - self._unit)))
+        cr = self._find_last(data, self._cr, max(start, lf), max(0, stop - self._unit)) if self._cr_ends else -1
+        last = max(lf, cr)
         return 0 if last < 0 else last + self._unit
 
     def _find_last(self, data: bytes | bytearray, character: bytes, start: int, stop: int) -> int:

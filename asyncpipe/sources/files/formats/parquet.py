@@ -2,15 +2,19 @@
 
 import dataclasses
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from asyncpipe.engine.failure import Failure, flagged
 from asyncpipe.errors import DataError
 from asyncpipe.extras import require
+from asyncpipe.sources.files.formats import parquet_tables
 from asyncpipe.sources.files.formats.columns import find, missing
 from asyncpipe.sources.files.local import LocalFile
+from asyncpipe.sources.files.names import File
 from asyncpipe.sources.files.reader import Block, Cursor, Format
+from asyncpipe.sources.files.storage import Storage
 from asyncpipe.sources.files.stream import Stream
 
 _BLOCK_CELLS = 8192
@@ -49,17 +53,29 @@ class _File(io.RawIOBase):
 
 @dataclasses.dataclass(frozen=True)
 class Parquet(Format):
+    """A cursor is 0, a row group, and a row in it."""
+
+    name = "Parquet"
+
     columns: tuple[str, ...] | None
     max_record_bytes: int
+    partition: tuple[tuple[str, Any], ...] = ()  # of the one file that it is for
 
     block_bytes = 1 << 16
+
+    def files(self, patterns: Sequence[str], storage: Storage) -> list[list[File] | Exception]:
+        return parquet_tables.files(patterns, storage)
+
+    def for_file(self, file: File) -> Format:
+        return dataclasses.replace(self, partition=file.partition)
 
     def blocks(self, stream: Stream, cursor: Cursor | None) -> Iterator[Block]:
         parquet = require("pyarrow.parquet", "read_parquet")
         size = stream.raw.size()
         if size is None:
             raise DataError(
-                f"{stream.name}: Parquet is read from its end, but this has no known size; download it first"
+                f"{stream.name}: Parquet is read from its end, but this has no known size, or comes with a "
+                "Content-Encoding; download it first"
             )
         if size == 0:
             raise DataError(f"{stream.name}: the file is empty, which no Parquet file is; write it again")
@@ -69,13 +85,14 @@ class Parquet(Format):
         try:
             # Buffered, the columns are read in turns a page at a time, which would cost a remote file a request each.
             buffer_size = _BATCH_BYTES if isinstance(stream.raw, LocalFile) else 0
-            reader = parquet.ParquetFile(
-                file, buffer_size=buffer_size, pre_buffer=False, page_checksum_verification=True
-            )
-            names = self._names(reader.schema_arrow.names, stream.name)
+            settings = {"buffer_size": buffer_size, "pre_buffer": False, "page_checksum_verification": True}
+            reader = parquet.ParquetFile(file, **settings)
+            coarse = parquet.ParquetFile(file, metadata=reader.metadata, coerce_int96_timestamp_unit="us", **settings)
+            own = reader.schema_arrow.names
+            names = self._names(own + [key for key, _ in self.partition if key not in own], stream.name)
             for group in range(first_group, reader.num_row_groups):
                 place = f"row group {group}"
-                for records, row in self._group(reader, group, first_row, names, f"{stream.name}, {place}"):
+                for records, row in self._group(reader, coarse, group, first_row, names, f"{stream.name}, {place}"):
                     yield records, (0, group, row)
                 first_row = 0
         except DataError:
@@ -96,8 +113,17 @@ class Parquet(Format):
             names.append(header[found[0]])
         return names
 
-    def _group(self, reader: Any, group: int, first: int, names: list[str], where: str) -> Iterator[tuple[Any, int]]:
-        """Blocks of the group's rows from `first` on, each with the number of the row after it."""
+    def _group(
+        self, reader: Any, coarse: Any, group: int, first: int, names: list[str], where: str
+    ) -> Iterator[tuple[Any, int]]:
+        """Blocks of the group's rows from `first` on, each with the number of the row after it.
+
+        `coarse` reads the same file, with its INT96 times in microseconds.
+        """
+        import pyarrow
+
+        from asyncpipe.sources.files.formats import parquet_times
+
         details = reader.metadata.row_group(group)
         if first >= details.num_rows:
             return
@@ -112,36 +138,51 @@ class Parquet(Format):
         # A dictionary stores a repeated value once, so the size of strings shows only as they are read.
         rows = min(most, _FIRST_ROWS) if any(chunk.physical_type.endswith("BYTE_ARRAY") for chunk in chunks) else most
         end = 0
-        wanted = list(dict.fromkeys(names)) if self.columns else None
+        own = reader.schema_arrow.names
+        constants = {key: value for key, value in self.partition if key in names and key not in own}
+        wanted = [name for name in dict.fromkeys(names) if name in own] if self.columns else None
+        int96 = [f"{chunk.path_in_schema}." for chunk in chunks if chunk.physical_type == "INT96"]
+        dated = [name for name in wanted or own if any(path.startswith(f"{name}.") for path in int96)]
+        dates = coarse.read_row_group(group, dated, use_threads=False) if dated else None
+
+        def converted(batch: Any, start: int) -> list[Any]:
+            beside = {
+                at: dates[name].slice(start, batch.num_rows) for at, name in enumerate(names) if dates and name in dated
+            }
+            return parquet_times.rows(batch, beside)
+
         for batch in reader.iter_batches(rows, row_groups=[group], columns=wanted, use_threads=False):
             start, end = end, end + batch.num_rows
             fit = _BATCH_BYTES * batch.num_rows // max(1, batch.get_total_buffer_size())
             reader.reader.set_batch_size(max(1, min(most, fit)))
             if end <= first:
                 continue
+            for key, value in constants.items():
+                batch = batch.append_column(key, pyarrow.repeat(value, batch.num_rows))
             if self.columns:
                 batch = batch.select(names).rename_columns(list(self.columns))
             start, batch = max(start, first), batch.slice(max(0, first - start))
             if batch.get_total_buffer_size() <= self.max_record_bytes:
                 try:
-                    records = batch.to_pylist()
+                    records = converted(batch, start)
                 except (ValueError, OverflowError):
                     pass
                 else:
                     yield records, end
                     continue
+            singly = ((batch.slice(at - start, 1), at) for at in range(start, end))
             yield (
-                flagged([self._row(batch.slice(at - start, 1), f"{where}, row {at}") for at in range(start, end)]),
+                flagged([self._row(row, partial(converted, row, at), f"{where}, row {at}") for row, at in singly]),
                 end,
             )
         if end != details.num_rows:
             raise DataError(f"{where}: the file is damaged: it gives {end} of {details.num_rows} rows; replace it")
 
-    def _row(self, batch: Any, where: str) -> Any:
+    def _row(self, batch: Any, convert: Callable[[], list[Any]], where: str) -> Any:
         if batch.nbytes > self.max_record_bytes:
             return Failure(DataError(f"{where}: {self._too_long()}"))
         try:
-            return batch.to_pylist()[0]
+            return convert()[0]
         except (ValueError, OverflowError) as error:
             return Failure(
                 DataError(f"{where}: a value has no Python form ({error}); leave its column out of columns=")

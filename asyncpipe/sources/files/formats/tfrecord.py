@@ -37,6 +37,8 @@ def _length(header: bytes) -> int | None:
 
 @dataclasses.dataclass(frozen=True)
 class TFRecord(Format):
+    name = "TFRecord"
+
     max_record_bytes: int
 
     block_bytes = 1 << 20

@@ -1,4 +1,4 @@
-"""Clients of HTTP and S3. They live on fsspec's I/O loop, are shared while in use, and are closed soon after."""
+"""Clients of HTTP and S3. They live on fsspec's I/O loop, and are shared until soon after their last pass."""
 
 import asyncio
 import atexit
@@ -8,17 +8,20 @@ import dataclasses
 import os
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
-from typing import Any, Protocol, TypeVar
+from functools import partial
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from fsspec.asyn import get_loop
 from fsspec.utils import tokenize
 
+from asyncpipe.engine.session import Session
+from asyncpipe.sources.files.globbing import Listings
 from asyncpipe.sources.files.names import File
 from asyncpipe.sources.files.remote.retry import filesystem_options
 
 T = TypeVar("T")
 
-_LINGER_SECONDS = 0.5  # long enough for the next file to reuse the connections
+_LINGER_SECONDS = 0.5  # long enough for the next pass to reuse the connections
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d+)-\d+/(\d+|\*)")
 
 
@@ -32,6 +35,7 @@ class Reply:
     read: Callable[[], Awaitable[bytes]]
     close: Callable[[], object]
     end_is_certain: bool = True
+    encoding: str = ""  # its Content-Encoding
 
 
 def extent(content_range: str | None, content_length: int | None) -> tuple[int, int | None]:
@@ -47,20 +51,26 @@ def extent(content_range: str | None, content_length: int | None) -> tuple[int, 
 class Client(Protocol):
     """Each call is one attempt. An error status raises `Refused`."""
 
+    escapes: ClassVar[bool]  # whether its URLs have percent escapes
+
     def __init__(self, options: dict[str, Any]) -> None: ...
 
     async def get(self, url: str, offset: int) -> Reply: ...
 
     async def look_up(self, url: str) -> File | None: ...
 
-    async def glob(self, pattern: str) -> list[File]: ...
+    async def listings(self, folder: str, prefix: str, deep: bool, timeout: float | None) -> Listings:
+        """As `Tree.listings`, for one folder. `timeout` is for each page."""
 
     async def close(self) -> None: ...
 
 
 @dataclasses.dataclass
 class _Shared:
+    """A client, and who keeps it open: tasks that use it now, and passes that have used it and not yet ended."""
+
     client: Client
+    passes: set[Session] = dataclasses.field(default_factory=set)
     users: set["asyncio.Task[Any]"] = dataclasses.field(default_factory=set)
     closer: "asyncio.Task[None] | None" = None
 
@@ -76,7 +86,7 @@ def start(coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
 
 
 @contextlib.asynccontextmanager
-async def borrowed(kind: type[Client], options: Mapping[str, Any]) -> AsyncIterator[Client]:
+async def borrowed(kind: type[Client], options: Mapping[str, Any], session: Session) -> AsyncIterator[Client]:
     settings = filesystem_options(options)
     key = kind, tokenize(settings)
     if key not in _shared:
@@ -85,12 +95,22 @@ async def borrowed(kind: type[Client], options: Mapping[str, Any]) -> AsyncItera
     assert task is not None
     if shared.closer is not None:
         shared.closer.cancel()
+        shared.closer = None
     shared.users.add(task)
+    if session not in shared.passes:
+        shared.passes.add(session)
+        session.on_end(partial(asyncio.get_running_loop().call_soon_threadsafe, _let_go, key, session))
     try:
         yield shared.client
     finally:
         shared.users.remove(task)
-        if not shared.users:
+        _let_go(key, None)
+
+
+def _let_go(key: tuple[type[Client], str], session: Session | None) -> None:
+    if (shared := _shared.get(key)) is not None:
+        shared.passes -= {session}
+        if not shared.users and not shared.passes and shared.closer is None:
             shared.closer = asyncio.create_task(_close_when_idle(key))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from fsspec.asyn import get_loop
 
+from asyncpipe.engine.session import Session
 from asyncpipe.sources.files.halt import Halt
 from asyncpipe.sources.files.remote.client import Client, borrowed, start
 from asyncpipe.sources.files.remote.retry import Attempts
@@ -62,7 +63,8 @@ class _Feed:
 class Download:
     """Makes no request until it must, so that a seek after opening costs nothing."""
 
-    def __init__(self, kind: type[Client], url: str, options: Mapping[str, Any], halt: Halt) -> None:
+    def __init__(self, kind: type[Client], url: str, session: Session, options: Mapping[str, Any], halt: Halt) -> None:
+        self._session = session
         self._kind, self._url, self._options, self._halt = kind, url, options, halt
         self._identity = Identity()
         self._offset = 0
@@ -73,6 +75,10 @@ class Download:
         if not self._identity.known:
             self._wait(lambda _: self._identity.known)
         return self._identity.size
+
+    def content_encoding(self) -> str:
+        self.size()
+        return self._identity.encoding
 
     def read(self, count: int) -> bytes:
         if self._identity.size is not None and self._offset >= self._identity.size:
@@ -109,7 +115,7 @@ class Download:
         attempts = Attempts(self._url, self._options)
         transfer = Transfer(self._url, offset, self._identity, attempts)
         try:
-            async with borrowed(self._kind, self._options) as client:
+            async with borrowed(self._kind, self._options, self._session) as client:
                 await transfer.run(client, feed.put)
         except Exception as error:
             final = attempts.final(error, transfer.offset)

@@ -7,32 +7,29 @@ from typing import Any, TypeVar
 
 from fsspec.core import url_to_fs
 
+from asyncpipe.executors import pool
+from asyncpipe.sources.files.globbing import Entry, Kind, Listings, Tree
 from asyncpipe.sources.files.halt import Halt
-from asyncpipe.sources.files.names import File
+from asyncpipe.sources.files.names import File, UrlParts
 from asyncpipe.sources.files.remote.retry import Attempts, changed, filesystem_options
 
 T = TypeVar("T")
 
 _VERSION_KEYS = ("generation", "etag", "ETag", "md5Hash", "mtime", "last_modified", "LastModified", "created")
+_LISTINGS_AT_ONCE = 32
 
 
 class GenericStore:
+    """Makes each call of the filesystem on the thread that asks, and tries it again if it fails."""
+
     def __init__(self, options: Mapping[str, Any], halt: Halt) -> None:
         self._options, self._halt = options, halt
 
     def open(self, url: str) -> "GenericFile":
         return GenericFile(self, url)
 
-    def glob(self, pattern: str) -> list[File]:
-        def matches() -> list[File]:
-            fs, path = self.locate(pattern)
-            fs.invalidate_cache()
-            found = fs.glob(path, detail=True)
-            return [
-                _file(_url_like(pattern, path, name), info) for name, info in found.items() if info["type"] == "file"
-            ]
-
-        return self.retried(pattern, matches)
+    def tree(self, url: str) -> "GenericTree":
+        return GenericTree(self, UrlParts.of(url).end)
 
     def look_up(self, urls: Sequence[str]) -> list[File | None]:
         return [self.retried(url, functools.partial(self.describe, url)) for url in urls]
@@ -53,6 +50,7 @@ class GenericStore:
     def retried(self, url: str, attempt: Callable[[], T], offset: int | None = None) -> T:
         attempts = Attempts(url, self._options)
         while True:
+            self._halt.check()
             try:
                 return attempt()
             except Exception as error:
@@ -63,7 +61,57 @@ class GenericStore:
         raise final
 
 
+class GenericTree(Tree):
+    """Lists folder by folder. A URL keeps the host and the account that its pattern had, and then `end`."""
+
+    def __init__(self, store: GenericStore, end: str) -> None:
+        self._store, self._end = store, end
+        # The first folder's URL, filesystem and path. An archive's filesystem is slow to make for each folder.
+        self._root: tuple[str, Any, str] | None = None
+
+    def listings(self, folders: Sequence[str], prefix: str, deep: bool) -> Listings:
+        found = [self._entries(folder) for folder in folders[:1]]
+        # A filesystem of one connection, such as SFTP's, must not be used by two threads.
+        width = _LISTINGS_AT_ONCE if self._root and self._root[1].async_impl else 1
+        for start in range(1, len(folders), width):
+            calls = [pool.submit(self._entries, folder) for folder in folders[start : start + width]]
+            found += [call.result() for call in calls]
+        return {folder: entries for folder, entries in zip(folders, found, strict=True) if entries is not None}
+
+    def _entries(self, folder: str) -> list[Entry] | None:
+        return self._store.retried(folder + self._end, functools.partial(self._list, folder))
+
+    def _list(self, folder: str) -> list[Entry] | None:
+        if self._root is None or not folder.startswith(self._root[0]):
+            self._root = folder, *self._store.locate(folder + self._end)
+            self._root[1].invalidate_cache()
+        root, fs, path = self._root
+        if inner := folder[len(root) : -1]:
+            path = f"{path.rstrip('/')}/{inner}" if path else inner
+        try:
+            infos = fs.ls(path, detail=True)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        # A file lists itself, and so does the empty object that stands for a folder.
+        return [_entry(fs, folder, info) for info in infos if info["name"].strip("/") != path.strip("/")]
+
+
+def _entry(fs: Any, folder: str, info: Mapping[str, Any]) -> Entry:
+    name = info["name"].rstrip("/").rpartition("/")[2]
+    if info.get("islink") or info["type"] == "link":
+        try:
+            info = fs.info(info["name"])
+        except FileNotFoundError:
+            return Entry(name, folder + name, Kind.BROKEN_LINK)
+    if info["type"] == "directory" or info["name"].endswith("/"):
+        return Entry(name, f"{folder}{name}/", Kind.FOLDER)
+    file = _file(folder + name, info)
+    return Entry(name, file.path, Kind.FILE, file.size, file.version)
+
+
 class GenericFile:
+    """Goes on from its offset after a broken read, unless the file has changed."""
+
     def __init__(self, store: GenericStore, url: str) -> None:
         self._store, self._url = store, url
         self._file: Any = None
@@ -73,6 +121,9 @@ class GenericFile:
 
     def size(self) -> int | None:
         return self._first.size
+
+    def content_encoding(self) -> str:
+        return ""
 
     def read(self, count: int) -> bytes:
         data = self._store.retried(self._url, lambda: self._read(count), self._offset)
@@ -120,11 +171,3 @@ class GenericFile:
 
 def _file(url: str, info: Mapping[str, Any]) -> File:
     return File(url, info.get("size"), next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None))
-
-
-def _url_like(pattern: str, path: str, name: str) -> str:
-    """The URL of `name`, a match of `path`, with the host and the chained filesystems that `pattern` has."""
-    at = pattern.find(path.lstrip("/"), pattern.index("://"))
-    if at < 0:  # the filesystem made the path absolute
-        return f"{pattern.partition('://')[0]}://{name}"
-    return pattern[:at] + name.lstrip("/") + pattern[at + len(path.lstrip("/")) :]

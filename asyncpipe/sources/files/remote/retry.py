@@ -5,23 +5,29 @@ import random
 from collections.abc import Mapping
 from typing import Any
 
+from asyncpipe import retry_after
 from asyncpipe.errors import DataError, PipelineError
 from asyncpipe.sources.files.names import scrubbed, shown
 
 _OWN_OPTIONS = {"idle_timeout": 30.0, "max_retries": 6}
 _FIRST_PAUSE, _LONGEST_PAUSE, _LONGEST_ASKED_PAUSE = 0.1, 10.0, 120.0
-_PASSING_STATUSES = {408, 425, 429, 500, 502, 503, 504}
+_PASSING_STATUSES = {202, 408, 425, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524}  # 202 says: not yet
 _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 _jitter = random.Random()  # the global generator is the user's
 
 
 class Refused(Exception):
-    """A reply with an error status."""
+    """A reply that is not the file."""
 
     def __init__(self, status: int, reason: str, retry_after: float = 0.0) -> None:
         super().__init__(f"the server answered {status} {reason}".strip())
         self.status = status
         self.retry_after = retry_after
+
+
+def is_the_file(status: int) -> bool:
+    """Other statuses below 300 stand for a bot challenge, a login page, or a file that is not ready."""
+    return status in (200, 206)
 
 
 def filesystem_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,7 +60,8 @@ class Attempts:
         if self._failures > self._max_retries or not _may_pass(error):
             return None
         pause: float = min(_FIRST_PAUSE * 2 ** min(self._failures - 1, 20), _LONGEST_PAUSE) * _jitter.uniform(0.5, 1)
-        return max(pause, min(error.retry_after, _LONGEST_ASKED_PAUSE)) if isinstance(error, Refused) else pause
+        asked = error.retry_after if isinstance(error, Refused) else retry_after.in_error(error)
+        return max(pause, min(asked, _LONGEST_ASKED_PAUSE))
 
     def final(self, error: Exception, offset: int | None = None) -> Exception:
         """What to raise, outside any `except` block: a library's own error may hold the URL and the headers."""

@@ -2,9 +2,14 @@
 
 import asyncio
 import concurrent.futures
+import glob
+import re
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
+from asyncpipe.engine.session import Session
+from asyncpipe.sources.files.globbing import Listings, Tree
 from asyncpipe.sources.files.halt import Halt, Halted
 from asyncpipe.sources.files.names import File
 from asyncpipe.sources.files.remote.client import Client, borrowed, start
@@ -14,18 +19,31 @@ from asyncpipe.sources.files.remote.retry import Attempts
 T = TypeVar("T")
 
 _QUESTIONS_AT_ONCE = 64
+_ESCAPES = re.compile(r"(%[0-9A-Fa-f]{2})+")
 
 
-class StreamedStore:
-    def __init__(self, kind: type[Client], options: Mapping[str, Any], halt: Halt) -> None:
-        self._kind, self._options, self._halt = kind, options, halt
+class StreamedStore(Tree):
+    """Asks its questions side by side on the I/O loop, each with attempts of its own, while the thread waits."""
+
+    def __init__(self, kind: type[Client], session: Session, options: Mapping[str, Any], halt: Halt) -> None:
+        self._kind, self._session, self._options, self._halt = kind, session, options, halt
 
     def open(self, url: str) -> Download:
-        return Download(self._kind, url, self._options, self._halt)
+        return Download(self._kind, url, self._session, self._options, self._halt)
 
-    def glob(self, pattern: str) -> list[File]:
-        # A listing may have any number of pages, so only the client's own timeouts apply.
-        return self._ask([pattern], lambda client, url, _: client.glob(url))[0]
+    def tree(self, url: str) -> Tree:
+        return self
+
+    def listings(self, folders: Sequence[str], prefix: str, deep: bool) -> Listings:
+        answers = self._ask(folders, lambda client, url, timeout: client.listings(url, prefix, deep, timeout))
+        return {folder: entries for answer in answers for folder, entries in answer.items()}
+
+    def plain(self, name: str) -> str:
+        return unquote(name) if self._kind.escapes else name
+
+    def matcher(self, pattern: str) -> Callable[[str], object]:
+        """An escaped bracket or star stands for itself."""
+        return super().matcher(_ESCAPES.sub(lambda escapes: glob.escape(self.plain(escapes[0])), pattern))
 
     def look_up(self, urls: Sequence[str]) -> list[File | None]:
         return self._ask(urls, lambda client, url, timeout: asyncio.wait_for(client.look_up(url), timeout))
@@ -40,7 +58,7 @@ class StreamedStore:
                 attempts = Attempts(url, self._options)
                 while url not in answers and not errors:
                     try:
-                        async with borrowed(self._kind, self._options) as client:
+                        async with borrowed(self._kind, self._options, self._session) as client:
                             answers[url] = await question(client, url, attempts.idle_timeout)
                     except Exception as error:
                         if (pause := attempts.pause_after(error)) is None:

@@ -15,12 +15,15 @@ class Identity:
     def __init__(self) -> None:
         self.known = False
         self.size: int | None = None
+        self.encoding = ""
         self._version: str | None = None
 
     def admits(self, reply: Reply) -> bool:
         if not self.known:
-            self.size, self._version, self.known = reply.size, reply.version, True
+            self.size, self._version, self.encoding, self.known = reply.size, reply.version, reply.encoding, True
         pairs = (self.size, reply.size), (self._version, reply.version)
+        if None in (self.size, reply.size) and self.encoding != reply.encoding:  # offsets would count other bytes
+            return False
         return all(old is None or new is None or old == new for old, new in pairs)
 
 

@@ -8,7 +8,7 @@ from asyncpipe.engine.failure import Failure, Flawed, flagged
 from asyncpipe.errors import DataError
 from asyncpipe.sources.files.formats.csv import syntax
 from asyncpipe.sources.files.formats.csv.layout import Layout
-from asyncpipe.sources.files.formats.csv.table import BAD_QUOTES, BadRow, Table
+from asyncpipe.sources.files.formats.csv.table import BAD_QUOTES, UNQUOTED, BadRow, Table, quotes_in_doubt
 from asyncpipe.sources.files.formats.lines import Lines
 from asyncpipe.sources.files.reader import Block, Cursor
 
@@ -42,7 +42,8 @@ class Body:
                         waiting.append(bytes(self._unclosed))
                         yield self._refuse()
         if self._unclosed:
-            raise self._lines.damage(self._number, "a quote in this row is never closed; is the file truncated?")
+            problem = f"a quote in this row is never closed; is the file truncated? {UNQUOTED}"
+            raise self._lines.damage(self._number, problem)
 
     def _rows(self, raw: bytes) -> list[Any]:
         if self._unclosed:
@@ -61,12 +62,12 @@ class Body:
 
     def _pass_over(self, raw: bytes | bytearray) -> bytes:
         """Drop the refused row, which ends at the first line end outside quotes. Gives what follows it."""
-        start, quote = self._offset, '"'.encode(self._lines.encoding)
+        start, quote = self._offset, self._layout.dialect.quote
         for piece in [raw] if isinstance(raw, bytearray) else self._lines.split(raw):
-            narrow = len(quote) == 1
-            self._passed_quotes += (
-                piece.count(quote) if narrow else piece.decode(self._lines.encoding, "replace").count('"')
-            )
+            if quote is not None and len(encoded := quote.encode(self._lines.encoding)) == 1:
+                self._passed_quotes += piece.count(encoded)
+            elif quote is not None:
+                self._passed_quotes += piece.decode(self._lines.encoding, "replace").count(quote)
             self._offset += len(piece)
             if isinstance(piece, bytes):
                 self._number += 1
@@ -76,13 +77,13 @@ class Body:
         return bytes(raw[self._offset - start :])
 
     def _parser(self, texts: list[str]) -> Any:
-        return syntax.parser(texts, self._layout.delimiter, self._layout.spaced)
+        return self._layout.dialect.parser(texts)
 
     def _closes(self, raw: bytes) -> bool:
         """True if an open row ends in `raw`. Parsing the whole row again for each block would be quadratic."""
         texts = [line.decode(self._lines.encoding, "replace") for line in self._lines.split(raw)]
         try:
-            next(self._parser(['"', *texts]))
+            next(self._parser([self._layout.dialect.quote or "", *texts]))
         except syntax.Error as error:
             return not syntax.is_unclosed(error)
         return True
@@ -95,11 +96,18 @@ class Body:
             rows = list(self._parser(list(map(bytes.decode, pieces, itertools.repeat(self._lines.encoding)))))
         except (UnicodeError, syntax.Error):
             return None
+        if self._layout.may_be_unquoted and len(rows) < len(pieces):
+            return None
         records = self._table.all_at_once(rows)
         if records is not None:
             self._offset += len(raw)
             self._number += len(pieces)
         return records
+
+    def _reads_both_ways(self, texts: list[str]) -> bool:
+        """True if the lines of one row would also be several rows of the table, in a file without quoting."""
+        rows = self._layout.dialect.unquoted(texts) if self._layout.may_be_unquoted and len(texts) > 1 else []
+        return len(rows) > 1 and all(map(self._table.fits, rows))
 
     def _one_by_one(self, raw: bytes) -> list[Any]:
         """Stops before a row that is unclosed or too long."""
@@ -122,8 +130,10 @@ class Body:
                 for at in range(start, parser.line_num):
                     if "\ufffd" in texts[at]:
                         lines.verify(pieces[at], self._number + at - start)
+                if self._reads_both_ways(texts[start : parser.line_num]):
+                    raise BadRow(quotes_in_doubt(len(own)))
                 if row is None:
-                    raise BadRow(BAD_QUOTES)
+                    raise BadRow(BAD_QUOTES + (f" This row takes {len(own)} lines." if len(own) > 1 else ""))
                 if not syntax.is_blank(row):
                     records.append(self._table.record(row))
             except DataError as error:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from asyncpipe.sources.files.formats.csv.body import Body
 from asyncpipe.sources.files.formats.csv.converters import Converter
 from asyncpipe.sources.files.formats.csv.layout import Layout, Unclear, find_layout
-from asyncpipe.sources.files.formats.csv.table import Table
+from asyncpipe.sources.files.formats.csv.table import Table, quotes_in_doubt
 from asyncpipe.sources.files.formats.csv.top import Top
 from asyncpipe.sources.files.formats.lines import Lines
 from asyncpipe.sources.files.reader import Block, Cursor, Format
@@ -16,6 +16,8 @@ from asyncpipe.sources.files.stream import Stream
 
 @dataclasses.dataclass(frozen=True)
 class Csv(Format):
+    name = "Csv"
+
     columns: tuple[str, ...] | None
     types: tuple[tuple[str, Converter], ...]
     delimiter: str
@@ -23,12 +25,19 @@ class Csv(Format):
     skip_rows: int | Literal["auto"]
     encoding: str
     max_record_bytes: int
+    quote: str | None = '"'
+    surely_quoted: bool = False  # the user has named the quote, and so settled what a tab-separated file leaves open
+    nulls: tuple[str, ...] | None = None
 
     block_bytes = 1 << 16
 
     def arguments(self) -> dict[str, Any]:
         # Converters are like function bodies, which may change.
-        return {**super().arguments(), "types": [name for name, _ in self.types]}
+        arguments = {**super().arguments(), "types": [name for name, _ in self.types]}
+        if self.quote is None:
+            arguments["quote"] = "off"  # to a state, None is an argument that was left out
+        # These turn an error into a value in its place, so a job that has met the error may add them and go on.
+        return {name: value for name, value in arguments.items() if name not in ("surely_quoted", "nulls")}
 
     def blocks(self, stream: Stream, cursor: Cursor | None) -> Iterator[Block]:
         # A restored file's top is read again, which keeps its contents out of the state.
@@ -52,14 +61,18 @@ class Csv(Format):
         while sample := top.sample():
             try:
                 texts = [line.decode(lines.encoding, "replace") for line in sample]
-                layout = find_layout(texts, delimiter, self.header, self.skip_rows == "auto", names)
+                layout = find_layout(texts, delimiter, self.quote, self.header, self.skip_rows == "auto", names)
                 if not layout.rows:
                     top.drop(len(sample))
                     continue
                 first = layout.rows[0]
+                if self.surely_quoted:
+                    layout = layout._replace(may_be_unquoted=False)
+                if self.header and layout.may_be_unquoted and first.cells and first.end > first.start + 1:
+                    raise Unclear(first.start, quotes_in_doubt(first.end - first.start))
                 for at in range(first.start, first.end if self.header else 0):
                     lines.verify(sample[at], top.number + at)
-                table = Table(layout, self.header, self.columns, dict(self.types))
+                table = Table(layout, self.header, self.columns, dict(self.types), self.nulls)
             except Unclear as unclear:
                 top.check(len(sample))
                 raise lines.damage(top.number + unclear.args[0], unclear.args[1]) from None

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from asyncpipe.sources.files.formats.columns import folded
 from asyncpipe.sources.files.formats.csv.sample import Row, parse
+from asyncpipe.sources.files.formats.csv.syntax import Dialect
 from asyncpipe.sources.files.formats.csv.title import MAX_TITLE_ROWS, find_start, first_of_table
 
-_DELIMITERS = ",;\t|"
+DELIMITERS = ",;\t|"
 _SEP_LINE = re.compile(r'"?sep=(.)"?\1*\s*', re.IGNORECASE)
 
 
@@ -17,9 +18,11 @@ class Unclear(Exception):
 
 
 class Layout(NamedTuple):
-    delimiter: str
-    spaced: bool  # a space follows each delimiter
+    """What the first lines of a file show."""
+
+    dialect: Dialect
     rows: list[Row]  # from the header on, if there is one; no blank ones
+    may_be_unquoted: bool = False  # it has tabs, and nothing shows that its quotes are more than characters
 
 
 class _Reading(NamedTuple):
@@ -48,17 +51,17 @@ def declared_delimiter(first_line: str) -> str | None:
 
 
 def find_layout(
-    lines: Sequence[str], delimiter: str | None, header: bool, titles: bool, names: Sequence[str]
+    lines: Sequence[str], delimiter: str | None, quote: str | None, header: bool, titles: bool, names: Sequence[str]
 ) -> Layout:
     """`titles` allows rows above the table, and `names` are columns that the header must have."""
     readings = []
-    for candidate in delimiter or _DELIMITERS:
-        if rows := parse(lines, candidate):
+    for candidate in delimiter or DELIMITERS:
+        if rows := parse(lines, Dialect(candidate, quote)):
             readings.append(_read(rows, candidate, header, titles, {folded(name) for name in names if header}))
         elif any(candidate in line for line in lines):  # nothing but delimiters
-            return Layout(candidate, False, [])
+            return Layout(Dialect(candidate, quote), [])
     if not readings:
-        return Layout(delimiter or ",", False, [])
+        return Layout(Dialect(delimiter or ",", quote), [])
     best = _choose(readings)
     rows = best.rows[best.top :]
     if best.doubtful:
@@ -67,10 +70,16 @@ def find_layout(
             "cannot tell whether the table begins here or below a title; "
             "pass skip_rows= (the number of lines above the table), and delimiter= if the file has one column",
         )
-    spaced = best.delimiter != " " and rows[0].like_prose
-    if spaced:
-        rows = [row for row in parse(lines, best.delimiter, spaced) if row.start >= rows[0].start]
-    return Layout(best.delimiter, spaced, rows)
+    dialect = Dialect(best.delimiter, quote, spaced=best.delimiter != " " and rows[0].like_prose)
+    if dialect.spaced:
+        rows = [row for row in parse(lines, dialect) if row.start >= rows[0].start]
+    return Layout(dialect, rows, dialect.delimiter == "\t" and not _needs_its_quotes(lines, rows, dialect))
+
+
+def _needs_its_quotes(lines: Sequence[str], rows: list[Row], dialect: Dialect) -> bool:
+    width = rows[0].width
+    sound = (lines[row.start : row.end] for row in rows if row.width == width)
+    return any(len(cells) != width for own in sound for cells in dialect.unquoted(own))
 
 
 def _choose(readings: list[_Reading]) -> _Reading:

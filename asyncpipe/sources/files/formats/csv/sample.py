@@ -43,6 +43,12 @@ class Row(NamedTuple):
         return self.width > 1 and all(cell.startswith(" ") for cell in (self.cells or [])[1:])
 
     @property
+    def like_one_name(self) -> bool:
+        """One cell that is spelled as columns are, and titles are not: `text`, `user_id`, `URL`."""
+        name = "".join(self.cells or ()).strip()
+        return self.filled == 1 and name.isidentifier() and (not name.istitle() or "_" in name)
+
+    @property
     def wordy(self) -> bool:
         return " " in "".join(self.cells or ()).strip()
 
@@ -51,17 +57,21 @@ def is_figure(cell: str) -> bool:
     return _FIGURE.fullmatch(cell) is not None
 
 
+def is_no_value(cell: str) -> bool:
+    return cell.strip().lower() in _NO_VALUE
+
+
 def figure_columns(rows: Sequence[Row], width: int) -> set[int]:
     """The columns whose values, in the rows of that width, are all figures."""
     columns = zip(*(row.cells for row in rows if row.cells and row.width == width), strict=True)
-    values = ([cell for cell in column if cell.strip().lower() not in _NO_VALUE] for column in columns)
+    values = ([cell for cell in column if not is_no_value(cell)] for column in columns)
     return {at for at, cells in enumerate(values) if cells and all(map(is_figure, cells))}
 
 
-def parse(lines: Sequence[str], delimiter: str, spaced: bool = False) -> list[Row]:
+def parse(lines: Sequence[str], dialect: syntax.Dialect) -> list[Row]:
     """The rows that are not blank."""
     rows: list[Row] = []
-    parser, after_blank = syntax.parser(lines, delimiter, spaced), False
+    parser, after_blank = dialect.parser(lines), False
     while (start := parser.line_num) < len(lines):
         try:
             cells = next(parser)

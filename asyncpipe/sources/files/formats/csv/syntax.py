@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 
 def _private_copy() -> Any:
@@ -19,9 +19,22 @@ _csv = _private_copy()
 Error: type[Exception] = _csv.Error
 
 
-def parser(lines: Iterable[str], delimiter: str, spaced: bool = False) -> Any:
-    """An iterator of rows that goes on at the next line after an `Error`. Its `line_num` counts the lines it took."""
-    return _csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
+class Dialect(NamedTuple):
+    """How the cells of a file are written."""
+
+    delimiter: str
+    quote: str | None
+    spaced: bool = False  # a space follows each delimiter
+
+    def parser(self, lines: Iterable[str]) -> Any:
+        """An iterator of rows that goes on at the next line after an `Error`. `line_num` counts the lines it took."""
+        quoting = _csv.QUOTE_NONE if self.quote is None else _csv.QUOTE_MINIMAL
+        settings = {"quotechar": self.quote, "quoting": quoting, "skipinitialspace": self.spaced}
+        return _csv.reader(lines, delimiter=self.delimiter, strict=True, **settings)
+
+    def unquoted(self, lines: Iterable[str]) -> list[list[str]]:
+        """The rows that are not blank, if quotes were ordinary characters."""
+        return [row for row in self._replace(quote=None).parser(lines) if not is_blank(row)]
 
 
 def is_unclosed(error: Exception) -> bool:

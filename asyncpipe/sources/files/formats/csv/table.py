@@ -3,27 +3,40 @@
 import contextlib
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from asyncpipe.sources.files.formats.columns import find, missing
-from asyncpipe.sources.files.formats.csv import converters
+from asyncpipe.sources.files.formats.csv import converters, numbers
 from asyncpipe.sources.files.formats.csv.converters import Converter
 from asyncpipe.sources.files.formats.csv.layout import Layout, Unclear
 
 _QUOTING = "a cell that holds the delimiter or a quote must be in quotes, with its own quotes doubled"
-BAD_QUOTES = f"a quote is out of place; {_QUOTING}"
+UNQUOTED = "If the file has no quoting, pass quote=None."
+BAD_QUOTES = f"a quote is out of place; {_QUOTING}. {UNQUOTED}"
+
+
+def quotes_in_doubt(lines: int) -> str:
+    return (
+        f"cannot tell whether these {lines} lines are one row with a quoted cell, or rows that happen to hold quotes; "
+        """pass quote=None if the file has no quoting, or quote='"' if it has"""
+    )
 
 
 class BadRow(Exception):
-    pass
+    """The argument says what is wrong with the row."""
 
 
 class Table:
     """Which cells go under which keys, and how they are converted. A key is spelled as the user spelled it."""
 
     def __init__(
-        self, layout: Layout, header: bool, columns: Sequence[str] | None, types: Mapping[str, Converter]
+        self,
+        layout: Layout,
+        header: bool,
+        columns: Sequence[str] | None,
+        types: Mapping[str, Converter],
+        nulls: Collection[str] | None,
     ) -> None:
         first = layout.rows[0]
         body = [row.cells for row in layout.rows[header:] if row.cells is not None]
@@ -33,7 +46,7 @@ class Table:
             names = [cell.strip().removeprefix("\ufeff") for cell in first.cells or ()]
         else:
             names = list(columns or (f"column_{at}" for at in range(len(body[0]) if body else 0)))
-        self._delimiter = layout.delimiter
+        self._delimiter = layout.dialect.delimiter
         self._max_width = len(names)
         # Spreadsheets end lines with spare delimiters.
         if body and all(len(row) > len(names) and not "".join(row[len(names) :]).strip() for row in body):
@@ -64,10 +77,15 @@ class Table:
                 position(next(name for at, name in enumerate(names) if name in names[:at]), "")
             self._positions = list(range(len(names)))
             self._keys = [typed[at][0] if at in typed else name for at, name in enumerate(names)]
-        numeric = [at for at, (_, convert) in typed.items() if converters.is_numeric(convert)]
-        mark = converters.decimal_mark(row[at] for row in body if len(row) >= self._width for at in numeric)
-        used = [(key, typed[at][1]) for key, at in zip(self._keys, self._positions, strict=True) if at in typed]
-        self._converters = [(key, converters.tolerant(fn, mark), converters.strict(fn, mark)) for key, fn in used]
+        cells = [list(column) for column in zip(*(row for row in body if len(row) >= self._width), strict=False)]
+        marks = numbers.decimal_marks(cells, {at: convert for at, (_, convert) in typed.items()}, self._delimiter)
+        used = [
+            (key, typed[at][1], marks[at]) for key, at in zip(self._keys, self._positions, strict=True) if at in typed
+        ]
+        self._converters = [
+            (key, converters.tolerant(fn, mark, nulls), None if nulls else converters.strict(fn, mark))
+            for key, fn, mark in used
+        ]
         self._selects = self._positions != list(range(self._width))
 
     def all_at_once(self, rows: list[list[str]]) -> list[Any] | None:
@@ -94,11 +112,14 @@ class Table:
                 record[key] = value
         return records
 
+    def fits(self, row: list[str]) -> bool:
+        return self._width <= len(row) <= self._max_width and not "".join(row[self._width :]).strip()
+
     def record(self, row: list[str]) -> dict[str, Any]:
-        if not self._width <= len(row) <= self._max_width or "".join(row[self._width :]).strip():
+        if not self.fits(row):
             raise BadRow(
                 f"the row has {len(row)} cells, but the table has {self._width} columns; {_QUOTING}. "
-                f"If the table was misjudged, pass delimiter= (now {self._delimiter!r}) or skip_rows="
+                f"If the table was misjudged, pass delimiter= (now {self._delimiter!r}) or skip_rows=. {UNQUOTED}"
             )
         record: dict[str, Any] = {key: row[at] for key, at in zip(self._keys, self._positions, strict=True)}
         for key, convert, _ in self._converters:
@@ -106,5 +127,7 @@ class Table:
                 record[key] = convert(record[key])
             except Exception as error:
                 problem = f"types cannot convert {record[key][:80]!r} in the column {key!r}: {str(error)[:200]}"
-                raise BadRow(f"{problem}; correct the cell, or give types= a function that takes it") from error
+                raise BadRow(
+                    f"{problem}; correct the cell, name it in nulls=, or give types= a function for it"
+                ) from error
         return record

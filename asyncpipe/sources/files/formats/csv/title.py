@@ -1,11 +1,13 @@
 """Telling a title from the table below it. Skipping a row of data, or taking a title for the header, is a misread."""
 
 import collections
+import re
 from typing import NamedTuple
 
-from asyncpipe.sources.files.formats.csv.sample import Row, figure_columns
+from asyncpipe.sources.files.formats.csv.sample import Row, figure_columns, is_no_value
 
 MAX_TITLE_ROWS = 30
+_SENTENCE = re.compile(r"\w \w.*[.!]$|^\w+!$")
 
 
 class Start(NamedTuple):
@@ -44,6 +46,8 @@ def _under_short_rows(rows: list[Row], top: int, delimiter: str, header: bool) -
     plain = all(row.filled == 1 for row in above)
     if first.has_figure and not (first.after_blank and plain):
         return Start(0)
+    if plain and _may_be_one_column(above, rows[top:]):
+        return Start(top, doubtful=True)
     punctuation = delimiter not in ",\t" and first.like_prose
     if _heads_figures(rows[top:]) or (first.after_blank and not (punctuation and len(rows) == top + 1)):
         return Start(top)
@@ -53,6 +57,22 @@ def _under_short_rows(rows: list[Row], top: int, delimiter: str, header: bool) -
     phrases = all(row.filled == 1 or row.like_prose for row in above)
     sure = phrases and first.like_names and (delimiter == "\t" or (rows[0].wordy and regular and not punctuation))
     return Start(top, doubtful=not sure)
+
+
+def _may_be_one_column(above: list[Row], table: list[Row]) -> bool:
+    """True if the first row above may well be a header, and the rest its values, which happen to hold the delimiter."""
+    first, names = table[0], [cell.strip() for cell in table[0].cells or ()]
+    if _heads_figures(table) and not any(map(_SENTENCE.search, names)):
+        return False
+    if above[0].like_one_name:
+        return True
+    if first.after_blank and above[0].wordy:
+        return False
+    values = {cell.strip() for row in table[1:] for cell in row.cells or ()} - {""}
+    ragged = any(row.width < first.width for row in table)
+    return (
+        any(row.like_prose for row in table) or any(map(_SENTENCE.search, names)) or ragged or bool(values & {*names})
+    )
 
 
 def _under_full_rows(rows: list[Row]) -> Start:
@@ -81,4 +101,4 @@ def _heads_figures(rows: list[Row]) -> bool:
     names = rows[0].cells or []
     if rows[0].has_figure or len(set(names)) < len(names):
         return False
-    return any(names[at].strip() for at in figure_columns(rows[1:], len(names)))
+    return any(not is_no_value(names[at]) for at in figure_columns(rows[1:], len(names)))
