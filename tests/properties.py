@@ -9,7 +9,7 @@ import asyncpipe as ap
 from tests.helpers import ERROR, outcomes, read, settle
 from tests.pipelines import SLOPPY, Speed, draw, with_tail
 
-EXPECTED_WARNINGS = ".*(dropped .* together|held the event loop|cut .*short)"
+EXPECTED_WARNINGS = ".*(dropped .* together|held the event loop|cut .* short|was cut short|no steps)"
 
 
 def planned(seed):

@@ -85,6 +85,24 @@ def test_an_input_stays_on_one_worker(executor):
     assert len(places) == 3 and os.getpid() not in dict(places).values()
 
 
+@pytest.mark.parametrize("kind", ["ours", "with other workers allowed", "the client's"])
+def test_an_input_whose_worker_is_only_busy_is_not_lost(client, executor, kind):
+    def inner(x):
+        return ap.from_iterable(lambda: ((x, at) for at in range(8)))  # it cannot be started again
+
+    if kind != "ours":
+        anywhere = {"workers": list(client.nthreads()), "allow_other_workers": True}
+        executor = client.get_executor(pure=False) if kind == "the client's" else DaskExecutor(client, **anywhere)
+    found, others = [], []
+    for element in ap.range(2).interleave(inner, 2, executor=executor, buffer_output_elements=1):
+        found.append(element)
+        if len(found) == 4:
+            worker = min(client.nthreads())
+            others = [client.submit(time.sleep, 0.6, workers=[worker], pure=False, priority=1) for _ in range(3)]
+    client.gather(others)
+    assert found == [(x, at) for at in range(8) for x in range(2)]
+
+
 def test_a_timeout(executor):
     dataset = ap.range(3).map(lambda x: time.sleep(2 * (x == 1)) or x, executor=executor, timeout=0.5)
     assert kinds(outcomes(dataset)) == [0, TimeoutError, 2]

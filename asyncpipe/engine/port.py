@@ -103,6 +103,12 @@ class Port:
             await self._restore(self._pending)
         return await self.stage.size()
 
+    async def confirm(self) -> None:
+        """A replay is over. Have this stage and all beneath it check what they gave for it."""
+        for context in list(self.context._subtree()):
+            if context.port is not None and not context.closed:
+                await context.port.stage.confirm()
+
     def bypass(self, n: int) -> int:
         """The reader is about to do this stage's work for it. How many of `n` elements a run may have."""
         self._enter()
@@ -155,9 +161,7 @@ class Port:
         if await self._skip(mark.skip) < mark.skip and not self.context.closed:
             raise self._too_short(mark.position)
         if not self._reader.replaying:
-            for context in list(self.context._subtree()):
-                if context.port is not None and not context.closed:
-                    await context.port.stage.confirm()
+            await self.confirm()
         self._pending = None
 
     def _too_short(self, expected: int) -> Exception:

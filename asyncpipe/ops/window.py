@@ -82,9 +82,7 @@ class _WindowStage(Stage):
         else:
             self._failed.advance()
             windows = Flawed([earlier_failure()])
-        del self._held[: len(windows) * node.shift]
-        if type(self._held) is Flawed:
-            self._held = flagged(self._held[:])
+        self._drop(len(windows), given=node.span)
         self._input_mark(self.position + len(windows))
         return windows
 
@@ -97,7 +95,7 @@ class _WindowStage(Stage):
         node = self._node
         start = (self.position + n) * node.shift
         stop = start - node.shift + node.span
-        del self._held[: n * node.shift]
+        self._drop(n, given=0)
         await self._read(min(start, stop), stop, stop)
         count = max(0, min(n, node.windows_in(self._trail.position, whole=node.drop_remainder) - self.position))
         self._done = count < n
@@ -106,6 +104,16 @@ class _WindowStage(Stage):
 
     def close(self) -> None:
         self._held = []
+
+    def _drop(self, windows: int, given: int) -> None:
+        """Move on by so many windows. The first `given` inputs of each have gone to the reader."""
+        held, shift = self._held, self._node.shift
+        if type(held) is Flawed:
+            for first in range(0, min(len(held), windows * shift), shift):
+                self.context.passed_over(Flawed(held[first + given : first + shift]))
+            self._held = flagged(held[windows * shift :])
+        else:
+            del held[: windows * shift]
 
     def _before_failure(self, n: int) -> int:
         upcoming: int | None = self._failed.peek()

@@ -61,7 +61,8 @@ class Driver:
         self._demand = Wakeup()
         self._give_back: Callable[[int], None] | None = None
         self._errors: list[BaseException] = []
-        self._stopping = self._complete = self._over = False
+        self.complete = False  # the data has ended
+        self._stopping = self._over = False
         self._process = os.getpid()
 
     @property
@@ -173,7 +174,7 @@ class Driver:
                 return
             self.mark, self._wanted, self._setbacks = port.mark(), 0, 0
             if not run:
-                self._complete = True
+                self.complete = True
                 return
             self._unreturned = len(run)
             run.reverse()
@@ -208,7 +209,7 @@ class Driver:
             if self._setbacks < _TRIES and not self._stopping:
                 self._wanted = 0
                 return self._post([], Failure(error))
-        self._finish(error or (None if self._complete else _loop_ended()))
+        self._finish(error or (None if self.complete else _loop_ended()))
 
     def _finish(self, error: BaseException | None) -> None:
         if self._over:

@@ -117,7 +117,9 @@ class Reader:
                 raise failure.release()
             if operator.length_hint(self._offered):
                 return Status.READY
-            if _has_more(run):
+            if len(run) > 1 and _was_raised(run[-1]):  # only now, so that until this read a state stood before it
+                run.pop()
+            elif _has_more(run):
                 self._offer(run)
             elif last:
                 break
@@ -170,9 +172,7 @@ class Reader:
             warnings.warn(self.session.warnings.popleft(), PipelineWarning, stacklevel=level)
 
     def _offer(self, run: list[Any]) -> None:
-        """A failure stays in the run until the read after the one that raised it, so a state stands before it."""
-        if _was_raised(run[-1]):
-            run.pop()
+        """Make the elements up to the next failure ready, or raise that one. It stays in the run."""
         if self.hand_over is not None and type(run[-1]) is not Failure:
             try:
                 run[-1] = self.hand_over(run[-1])
@@ -195,15 +195,15 @@ class Reader:
     def _collect(self) -> bool:
         """Take the next delivery, and say whether there was one."""
         current, mailbox = self._current, self.driver.mailbox
-        delivery = next((new for new in mailbox.copy() if new.number > current.delivery.number), None)
-        if delivery is None:
+        delivery = next((new for new in mailbox.copy() if new.number == current.delivery.number + 1), None)
+        if delivery is None or self._closed:  # closing has dropped what was left of `current`
             return False
         if delivery.failure is not None:  # the pass stands where it stood, before an element's error too
             self._current = current._replace(delivery=delivery._replace(run=current.delivery.run))
         else:
-            self._current = _Current(current.delivery.mark, delivery, done=delivery.last)
-        with contextlib.suppress(IndexError):  # it is empty, or another thread has closed the pass
-            while mailbox[0].number <= delivery.number:
+            self._current = _Current(current.delivery.mark, delivery, done=delivery.last and self.driver.complete)
+        with contextlib.suppress(IndexError):  # another thread has closed the pass
+            while mailbox and mailbox[0].number <= delivery.number:
                 mailbox.popleft()
         self._account_for(delivery)
         return True

@@ -18,7 +18,7 @@ from asyncpipe.storage.fingerprint import fingerprints
 
 Snapshot = Stored | Unsaveable | None  # None at the start, before the source has been made
 
-_CHEAP = 1e-4  # seconds for a copy or a digest that is made after every run
+_CHEAP_COPY, _CHEAP_DIGEST = 1e-4, 0.01  # seconds for one that is still made after every run
 _SHARE, _MOST_CREDIT = 0.05, 0.05  # of the time for copies within a run, and the seconds of it that can be saved up
 _MOST_SNAPSHOTS, _MOST_BYTES = 8192, 16 << 20
 
@@ -35,7 +35,7 @@ class History(Deferred):
         self._snapshots: list[tuple[int, Snapshot]] = [(position, saved)]
         self._most = 2
         self._last: tuple[int, Snapshot, bytes | None] | None = None  # the last element that the stage gave
-        self._copies, self._digests = Ration(_CHEAP), Ration(_CHEAP)
+        self._copies, self._digests = Ration(_CHEAP_COPY), Ration(_CHEAP_DIGEST)
         self._credit, self._credited_at = _MOST_CREDIT, perf_counter()
 
     def at(self, position: int) -> tuple[int, Snapshot]:

@@ -43,6 +43,11 @@ class FromIterable(Node):
         """Whether what it reads was made for the pass."""
         return not is_iterable(self.source) or not is_iterator(self.source)
 
+    @property
+    def trusted(self) -> bool:
+        """Whether the user has promised the same elements, so that a restore need not check them."""
+        return self.replayable
+
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _IterableStage(self, context, mark)
 
@@ -55,6 +60,7 @@ class Returned(FromIterable):
 
     hidden = True
     owns = True
+    trusted = False
 
 
 class _State(Movable):
@@ -116,7 +122,7 @@ class _IterableStage(Stage):
         self._verdict = context.tape(verdict, cut=False)
         self._verdict_cursor = self._verdict.cursor
         witness = self._verdict.peek()
-        self._history = History(node.name, self._first, saved, None if node.replayable else witness)
+        self._history = History(node.name, self._first, saved, None if node.trusted else witness)
         if witness is not None:  # marks from before the restore are saved again, and need the later witnesses too
             self._verdict_cursor.link = self._history, Cursor()
         self._steps = _WatchedSteps(self._history)
@@ -183,7 +189,7 @@ class _IterableStage(Stage):
             self._check_rewound(run)
         self._check(run, count)
         self._taken += count
-        if count and self._history.keeper is not None and not self._node.replayable:
+        if count and self._history.keeper is not None and not self._node.trusted:
             self._history.witness(self._taken, run[count - 1])
             if self._verdict_cursor.link is None:
                 self._verdict.write(self._history)
@@ -199,7 +205,8 @@ class _IterableStage(Stage):
             raise changed(
                 self._node.name,
                 f"its elements {self._first} to {witness.position - 1} are no longer the same, so some would be lost "
-                "or repeated. Start without the state; or, if only their values differ, pass replayable=True",
+                "or repeated. Start without the state; or, if only their values differ, read it with "
+                "from_iterable(..., replayable=True)",
             )
         self._history.expected = None
 

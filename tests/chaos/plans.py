@@ -62,6 +62,23 @@ def add_arrays(rnd, plan, depth):
     return plan.then(text, lambda ds, speed: batches(ds, speed).map(members).map(digest), expected)
 
 
+def add_assert_cardinality(rnd, plan, depth):
+    count = len(plan.expected)
+    return plan.then(f"assert_cardinality({count})", lambda ds, speed: ds.assert_cardinality(count), plan.expected)
+
+
+def add_ignore_one_stage(rnd, plan, depth):
+    """The failures that were there before stay."""
+    fn, text = failing(rnd, lambda x: x + 1)
+    expected = [y for x, y in zip(plan.expected, each(fn, plan.expected), strict=True) if x == ERROR or y != ERROR]
+    name = f"stage {len(plan.text)}"
+
+    def step(ds, speed):
+        return ds.map(**speed.calls(fn), name=name).ignore_errors(stage=name)
+
+    return plan.then(f"map({text}).ignore_errors(stage)", step, expected, shardable=False)
+
+
 class Dice(random.Random):
     """What `draw` takes: the choices, and where their files go."""
 
@@ -71,9 +88,17 @@ class Dice(random.Random):
         self.longest = 400 if self.random() < 0.04 else LONGEST
         self.served = served_plans()
         self.sources = [pipelines.source] * 10 + [sources.files] * 6 + [sources.generated] * 3
-        self.sources += [sources.sliced, sources.endless, sources.stateful, sources.served]
+        self.sources += [
+            sources.sliced,
+            sources.endless,
+            sources.stateful,
+            sources.rewinding,
+            sources.table,
+            sources.served,
+        ]
         self.operators = pipelines.ORDER_FREE * 2 + GROUPING + [add_cache] * 4
         self.operators += [add_unseeded_shuffle, add_random_map, add_arrays, add_arrays, pipelines.add_map]
+        self.operators += [add_assert_cardinality, add_ignore_one_stage]
         self._folders = 0
 
     def new_folder(self, kind="files"):

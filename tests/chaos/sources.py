@@ -91,7 +91,41 @@ def stateful(rnd):
     return Plan(f"stateful{values}", build, values)
 
 
+class Rewinding(Stateful):
+    def __iter__(self):
+        self.position = 0
+        return self
+
+    def __next__(self):
+        if self.position == len(self.values):
+            raise StopIteration
+        self.position += 1
+        return self.values[self.position - 1]
+
+
+def rewinding(rnd):
+    values = numbers(rnd)
+
+    def build(speed):
+        return ap.from_iterable(lambda: Rewinding(values), executor=speed.random.choice([None, "thread"]))
+
+    return Plan(f"rewinding{values}", build, values)
+
+
+def table(rnd):
+    """A Parquet folder, whose partition column is the hundreds of each value."""
+    folder, parts = rnd.new_folder(), [numbers(rnd)[:9] or [7] for _ in range(rnd.randint(1, 3))]
+    for index, values in enumerate(parts):
+        if not (path := folder / f"part={index}" / "0.parquet").exists():
+            path.parent.mkdir(parents=True)
+            path.write_bytes(_encoded("parquet", values, None))
+    expected = [100 * index + value for index, values in enumerate(parts) for value in values]
+    return Plan(f"table({parts})", lambda _: ap.read_parquet(folder).map(lambda r: 100 * r["part"] + r["x"]), expected)
+
+
 READERS = {
+    "lf": (lambda paths: ap.read_text(paths, newline="\n"), int),
+    "tsv": (lambda paths: ap.read_csv(paths, types={"x": int}, quote=None), itemgetter("x")),
     "text": (ap.read_text, int),
     "jsonl": (ap.read_jsonl, itemgetter("x")),
     "csv": (lambda paths: ap.read_csv(paths, types={"x": int}), itemgetter("x")),
@@ -109,6 +143,10 @@ def _encoded(kind, values, compression):
     good = [value for value in values if value != ERROR]
     if kind == "text":
         data = "".join(f"{value}\n" for value in values).encode()
+    elif kind == "lf":
+        data = "".join(f"\r{value}\r\n" for value in values).encode()
+    elif kind == "tsv":
+        data = "".join(f'{value}\t"word\n' for value in ["x", *values]).encode()
     elif kind == "jsonl":
         data = "".join("{bad\n" if value == ERROR else json.dumps({"x": value}) + "\n" for value in values).encode()
     elif kind == "csv":

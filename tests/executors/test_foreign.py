@@ -128,7 +128,8 @@ def test_a_pool_that_is_stuck_for_good_ends_the_pass(monkeypatch):
 
 def test_a_broken_pool_gives_errors_and_ends():
     with forked() as executor:
-        found = outcomes(ap.count().map(lambda x: os._exit(1) if x == 50 else x, executor=executor))
+        # One chunk at a time, or an earlier one may be waiting for its turn when the pool breaks.
+        found = outcomes(ap.count().map(lambda x: os._exit(1) if x == 50 else x, 1, executor=executor))
     assert all(item == position or type(item) is ap.WorkerError for position, item in enumerate(found))
     assert type(found[50]) is ap.WorkerError and "takes no more work" in str(found[-1])
 

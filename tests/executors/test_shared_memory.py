@@ -3,6 +3,7 @@
 import errno
 import mmap
 import os
+import sys
 
 import numpy as np
 import psutil
@@ -198,3 +199,36 @@ def test_rows_of_any_dtype_and_order_equal_those_stacked_here(dtype, order):
 
     for here, there in zip(ap.range(30).map(row).batch(4), batches(30, row, 4), strict=True):
         assert np.array_equal(here, there) and there.flags.writeable
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, shared memory cannot be made private")
+@pytest.mark.parametrize("workers", ["idle", "stopped", "busy"])
+def test_after_a_fork_each_process_edits_only_its_own_batches(tmp_path, workers):
+    source = f"""
+        import os, warnings
+        import numpy as np
+        import asyncpipe as ap
+        from asyncpipe.executors import processes
+        warnings.simplefilter("ignore", DeprecationWarning)
+
+        batches = iter(ap.range(160).map(lambda x: np.full(20_000, x), 2, executor="process").batch(4).prefetch(2))
+        kept = [next(batches) for _ in range(9)][5:]
+        if "{workers}" != "busy":
+            batches.close()
+        if "{workers}" == "stopped":
+            processes.stop_idle_workers()
+        for turn in range(2):
+            read, write = os.pipe()
+            if not os.fork():
+                os.read(read, 1)
+                print([int(batch[0, 0]) for batch in kept], flush=True)
+                for batch in kept:
+                    batch[:] = -1
+                os._exit(0)
+            kept[2] += 100
+            os.write(write, b"x")
+            os.wait()
+        print([int(batch[0, 0]) for batch in kept])
+        print(all((batch[:, -1] == np.arange(4 * at, 4 * at + 4)).all() for at, batch in enumerate(batches, 9)))
+    """
+    assert run_script(tmp_path, source) == "[20, 24, 28, 32]\n[20, 24, 128, 32]\n[20, 24, 228, 32]\nTrue\n"

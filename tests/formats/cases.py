@@ -144,6 +144,7 @@ STATES = {
     "from_iterable-broken": Case(
         lambda _: ap.from_iterable(breaking, replayable=True).concatenate(letters()).shuffle(6, seed=0)
     ),
+    "from_iterable-witness": Case(lambda _: ap.from_iterable(Pages).shuffle(4, seed=0)),
     "list_files": Case(lambda at: ap.list_files(at.data / "part-*.txt").map(os.path.basename), after=1),
     "read_text": Case(lambda at: ap.read_text(at.data / "part-*.txt"), after=8),
     "read_text-between-files": Case(lambda at: ap.read_text(at.data / "part-*.txt"), after=6),
@@ -152,6 +153,9 @@ STATES = {
     "read_text-missing": Case(
         lambda at: ap.read_text([at.data / "gone.txt", at.data / "part-0.txt"]).ignore_errors().shuffle(3, seed=0), 2
     ),
+    "read_text-newline": Case(lambda at: ap.read_text(at.data / "stray.tsv", newline="\n"), after=2),
+    "read_csv-unquoted": Case(lambda at: ap.read_csv(at.data / "quotes.tsv", quote=None), after=1),
+    "read_parquet-folder": Case(lambda at: ap.read_parquet(at.data / "table"), after=4),
     "read_jsonl": Case(lambda at: ap.read_jsonl(at.data / "long.jsonl.gz"), after=3995),
     "read_csv": Case(lambda at: ap.read_csv(at.data / "long.csv.gz", types={"id": int, "price": float}), after=3995),
     "read_tfrecord": Case(lambda at: ap.read_tfrecord(at.data / "long.tfrecord.gz"), after=3995),
@@ -176,6 +180,8 @@ STATES = {
     "enumerate": Case(lambda _: letters().enumerate(10).shard(2, 1), after=2),
     "pipe": Case(lambda _: failing().pipe(doubled), after=8),
     "ignore_errors": Case(lambda _: failing().ignore_errors(Boom).shuffle(6, seed=0)),
+    "ignore_errors-stage": Case(lambda _: failing().map(fail_on(12), name="last").ignore_errors(stage="last")),
+    "assert_cardinality": Case(lambda _: letters().filter(bool).assert_cardinality(12).shuffle(3, seed=0)),
     "flat_map": Case(lambda _: ap.range(7).flat_map(lambda x: [x] * x)),
     "flat_map-failed": Case(lambda _: failing().take(8).flat_map(tens).shuffle(4, seed=0), after=7),
     "interleave": Case(lambda _: ap.range(7).interleave(lambda x: tens(x).shuffle(2, seed=0), 3, 2), after=9),

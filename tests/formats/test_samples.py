@@ -10,13 +10,15 @@ import msgpack
 import pytest
 
 import asyncpipe as ap
+from asyncpipe.running import checkpoint
 from asyncpipe.storage import folder, state
 from tests.formats import write
 from tests.formats.cases import CACHES, EVERY_TYPE, HERE, STATES, Site, plain, read, recorded, site_in
 
 SAVED = sorted(HERE.glob("states-v*/*.state"))
 STORED = sorted(path for path in HERE.glob("caches-v*/*") if path.is_dir())
-WITHOUT_A_STAGE = {"apply", "cardinality", "open", "reduce", "to_list", "with_options"}
+WRITES = pytest.mark.filterwarnings("ignore:.*cut .*gone.txt")  # one case drops a missing file
+WITHOUT_A_STAGE = {"apply", "cardinality", "open", "peek", "reduce", "to_list", "with_options"}
 
 
 def label(path):
@@ -37,12 +39,13 @@ async def site(tmp_path):
         yield site
 
 
-def test_every_source_and_operator_has_a_sample_of_the_current_version():
+def test_every_source_and_operator_and_every_version_has_a_sample():
     sources = {name for name in ap.__all__ if inspect.isfunction(getattr(ap, name))}
     operators = {name for name in vars(ap.Dataset) if not name.startswith("_")} - WITHOUT_A_STAGE
     assert sources | operators == {name.partition("-")[0] for name in STATES}
     advice = "run python -m tests.formats.write"
-    assert {path.stem for path in SAVED if path.parent.name == f"states-v{state.VERSION}"} == set(STATES), advice
+    assert {path.stem for path in SAVED} == set(STATES), advice
+    assert {path.parent.name for path in SAVED} == {f"states-v{n}" for n in range(1, state.VERSION + 1)}, advice
     assert {path.stem for path in STORED if path.parent.name == f"caches-v{folder.VERSION}"} == set(CACHES), advice
 
 
@@ -52,6 +55,13 @@ async def test_a_state_gives_its_remainder(path, site):
     async with case.build(site).open(state=path.read_bytes()) as iterator:
         assert iterator.epoch == 3
         assert recorded(case, await read(iterator)) == expected(path)
+
+
+@WRITES
+@pytest.mark.parametrize("name", STATES)
+async def test_a_state_is_still_written_in_a_version_that_has_its_sample(name, site, tmp_path):
+    path = await write.write_state(STATES[name], site, tmp_path, name)
+    assert HERE / path.relative_to(tmp_path) in SAVED, "run python -m tests.formats.write"
 
 
 @pytest.mark.parametrize("path", [path for path in SAVED if path.stem == "cache-complete-contents"], ids=label)
@@ -74,10 +84,12 @@ async def test_a_cache_is_read_whole_and_only_what_it_lacks_is_computed(path, tm
         assert len(os.listdir(site.cache)) == 1
 
 
+@WRITES
 async def test_the_writer_writes_a_new_version_with_no_path_in_it_and_never_overwrites(tmp_path, monkeypatch):
     some = {name: STATES[name] for name in ("interleave-files", "read_text-missing", "cache-on-disk", "read_remote")}
     monkeypatch.setattr(write, "STATES", some)
     monkeypatch.setattr(state, "VERSION", state.VERSION + 1)
+    monkeypatch.setattr(checkpoint, "seal", lambda contents, _: state.seal(contents, state.VERSION))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     assert len(await write.write_missing(tmp_path)) == len(some) + len(CACHES)
     assert {path.stem for path in tmp_path.glob(f"states-v{state.VERSION}/*")} == set(some)

@@ -10,7 +10,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from asyncpipe.storage import folder, state
+import msgpack
+
+from asyncpipe.storage import folder
 from tests.formats.cases import CACHES, HERE, STATES, read, recorded, site_in
 from tests.sources.files.samples import parquet, tar, tfrecords
 
@@ -32,6 +34,9 @@ def data_files():
         **{f"part-{n}.txt": lambda n=n: "".join(f"{n}.{line}\n" for line in range(6)).encode() for n in range(3)},
         **{f"long.{suffix}.gz": lambda make=make: gzip.compress(make(), mtime=0) for suffix, make in long.items()},
         "wide.txt": lambda: "\r\n".join(f"猫{n}" for n in range(9)).encode("utf-16"),
+        "stray.tsv": lambda: b"a\rb\nc\r\nd\re\nf\n",
+        "quotes.tsv": lambda: b'id\ttext\n1\t"open\n2\tshut"\n3\t"Hi," she said\n',
+        **{f"table/day={n}/0.parquet": lambda: parquet([{"id": n} for n in range(3)]) for n in range(3)},
         "rows.parquet": lambda: parquet([{"id": n, "other": -n} for n in range(36)], row_group_size=10),
     }
 
@@ -46,7 +51,8 @@ def as_json(values):
     return ("[\n" + ",\n".join(map(json.dumps, values)) + "\n]\n").encode()
 
 
-async def write_state(case, site, path):
+async def write_state(case, site, root, name):
+    """A state goes to the folder of its version, which is the lowest that can hold it."""
     dataset = case.build(site)
     if case.warm:
         await dataset.to_list()
@@ -56,17 +62,23 @@ async def write_state(case, site, path):
         saved = iterator.save(caches=case.caches)
         failed = before[-1:] if before and str(before[-1]).startswith("Boom") else []  # a state stands before it
         rest = failed + await read(iterator)
+    if (path := root / f"states-v{msgpack.unpackb(saved)[1]}" / f"{name}.state").exists():
+        return None
     create(path, saved)
     create(path.with_suffix(".json"), as_json(recorded(case, rest)))
+    return path
 
 
-async def write_cache(case, site, path):
+async def write_cache(case, site, root, name):
+    if (path := root / f"caches-v{folder.VERSION}" / name).exists():
+        return None
     async with case.build(site).open(epoch=3) as iterator:
         for _ in range(0, case.after, 5):
             await read(iterator, 5)
             await asyncio.sleep(0.03)  # so that there are several segments
     shutil.copytree(site.cache, path)
     create(path.with_suffix(".json"), as_json(recorded(case, await case.build(site).to_list())))
+    return path
 
 
 async def write_missing(root):
@@ -76,14 +88,11 @@ async def write_missing(root):
         if not (path := HERE / "data" / name).exists():
             create(path, make())
             written.append(path)
-    jobs = [(write_state, case, root / f"states-v{state.VERSION}" / f"{name}.state") for name, case in STATES.items()]
-    jobs += [(write_cache, case, root / f"caches-v{folder.VERSION}" / name) for name, case in CACHES.items()]
-    for write, case, path in jobs:
-        if not path.exists():
+    for write, cases in (write_state, STATES), (write_cache, CACHES):
+        for name, case in cases.items():
             with tempfile.TemporaryDirectory() as scratch:
                 async with site_in(Path(scratch)) as site:
-                    await write(case, site, path)
-            written.append(path)
+                    written += filter(None, [await write(case, site, root, name)])
     return written
 
 

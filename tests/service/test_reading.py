@@ -284,3 +284,13 @@ def test_without_aiohttp_the_error_gives_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "aiohttp", None)
     with pytest.raises(ModuleNotFoundError, match="read_remote needs aiohttp.*pip install aiohttp"):
         ap.read_remote("http://127.0.0.1/datasets/a")
+
+
+async def test_a_source_that_was_cut_short_on_the_server_is_not_dropped_in_silence(serve):
+    def dying():
+        yield 1
+        raise KeyError
+
+    service = await serve(ap.from_iterable(dying, replayable=True))
+    with pytest.warns(ap.PipelineWarning, match=r"cut from_iterable\(dying\) behind read_remote.* short"):
+        assert await ap.read_remote(service.url).ignore_errors().to_list() == [1]

@@ -35,14 +35,14 @@ class Block:
 
 @dataclass(eq=False)
 class Lease:
-    """The block is in use for as long as `data`, or any view of it, is alive. Workers use it only while the lease is."""
+    """The block is in use for as long as `data`, or any view of it, is alive; by workers, only while the lease is."""
 
     block: Block
     data: Any
 
 
 class Arena:
-    """Hands out blocks on any thread. After a fork, parent and child each have their own arrays, as usual."""
+    """Hands out blocks on any thread. After a fork, parent and child each have arrays of their own."""
 
     def __init__(self, size: int) -> None:
         self.size = size

@@ -1,6 +1,7 @@
 import asyncio
 import concurrent.futures
 import itertools
+import logging
 import random
 
 import fsspec.asyn
@@ -8,7 +9,7 @@ import pytest
 
 from asyncpipe.sources.files.local import LocalFile
 from asyncpipe.sources.files.remote import client, retry
-from tests.sources.files.server import Server
+from tests.sources.files.server import Server, s3_options
 
 
 @pytest.fixture
@@ -65,3 +66,35 @@ def remote(monkeypatch):
 
     client.start(settle()).result(20)
     assert not client._shared
+
+
+@pytest.fixture(scope="module")
+def _loopback_only():
+    """Without these, a client may ask a cloud's metadata address for credentials or its region."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_DEFAULTS_MODE", "legacy")
+        patch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "5")  # so that listings have pages
+        patch.setattr(logging.getLogger("werkzeug"), "disabled", True)
+        yield
+
+
+@pytest.fixture(scope="module")
+def bucket(_loopback_only):
+    import boto3  # slow to import
+    from moto.server import ThreadedMotoServer
+
+    moto = ThreadedMotoServer(ip_address="127.0.0.1", port=0, verbose=False)
+    moto.start()
+    endpoint = "http://{}:{}".format(*moto.get_host_and_port())
+    s3 = boto3.client("s3", "us-east-1", endpoint_url=endpoint, aws_access_key_id="a", aws_secret_access_key="b")
+    s3.create_bucket(Bucket="data")
+
+    def put(key, data):
+        s3.put_object(Bucket="data", Key=key, Body=data)
+        return f"s3://data/{key}"
+
+    put.client = s3
+    yield put, s3_options(endpoint)
+    s3.close()
+    moto.stop()

@@ -4,6 +4,7 @@ import asyncio
 import collections
 import threading
 import zlib
+from urllib.parse import quote
 
 from aiohttp import web
 
@@ -17,6 +18,7 @@ class Server:
         self.requests = []
         self.ranges = True
         self.tags = True
+        self.missing = 404
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
@@ -54,8 +56,12 @@ class Server:
             return web.Response(status=fault)
         if name not in self.files:
             folder = name.rstrip("/") + "/"
-            links = [f'<a href="{file.removeprefix(folder)}">' for file in self.files if file.startswith(folder)]
-            return web.Response(text="".join(links), content_type="text/html", status=200 if links else 404)
+            links = [f'<a href="{quote(file.removeprefix(folder))}">' for file in self.files if file.startswith(folder)]
+            return web.Response(
+                text="".join(links),
+                content_type="text/html",
+                status=200 if links and self.missing == 404 else self.missing,
+            )
         data = self.files[name]
         response = web.StreamResponse(headers={"ETag": f'"{zlib.crc32(data)}"'} if self.tags else {})
         if self.ranges and (start := request.http_range.start) is not None:
@@ -97,3 +103,12 @@ def stall(length, left=None):
                 left.set()
 
     return fault
+
+
+def s3_options(endpoint):
+    return {
+        "key": "SECRETKEY",
+        "secret": "SECRET",
+        "endpoint_url": endpoint,
+        "client_kwargs": {"region_name": "us-east-1"},
+    }

@@ -3,7 +3,7 @@ import tracemalloc
 import pytest
 
 import asyncpipe as ap
-from tests.sources.files.samples import COMPRESS, STREAMED, outcomes, sample, shapes
+from tests.sources.files.samples import COMPRESS, STREAMED, outcomes, sample, shapes, zstd
 
 
 @pytest.mark.parametrize("compression", COMPRESS)
@@ -78,3 +78,12 @@ def test_a_bomb_is_refused_in_little_memory(write, read, compression):
     assert "line 2" in str(error)
     assert last in ("1,2", {"a": "1", "b": "2"})
     assert peak < 8 << 20
+
+
+def test_a_long_zstd_window_is_read_and_a_longer_one_names_the_limit(write):
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    data = bytearray(packer.compress(b"a\nb\n") + packer.flush())
+    assert list(ap.read_text(write(bytes(data)))) == ["a", "b"]
+    data[5] += 1  # the window's size, by an eighth
+    (error,) = outcomes(ap.read_text(write(bytes(data))))
+    assert isinstance(error, ap.DataError) and "2 GiB" in str(error)

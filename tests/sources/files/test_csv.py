@@ -1,4 +1,5 @@
 import csv
+import datetime
 import decimal
 import io
 import random
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 
 import asyncpipe as ap
-from tests.sources.files.samples import outcomes, shapes
+from tests.sources.files.samples import outcomes, shapes, state_after
 
 PEOPLE = [{"name": "Ann", "age": 31, "height": 1.62}, {"name": "Zoë", "age": None, "height": 1.8}]
 TYPES = {"age": int, "height": float}
@@ -245,3 +246,140 @@ def test_what_the_csv_module_writes_is_read_back(write, seed):
         csv.writer(text, delimiter=rng.choice(",;\t|")).writerows([header, *rows])
         expected = [dict(zip(header, row, strict=True)) for row in rows if "".join(row).strip()]
         assert outcomes(ap.read_csv(write(text.getvalue()))) == expected, text.getvalue()
+
+
+def column(write, cells, convert, delimiter=";", beside=(), **options):
+    """The outcomes of one converted column, with another one beside it that is not converted."""
+    text = io.StringIO()
+    rows = [(at, cell, beside[at] if at < len(beside) else "") for at, cell in enumerate(cells)]
+    csv.writer(text, delimiter=delimiter).writerows([("id", "x", "other"), *rows])
+    return shapes(outcomes(ap.read_csv(write(text.getvalue()), types={"x": convert}, **options).map(lambda r: r["x"])))
+
+
+@pytest.mark.parametrize(
+    ("cells", "beside", "delimiter", "expected"),
+    [
+        (["1.250", "80"], ["45,5", "1,2"], ";", [1250, 80]),
+        (["1,250", "80"], ["45.5", "NA"], ",", [1250, 80]),
+        (["1,250", "80"], ["45,5", "1"], "\t", [1.25, 80]),
+        (["1.250", "80"], ["4,5", "words"], ";", [1.25, 80]),
+        (["1.250", "2.5"], ["4,5", "1,2"], ";", [1.25, 2.5]),
+        (["1.250", "80"], ["1,2", "3,4"], ",", [ap.DataError, 80]),
+        (["1.250", "2,5", "2.5"], [], ";", [ap.DataError, 2.5, 2.5]),
+        (["1.250", *["1"] * 120, "2,5"], [], ";", [1.25, *[1] * 120, ap.DataError]),
+    ],
+)
+def test_the_decimal_mark_is_judged_from_every_column_of_numbers(write, cells, beside, delimiter, expected):
+    assert column(write, cells, float, delimiter, beside) == expected
+
+
+@pytest.mark.parametrize(
+    ("cells", "beside", "delimiter", "expected"),
+    [
+        (["12,426", "776", "-1,158", "12,000"], [], ",", [12426, 776, -1158, 12000]),
+        (["7"] * 120 + ["12,426"], [], ",", [7] * 120 + [12426]),
+        (["12.426", "3.000"], [], ";", [12426, 3000]),
+        (["12.426"], [], ",", [ap.DataError]),
+        (["12,426"], ["2,5"], ";", [ap.DataError]),
+        (["0,426", "12,42"], [], ",", [ap.DataError] * 2),
+    ],
+)
+@pytest.mark.parametrize("convert", [int, np.int32])
+def test_thousands_in_a_whole_number(write, cells, beside, delimiter, expected, convert):
+    assert column(write, cells, convert, delimiter, beside) == expected
+
+
+@pytest.mark.parametrize("convert", [int, float, bool, decimal.Decimal, np.float32, datetime.date.fromisoformat])
+def test_the_usual_spellings_of_a_missing_value(write, convert):
+    cells = ["NA", "N/A", "n/a", "NULL", " null ", "#N/A", "", "nothing"]
+    assert column(write, cells, convert) == [None] * 7 + [ap.DataError]
+
+
+def test_nulls(write):
+    assert column(write, ["NA", "null"], str.upper) == ["NA", "NULL"]
+    assert column(write, ["-999", "NA", "3", ""], int, nulls=["-999"]) == [None, ap.DataError, 3, None]
+    assert column(write, ["-999", "3"], float, nulls={"-999"}) == [None, 3]
+    assert column(write, ["NA", ""], float, nulls=[]) == [ap.DataError, None]
+    assert list(ap.read_csv(write("a,b\nNA,NA\n"), types={"b": str}, nulls=["NA"])) == [{"a": "NA", "b": None}]
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"nulls": "NA"}, TypeError),
+        ({"nulls": [0]}, TypeError),
+        ({"quote": False}, TypeError),
+        ({"quote": ""}, ValueError),
+        ({"quote": ";"}, ValueError),
+        ({"quote": "'", "delimiter": "'"}, ValueError),
+    ],
+)
+def test_bad_quotes_and_nulls(options, error):
+    with pytest.raises(error, match=next(iter(options))):
+        ap.read_csv("a", **options)
+
+
+@pytest.mark.parametrize("most", [5, 1 << 20])
+@pytest.mark.parametrize("before", [0, 150])
+def test_a_tsv_that_reads_both_ways_names_quote(write, trickle, before, most):
+    trickle(most)
+    texts = ["plain"] * before + ['"Awful, he said', "plain", 'my 15"', "last"]
+    path = write("id\ttext\n" + "".join(f"{at}\t{text}\n" for at, text in enumerate(texts)))
+    *_, error, last = outcomes(ap.read_csv(path))
+    assert f"line {before + 2}: cannot tell whether these 3 lines" in str(error) and "quote=None" in str(error)
+    assert last["text"] == "last"
+    unquoted = ap.read_csv(path, quote=None)
+    assert [row["text"] for row in unquoted] == texts
+    assert outcomes(unquoted, state_after(unquoted, before + 1)) == list(unquoted)[before + 1 :]
+    assert shapes(outcomes(ap.read_csv(path, quote='"'), state_after(ap.read_csv(path), before + 1))) == [
+        {"id": str(before), "text": f"Awful, he said\n{before + 1}\tplain\n{before + 2}\tmy 15"},
+        last,
+    ]
+    with pytest.raises(ap.CheckpointError, match="quote"):
+        unquoted.open(state=state_after(ap.read_csv(path), 1))
+
+
+@pytest.mark.parametrize(
+    "text", ['id\ttext\n1\t"Hi," she said.\n', 'id\ttext\n1\t"open\n2\tx\n', '"id\ttext\n1"\tx\n2\ty\n']
+)
+def test_other_stray_quotes_point_to_it_too(write, text):
+    path, expected = write(text), [line.split("\t") for line in text.splitlines()[1:]]
+    assert "quote=None" in str(outcomes(ap.read_csv(path))[0])
+    assert [list(row.values()) for row in ap.read_csv(path, quote=None)] == expected
+
+
+def test_a_tsv_that_needs_its_quotes_is_read_with_them(write):
+    rows = [["1", "two\nlines"], ["2", "a\nb\tc"]]
+    text = io.StringIO()
+    csv.writer(text, delimiter="\t").writerows([["id", "text"], *rows])
+    assert [list(row.values()) for row in ap.read_csv(write(text.getvalue()))] == rows
+
+
+def test_another_quote(write):
+    path = write("a,b\n'x,\n''y''',\"z\n" + "'long\n" + "," * 60 + "',1\n2,3\n")
+    found = shapes(outcomes(ap.read_csv(path, quote="'", max_record_bytes=40)))
+    assert found == [{"a": "x,\n'y'", "b": '"z'}, ap.DataError, {"a": "2", "b": "3"}]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "text\nHello, world\nGood morning, all\nYes, please\n",
+        "Text\nHello\nGood morning, all\nYes, please\nNo, thanks\n",
+        "Full name\nSmith, John\nDoe, Jane\n",
+        "Name\n\nSmith, John\nDoe, Jane\n",
+        "tags\nred,blue\ngreen,pink\n",
+        "Tags\nred,blue\ngreen,red\n",
+        "Review\nIt broke,so sad.\nWorks,fine\n",
+        "sentence\nyes\tplease\nno\tthanks\n",
+        "a,b\nr1,x,NA\nr2,y,2\n",
+    ],
+)
+def test_a_header_is_never_taken_for_a_title(write, text):
+    found = outcomes(ap.read_csv(write(text)))
+    assert all(isinstance(row, ap.DataError) for row in found) and "skip_rows=" in str(found[0])
+
+
+@pytest.mark.parametrize("title", ["Friends\n", "My friends\n\n", "friends\n"])
+def test_a_title_over_figures_is_still_one(write, title):
+    assert list(ap.read_csv(write(title + "name, age\nAnn, 3\n"))) == [{"name": "Ann", "age": "3"}]

@@ -12,7 +12,7 @@ import asyncpipe as ap
 from asyncpipe.sources.files.remote import retry
 from asyncpipe.storage.state import unseal
 from tests.sources.files.samples import COMPRESS, KINDS, outcomes, sample, shapes, state_after
-from tests.sources.files.server import cut, send, stall
+from tests.sources.files.server import Server, cut, send, stall
 
 LINES = [f"line {number:04}" for number in range(1000)]
 DATA = "".join(line + "\n" for line in LINES).encode()
@@ -51,7 +51,7 @@ def test_restoring_asks_for_the_rest_only(server):
     assert offset > 1_500_000
 
 
-@pytest.mark.parametrize("status", [408, 429, 500, 502, 503, 504])
+@pytest.mark.parametrize("status", [202, 408, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524])
 def test_passing_refusals_are_tried_again(server, status):
     server.faults += [status] * 3
     assert list(ap.read_text(server.add("a", DATA))) == LINES
@@ -68,7 +68,10 @@ def test_retry_after_is_obeyed(server, monkeypatch):
     assert pauses == [7]
 
 
-@pytest.mark.parametrize(("status", "error"), [(404, FileNotFoundError), (403, PermissionError), (400, OSError)])
+@pytest.mark.parametrize(
+    ("status", "error"),
+    [(404, FileNotFoundError), (403, PermissionError), (400, OSError), (203, OSError), (204, OSError)],
+)
 def test_lasting_refusals_are_not(server, status, error):
     server.faults.append(status)
     urls = [server.add("a", DATA), server.add("b", b"next\n")]
@@ -137,6 +140,87 @@ def test_a_content_encoding_is_a_compression(server):
 
     server.faults += [encoded, encoded]
     assert list(ap.read_text(server.add("a.txt", COMPRESS["gzip"](DATA)))) == LINES
+
+
+def encoded_as(coding):
+    async def encoded(request, response, data):
+        response.headers["Content-Encoding"] = coding
+        await send(request, response, data)
+
+    return encoded
+
+
+GZIP = COMPRESS["gzip"]
+
+
+@pytest.mark.parametrize(
+    ("name", "coding", "pack", "compression"),
+    [
+        ("a", "gzip", GZIP, None),
+        ("a.gz", "GZIP", GZIP, "auto"),
+        ("a.gz", "x-gzip", GZIP, "gzip"),
+        ("a.gz", "gzip", lambda data: GZIP(GZIP(data)), "auto"),
+        ("a.gz", "gzip", lambda data: GZIP(GZIP(data)), "gzip"),
+        ("a", "gzip", lambda data: GZIP(COMPRESS["xz"](data)), "xz"),
+        ("a", "deflate, zstd", lambda data: COMPRESS["zstd"](COMPRESS["zlib"](data)), None),
+        ("a", "gzip", bytes, None),
+        ("a", "utf-8", bytes, "auto"),
+    ],
+)
+def test_a_content_encoding_is_undone_whatever_compression_says(server, name, coding, pack, compression):
+    data = bytes(range(1, 251)) * 2000
+    server.faults += [encoded_as(coding)] * 9
+    dataset = ap.read_fixed_length(server.add(name, pack(data)), 1000, compression=compression)
+    assert b"".join(dataset) == data
+    assert b"".join(outcomes(dataset, state_after(dataset, 400))) == data[400_000:]
+
+
+@pytest.mark.parametrize(("read", "coding"), [(ap.read_text, "br"), (ap.read_parquet, "gzip")])
+def test_one_that_cannot_be_undone_is_named(server, read, coding):
+    server.faults.append(encoded_as(coding))
+    with pytest.raises(ap.DataError, match="Content-Encoding"):
+        list(read(server.add("a", GZIP(DATA))))
+
+
+def test_a_part_of_an_unknown_whole_is_not_taken_for_it(server):
+    async def part(request, response, data):
+        return web.Response(status=206, body=data[:100], headers={"Content-Range": "bytes 0-99/*"})
+
+    server.faults.append(part)
+    assert list(ap.read_text(server.add("a", DATA))) == LINES
+
+
+@pytest.mark.parametrize(
+    ("location", "sent"),
+    [("/a?n=UTF-8%27%27a&k=a%2Fb%7e", "/a?n=UTF-8%27%27a&k=a%2Fb%7e"), ("/a?é b", "/a?%C3%A9%20b")],
+)
+def test_a_redirect_is_followed_as_it_was_written(server, location, sent):
+    async def redirect(request, response, data):
+        return web.Response(status=302, headers={"Location": location})
+
+    server.add("a", DATA)
+    server.faults.append(redirect)
+    assert list(ap.read_text(server.add("first", b""))) == LINES
+    assert server.requests[-1].raw_path == sent
+
+
+@pytest.mark.parametrize("bypass", [None, "no_proxy", "trust_env"])
+def test_the_proxy_variables_are_obeyed_and_netrc_is_not_read(server, monkeypatch, write, bypass):
+    proxy = Server()
+    try:
+        proxy.add("a", b"by proxy")
+        monkeypatch.setenv("http_proxy", proxy.url.replace("//", "//ann:pw@"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1" if bypass == "no_proxy" else "")
+        monkeypatch.setenv("NETRC", str(write("default login bo password secret")))
+        options = {"client_kwargs": {"trust_env": False}} if bypass == "trust_env" else {}
+        assert list(ap.read_text(server.add("a", b"direct"), storage_options=options)) == [
+            "direct" if bypass else "by proxy"
+        ]
+    finally:
+        proxy.close()
+    (request,) = server.requests + proxy.requests
+    assert "Authorization" not in request.headers
+    assert request.headers.get("Proxy-Authorization") == (None if bypass else "Basic YW5uOnB3")
 
 
 def test_only_silence_times_out(server):

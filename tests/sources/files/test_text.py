@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import asyncpipe as ap
-from tests.sources.files.samples import outcomes, shapes
+from tests.sources.files.samples import outcomes, shapes, state_after
 
 LINES = ["naïve 猫 𝄞", "", "a\u2028b\x0cc\x85d\x0be\x1cf", " \u0a0d\u0d0a\u0a00\u0100\u0a41 ", "last"]
 MARKS = {"utf-8": codecs.BOM_UTF8, "utf-16-le": codecs.BOM_UTF16_LE, "utf-16-be": codecs.BOM_UTF16_BE}
@@ -117,3 +117,26 @@ def test_the_nesting_limit_counts_only_structure(write):
     deepest, wide, error = outcomes(ap.read_jsonl(write("\n".join(lines))))
     assert [json.dumps(deepest), json.dumps(wide)] == lines[:2]
     assert "line 3: the value is nested more than 500 deep" in str(error)
+
+
+@pytest.mark.parametrize("most", [1, 3, 1 << 20])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252", "bytes"])
+def test_newline_keeps_a_stray_cr_in_its_line(write, trickle, encoding, most):
+    trickle(most)
+    lines = ["un\r deux", "\rtrois", "", "quatre\r", "x" * 50 + "\r" + "y", "fin\r"]
+    text = f"un\r deux\n\rtrois\r\n\nquatre\r\r\n{lines[4]}\nfin\r"
+    path = write(text.encode(encoding.replace("bytes", "ascii")))
+    lines = [line.encode() for line in lines] if encoding == "bytes" else lines
+    dataset = ap.read_text(path, encoding=encoding, newline="\n")
+    assert list(dataset) == lines
+    assert outcomes(dataset, state_after(dataset, 2)) == lines[2:]
+    short = ap.read_text(path, encoding=encoding, newline="\n", max_record_bytes=40)
+    assert shapes(outcomes(short)) == [*lines[:4], ap.DataError, lines[5]]
+
+
+def test_newline_is_checked_and_belongs_to_a_state(write):
+    path = write("a\rb\nc\n")
+    with pytest.raises(ValueError, match="newline"):
+        ap.read_text(path, newline="\r\n")
+    with pytest.raises(ap.CheckpointError, match="newline"):
+        ap.read_text(path, newline="\n").open(state=state_after(ap.read_text(path), 1))

@@ -159,7 +159,10 @@ class Guest:
         port, left, deadline = self._port, request.count, monotonic() + request.seconds
         assert port is not None
         self._root.replaying, self._root.exact = request.replaying, request.exact
-        if request.skipping:
+        if not left:
+            await port.confirm()
+            self._mark = port.mark()
+        elif request.skipping:
             skipped = await port.skip(left)
             self._next.skipped, self._next.ended = skipped, skipped < left
             self._mark = port.mark() if skipped else None

@@ -34,7 +34,7 @@ class Request:
     after: bytes | None  # the last reply's token. A request that comes twice gets the same reply.
     seconds: float  # to work for
     opening: Opening | None = None
-    count: int = 0
+    count: int = 0  # none at all says that a replay is over
     skipping: bool = False
     replaying: bool = False
     exact: bool = False

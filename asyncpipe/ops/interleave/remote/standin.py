@@ -73,6 +73,8 @@ class _StandInStage(Stage):
         self._held: list[Any] = []
         self._counted: dict[Any, tuple[Any, ...]] = {}
         self._reply = opened
+        self._replayed = False  # a source that may have changed was read again
+        self._iterates = any(kind == "from_iterable" for kind, _ in stream.signature or ())
         self._accept(opened)
 
     @property
@@ -99,6 +101,14 @@ class _StandInStage(Stage):
         await self._read(n, skipping=True)
         return self._reply.skipped or (0 if self._over() else None)
 
+    async def confirm(self) -> None:
+        reply = self._reply
+        if self._replayed and not (self._held or reply.busy or reply.ended):
+            self._over()
+            await self._read(0, skipping=False)
+            self._over()
+        self._replayed = False
+
     def mark(self) -> Mark:
         mark = self._before if self._held else self._stream.mark
         assert mark is not None
@@ -115,6 +125,7 @@ class _StandInStage(Stage):
 
     async def _read(self, n: int, *, skipping: bool) -> None:
         context, before = self.context, self._stream.id
+        self._replayed |= context.replaying and self._iterates
         self._reply = await self._stream.read(n, skipping=skipping, replaying=context.replaying, exact=context.exact)
         if self._stream.id != before:
             self._counted.clear()

@@ -40,8 +40,7 @@ def _fits(column: Any, type: Any) -> bool:
 def _unwrapped(fine: Any, coarse: Any) -> Any:
     """`fine`, but for the times in it that are out of its reach."""
     if isinstance(coarse, datetime.datetime):
-        instant = coarse.replace(tzinfo=None) - (coarse.utcoffset() or datetime.timedelta())
-        return fine if _EARLIEST <= instant <= _LATEST else coarse
+        return fine if _EARLIEST <= coarse.replace(tzinfo=None) <= _LATEST else coarse
     if isinstance(coarse, dict):
         return {key: _unwrapped(fine[key], value) for key, value in coarse.items()}
     return type(coarse)(map(_unwrapped, fine, coarse)) if isinstance(coarse, list | tuple) else fine

@@ -43,7 +43,7 @@ class GenericStore:
         fs.invalidate_cache(path)
         try:
             info = fs.info(path)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return None
         return None if info["type"] == "directory" else _file(url, info)
 
