@@ -229,9 +229,11 @@ class Driver:
     def _post(self, run: list[Any], failure: Failure | None = None, last: bool = False) -> None:
         self.mailbox.append(Delivery(self.posted + 1, run, self.mark, failure, last))
         self.posted += 1
-        with contextlib.suppress(IndexError):  # the consumer may take its listener back at any moment
+        try:
             while self.listeners:
                 self.listeners.pop()()
+        except IndexError:  # the consumer, on another thread, has just taken its listener back
+            pass
 
 
 def _loop_ended() -> PipelineError:

@@ -179,15 +179,16 @@ class Iterator(_Pass, Generic[T_co]):
     def __next__(self) -> T_co:
         reader = self._reader
         element: T_co
+        for element in reader.ready: return element  # noqa: E701  # fmt: skip
         try:
             while True:
-                for element in reader.ready: return element  # noqa: E701  # fmt: skip
                 with self._turn:
                     while (status := reader.advance()) is Status.WAIT:
                         _wait(reader, self._arrived)
                 if status is Status.END:
                     _join(reader)
                     raise StopIteration
+                for element in reader.ready: return element  # noqa: E701  # fmt: skip
         except BaseException:
             del self  # the traceback holds this frame
             raise

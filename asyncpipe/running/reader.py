@@ -1,15 +1,15 @@
 """The consumer's side of a pass: which element is next, and so what a saved state says."""
 
-import contextlib
 import enum
-import operator
 import os
 import sys
 import warnings
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import repeat
+from operator import length_hint
 from time import perf_counter
 from types import FrameType
 from typing import Any, NamedTuple
@@ -83,7 +83,7 @@ class Reader:
         self.hand_over: Callable[[Any], Any] | None = None  # applied to each element, just before it is delivered
         self.begun = False  # an element has been asked for
         self.outwaited = False  # closing has been waited for as long as it may be
-        self._offered: Iterator[int] = _NOTHING  # runs out when `ready` does
+        self._offered: Iterator[list[Any]] = _NOTHING  # runs out when `ready` does
         self._current = _Current(self.driver.mark, Delivery(0, [], self.driver.mark), start.done)
         self._closed = False
         self._first_epoch = state is None and epoch is None
@@ -105,7 +105,9 @@ class Reader:
     def must_wait(self) -> bool:
         """Whether only a delivery that is yet to be made can bring anything."""
         delivery = self._current.delivery
-        return self.driver.posted <= delivery.number and not self.ended and not _has_more(delivery.run)
+        if self.driver.posted > delivery.number or delivery.last or self._closed or length_hint(self._offered):
+            return False
+        return not delivery.run or (len(delivery.run) == 1 and _was_raised(delivery.run[0]))
 
     def advance(self) -> Status:
         """Refill `ready` if it has run out, or raise the error whose turn it is. One thread at a time may call it."""
@@ -115,11 +117,11 @@ class Reader:
             _, run, _, failure, last = self._current.delivery
             if failure is not None and failure.error is not None:
                 raise failure.release()
-            if operator.length_hint(self._offered):
+            if length_hint(self._offered):
                 return Status.READY
             if len(run) > 1 and _was_raised(run[-1]):  # only now, so that until this read a state stood before it
                 run.pop()
-            elif _has_more(run):
+            elif run and not _was_raised(run[-1]):
                 self._offer(run)
             elif last:
                 break
@@ -141,7 +143,7 @@ class Reader:
         mark = current.mark()
         self._current = _Current(mark, Delivery(current.delivery.number, [], mark), current.done)
         self.driver.stop()
-        self.driver.mailbox.clear()
+        self.driver.mailbox = deque()  # not `clear`, which would pull the mail from under an interrupted `_collect`
 
     def save(self, caches: bool) -> bytes:
         session, current = self.session, self._current
@@ -183,8 +185,8 @@ class Reader:
         count = len(run) if self.hand_over is None else 1
         if type(run) is Flawed:
             count = next((at for at in range(count) if type(run[-1 - at]) is Failure), count)
-        offered = repeat(-1, count)
-        self.ready = map(run.pop, offered)
+        offered = repeat(run, count)
+        self.ready = map(list.pop, offered)
         self._offered = offered
 
     def _learn(self, now: float) -> None:
@@ -195,16 +197,16 @@ class Reader:
     def _collect(self) -> bool:
         """Take the next delivery, and say whether there was one."""
         current, mailbox = self._current, self.driver.mailbox
-        delivery = next((new for new in mailbox.copy() if new.number == current.delivery.number + 1), None)
-        if delivery is None or self._closed:  # closing has dropped what was left of `current`
+        while mailbox and mailbox[0].number <= current.delivery.number:  # an interrupt has left it there
+            mailbox.popleft()
+        if not mailbox or self._closed:  # closing has dropped what was left of `current`
             return False
+        delivery = mailbox[0]
         if delivery.failure is not None:  # the pass stands where it stood, before an element's error too
             self._current = current._replace(delivery=delivery._replace(run=current.delivery.run))
         else:
-            self._current = _Current(current.delivery.mark, delivery, done=delivery.last and self.driver.complete)
-        with contextlib.suppress(IndexError):  # another thread has closed the pass
-            while mailbox and mailbox[0].number <= delivery.number:
-                mailbox.popleft()
+            self._current = _Current(current.delivery.mark, delivery, delivery.last and self.driver.complete)
+        mailbox.popleft()
         self._account_for(delivery)
         return True
 
@@ -241,8 +243,3 @@ class Reader:
 
 def _was_raised(element: Any) -> bool:
     return type(element) is Failure and element.error is None
-
-
-def _has_more(run: list[Any]) -> bool:
-    # Slices, since another thread that shares the iterator may take an element at any moment.
-    return len(run) > 1 or not all(map(_was_raised, run[:1]))
