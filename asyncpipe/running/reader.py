@@ -127,7 +127,7 @@ class Reader:
                 break
             elif not self._collect():
                 return Status.WAIT
-        self.ready = _NOTHING  # a signal handler may have closed it during `_offer`
+        self.ready = self._offered = _NOTHING  # a signal handler may have closed it during `_offer`
         return Status.END
 
     def ask(self, own_thread: bool) -> None:
@@ -138,7 +138,7 @@ class Reader:
         self.driver.ask(self._current.delivery.number, self._stride, own_thread or self.session.options.background)
 
     def close(self) -> None:
-        self._closed, self.ready = True, _NOTHING
+        self._closed, self.ready, self._offered = True, _NOTHING, _NOTHING
         current = self._current
         mark = current.mark()
         self._current = _Current(mark, Delivery(current.delivery.number, [], mark), current.done)

@@ -9,6 +9,7 @@ import pytest
 
 from asyncpipe.sources.files.local import LocalFile
 from asyncpipe.sources.files.remote import client, retry
+from tests.helpers import until
 from tests.sources.files.server import Server, s3_options
 
 
@@ -61,10 +62,11 @@ def remote(monkeypatch):
     yield
 
     async def settle():
+        await until(lambda: not client._shared, 20)  # an iterator that was dropped ends its pass a moment later
         while others := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(others)
 
-    client.start(settle()).result(20)
+    client.start(settle()).result(40)
     assert not client._shared
 
 
