@@ -69,6 +69,8 @@ class _Task:
 
 
 class ForeignWorkers:
+    """Runs a board's calls in chunks on the user's executor, within the limit. It never shuts that executor down."""
+
     def __init__(self, board: Board, executor: Executor, worker_for: Callable[[Any], str | None] | None = None) -> None:
         """`worker_for` names, given an argument, the worker of a `Cluster` that should get it."""
         self.kind = type(executor).__name__

@@ -36,6 +36,8 @@ class Repeat(Unary):
 
 
 class _RepeatStage(Stage):
+    """Opens its input anew for each round, and ends after the last one or after one that was empty."""
+
     def __init__(self, node: Repeat, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
         self._node = node

@@ -130,6 +130,8 @@ class _PickingShard(_ShardStage):
 
 
 class _StreamingShard(_ShardStage):
+    """A shard of an input that is read in order. It skips the other ranks' elements where that spares work."""
+
     def __init__(self, node: Shard, context: Context, mark: Mark | None) -> None:
         super().__init__(node, context, mark)
         self._trail = Trail(self.input)

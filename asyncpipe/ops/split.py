@@ -102,6 +102,8 @@ class _Part:
 
 
 class _SplitStage(Stage):
+    """Keeps the input's positions that belong to its part, in order, and skips the gaps where that spares work."""
+
     def __init__(self, node: Split, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
         self._input = context.open(node.input, mark and mark.state)

@@ -17,6 +17,8 @@ _MEMBERS_PER_RUN = 1 << 16  # about a time slice of copying
 
 @dataclass(eq=False, repr=False)
 class Window(Unary):
+    """The node of `window`. Its length is known if its input's is."""
+
     kind = "window"
 
     size: int

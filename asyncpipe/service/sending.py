@@ -23,6 +23,8 @@ _GATHERED_BYTES = 4 << 20
 
 
 class Sender:
+    """Writes a pass's runs to one response, with heartbeats between them. The last message says how it ended."""
+
     def __init__(self, runs: AsyncIterator[Run], position: int, issuer: Issuer | None, allow_pickle: bool) -> None:
         self.runs = runs
         self.position = position

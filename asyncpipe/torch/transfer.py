@@ -31,6 +31,8 @@ def checked_device(device: Any) -> Any:
 
 
 class Transfer:
+    """The stages that convert, pin and move a loader's batches. A batch is complete on its device when it is given."""
+
     def __init__(self, device: Any, pin_memory: bool, convert: bool) -> None:
         self._device, self._convert = device, convert
         self._pin = pin_memory and torch.cuda.is_available()

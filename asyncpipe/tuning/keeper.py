@@ -16,6 +16,8 @@ _PLACES = ("inline", "thread", "process")
 
 
 class Keeper:
+    """Loads and saves one pipeline's model. A file that cannot be read or written gives a warning, and no error."""
+
     def __init__(self, folder: str, root: Node, session: Session) -> None:
         # Pipelines may share a folder. The names of sources and takes are left out, since they hold sizes and paths.
         shape = [node.name if hasattr(node, "fn") else node.kind for node in root.walk() if not node.stageless]

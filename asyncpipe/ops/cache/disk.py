@@ -38,6 +38,8 @@ class CacheWriteError(PipelineError, OSError):
 
 
 class DiskStore:
+    """One pass's access to a file cache. It reads committed segments, and appends new ones that outlive a kill."""
+
     def __init__(self, context: Context, site: Site) -> None:
         self._context = context
         self._site = site

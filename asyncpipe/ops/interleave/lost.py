@@ -53,6 +53,8 @@ class Losable(Unary):
 
 
 class _LosableStage(Stage):
+    """Passes on an input from a worker. Its loss becomes one error, at a place that a restore finds again."""
+
     def __init__(self, node: Losable, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
         self._record = node.record

@@ -33,6 +33,8 @@ _PATIENCE = 0.005
 
 
 class Opener:
+    """Opens the input of each slot. If the function fails, its error takes the place of that input."""
+
     def __init__(
         self,
         context: Context,

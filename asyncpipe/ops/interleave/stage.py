@@ -25,6 +25,8 @@ _LONG_CYCLE, _ROUNDS = 64, 32
 
 
 class InterleaveStage(Stage):
+    """Takes blocks from the open inputs in turn. Unless it is sloppy, parallelism does not change the order."""
+
     def __init__(
         self, context: Context, input: Node, fn: Callable[[Any], Any], settings: Settings, mark: Mark | None
     ) -> None:

@@ -39,6 +39,8 @@ class Cut(Exception):
 
 
 class Link:
+    """The connection to a server. It raises `Cut` for what another attempt may mend, and no error holds the token."""
+
     def __init__(self, context: Context, url: str, token: str | None) -> None:
         self._aiohttp = extras.require("aiohttp", "read_remote")
         self._context, self._url = context, url

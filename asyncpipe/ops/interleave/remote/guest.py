@@ -36,6 +36,8 @@ class _Session(Session):
 
 
 class Guest:
+    """Runs one inner dataset for a distant interleave. A request that comes twice gets the same reply twice."""
+
     def __init__(self, opening: Opening) -> None:
         self._session = _Session(opening.options, opening.epoch, opening.seed, {})
         self._session.abort = self._abort

@@ -65,6 +65,8 @@ class _StandIn(Node):
 
 
 class _StandInStage(Stage):
+    """Gives the elements of a `Stream`, with the marks that the inner dataset would have if it ran here."""
+
     def __init__(self, context: Context, stream: Stream, opened: Reply) -> None:
         super().__init__(context)
         context.meter.busy_time = 0.0

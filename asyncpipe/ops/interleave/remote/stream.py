@@ -28,6 +28,8 @@ class _Gone(Exception):
 
 
 class Stream:
+    """The requests and replies of one input. Across lost workers, it gives each element once or raises `InputLost`."""
+
     def __init__(self, venue: Venue, opening: Opening, signature: Signature | None, mark: Mark | None) -> None:
         self._venue, self._opening = venue, opening
         self._line = venue.line()

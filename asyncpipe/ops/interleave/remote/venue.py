@@ -32,6 +32,8 @@ _FAREWELL_SECONDS = 1.0
 
 
 class Venue:
+    """Gives each stream a line to an executor, and on closing has the workers drop the streams that they hold."""
+
     def __init__(self, context: Context, fn: Callable[[Any], Any], executor: str | Executor, processes: int | None):
         self.context = context
         self._executor = executor

@@ -37,6 +37,8 @@ def _length(header: bytes) -> int | None:
 
 @dataclasses.dataclass(frozen=True)
 class TFRecord(Format):
+    """The format of `read_tfrecord`. No record is given unless both its checksums hold."""
+
     name = "TFRecord"
 
     max_record_bytes: int

@@ -16,6 +16,8 @@ from asyncpipe.sources.files.stream import Stream
 
 @dataclasses.dataclass(frozen=True)
 class Csv(Format):
+    """The format of `read_csv`. Each file's layout is judged from its top, and the same way after a restore."""
+
     name = "Csv"
 
     columns: tuple[str, ...] | None

@@ -12,6 +12,8 @@ _NO_VALUE = {"", "-", "?", "n/a", "#n/a", "na", "nan", "none", "null", "unknown"
 
 
 class Row(NamedTuple):
+    """One sampled row and the lines that it spans, with the signs by which titles, headers and data differ."""
+
     cells: list[str] | None  # None if its quotes are wrong
     start: int  # indexes of lines
     end: int
