@@ -56,9 +56,9 @@ class Tree:
         listings = self.listings(folders, name, deep=False)
         return [entry for folder in folders for entry in listings.get(folder, ()) if entry.name == name]
 
-    def around(self, folder: str) -> frozenset[Hashable]:
-        """The `target` of this folder, and of those on the way to it."""
-        return frozenset()
+    def target(self, folder: str) -> Hashable:
+        """As an entry of this folder would have it."""
+        return None
 
     def plain(self, name: str) -> str:
         """The name that a piece of a path stands for."""
@@ -126,9 +126,9 @@ class _Walk:
         return [entry for entry in entries if match(entry.name) and (hidden_too or self._shows(entry.name))]
 
     def beneath(self, folders: list[str]) -> list[Entry]:
-        """Everything at any depth. A link to a folder that it lies in is not followed."""
+        """Everything at any depth. No way leads through one folder twice."""
         found: list[Entry] = []
-        level: dict[str, frozenset[Hashable]] = {folder: self._tree.around(folder) for folder in folders}
+        level: dict[str, frozenset[Hashable]] = {folder: frozenset([self._tree.target(folder)]) for folder in folders}
         while level:
             listings, above, level = self._list(list(level), "", deep=True), level, {}
             for folder, targets in above.items():

@@ -80,9 +80,8 @@ class LocalTree(Tree):
                 continue
             yield self._entry(folder, name)
 
-    def around(self, folder: str) -> frozenset[Hashable]:
-        path = Path(self._anchored(folder)).resolve()
-        return frozenset(_target(os.stat(outer)) for outer in (path, *path.parents) if outer.exists())
+    def target(self, folder: str) -> Hashable:
+        return self._entry(folder, "").target
 
     def matcher(self, pattern: str) -> Callable[[str], object]:
         return partial(fnmatch.fnmatch, pat=pattern) if os.name == "nt" else super().matcher(pattern)

@@ -262,7 +262,12 @@ def column(write, cells, convert, delimiter=";", beside=(), **options):
         (["1.250", "80"], ["45,5", "1,2"], ";", [1250, 80]),
         (["1,250", "80"], ["45.5", "NA"], ",", [1250, 80]),
         (["1,250", "80"], ["45,5", "1"], "\t", [1.25, 80]),
-        (["1.250", "80"], ["4,5", "words"], ";", [1.25, 80]),
+        (["1.250", "80"], ["4,5", "k.A."], ";", [1250, 80]),
+        (["1.250", "80"], ["4,5 %", "€ 2"], ";", [1250, 80]),
+        (["1.250", "80", "1"], ["4,5", "words", "more"], ";", [1.25, 80, 1]),
+        (["1.250", "80"], ["4,5", "1,2,3"], "\t", [1.25, 80]),
+        (["1.250", "80"], ["1,2", "3,14"], "\t", [ap.DataError, 80]),
+        (["1,250", "1.250"], ["1.2", "2.0"], ";", [ap.DataError, 1.25]),
         (["1.250", "2.5"], ["4,5", "1,2"], ";", [1.25, 2.5]),
         (["1.250", "80"], ["1,2", "3,4"], ",", [ap.DataError, 80]),
         (["1.250", "2,5", "2.5"], [], ";", [ap.DataError, 2.5, 2.5]),
@@ -287,6 +292,11 @@ def test_the_decimal_mark_is_judged_from_every_column_of_numbers(write, cells, b
 @pytest.mark.parametrize("convert", [int, np.int32])
 def test_thousands_in_a_whole_number(write, cells, beside, delimiter, expected, convert):
     assert column(write, cells, convert, delimiter, beside) == expected
+
+
+def test_a_point_is_not_read_in_two_ways_in_one_row(write):
+    dataset = ap.read_csv(write("n;p\n12.426;1.234\n12.426;1\n"), types={"n": int, "p": float})
+    assert shapes(outcomes(dataset)) == [ap.DataError, {"n": 12426, "p": 1}]
 
 
 @pytest.mark.parametrize("convert", [int, float, bool, decimal.Decimal, np.float32, datetime.date.fromisoformat])
@@ -372,6 +382,10 @@ def test_another_quote(write):
         "Tags\nred,blue\ngreen,red\n",
         "Review\nIt broke,so sad.\nWorks,fine\n",
         "sentence\nyes\tplease\nno\tthanks\n",
+        "Name\nSmith,John\nDoe,Jane\nRoe,Rich\n",
+        "Home town\nParis,France\nRome,Italy\n",
+        "review text\ngood,cheap\nbad,slow\n",
+        "Name\n\nSmith,John\nDoe,Jane\n",
         "a,b\nr1,x,NA\nr2,y,2\n",
     ],
 )
@@ -383,3 +397,20 @@ def test_a_header_is_never_taken_for_a_title(write, text):
 @pytest.mark.parametrize("title", ["Friends\n", "My friends\n\n", "friends\n"])
 def test_a_title_over_figures_is_still_one(write, title):
     assert list(ap.read_csv(write(title + "name, age\nAnn, 3\n"))) == [{"name": "Ann", "age": "3"}]
+
+
+@pytest.mark.parametrize(
+    "top",
+    [
+        "customers\n\nname,city",
+        "Customers\nname,city",
+        "Customer list\nname, city",
+        "Customer list\n\nName,City",
+        "Customer list,\nName,City",
+        "List of our customers\nName,City",
+        "Customers\nFirst name,City",
+    ],
+)
+def test_a_title_over_words_needs_a_sign(write, top):
+    rows = ap.read_csv(write(f"{top}\nAnn,Paris\nBo,Rome\n"))
+    assert [list(row.values()) for row in rows] == [["Ann", "Paris"], ["Bo", "Rome"]]

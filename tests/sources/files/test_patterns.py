@@ -155,6 +155,8 @@ def test_a_link_to_a_folder_above_gives_nothing_twice(write, tmp_path):
     write("1", "data/sub/a.txt")
     (tmp_path / "data/sub/up").symlink_to("..")
     assert list(ap.read_text(tmp_path / "data/**/*.txt")) == ["1"]
+    write("2", "data/b.txt")
+    assert list(ap.read_text(tmp_path / "data/sub/**/*.txt")) == ["1", "2"]
 
 
 def test_a_local_folder_that_cannot_be_listed_is_an_error(write, tmp_path, monkeypatch):

@@ -57,11 +57,17 @@ def test_a_hard_link_fails_its_sample_only(write, order):
         [*files("1.cls"), link("1.jpg", tarfile.SYMTYPE)],
         [link("1.jpg", tarfile.SYMTYPE), *files("1.cls", "2.cls")],
         [link("1.jpg", tarfile.SYMTYPE)],
+        [*files("0.jpg"), link("1.jpg", tarfile.SYMTYPE), *files("2.jpg")],
     ],
 )
 def test_a_symbolic_link_in_a_sample_warns(write, members):
     with pytest.warns(ap.PipelineWarning, match="'1.jpg' is a symbolic link.*--dereference"):
         list(ap.read_tar(write(tar(members))))
+
+
+def test_a_name_that_was_archived_twice_is_there_once(write):
+    members = [*files("0.jpg", "0.cls"), link("0.cls", tarfile.LNKTYPE)]
+    assert list(ap.read_tar(write(tar(members)))) == [{"__key__": "0", "jpg": b"x", "cls": b"x"}]
 
 
 FORMS = ["--format=gnu", *(f"--format=pax --sparse-version={version}" for version in ("0.0", "0.1", "1.0"))]

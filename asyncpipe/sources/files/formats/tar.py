@@ -67,7 +67,7 @@ class Tar(Format):
                     gaps.sample(fields)
                     yield fields, (start, False)
                 if not header:
-                    return gaps.end()
+                    return
                 key, fields, ended = None, {}, True
                 stream.skip(len(header))
                 continue
@@ -78,8 +78,10 @@ class Tar(Format):
             member, ended = read_member(stream), False
             stem, extension = _split(member)
             if extension is not None and member.kind is Kind.SYMBOLIC_LINK:
-                gaps.link(member.name, stem, key)
+                gaps.link(member.name)
                 continue
+            if member.kind is Kind.HARD_LINK and member.link == member.name and stem == key and extension in fields:
+                continue  # tar was given this name twice
             if extension is not None and stem != key:
                 if fields:
                     gaps.sample(fields)
@@ -130,14 +132,10 @@ class _Gaps:
         self._stream = stream
         self._fields: dict[int, frozenset[str]] = {}  # of the first samples, by the hashes of their keys
         self._usual: frozenset[str] = frozenset()
-        self._link: tuple[str, str] | None = None  # the name and the key of the last symbolic link
-        self._unread = stream.offset == 0
         self._warned = False
 
     def sample(self, fields: dict[str, Any]) -> None:
-        key, self._unread = fields["__key__"], False
-        if self._link is not None and self._link[1] == key:
-            self._skipped(self._link[0])
+        key = fields["__key__"]
         # A key may come again with the same fields. With other fields, it is the rest of the same sample.
         earlier = self._fields.get(hash(key))
         if earlier is not None and len(earlier.intersection(fields)) == 1:
@@ -149,16 +147,7 @@ class _Gaps:
             self._usual = self._usual if self._usual == fields.keys() else frozenset(fields)
             self._fields[hash(key)] = self._usual
 
-    def link(self, name: str, key: str, current: str | None) -> None:
-        self._link = name, key
-        if key == current:
-            self._skipped(name)
-
-    def end(self) -> None:
-        if self._unread and self._link is not None:
-            self._skipped(self._link[0])
-
-    def _skipped(self, name: str) -> None:
+    def link(self, name: str) -> None:
         self._warn(f"{name!r} is a symbolic link, so its data is missing; make the archive with tar --dereference")
 
     def _warn(self, problem: str) -> None:

@@ -14,6 +14,8 @@ _WRITTEN_WITH = {
     ".": re.compile(rf"[-+]?(\d*|[1-9]\d{{0,2}}([,{_SPACES}]\d{{3}})+)(\.\d+)?([eE][-+]?\d+)?"),
 }
 _TO_PLAIN = {",": str.maketrans(",", ".", "." + _SPACES), ".": str.maketrans("", "", "," + _SPACES)}
+_UNITS = " \u00a0\u202f%$€£"
+_PAIR = re.compile(r"(0|[1-9]\d*),([1-9]\d*)")
 _TO_NARROW = str.maketrans("．，＋－−", ".,+--")
 
 
@@ -45,24 +47,25 @@ def _is_numpy(convert: Any, *kinds: str) -> bool:
 def decimal_marks(columns: Sequence[list[str]], types: Mapping[int, Any], delimiter: str) -> dict[int, Marking]:
     """For each column in `types`, from the cells of the first rows.
 
-    A column's own cells decide. If they show nothing, the other columns of numbers do, converted or not.
+    A column's own cells decide. If they show nothing, the other converted columns do, and then the unconverted ones.
     """
-    typed = {at for at, convert in types.items() if is_real(convert) or is_whole(convert)}
-    numeric = {at: cells for at, cells in enumerate(columns) if at in typed or _are_numbers(cells)} if typed else {}
-    shown = {at: _shown_marks(cells) for at, cells in numeric.items()}
-    by_all, by_typed = ({mark for at in group for mark in shown.get(at, ())} for group in (numeric, typed))
+    typed = {at: columns[at] for at, fn in types.items() if at < len(columns) and (is_real(fn) or is_whole(fn))}
+    shown = {at: _shown_marks(cells) for at, cells in typed.items()}
+    by_typed = {mark for marks in shown.values() for mark in marks}
+    others = [cells for at, cells in enumerate(columns) if at not in typed] if typed and not by_typed else []
+    by_others = {mark for cells in others for mark in _suggested_marks(cells, delimiter)}
     # "12,426" is a whole number only if its comma marks thousands. A point is taken so only beside semicolons.
-    wholes = [cell for at in numeric.keys() & typed if is_whole(types[at]) for cell in numeric[at]]
+    wholes = [cell for at, cells in typed.items() if is_whole(types[at]) for cell in cells]
     by_wholes = {mark for cell in wholes if (mark := _mark_if_whole(cell)) == "." or (mark and delimiter == ";")}
     markings = {}
     for at, convert in types.items():
-        marks = shown.get(at) or by_typed or by_all or (by_wholes if is_whole(convert) else set())
-        if len(marks) > 1 or (marks == {","} and not by_typed and delimiter == ","):
+        marks = shown.get(at) or by_typed or by_others or (by_wholes if is_whole(convert) else set())
+        if len(marks) > 1 or (not marks and "," in by_wholes):
             markings[at] = Marking.DOUBTFUL
         elif marks:
             markings[at] = _SHOWN[min(marks)]
         else:
-            assumed = any("." in cell and _is_open(cell) for cell in numeric.get(at, ()))
+            assumed = any("." in cell and _is_open(cell) for cell in typed.get(at, ()))
             markings[at] = Marking.ASSUMED if assumed else Marking.UNSHOWN
     return markings
 
@@ -116,6 +119,17 @@ def _shown_marks(cells: Iterable[str]) -> set[str]:
     return {marks[0] for marks in map(_possible_marks, cells) if len(marks) == 1}
 
 
-def _are_numbers(cells: list[str]) -> bool:
-    values = [cell.strip() for cell in cells if not is_no_value(cell)]
-    return any(all(map(pattern.fullmatch, values)) for pattern in _WRITTEN_WITH.values())
+def _suggested_marks(cells: list[str], delimiter: str) -> set[str]:
+    """What an unconverted column shows; both marks if it casts doubt. Its "1.2" may be a version, and "1,2" a list."""
+    filled = [cell.strip(_UNITS) for cell in cells if not is_no_value(cell)]
+    values = [cell for cell in filled if any(map(str.isdigit, cell))]
+    if 2 * len(values) < len(filled) or not any(all(map(form.fullmatch, values)) for form in _WRITTEN_WITH.values()):
+        return set()
+    marks = _shown_marks(values)
+    if delimiter == ";":  # which is chosen because the comma marks decimals
+        return marks - {"."}
+    pairs = [_PAIR.fullmatch(cell) for cell in values if "," in cell]
+    may_be_lists = delimiter == "," or all(
+        pair and (len(pair[1]), pair[1]) <= (len(pair[2]), pair[2]) for pair in pairs
+    )
+    return {",", "."} if "," in marks and may_be_lists else marks

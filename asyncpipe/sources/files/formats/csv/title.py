@@ -64,15 +64,28 @@ def _may_be_one_column(above: list[Row], table: list[Row]) -> bool:
     first, names = table[0], [cell.strip() for cell in table[0].cells or ()]
     if _heads_figures(table) and not any(map(_SENTENCE.search, names)):
         return False
-    if above[0].like_one_name:
-        return True
-    if first.after_blank and above[0].wordy:
+    top, stands_out = above[0], _stands_out(table) and not any(map(_SENTENCE.search, names))
+    if top.like_one_name:
+        return not (first.after_blank and stands_out)
+    if top.wordy and (first.after_blank or (stands_out and first.like_names and "".join(names).islower())):
         return False
     values = {cell.strip() for row in table[1:] for cell in row.cells or ()} - {""}
     ragged = any(row.width < first.width for row in table)
-    return (
-        any(row.like_prose for row in table) or any(map(_SENTENCE.search, names)) or ragged or bool(values & {*names})
-    )
+    if ragged or values & {*names} or any(row.like_prose for row in table) or any(map(_SENTENCE.search, names)):
+        return True
+    short = len(above) == top.width == 1 and len("".join(top.cells or ()).split()) <= 2
+    return short and first.width == 2 and not stands_out
+
+
+def _stands_out(rows: list[Row]) -> bool:
+    """True if a cell of the first row is spelled like none below it, as `city` above `Paris` and `Rome`."""
+
+    def spelling(cell: str) -> tuple[bool, ...]:
+        cell = cell.strip()
+        return cell[:1].isupper(), " " in cell, "_" in cell, any(map(str.isdigit, cell))
+
+    columns = zip(*(row.cells or () for row in rows if row.width == rows[0].width), strict=True)
+    return any(below and spelling(name) not in map(spelling, below) for name, *below in columns)
 
 
 def _under_full_rows(rows: list[Row]) -> Start:
