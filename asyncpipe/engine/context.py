@@ -46,7 +46,7 @@ class Context:
         self.stale_tapes: list[Tape] = []
         self._children: dict[Context, None] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._lingering: list[concurrent.futures.Future[Any]] = []
+        self._lingering: dict[concurrent.futures.Future[Any], bool] = {}  # and whether it is cut short in the end
         self._listeners: list[tuple[Limit, Callable[[], None]]] = []
 
     def open(
@@ -148,9 +148,12 @@ class Context:
         if error is not None:  # whoever waits for the task would wait for ever
             self.session.abort(error)
 
-    def linger(self, cleanup: concurrent.futures.Future[Any]) -> None:
-        """Have closing wait, for `close_timeout` at most, until `cleanup` is done."""
-        self._lingering = [future for future in self._lingering if not future.done()] + [cleanup]
+    def linger(self, cleanup: concurrent.futures.Future[Any], *, cut: bool = False) -> None:
+        """Have closing wait, for `close_timeout` at most, until `cleanup` is done. If it is then `cut`, that warns."""
+        self._lingering = {future: was for future, was in self._lingering.items() if not future.done()} | {cleanup: cut}
+
+    def _is_cut(self) -> bool:
+        return any(cut and not future.done() for future, cut in self._lingering.items())
 
     def listen(self, limit: Limit, listener: Callable[[], None]) -> None:
         """Call `listener` whenever `limit` changes, until the stage closes."""
@@ -208,7 +211,8 @@ class Context:
                     for future in [future for context in contexts for future in context._lingering]:
                         await pool.finished(future)
             except TimeoutError:
-                self._cut_short({name: None for task, name in tasks.items() if task.cancel()})
+                names = [name for task, name in tasks.items() if task.cancel()]
+                self._cut_short(dict.fromkeys(names + [context.name for context in contexts if context._is_cut()]))
         # Only now: had this wait been cancelled, whoever closes the parent would take it over.
         if self.parent is not None:
             self.parent._children.pop(self, None)

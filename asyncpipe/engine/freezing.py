@@ -17,7 +17,7 @@ def freeze(value: Any, saving: Saving) -> Any:
         return freeze(value.freeze(saving), saving)
     if isinstance(value, Witness):
         saving.versions.add(2)
-        return [_WITNESS, value.position, value.state, value.element]
+        return [_WITNESS, value.position, value.state, value.element, freeze(value.start, saving)]
     if isinstance(value, Mark):
         value = value.state.moved(value) if isinstance(value.state, Movable) else value
         return [_MARK, value.base, freeze(value.state, saving), value.skip]

@@ -63,6 +63,7 @@ class Witness:
     position: int
     state: bytes | None
     element: bytes | None
+    start: "Stored | None" = None  # its `state_dict()` at position 0, for a mark that was taken before there was one
 
 
 class Unsaveable(Deferred):

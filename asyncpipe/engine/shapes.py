@@ -73,8 +73,8 @@ def _is_offset(value: Any) -> bool:
 
 
 def _is_witness(value: Any) -> bool:
-    digest = optional(bytes)
-    return type(value) is Witness and fits((count, digest, digest), (value.position, value.state, value.element))
+    shape = count, optional(bytes), optional(bytes), optional(Stored)
+    return type(value) is Witness and fits(shape, (value.position, value.state, value.element, value.start))
 
 
 def _is_summary(value: Any) -> bool:

@@ -16,8 +16,8 @@ class Owner(Protocol):
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Start a task that is cancelled and awaited when the stage closes."""
 
-    def linger(self, cleanup: concurrent.futures.Future[Any]) -> None:
-        """Have closing wait, for a few seconds at most, until `cleanup` is done."""
+    def linger(self, cleanup: concurrent.futures.Future[Any], *, cut: bool = False) -> None:
+        """Have closing wait, for `close_timeout` at most, until `cleanup` is done. If it is then `cut`, that warns."""
 
 
 class Board:

@@ -26,13 +26,15 @@ _MOST_SNAPSHOTS, _MOST_BYTES = 8192, 16 << 20
 class History(Deferred):
     """Snapshots are added on the thread that reads the source, and looked up on any. It freezes to the last witness."""
 
-    def __init__(self, stage: str, position: int, saved: Snapshot, witness: Witness | None) -> None:
+    def __init__(self, stage: str, position: int, saved: Snapshot, witness: Witness | None, bare: bool) -> None:
+        """If `bare`, later stages may hold a restored mark that has no snapshot, so each witness brings the first."""
         self.keeper: Any = None  # whatever has `state_dict()`
         self.given = position  # by the stage, which may be behind the source
         self.expected = witness  # of the state that the stage was built from, until the source has matched it
         self._first_witness = witness
         self._stage, self._position = stage, position
         self._snapshots: list[tuple[int, Snapshot]] = [(position, saved)]
+        self._bare, self._start = bare, saved if bare and isinstance(saved, Stored) else None
         self._most = 2
         self._last: tuple[int, Snapshot, bytes | None] | None = None  # the last element that the stage gave
         self._copies, self._digests = Ration(_CHEAP_COPY), Ration(_CHEAP_DIGEST)
@@ -79,7 +81,7 @@ class History(Deferred):
             return self.expected or self._first_witness
         position, snapshot, element = self._last
         snapshot = snapshot or self._exactly_at(position)
-        return Witness(position, digest(snapshot.value) if isinstance(snapshot, Stored) else None, element)
+        return Witness(position, digest(snapshot.value) if isinstance(snapshot, Stored) else None, element, self._start)
 
     def _exactly_at(self, position: int) -> Stored | None:
         at, snapshot = self.at(position)
@@ -94,6 +96,8 @@ class History(Deferred):
     def _add(self, snapshot: Stored | Unsaveable) -> None:
         snapshots = self._snapshots
         snapshots.append((self._position, snapshot))
+        if self._bare and self._position == 0 and isinstance(snapshot, Stored):
+            self._start = snapshot
         if len(snapshots) > 2 * self._most:
             size = size_of(snapshot.value) if isinstance(snapshot, Stored) else 0
             self._most = max(2, min(2 * self._most, _MOST_SNAPSHOTS, _MOST_BYTES // (size + 1)))

@@ -17,7 +17,7 @@ from asyncpipe.engine.tape import Cursor
 from asyncpipe.errors import CheckpointError, PipelineError
 from asyncpipe.sources.feeds import AsyncFeed, Break, Breakable, InlineFeed, Steps, ThreadFeed
 from asyncpipe.sources.history import History, digest
-from asyncpipe.sources.rewinding import Turn, is_one_shot, may_rewind
+from asyncpipe.sources.rewinding import Starts, Turn, is_one_shot, may_rewind
 from asyncpipe.storage.reach import is_iterator
 
 
@@ -37,6 +37,7 @@ class FromIterable(Node):
     replayable: bool
     executor: str | None
     passes: list[object] = field(default_factory=list)  # the first that has taken from a source that is an iterator
+    starts: Starts = field(default_factory=Starts)  # if that iterator may rewind
 
     @property
     def owns(self) -> bool:
@@ -116,13 +117,14 @@ class _IterableStage(Stage):
         saved, cursor, verdict, broken = state_of(mark, (None, None, None, False))
         self._node = node
         self._first = self._taken = mark.base if mark else 0  # `_taken` is the position after what the feed has given
-        self._saved: Stored | None = saved
         self._output = Breakable(context, cursor, broken)
         # Whether it can be saved may show only when it is first read, after marks were taken; so it goes on a tape.
         self._verdict = context.tape(verdict, cut=False)
         self._verdict_cursor = self._verdict.cursor
         witness = self._verdict.peek()
-        self._history = History(node.name, self._first, saved, None if node.trusted else witness)
+        bare = mark is not None and mark.base == 0 and saved is None  # it was saved before the source was made
+        self._saved: Stored | None = witness.start if bare and witness else saved
+        self._history = History(node.name, self._first, self._saved, None if node.trusted else witness, bare)
         if witness is not None:  # marks from before the restore are saved again, and need the later witnesses too
             self._verdict_cursor.link = self._history, Cursor()
         self._steps = _WatchedSteps(self._history)
@@ -185,8 +187,11 @@ class _IterableStage(Stage):
             failure: Failure = run[-1].failure
             if isinstance(failure.error, CheckpointError) and self._saved is not None and self._history.keeper is None:
                 raise failure.release()
-        if self._taken == 0 and self._steps.turn is not None and self._saved is None:
-            self._check_rewound(run)
+        if (turn := self._steps.turn) is not None and not self._node.owns and (count or not run):
+            if self._taken == 0 and self._saved is None and not self._node.starts.is_fresh(run, turn.assigned):
+                raise self._used_up()
+            if not run:
+                self._node.starts.finish()
         self._check(run, count)
         self._taken += count
         if count and self._history.keeper is not None and not self._node.trusted:
@@ -208,6 +213,12 @@ class _IterableStage(Stage):
                 "or repeated. Start without the state; or, if only their values differ, read it with "
                 "from_iterable(..., replayable=True)",
             )
+        if at >= 0 and witness.element not in (None, digest(run[at])):
+            self.context.session.warn(
+                f"{self._node.name} has the state_dict() that was saved, but gives other elements than it did. If its "
+                "rows have changed, some are lost or repeated; if they are only random, read it with "
+                "from_iterable(..., replayable=True)"
+            )
         self._history.expected = None
 
     def _claim(self) -> None:
@@ -218,14 +229,6 @@ class _IterableStage(Stage):
             if node.passes[0] is not token:
                 del node.passes[1:]
                 raise self._used_up()
-
-    def _check_rewound(self, first_run: list[Any]) -> None:
-        """An `__iter__` that does something else than rewind shows when a later pass finds nothing."""
-        node = self._node
-        if first_run and not node.owns:
-            node.passes[:] = [object()]
-        elif node.passes:
-            raise self._used_up()
 
     def _used_up(self) -> PipelineError:
         return PipelineError(
@@ -253,17 +256,18 @@ class _IterableStage(Stage):
             raise TypeError(f"{self._node.name}: the function returned {type(iterable).__name__}, not an iterable")
         if not may_rewind(iterable):
             return self._begin(iter, iterable)
-        self._steps.turn = Turn(iterable, self._node.name)
-        return self._steps.turn.run(partial(self._begin, iter), iterable)
+        self._steps.turn = turn = Turn(iterable, self._node.name)
+        return turn.run(partial(self._begin, partial(turn.begin, iter)), iterable)
 
     async def _async_iterator(self, iterable: Any) -> Any:
-        async def begin(iterable: Any) -> Any:
-            return self._begin(aiter, iterable)
-
         if not may_rewind(iterable):
-            return await begin(iterable)
-        self._steps.turn = Turn(iterable, self._node.name)
-        return await self._steps.turn.arun(begin, iterable)
+            return self._begin(aiter, iterable)
+        self._steps.turn = turn = Turn(iterable, self._node.name)
+
+        async def begin(iterable: Any) -> Any:
+            return self._begin(partial(turn.begin, aiter), iterable)
+
+        return await turn.arun(begin, iterable)
 
     def _begin(self, begin: Callable[[Any], Any], iterable: Any) -> Any:
         if not _is_stateful(iterable):

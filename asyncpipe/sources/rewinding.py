@@ -2,12 +2,14 @@
 
 import asyncio
 import inspect
+import operator
 import threading
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from asyncpipe.errors import PipelineError
+from asyncpipe.sources.history import digest
 from asyncpipe.storage import bytecode
 from asyncpipe.storage.reach import is_iterator
 
@@ -26,6 +28,32 @@ def may_rewind(value: Any) -> bool:
 def is_one_shot(value: Any) -> bool:
     """Whether reading `value` uses it up."""
     return is_iterator(value) and not may_rewind(value)
+
+
+class Starts:
+    """How the passes over one iterator began. That tells an `__iter__` that rewinds from one that merely delegates."""
+
+    def __init__(self) -> None:
+        self._gave = False
+        self._unfinished: bytes | None = None  # the digest of the last pass's first element, until that pass has ended
+
+    def is_fresh(self, first_run: list[Any], assigned: bool) -> bool:
+        """Whether a new pass is at the start. `assigned` says that `__iter__` has changed one of the attributes."""
+        if not first_run:
+            return not self._gave
+        first = digest(first_run[0])
+        if self._unfinished not in (None, first) and not assigned:
+            return False
+        self._gave, self._unfinished = True, first
+        return True
+
+    def finish(self) -> None:
+        self._unfinished = None
+
+
+def _attributes(value: Any) -> list[Any]:
+    state: Any = object.__getstate__(value)  # a dict, or a pair of them if it has slots
+    return [item for part in (state if type(state) is tuple else [state]) if part for item in part.values()]
 
 
 class _Shared:
@@ -51,6 +79,15 @@ class Turn:
         self._shared = _shared.setdefault(id(iterator), _Shared(iterator))
         self._shared.latest = self._token = object()
         self._stage = stage
+        self.assigned = False  # beginning has changed an attribute of the iterator
+
+    def begin(self, start: Callable[[Any], Any], iterator: Any) -> Any:
+        """Call `start`, which is `iter` or `aiter`. The lock must be held."""
+        before = _attributes(iterator)
+        started = start(iterator)
+        after = _attributes(iterator)
+        self.assigned = len(before) != len(after) or not all(map(operator.is_, before, after))
+        return started
 
     def run(self, step: Callable[[Any], Any], iterator: Iterator[Any]) -> Any:
         with self._shared.lock:

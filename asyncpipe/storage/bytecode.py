@@ -29,6 +29,7 @@ WRITERS = frozenset(
         *("remove", "discard", "clear", "move_to_end", "__setitem__", "__delitem__"),
     }
 )
+_CLOCKS = {"time", "monotonic", "perf_counter"}
 _ENDS_BLOCK = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 
 
@@ -47,6 +48,7 @@ class Flow(NamedTuple):
     callee: Path | None = None  # if it is only handed to a function
     called: bool = False
     discarded: bool = False  # the call's result is dropped, or only added to
+    told_from_none: bool = False  # as in `if seed is None`
 
 
 @dataclass
@@ -57,6 +59,7 @@ class Uses:
     writes: list[Path] = field(default_factory=list)  # variables, attributes and items that it assigns
     calls: list[tuple[Path, dict[int | str, Path]]] = field(default_factory=list)  # callee, arguments
     flows: list[Flow] = field(default_factory=list)
+    stamps: list[Path] = field(default_factory=list)  # those of `writes` that get a clock's reading
 
 
 def logic(code: types.CodeType) -> list[Any]:
@@ -110,7 +113,7 @@ def uses(code: types.CodeType) -> Uses:
     """The paths that `code` reads, assigns and calls. The result is shared: do not change it."""
     scan = _Scan(code)
     found = Uses(dict.fromkeys(load.path for load in scan.loads if not load.used_up), scan.writes, scan.calls)
-    found.flows = scan.flows()
+    found.flows, found.stamps = scan.flows(), list(filter(None, map(scan.origin, scan.stamps)))
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             inner, outside = uses(constant), functools.partial(_is_outside, constant)
@@ -159,6 +162,7 @@ class _Load:
     callee: Path | None = None
     called: bool = False
     discarded: bool = False
+    told_from_none: bool = False
 
 
 class _Computed(NamedTuple):
@@ -185,6 +189,8 @@ class _Scan:
         self.loads: list[_Load] = []
         self.writes: list[Path] = []
         self.calls: list[tuple[Path, dict[int | str, Path]]] = []
+        self.stamps: list[Path] = []
+        self._times: set[Path] = set()  # local variables that hold a clock's reading
         self._free = code.co_freevars
         self._assigned = Counter(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
         self._aliases: dict[str, Path] = {}
@@ -220,7 +226,7 @@ class _Scan:
         """What is read under another name counts where that name is used."""
         kept = [load for load in self.loads if not (load.used_up or load.returned)]
         kept = [load for load in kept if load.alias is None or self._assigned[load.alias] > 1]
-        return [Flow(load.path, load.callee, load.called, load.discarded) for load in kept]
+        return [Flow(load.path, load.callee, load.called, load.discarded, load.told_from_none) for load in kept]
 
     def _run(self, op: _Op) -> None:
         stack, name = self._stack, op.name
@@ -242,6 +248,9 @@ class _Scan:
             stack[-1].callee.discarded = True
         elif name == "BINARY_SUBSCR":
             result = self._extend(stack[-2], _item(stack[-1]))
+        elif name.endswith("_NONE") or name == "IS_OP":
+            for load, _ in _sources(stack[-2 if name == "IS_OP" else -1]):
+                load.told_from_none = True
         elif name == "COPY":
             if isinstance(stack[-op.value], _Computed | _Result):  # it now goes two ways
                 stack[-op.value] = None
@@ -282,6 +291,8 @@ class _Scan:
             self._write((("local", op.value),), stack[-1])
         elif what in ("FAST", "DEREF"):
             self._assigned[op.value] += 1
+            if self._is_time(stack[-1]):
+                self._times.add((("local", op.value),))
             if op.name.startswith("STORE") and isinstance(stack[-1], _Load) and ANY not in stack[-1].path:
                 self._aliases[op.value] = stack[-1].path
                 stack[-1].alias = op.value
@@ -295,8 +306,15 @@ class _Scan:
 
     def _write(self, path: Path, value: Any) -> None:
         self.writes.append(path)
+        if self._is_time(value):
+            self.stamps.append(path)
         for load, source in _sources(value):
             load.returned = source == path
+
+    def _is_time(self, value: Any) -> bool:
+        if isinstance(value, _Result):
+            return value.callee.path[-1][1] in _CLOCKS
+        return isinstance(value, _Load) and value.path in self._times
 
     def _call(self, op: _Op) -> _Computed | _Result | None:
         slots = self._stack[op.effect - 1 :]

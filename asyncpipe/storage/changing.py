@@ -21,12 +21,14 @@ from asyncpipe.storage.fingerprint import Walk
 StandIn = Callable[[Any], Any]
 Digest = bytes | None  # None if nothing is there that could be a setting
 
+_NUMBERS = (bool, int, float)
+
 
 class _Trail(NamedTuple):
     """How passes have left the values under one holder."""
 
     holder: Any  # keeps the id from being used again: a weak reference where there can be one
-    left: dict[Path, tuple[Digest, Digest]]  # for each path: as it was left, and as it had been before
+    left: dict[Any, tuple[Digest, Digest]]  # for each read's key: as it was left, and as it had been before
 
 
 _trails: dict[int, _Trail] = {}  # by the holder's id
@@ -40,6 +42,11 @@ class _Read(NamedTuple):
     path: Path
     find: Callable[[], Any]
     changes: bool  # the value itself is changed; otherwise something within it may be
+    zero_counts: bool = False  # the function tells 0 from None
+
+    @property
+    def key(self) -> tuple[Path, bool]:
+        return self.path, self.zero_counts
 
 
 class Changing:
@@ -54,13 +61,13 @@ class Changing:
         self._before: list[tuple[_Read, Digest]] = []
         seen = set()
         for read in _reads(sources, scratch) if scratch.objects or scratch.slots else ():
-            if (id(read.holder), read.path) in seen:
+            if (id(read.holder), read.key) in seen:
                 continue
-            seen.add((id(read.holder), read.path))
+            seen.add((id(read.holder), read.key))
             if read.changes or _Search(scratch, stand_in, read.find()).may_change:
                 now = self._digest(read)
                 trail = _trails.get(id(read.holder))
-                left, before = trail.left.get(read.path, (now, now)) if trail else (now, now)
+                left, before = trail.left.get(read.key, (now, now)) if trail else (now, now)
                 self._before.append((read, before if now == left else now))
 
     def __bool__(self) -> bool:
@@ -73,14 +80,16 @@ class Changing:
     def note(self) -> None:
         """The functions have just run, so the values are as they have left them."""
         for read, before in self._before:
-            _trail_of(read.holder).left[read.path] = self._digest(read), before
+            _trail_of(read.holder).left[read.key] = self._digest(read), before
 
     def _digest(self, read: _Read) -> Digest:
         value = read.find()
         if not read.changes:
             parts = _Search(self._scratch, self._stand_in, value).found
+        elif _is_unset(read.path[-1][0], value) and not (read.zero_counts and type(value) in _NUMBERS):
+            parts = []
         else:
-            parts = [] if _is_unset(read.path[-1][0], value) else [value]
+            parts = [value]
         if not parts:
             return None
         walk = _Whole(self._scratch, self._stand_in)
@@ -99,7 +108,7 @@ def _trail_of(holder: Any) -> _Trail:
 
 def _is_unset(kind: str, value: Any) -> bool:
     """A variable or an attribute that starts from None or 0 is no setting: a model to be loaded, say, or a count."""
-    blank = value is None or (type(value) in (bool, int, float) and not value)
+    blank = value is None or (type(value) in _NUMBERS and not value)
     return value is reach.MISSING or (blank and kind != "item")
 
 
@@ -155,7 +164,7 @@ def _read(function: types.FunctionType, known: dict[str, Any], flow: Flow, scrat
     scope, name = path[0]
     holder = function.__globals__ if scope == "global" else known.get(name, function)
     label = f"{bytecode.spelled(path)} in {reach.title(function)}"
-    return _Read(label, holder, path, partial(_value_at, function, known, path), changes)
+    return _Read(label, holder, path, partial(_value_at, function, known, path, scratch), changes, flow.told_from_none)
 
 
 def _up_to_a_change(
@@ -171,9 +180,15 @@ def _up_to_a_change(
     return None
 
 
-def _value_at(function: types.FunctionType, known: dict[str, Any], path: Path) -> Any:
+def _value_at(function: types.FunctionType, known: dict[str, Any], path: Path, scratch: reach.Scratch) -> Any:
     place = reach.follow(function, known, path)
-    return reach.MISSING if place.rest else place.value
+    stamped = not scratch.stamps.isdisjoint(place.slots[-1:])
+    return reach.MISSING if place.rest or (stamped and _is_time(place.value)) else place.value
+
+
+def _is_time(value: Any) -> bool:
+    """For a place that a function sets from a clock: whether it holds a reading, and not a time that someone chose."""
+    return type(value) is float and not value.is_integer()
 
 
 class _Search(Walk):
@@ -194,7 +209,9 @@ class _Search(Walk):
 
     def _members(self, owner: Any, kind: str, members: Mapping[Any, Any]) -> bytes:
         for key, value in members.items():
-            if reach.slot(owner, (kind, key)) in self._scratch.slots and not _is_unset(kind, value):
+            slot = reach.slot(owner, (kind, key))
+            stamp = slot in self._scratch.stamps and _is_time(value)
+            if slot in self._scratch.slots and not stamp and not _is_unset(kind, value):
                 self.found.append((key, value))
         return super()._members(owner, kind, members)
 

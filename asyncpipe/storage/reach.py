@@ -197,6 +197,7 @@ class Scratch:
     def __init__(self) -> None:
         self.objects: dict[int, Any] = {}  # containers that are changed as a whole
         self.slots: set[tuple[int, Step]] = set()
+        self.stamps: set[tuple[int, Step]] = set()  # those of the slots that get a clock's reading
         self.calls: dict[Any, tuple[types.FunctionType, Given]] = {}  # of the user's functions that were met
         self._seen: set[Any] = set()
         self._protocols: dict[int, list[Any]] = {}
@@ -243,6 +244,9 @@ class Scratch:
         uses = bytecode.uses(target.__code__)
         for path in uses.writes:
             self._add_write(follow(target, known, path[:-1] or path), path[-1] if len(path) > 1 else None)
+        for path in uses.stamps:
+            place = follow(target, known, path)
+            self.stamps.update(() if place.rest else place.slots[-1:])
         for path in [*(path for path, _ in uses.calls), *uses.reads]:
             self._add_method(follow(target, known, path))
         for callee, arguments in callees(target, known):

@@ -162,6 +162,27 @@ def test_a_stalled_input_is_passed_and_all_are_closed(executor, tmp_path):
     wait_until(lambda: len(list(tmp_path.glob("closed *"))) == 2)
 
 
+@pytest.mark.parametrize("executor", ["thread", "process"])
+def test_close_timeout_holds_for_inputs_elsewhere(tmp_path, executor):
+    async def inner(seconds):
+        try:
+            while True:
+                yield 1
+        finally:
+            await asyncio.sleep(seconds)
+            (tmp_path / str(seconds)).touch()
+
+    def close(seconds, close_timeout):
+        dataset = ap.from_items([seconds]).interleave(inner, 1, executor=executor)
+        with dataset.with_options(close_timeout=close_timeout).open() as iterator:
+            assert next(iterator) == 1
+        return (tmp_path / str(seconds)).exists()
+
+    assert close(2.5, close_timeout=60)
+    with pytest.warns(ap.PipelineWarning, match="interleave.*close_timeout"):
+        assert not close(60, close_timeout=0.1)
+
+
 def test_an_input_is_restarted_from_its_mark_when_its_worker_dies(tmp_path):
     def inner(x):
         return jittered(x).map(lambda i: os._exit(1) if i == 112 and first_time(tmp_path / "died") else i)

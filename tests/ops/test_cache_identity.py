@@ -272,3 +272,27 @@ def test_a_count_that_no_result_depends_on_is_no_change_whoever_has_called(tmp_p
     computed(ap.range(3).map(function).cache(tmp_path))
     function(1)
     assert computed(ap.range(3).map(function).cache(tmp_path)) == ([0, 1, 2], False)
+
+
+@pytest.mark.parametrize("zero", ["0", "False", "0.0"])
+@pytest.mark.parametrize("test", ["K is None", "not (K is not None)", "[K is None][0]"])
+def test_none_that_is_edited_to_zero_is_a_change(tmp_path, test, zero):
+    template = f"K = <None|{zero}>\ndef f(x):\n  global K\n  if {test}: K = 7\n  return x + K"
+    assert list(ap.range(1).map(run(either(template, 0))["f"]).cache(tmp_path)) == [7]
+    with pytest.warns(ap.PipelineWarning, match="anew"):
+        assert list(ap.range(1).map(run(either(template, 1))["f"]).cache(tmp_path)) == [0]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "last = time.time()\ndef f(x):\n  global last\n  if time.time() > last + 9: last = time.time()\n  return x",
+        "class T:\n  def __call__(s, x):\n    now = time.monotonic()\n    time.sleep(max(0, s.last - now))\n"
+        "    s.last = now\n    return x\nf = T()\nf.last = time.monotonic()",
+        "S = {'at': time.time()}\ndef f(x):\n  if time.time() > S['at'] + 9: S['at'] = time.time()\n  return x",
+    ],
+)
+def test_the_time_of_the_last_report_or_request_is_no_setting(tmp_path, source):
+    for first in True, False:
+        function = run(f"import time\n{source}")["f"]
+        assert computed(ap.range(3).map(function).cache(tmp_path)) == ([0, 1, 2], first)

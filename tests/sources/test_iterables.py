@@ -1,6 +1,8 @@
 """Iterables are read as a `for` loop reads them, and one with a state resumes rightly or not at all."""
 
 import asyncio
+import contextlib
+import io
 import itertools
 import random
 import threading
@@ -125,6 +127,58 @@ def test_an_iterator_that_does_not_rewind_is_still_used_up(checks):
         list(dataset)
 
 
+class Delegating:
+    """A stream, as the clients of web services return them."""
+
+    def __init__(self):
+        self.inner = iter(range(100_000))
+
+    def __next__(self):
+        return next(self.inner)
+
+    def __iter__(self):
+        return (item for item in self.inner)
+
+
+class StartedLazily(Delegating):
+    __slots__ = ("started",)
+
+    def __iter__(self):
+        if not hasattr(self, "started"):
+            self.started = True
+        return self
+
+
+@pytest.mark.parametrize("kind", [Delegating, StartedLazily])
+def test_a_stream_that_was_read_in_part_is_used_up_too(kind):
+    dataset = ap.from_iterable(kind(), replayable=True)
+    with dataset.open() as iterator:
+        assert next(iterator) == 0
+        state = iterator.save()
+    for start in None, state:
+        with pytest.raises(ap.PipelineError, match="used up"):
+            list(dataset.open(state=start))
+
+
+def test_other_ways_to_rewind_after_a_part():
+    class Seeking(Delegating):
+        def __init__(self):
+            self.inner = io.StringIO("a\nb\nc\n")
+
+        def __iter__(self):
+            self.inner.seek(0)
+            return self
+
+    class Rotating(Delegating):
+        def __iter__(self):
+            self.turns = getattr(self, "turns", -1) + 1
+            self.inner = iter(NUMBERS[self.turns :] + NUMBERS[: self.turns])
+            return self
+
+    assert list(ap.from_iterable(Seeking()).take(1).repeat(2)) == ["a\n"] * 2
+    assert list(ap.from_iterable(Rotating()).take(1).repeat(3)) == [0, 1, 2]
+
+
 async def test_rewinding_does_not_undo_a_loaded_state():
     class Stateful(Numbers):
         def state_dict(self):
@@ -243,8 +297,44 @@ def test_values_that_differ_each_time_are_no_change(varying, monkeypatch):
 
     todo = set(range(40))
     dataset = ap.from_iterable(lambda: Noisy(range(40)), replayable=varying == "both").shuffle(8, seed=0)
-    work(dataset, todo, work(dataset, todo, count=11))
+    with pytest.warns(ap.PipelineWarning, match="only random") if varying == "elements" else contextlib.nullcontext():
+        work(dataset, todo, work(dataset, todo, count=11))
     assert todo == set()
+
+
+def test_a_state_that_only_counts_cannot_hide_that_rows_have_left():
+    class Offset(Keyset):
+        def __iter__(self):
+            while self.last + 1 < len(self.todo):
+                self.last += 1
+                yield {"id": self.todo[self.last]}
+
+    rows = list(range(200))
+    dataset = ap.from_iterable(lambda: Offset(list(rows))).shuffle(8, seed=0).with_options(max_run_length=1)
+    state = work(dataset, rows, count=11)
+    with pytest.warns(ap.PipelineWarning, match="other elements.*lost or repeated"):
+        list(dataset.open(state=state))
+
+
+@pytest.mark.parametrize("stage", ["shuffle", "unique"])
+def test_a_chain_that_starts_before_an_unseeded_source_was_made(stage):
+    class Drawing(Keyset):
+        def __iter__(self):
+            return ({**row, "salt": self.salt} for row in super().__iter__())
+
+        def state_dict(self):
+            return {"last": self.last, "salt": vars(self).setdefault("salt", random.random())}
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+    dataset = STAGES[stage](ap.from_iterable(lambda: Drawing(range(40))).prefetch(3))
+    rows, state = [], None
+    for count in (0, 0, 3, 0, 2, None):
+        with dataset.open(state=state) as iterator:
+            rows += itertools.islice(iterator, count)
+            state = iterator.save()
+    assert sorted(row["id"] for row in rows) == list(range(40)) and len({row["salt"] for row in rows}) == 1
 
 
 def test_an_outage_on_the_way_to_the_check_shifts_nothing():

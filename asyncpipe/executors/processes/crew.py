@@ -39,6 +39,7 @@ class Crew:
         self._timer: asyncio.TimerHandle | None = None
         self._closed = False
         self.farewell: Any = None  # if set, each worker gets it as the argument of a last call, on closing
+        self.patience = 2.0  # seconds for that call, or for a worker that is still loading its function
 
     @property
     def lookahead(self) -> float:
@@ -80,7 +81,8 @@ class Crew:
                 elif child not in busy:
                     reserve.keep(child)
             if busy:
-                self._board.owner.linger(reserve.errand(reserve.recover, busy, self.farewell))
+                recovery = reserve.errand(reserve.recover, busy, self.farewell, self.patience)
+                self._board.owner.linger(recovery, cut=self.farewell is not None)
         except RuntimeError:  # no thread can be started, as when the interpreter is exiting
             for child in busy:
                 child.kill()

@@ -19,7 +19,6 @@ T = TypeVar("T")
 IDLE_SECONDS = 60.0
 _FINISHING = 0.5  # seconds for a call that is running when its pass is closed
 _EXITING = 1.0
-_FAREWELL = 2.0
 
 
 class _Reserve:
@@ -91,10 +90,10 @@ def keep(child: Child) -> None:
             _state.janitor.start()
 
 
-def recover(children: list[Child], farewell: Any = None) -> None:
+def recover(children: list[Child], farewell: Any, patience: float) -> None:
     """Take back workers in mid-pass, and kill those that do not stop soon. Blocks.
 
-    Each is given `farewell`, unless that is None, as the argument of one last call.
+    Each is given `farewell`, unless that is None, as the argument of one last call, which may take `patience` seconds.
     """
     deadline = monotonic() + _FINISHING
     settled = []
@@ -105,7 +104,7 @@ def recover(children: list[Child], farewell: Any = None) -> None:
                 child.assign([(0, None)], pickle.dumps([farewell]), [], [], [], False)
         else:
             end(child)
-    deadline = monotonic() + _FAREWELL
+    deadline = monotonic() + patience
     for child in settled:
         if child.settle(deadline):
             keep(child)

@@ -71,7 +71,7 @@ class Venue:
             line.close()
         if lines and self._executor != "process":
             with contextlib.suppress(RuntimeError):  # the interpreter is exiting
-                self.context.linger(pool.submit(self._dismiss, dict(self.holders.values())))
+                self.context.linger(pool.submit(self._dismiss, dict(self.holders.values())), cut=True)
 
     def _hire(self, board: Board) -> Workers:
         if not isinstance(self._executor, str):
@@ -80,6 +80,7 @@ class Venue:
             return ThreadWorkers(board)
         crew = Crew(board)
         crew.farewell = Farewell(self._owner)
+        crew.patience = self.context.session.options.close_timeout + _FAREWELL_SECONDS  # a guest keeps the time itself
         return crew
 
     def _dismiss(self, holders: dict[bytes, str | None]) -> None:
