@@ -239,8 +239,8 @@ def read_tar(
     """WebDataset samples: neighbouring members whose names agree up to the first dot. The arguments are `read_text`'s.
 
     A sample has its `"__key__"`, and each member's bytes under its extension in lower case. Nothing is decoded,
-    unpickled or written to disk. Folders, symbolic links, hidden files and names with no extension are skipped. A
-    sample with a hard link is an error, and members of one sample that lie apart give a warning.
+    unpickled or written to disk. Folders, hidden files and names with no extension are skipped. A sample with a hard
+    link is an error. A symbolic link, which is skipped, and members of one sample that lie apart give a warning.
 
     >>> import tarfile
     >>> _ = (folder / "cat.cls").write_text("3")

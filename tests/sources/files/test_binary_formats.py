@@ -72,7 +72,8 @@ def test_tar_dialects_and_what_is_no_sample(write, format):
         ("b.bin", bytes(1024)),
     ]
     expected = [{"__key__": key, "jpg": b"1", "seg.png": b""}, {"__key__": "b", "bin": bytes(1024)}]
-    assert list(ap.read_tar(write(tar(members, format)))) == expected
+    with pytest.warns(ap.PipelineWarning, match="'link.jpg' is a symbolic link"):
+        assert list(ap.read_tar(write(tar(members, format)))) == expected
 
 
 @pytest.mark.parametrize("pack", [bytes, COMPRESS["gzip"]])
