@@ -13,7 +13,7 @@ def test_lines_cut_a_few_at_a_time_are_those_of_the_text(text, as_bytes, stretch
     assert (len(lines), lines.split()) == (len(expected), expected)
     with mock.patch.object(unsplit, "_STRETCH", stretch):
         while start < len(expected):
-            start = data.draw(st.integers(start, len(expected)), "after skipping")
+            start = data.draw(st.integers(start, len(expected)), label="after skipping")
             stop = data.draw(st.integers(min(start + 1, len(expected)), len(expected)))
             assert lines[start:stop] == expected[start:stop]
             start = stop
