@@ -149,11 +149,20 @@ class Context:
             self.session.abort(error)
 
     def linger(self, cleanup: concurrent.futures.Future[Any], *, cut: bool = False) -> None:
-        """Have closing wait, for `close_timeout` at most, until `cleanup` is done. If it is then `cut`, that warns."""
-        self._lingering = {future: was for future, was in self._lingering.items() if not future.done()} | {cleanup: cut}
+        """Have closing wait, for `close_timeout` at most, until `cleanup` is done.
+
+        With `cut`, the clean-up stops itself after that time, which warns. Its result is the seconds that it took.
+        """
+        self._lingering = {future: was for future, was in self._lingering.items() if was or not future.done()}
+        self._lingering[cleanup] = cut
 
     def _is_cut(self) -> bool:
-        return any(cut and not future.done() for future, cut in self._lingering.items())
+        """A clean-up elsewhere has a timer of its own, so it may be cut short and done before ours has fired."""
+        return any(
+            not future.done() or (future.exception() is None and future.result() >= self.session.options.close_timeout)
+            for future, cut in self._lingering.items()
+            if cut
+        )
 
     def listen(self, limit: Limit, listener: Callable[[], None]) -> None:
         """Call `listener` whenever `limit` changes, until the stage closes."""
@@ -204,6 +213,7 @@ class Context:
         contexts = list(self._subtree())
         tasks = {task: context.name for context in contexts for task in context._tasks if not task.done()}
         if tasks or any(context._lingering for context in contexts):
+            names = []
             try:
                 async with asyncio.timeout(self.session.options.close_timeout):
                     if tasks:
@@ -212,7 +222,7 @@ class Context:
                         await pool.finished(future)
             except TimeoutError:
                 names = [name for task, name in tasks.items() if task.cancel()]
-                self._cut_short(dict.fromkeys(names + [context.name for context in contexts if context._is_cut()]))
+            self._cut_short(dict.fromkeys(names + [context.name for context in contexts if context._is_cut()]))
         # Only now: had this wait been cancelled, whoever closes the parent would take it over.
         if self.parent is not None:
             self.parent._children.pop(self, None)

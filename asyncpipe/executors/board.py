@@ -17,7 +17,10 @@ class Owner(Protocol):
         """Start a task that is cancelled and awaited when the stage closes."""
 
     def linger(self, cleanup: concurrent.futures.Future[Any], *, cut: bool = False) -> None:
-        """Have closing wait, for `close_timeout` at most, until `cleanup` is done. If it is then `cut`, that warns."""
+        """Have closing wait, for `close_timeout` at most, until `cleanup` is done.
+
+        With `cut`, the clean-up stops itself after that time, which warns. Its result is the seconds that it took.
+        """
 
 
 class Board:

@@ -183,6 +183,29 @@ def test_close_timeout_holds_for_inputs_elsewhere(tmp_path, executor):
         assert not close(60, close_timeout=0.1)
 
 
+@pytest.mark.parametrize("executor", ["thread", "process"])
+async def test_a_clean_up_that_is_cut_elsewhere_warns_though_the_loop_was_busy_meanwhile(tmp_path, executor):
+    async def inner(_):
+        try:
+            while True:
+                yield 1
+        finally:
+            try:
+                await asyncio.sleep(600)
+            finally:
+                (tmp_path / "cut").touch()
+
+    def hold_the_loop():
+        wait_until((tmp_path / "cut").exists)
+        time.sleep(0.3)  # for the worker to finish closing
+
+    iterator = aiter(ap.range(1).interleave(inner, 1, executor=executor).with_options(close_timeout=0.1))
+    assert await anext(iterator) == 1
+    asyncio.get_running_loop().call_later(0.05, hold_the_loop)
+    with pytest.warns(ap.PipelineWarning, match="interleave.*close_timeout"):
+        await iterator.aclose()
+
+
 def test_an_input_is_restarted_from_its_mark_when_its_worker_dies(tmp_path):
     def inner(x):
         return jittered(x).map(lambda i: os._exit(1) if i == 112 and first_time(tmp_path / "died") else i)

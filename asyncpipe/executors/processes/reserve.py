@@ -90,12 +90,13 @@ def keep(child: Child) -> None:
             _state.janitor.start()
 
 
-def recover(children: list[Child], farewell: Any, patience: float) -> None:
-    """Take back workers in mid-pass, and kill those that do not stop soon. Blocks.
+def recover(children: list[Child], farewell: Any, patience: float) -> float:
+    """Take back workers in mid-pass, and kill those that do not stop soon. Blocks, and returns for how many seconds.
 
     Each is given `farewell`, unless that is None, as the argument of one last call, which may take `patience` seconds.
     """
-    deadline = monotonic() + _FINISHING
+    began = monotonic()
+    deadline = began + _FINISHING
     settled = []
     for child in children:
         if child.settle(deadline):
@@ -110,6 +111,7 @@ def recover(children: list[Child], farewell: Any, patience: float) -> None:
             keep(child)
         else:
             end(child)
+    return monotonic() - began
 
 
 def end(child: Child, patience: float = 0.0) -> int:

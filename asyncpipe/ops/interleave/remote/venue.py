@@ -83,8 +83,12 @@ class Venue:
         crew.patience = self.context.session.options.close_timeout + _FAREWELL_SECONDS  # a guest keeps the time itself
         return crew
 
-    def _dismiss(self, holders: dict[bytes, str | None]) -> None:
-        """A pool gives a task to any of its processes, so keep asking until each that has streams has answered."""
+    def _dismiss(self, holders: dict[bytes, str | None]) -> float:
+        """Have the streams closed, and return the seconds that it took.
+
+        A pool gives a task to any of its processes, so keep asking until each that has streams has answered.
+        """
+        began = monotonic()
         holders.pop(host.dismiss(self._owner), None)
         executor, deadline = self._executor, monotonic() + _FAREWELL_SECONDS
         task = functools.partial(host.dismiss, self._owner)
@@ -95,6 +99,7 @@ class Venue:
             ]
             for future in concurrent.futures.wait(futures, left).done:
                 holders.pop(future.result(), None)
+        return monotonic() - began
 
 
 @dataclass(eq=False, repr=False)
