@@ -23,7 +23,8 @@ class Pace:
         self.stride = 1
         self.step = 1
         self.each = SLICE  # seconds for a call in the last run
-        self._calls = self._fused_runs = 0
+        self.calls = 0  # timed so far
+        self._fused_runs = 0
         self._apart_until = 0.0
 
     @staticmethod
@@ -49,9 +50,9 @@ class Pace:
 
     def _adapt(self, calls: int, seconds: float) -> None:
         self.each = each = max(seconds, 1e-9) / max(calls, 1)
-        self._calls += calls
+        self.calls += calls
         self.stride = min(self.stride + 3 * calls, fitting(each))
-        self.step = max(1, min(_MAX_STEP, int(_GLANCE / each))) if self._calls > _TRIAL else 1
+        self.step = max(1, min(_MAX_STEP, int(_GLANCE / each))) if self.calls > _TRIAL else 1
 
 
 def fitting(each: float) -> int:
@@ -68,4 +69,5 @@ def warn_if_blocking(suspects: Sequence[Context], seconds: float, remedy: str) -
 
 def _may_be_the_collector(context: Context) -> bool:
     """Beside a library as large as PyTorch, a full collection stops whichever call it falls in for that long."""
-    return context.meter.elements > _TRIAL and context.session.collections != full_collections()
+    proven = max(context.meter.elements, Pace.of(context).calls)  # the meter does not count what is skipped
+    return proven > _TRIAL and context.session.collections != full_collections()

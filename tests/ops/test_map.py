@@ -197,6 +197,21 @@ async def test_a_pause_of_the_collector_is_not_blamed_on_a_function_that_has_pro
     assert ["held the event loop" in str(warning.message) for warning in caught] == [True] * warns
 
 
+@pytest.mark.parametrize("collects", [True, False])
+async def test_a_pause_of_the_collector_is_not_blamed_on_a_source_that_is_being_skipped(collects):
+    def source():
+        yield from range(3000)
+        if collects:
+            gc.collect()
+        time.sleep(0.11)
+        yield from range(3000, 4000)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert await ap.from_iterable(source).skip(3999).to_list() == [3999]
+    assert ["held the event loop" in str(warning.message) for warning in caught] == [True] * (not collects)
+
+
 @pytest.mark.parametrize("how", EXECUTORS)
 def test_map_and_batch_is_map_then_batch(how):
     how = {"num_parallel_calls": 2, **how}
