@@ -17,7 +17,7 @@ from asyncpipe.engine.meter import StageStats
 from asyncpipe.engine.session import SLICE
 from asyncpipe.executors import pool
 from asyncpipe.report.report import Report
-from asyncpipe.running.loop_thread import POLL_SECONDS
+from asyncpipe.running.loop_thread import wait_briefly
 from asyncpipe.running.reader import Reader, Status
 
 T_co = TypeVar("T_co", covariant=True)
@@ -206,8 +206,7 @@ def _wait(reader: Reader, arrived: queue.SimpleQueue[None]) -> None:
     reader.driver.listeners[:] = [partial(arrived.put, None)]
     reader.ask(own_thread=True)
     while reader.must_wait:
-        with contextlib.suppress(queue.Empty):
-            arrived.get(timeout=POLL_SECONDS)
+        wait_briefly(arrived)
 
 
 def _join(reader: Reader) -> None:

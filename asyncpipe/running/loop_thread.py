@@ -11,9 +11,17 @@ import threading
 from collections.abc import Callable
 from time import monotonic
 
-POLL_SECONDS = 0.25  # on Windows, Ctrl-C does not interrupt a wait
+_POLL_SECONDS = 0.25  # on Windows, Ctrl-C does not interrupt a wait
 
 _live: "set[LoopThread]" = set()
+
+
+def wait_briefly(signals: queue.SimpleQueue[None]) -> None:
+    """Wait for an item, but return now and then so that a pending Ctrl-C is raised."""
+    try:  # noqa: SIM105  # Ctrl-C would be raised inside `suppress`, and so be chained to `Empty`
+        signals.get(timeout=_POLL_SECONDS)
+    except queue.Empty:
+        pass
 
 
 class LoopThread:
@@ -38,8 +46,7 @@ class LoopThread:
         while self._loop is None:
             if self._error is not None:
                 raise self._error
-            with contextlib.suppress(queue.Empty):
-                self._started.get(timeout=POLL_SECONDS)
+            wait_briefly(self._started)
         return self._loop
 
     def stop(self) -> None:

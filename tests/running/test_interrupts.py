@@ -224,3 +224,18 @@ def test_threads_that_share_an_iterator_get_each_outcome_once():
     found = list(itertools.chain(*parts))
     assert found.count(ERROR) == 9
     assert sorted(x for x in found if x != ERROR) == [x for x in range(60_000) if x % 7001]
+
+
+def test_ctrl_c_that_reaches_another_thread_shows_no_exception_of_ours():
+    async def interrupt(_):
+        await asyncio.sleep(0.05)
+        signal.raise_signal(signal.SIGINT)
+        await asyncio.sleep(600)
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with ap.range(1).map(interrupt).open() as iterator, pytest.raises(KeyboardInterrupt) as caught:
+            next(iterator)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert caught.value.__context__ is None
