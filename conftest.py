@@ -17,7 +17,7 @@ import pytest_asyncio
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_DEFAULTS_MODE="legacy")
 
 import asyncpipe
-from asyncpipe.executors import pool
+from asyncpipe._util import threads as pool
 
 PATIENCE = 10
 
@@ -84,7 +84,7 @@ def _resources():
 
 
 def _stop_idle_workers():
-    if processes := sys.modules.get("asyncpipe.executors.processes"):
+    if processes := sys.modules.get("asyncpipe._executors.process"):
         processes.stop_idle_workers()
 
 

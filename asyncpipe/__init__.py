@@ -4,6 +4,11 @@
 [array([0, 1, 4]), array([ 9, 16, 25])]
 """
 
+from asyncpipe._engine.limits import AUTOTUNE, Autotune
+from asyncpipe._engine.metrics import StageStats
+from asyncpipe._executors.retry import Retry
+from asyncpipe._report.report import Report
+from asyncpipe._runtime.iterators import AsyncIterator, Iterator
 from asyncpipe.constructors import (
     choose_from_datasets,
     count,
@@ -14,10 +19,7 @@ from asyncpipe.constructors import (
     sample_from_datasets,
 )
 from asyncpipe.dataset import Dataset
-from asyncpipe.engine.limit import AUTOTUNE, Autotune
-from asyncpipe.engine.meter import StageStats
 from asyncpipe.errors import CheckpointError, DataError, PipelineError, PipelineWarning, WorkerError
-from asyncpipe.executors.retry import Retry
 from asyncpipe.readers import (
     list_files,
     read_csv,
@@ -29,8 +31,6 @@ from asyncpipe.readers import (
     read_tfrecord,
 )
 from asyncpipe.remote import read_remote
-from asyncpipe.report.report import Report
-from asyncpipe.running.iterators import AsyncIterator, Iterator
 
 __version__ = "0.1.0"
 

@@ -4,12 +4,12 @@ import inspect
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Set, Sized
 from typing import Any, Literal, Protocol, TypeVar, overload
 
-from asyncpipe import checks
+from asyncpipe import _checks as checks
+from asyncpipe._elements.structure import Rows
+from asyncpipe._engine.calls import is_async
+from asyncpipe._engine.node import Node
+from asyncpipe._engine.seeding import Seeding
 from asyncpipe.dataset import Dataset, nodes_of
-from asyncpipe.elements.structure import Rows
-from asyncpipe.engine.calls import is_async
-from asyncpipe.engine.node import Node
-from asyncpipe.engine.seeding import Seeding
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -30,7 +30,7 @@ def range(start: int | None = None, stop: int | None = None, step: int = 1) -> D
     >>> list(ap.range(3)), list(ap.range(10, 0, -4))
     ([0, 1, 2], [10, 6, 2])
     """
-    from asyncpipe.sources.indexed import Range
+    from asyncpipe._sources.indexed import Range
 
     if start is None or stop is None:
         start, stop = 0, start if stop is None else stop
@@ -46,7 +46,7 @@ def count(start: int = 0, step: int = 1) -> Dataset[int]:
     >>> list(ap.count(10, 5).take(3))
     [10, 15, 20]
     """
-    from asyncpipe.sources.indexed import Range
+    from asyncpipe._sources.indexed import Range
 
     return Dataset(Range(checks.integer("start", start), None, checks.integer("step", step), name="count"))
 
@@ -59,7 +59,7 @@ def from_items(sequence: _Indexable[T]) -> Dataset[T]:
     >>> list(ap.from_items(["a", None, "c"]))
     ['a', None, 'c']
     """
-    from asyncpipe.sources.indexed import Items
+    from asyncpipe._sources.indexed import Items
 
     kind = type(sequence)
     if not hasattr(kind, "__len__") or not hasattr(kind, "__getitem__"):
@@ -75,7 +75,7 @@ def from_slices(structure: Any) -> Dataset[Any]:
     >>> list(ap.from_slices({"x": np.eye(2), "y": ["a", "b"]}))
     [{'x': array([1., 0.]), 'y': 'a'}, {'x': array([0., 1.]), 'y': 'b'}]
     """
-    from asyncpipe.sources.indexed import Slices
+    from asyncpipe._sources.indexed import Slices
 
     try:
         rows = Rows(structure)
@@ -110,7 +110,7 @@ def from_iterable(
     >>> list(ap.from_iterable(ticks))
     ['tick', 'tock']
     """
-    from asyncpipe.sources.iterable import FromIterable, is_iterable
+    from asyncpipe._sources.iterable import FromIterable, is_iterable
 
     if is_iterable(source):
         name, asynchronous = checks.named(name, "from_iterable"), not hasattr(type(source), "__iter__")
@@ -138,8 +138,8 @@ def choose_from_datasets(
     >>> list(ap.choose_from_datasets([ap.from_items("ab"), ap.range(9)], [0, 1, 1, 0]))
     ['a', 0, 1, 'b']
     """
-    from asyncpipe.ops.mixing.choose import Choose, as_choice
-    from asyncpipe.sources.indexed import Items
+    from asyncpipe._ops.mixing.choose import Choose, as_choice
+    from asyncpipe._sources.indexed import Items
 
     parts, stops = _parts(datasets), checks.flag("stop_on_empty_dataset", stop_on_empty_dataset)
     if not isinstance(choices, Dataset):
@@ -167,7 +167,7 @@ def sample_from_datasets(
     >>> sorted(ap.sample_from_datasets([ap.range(3), ap.range(10, 12)], [3, 1], seed=0))
     [0, 1, 2, 10, 11]
     """
-    from asyncpipe.ops.mixing.sample import Sample, checked_weights
+    from asyncpipe._ops.mixing.sample import Sample, checked_weights
 
     parts, stops = _parts(datasets), checks.flag("stop_on_empty_dataset", stop_on_empty_dataset)
     shares = [1.0] * len(parts) if weights is None else checked_weights(weights)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, ParamSpec, TypeVar
 
-from asyncpipe.executors.foreign import Cluster
-from asyncpipe.extras import require
+from asyncpipe._executors.external import Cluster
+from asyncpipe._util.extras import require
 
 __all__ = ["DaskExecutor"]
 

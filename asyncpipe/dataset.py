@@ -17,15 +17,16 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar, ove
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncpipe import checks, hints
-from asyncpipe.engine.limit import AUTOTUNE, Autotune
-from asyncpipe.engine.node import Described, Node, foundation, select, spelled
-from asyncpipe.engine.options import WithOptions, checked_options
-from asyncpipe.engine.seeding import Seeding
-from asyncpipe.executors.retry import Retry
-from asyncpipe.running import folds
-from asyncpipe.running.iterators import AsyncIterator, Iterator, Opening
-from asyncpipe.running.reader import Reader
+from asyncpipe import _checks as checks
+from asyncpipe import _hints as hints
+from asyncpipe._engine.limits import AUTOTUNE, Autotune
+from asyncpipe._engine.node import DatasetBase, Node, beneath_one_to_one, describe_chain, select
+from asyncpipe._engine.options import WithOptions, checked_options
+from asyncpipe._engine.seeding import Seeding
+from asyncpipe._executors.retry import Retry
+from asyncpipe._runtime import folds
+from asyncpipe._runtime.iterators import AsyncIterator, Iterator, Opening
+from asyncpipe._runtime.reader import Reader
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
@@ -48,7 +49,7 @@ class _Unchanged:
 _UNCHANGED: Any = _Unchanged()
 
 
-class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
+class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
     """A description of a stream of elements. Start from a source such as `range` or `read_text`.
 
     Building one does no work, and methods return a new dataset. Each `async for` or `for` over it is a pass of its
@@ -69,7 +70,7 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         super().__init__(node)
 
     def __repr__(self) -> str:
-        return f"Dataset({spelled(self._node)})"
+        return f"Dataset({describe_chain(self._node)})"
 
     if not TYPE_CHECKING:  # or a type checker would accept every name
 
@@ -165,7 +166,7 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> len(ap.range(10).filter(lambda x: x % 2).assert_cardinality(5).batch(2))
         3
         """
-        from asyncpipe.ops.assert_cardinality import AssertCardinality
+        from asyncpipe._ops.assert_cardinality import AssertCardinality
 
         endless = isinstance(count, float) and count == math.inf
         count = math.inf if endless else checks.integer("count", count, 0, "an integer or math.inf")
@@ -266,8 +267,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(4).map(double, num_parallel_calls=ap.AUTOTUNE))
         [0, 2, 4, 6]
         """
-        from asyncpipe.ops.map import settings as mapping
-        from asyncpipe.ops.map.nodes import Map, Sloppy
+        from asyncpipe._ops.map import settings as mapping
+        from asyncpipe._ops.map.nodes import Map, Sloppy
 
         name = checks.stage_name(name, "map", fn)
         checks.arity("fn", fn, "element")
@@ -323,9 +324,9 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(noisy.open(epoch=0)) == list(noisy.open(epoch=0)) != list(noisy.open(epoch=1))
         True
         """
-        from asyncpipe.ops.map import settings as mapping
-        from asyncpipe.ops.map.keyed import Keyed, with_generator
-        from asyncpipe.ops.map.nodes import Map, Sloppy
+        from asyncpipe._ops.map import settings as mapping
+        from asyncpipe._ops.map.keyed import Keyed, with_generator
+        from asyncpipe._ops.map.nodes import Map, Sloppy
 
         name = checks.stage_name(name, "random_map", fn)
         checks.arity("fn", fn, "element", "rng")
@@ -371,7 +372,7 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(5).filter(lambda x: x % 2))
         [1, 3]
         """
-        from asyncpipe.ops.filter import Filter
+        from asyncpipe._ops.filter import Filter
 
         checks.arity("fn", fn, "element")
         return Dataset(Filter(self._node, fn, name=checks.stage_name(name, "filter", fn)))
@@ -392,7 +393,7 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(5).scan(0, lambda total, x: (total + x, total + x)))
         [0, 1, 3, 6, 10]
         """
-        from asyncpipe.ops.scan import Scan, checked_state
+        from asyncpipe._ops.scan import Scan, checked_state
 
         name = checks.stage_name(name, "scan", checks.arity("fn", fn, "state", "element"))
         return Dataset(Scan(self._node, checked_state(initial_state), fn, name=name))
@@ -403,7 +404,7 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.from_items("ab").enumerate(1))
         [(1, 'a'), (2, 'b')]
         """
-        from asyncpipe.ops.enumerate import Enumerate
+        from asyncpipe._ops.enumerate import Enumerate
 
         return Dataset(Enumerate(self._node, checks.integer("start", start), name="enumerate"))
 
@@ -419,7 +420,7 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(2).pipe(twice))
         [0, 0, 1, 1]
         """
-        from asyncpipe.ops.pipe import Pipe
+        from asyncpipe._ops.pipe import Pipe
 
         name = checks.stage_name(name, "pipe", fn)
         return Dataset(Pipe(self._node, checks.async_generator_function("fn", fn), name=name))
@@ -455,7 +456,7 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.from_items(["1", "x", "3"]).map(int).ignore_errors(ValueError))
         [1, 3]
         """
-        from asyncpipe.ops.ignore_errors import IgnoreErrors, checked_stage
+        from asyncpipe._ops.ignore_errors import IgnoreErrors, checked_stage
 
         types = checks.exception_types("types", types) or (Exception,)
         max_errors = checks.optional_integer("max_errors", max_errors, 0)
@@ -471,8 +472,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(4).flat_map(range))
         [0, 0, 1, 0, 1, 2]
         """
-        from asyncpipe.ops.interleave import settings as interleaving
-        from asyncpipe.ops.interleave.node import FlatMap
+        from asyncpipe._ops.interleave import settings as interleaving
+        from asyncpipe._ops.interleave.node import FlatMap
 
         return Dataset(FlatMap(self._node, fn, interleaving.Settings(), name=checks.stage_name(name, "flat_map", fn)))
 
@@ -505,8 +506,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.from_items(["abc", "12", "XYZ"]).interleave(list, cycle_length=2))
         ['a', '1', 'b', '2', 'c', 'X', 'Y', 'Z']
         """
-        from asyncpipe.ops.interleave import settings as interleaving
-        from asyncpipe.ops.interleave.node import Interleave
+        from asyncpipe._ops.interleave import settings as interleaving
+        from asyncpipe._ops.interleave.node import Interleave
 
         name = checks.stage_name(name, "interleave", fn)
         buffers = buffer_output_elements, prefetch_input_elements
@@ -532,8 +533,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.from_items(["ab", "12"]).parallel_interleave(list, cycle_length=2))
         ['a', '1', 'b', '2']
         """
-        from asyncpipe.ops.interleave import settings as interleaving
-        from asyncpipe.ops.interleave.node import Interleave
+        from asyncpipe._ops.interleave import settings as interleaving
+        from asyncpipe._ops.interleave.node import Interleave
 
         name = checks.stage_name(name, "parallel_interleave", fn)
         buffers = buffer_output_elements, prefetch_input_elements
@@ -554,7 +555,7 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.count().zip(ap.from_items("ab")))
         [(0, 'a'), (1, 'b')]
         """
-        from asyncpipe.ops.zip import Zip
+        from asyncpipe._ops.zip import Zip
 
         return Dataset(Zip((self._node, *nodes_of("others", others)), name="zip"))
 
@@ -564,7 +565,7 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(2).concatenate(ap.from_items("ab")))
         [0, 1, 'a', 'b']
         """
-        from asyncpipe.ops.concatenate import Concatenate
+        from asyncpipe._ops.concatenate import Concatenate
 
         return Dataset(Concatenate.of(self._node, nodes_of("others", others)))
 
@@ -624,8 +625,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.from_items([{"x": 1, "id": "a"}, {"x": 2, "id": "b"}]).batch(2))
         [{'x': array([1, 2]), 'id': ['a', 'b']}]
         """
-        from asyncpipe.ops.batch import Batch
-        from asyncpipe.ops.timed_batch import TimedBatch
+        from asyncpipe._ops.batch import Batch
+        from asyncpipe._ops.timed_batch import TimedBatch
 
         size = checks.integer("batch_size", batch_size, 1)
         collate = None if collate is None else checks.function("collate", collate)
@@ -651,8 +652,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> [batch.tolist() for batch in ap.from_items([[1], [2, 3], [4]]).padded_batch(2, padding_values=-1)]
         [[[1, -1], [2, 3]], [[4]]]
         """
-        from asyncpipe.elements import padding
-        from asyncpipe.ops.padded_batch import PaddedBatch
+        from asyncpipe._elements import padding
+        from asyncpipe._ops.padded_batch import PaddedBatch
 
         size, drop = checks.integer("batch_size", batch_size, 1), checks.flag("drop_remainder", drop_remainder)
         shapes, values = padding.checked_shapes(padded_shapes), padding.checked_values(padding_values)
@@ -664,8 +665,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.from_items([{"x": [1, 2]}]).unbatch())
         [{'x': 1}, {'x': 2}]
         """
-        from asyncpipe.ops.interleave import settings as interleaving
-        from asyncpipe.ops.unbatch import Unbatch, rows_of
+        from asyncpipe._ops.interleave import settings as interleaving
+        from asyncpipe._ops.unbatch import Unbatch, rows_of
 
         return Dataset(Unbatch(self._node, rows_of, interleaving.Settings(), name="unbatch"))
 
@@ -675,7 +676,7 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(5).batch(2).rebatch(3))
         [array([0, 1, 2]), array([3, 4])]
         """
-        from asyncpipe.ops.grouping.rebatch import Rebatch
+        from asyncpipe._ops.grouping.rebatch import Rebatch
 
         size, drop = checks.integer("batch_size", batch_size, 1), checks.flag("drop_remainder", drop_remainder)
         return Dataset(Rebatch(self._node, size, drop, name=f"rebatch({size})"))
@@ -694,7 +695,7 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(4).window(2, shift=1, drop_remainder=True))
         [[0, 1], [1, 2], [2, 3]]
         """
-        from asyncpipe.ops.window import Window
+        from asyncpipe._ops.window import Window
 
         size, stride = checks.integer("size", size, 1), checks.integer("stride", stride, 1)
         shift, drop = checks.optional_integer("shift", shift, 1) or size, checks.flag("drop_remainder", drop_remainder)
@@ -712,7 +713,7 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(7).group_by_window(lambda x: x % 2, 3))
         [[0, 2, 4], [1, 3, 5], [6]]
         """
-        from asyncpipe.ops.grouping.by_key import GroupByWindow
+        from asyncpipe._ops.grouping.by_key import GroupByWindow
 
         name = checks.stage_name(name, "group_by_window", checks.function("key", key))
         return Dataset(GroupByWindow(self._node, key, checks.integer("window_size", window_size, 1), name=name))
@@ -739,8 +740,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> [batch.tolist() for batch in sentences.bucket_by_sequence_length([3], [2, 1])]
         [[[2, 2, 2]], [[1, 0], [3, 3]], [[4, 4, 4, 4]]]
         """
-        from asyncpipe.elements import padding
-        from asyncpipe.ops.grouping.by_key import BucketByLength, checked_buckets
+        from asyncpipe._elements import padding
+        from asyncpipe._ops.grouping.by_key import BucketByLength, checked_buckets
 
         name = checks.stage_name(name, "bucket_by_sequence_length", checks.function("length", length))
         boundaries, sizes = checked_buckets(bucket_boundaries, bucket_batch_sizes)
@@ -787,7 +788,7 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.from_items(["ab", "c", "def", "g"]).batch_by_size(4))
         [['ab', 'c'], ['def', 'g']]
         """
-        from asyncpipe.ops.grouping.by_size import BatchBySize
+        from asyncpipe._ops.grouping.by_size import BatchBySize
 
         name = checks.stage_name(name, "batch_by_size", checks.function("size", size))
         collate = None if collate is None else checks.function("collate", collate)
@@ -809,8 +810,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> {field: array.tolist() for field, array in row.items()}
         {'values': [7, 8, 9, 0], 'segment_ids': [1, 1, 2, 0], 'positions': [0, 1, 0, 0]}
         """
-        from asyncpipe.elements import padding
-        from asyncpipe.ops.grouping.pack import Pack
+        from asyncpipe._elements import padding
+        from asyncpipe._ops.grouping.pack import Pack
 
         length, bins = checks.integer("length", length, 1), checks.integer("num_bins", num_bins, 1)
         if not padding.is_number(padding_value):
@@ -825,7 +826,7 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.count().take(3))
         [0, 1, 2]
         """
-        from asyncpipe.ops.take import Take
+        from asyncpipe._ops.take import Take
 
         count = checks.amount("count", count)
         return Dataset(self._node if count is None else Take(self._node, count, name=f"take({count})"))
@@ -836,7 +837,7 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.count().take_while(lambda x: x * x < 10))
         [0, 1, 2, 3]
         """
-        from asyncpipe.ops.take_while import TakeWhile
+        from asyncpipe._ops.take_while import TakeWhile
 
         return Dataset(TakeWhile(self._node, fn, name=checks.stage_name(name, "take_while", fn)))
 
@@ -848,7 +849,7 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.from_items("abAcB").unique(str.lower))
         ['a', 'b', 'c']
         """
-        from asyncpipe.ops.unique import Unique
+        from asyncpipe._ops.unique import Unique
 
         if key is None:
             return Dataset(Unique(self._node, None, name=checks.named(name, "unique")))
@@ -860,8 +861,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(5).skip(3))
         [3, 4]
         """
-        from asyncpipe.ops.skip import Skip
-        from asyncpipe.ops.take import Take
+        from asyncpipe._ops.skip import Skip
+        from asyncpipe._ops.take import Take
 
         count = checks.amount("count", count)
         if count is None:
@@ -874,8 +875,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(2).repeat(2))
         [0, 1, 0, 1]
         """
-        from asyncpipe.ops.repeat import Repeat
-        from asyncpipe.ops.take import Take
+        from asyncpipe._ops.repeat import Repeat
+        from asyncpipe._ops.take import Take
 
         count = checks.amount("count", count)
         name = f"repeat({'' if count is None else count})"
@@ -897,8 +898,8 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> sorted(ap.range(5).shuffle(seed=0))
         [0, 1, 2, 3, 4]
         """
-        from asyncpipe.ops.permute import Permute
-        from asyncpipe.ops.shuffle import Shuffle
+        from asyncpipe._ops.permute import Permute
+        from asyncpipe._ops.shuffle import Shuffle
 
         size = checks.optional_integer("buffer_size", buffer_size, 1)
         seed = checks.optional_integer("seed", seed)
@@ -906,7 +907,7 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         seeding, name = Seeding.after(self._node, seed=seed, each_epoch=each_epoch), f"shuffle({size or ''})"
         if size is None and self._node.endless():
             raise ValueError("shuffle cannot permute an endless input; give it a buffer_size, or shuffle before repeat")
-        if size is None and foundation(self._node).random_access:
+        if size is None and beneath_one_to_one(self._node).random_access:
             return Dataset(select(self._node, lambda input: Permute(input, None, seeding, name=name)))
         return Dataset(Shuffle(self._node, size, seeding, name=name))
 
@@ -921,7 +922,7 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> [list(ap.range(5).shard(2, rank, remainder="pad")) for rank in range(2)]
         [[0, 2, 4], [1, 3, 4]]
         """
-        from asyncpipe.ops.shard import Shard, refuse_hazards
+        from asyncpipe._ops.shard import Shard, refuse_hazards
 
         count, own = checks.integer("num_shards", num_shards, 1), checks.integer("index", index, 0)
         if own >= count:
@@ -941,9 +942,9 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> sorted([*train, *test]) == list(range(100))
         True
         """
-        from asyncpipe.ops.mixing.sample import checked_weights
-        from asyncpipe.ops.split import Split, intervals, refuse_reordering
-        from asyncpipe.ops.take import Take
+        from asyncpipe._ops.mixing.sample import checked_weights
+        from asyncpipe._ops.split import Split, intervals, refuse_reordering
+        from asyncpipe._ops.take import Take
 
         edges, seed = intervals(checked_weights(weights)), checks.integer("seed", seed)
         refuse_reordering(self._node)
@@ -964,7 +965,7 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(3).prefetch())
         [0, 1, 2]
         """
-        from asyncpipe.ops.prefetch import Prefetch
+        from asyncpipe._ops.prefetch import Prefetch
 
         size = checks.tunable("buffer_size", buffer_size, 0)
         if size == 0:
@@ -979,7 +980,7 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(3).throttle(1000))
         [0, 1, 2]
         """
-        from asyncpipe.ops.throttle import Throttle
+        from asyncpipe._ops.throttle import Throttle
 
         per_second, burst = checks.positive("rate", rate), checks.integer("burst", burst, 1)
         return Dataset(Throttle(self._node, per_second, burst, name=f"throttle({rate})"))
@@ -998,7 +999,7 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(squares), list(squares), calls
         ([0, 1, 4], [0, 1, 4], [0, 1, 2])
         """
-        from asyncpipe.ops.cache import Cache
+        from asyncpipe._ops.cache import Cache
 
         folder = None if path is None else Path(checks.local_path("path", path))
         return Dataset(Cache(self._node, folder, version, name="cache"))
@@ -1009,7 +1010,7 @@ class Dataset(Described, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(3).progress(desc="numbers", disable=True))
         [0, 1, 2]
         """
-        from asyncpipe.ops.progress import Progress, check_bar_options
+        from asyncpipe._ops.progress import Progress, check_bar_options
 
         check_bar_options(tqdm_options)
         return Dataset(Progress(self._node, tqdm_options, name="progress"))

@@ -6,11 +6,11 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from asyncpipe import checks
+from asyncpipe import _checks as checks
 from asyncpipe.dataset import Dataset
 
 if TYPE_CHECKING:
-    from asyncpipe.sources.files.reader import Format
+    from asyncpipe._formats.reader import Format
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 StorageOptions = Mapping[str, Any] | None
@@ -39,7 +39,7 @@ def list_files(patterns: Paths, *, storage_options: StorageOptions = None) -> Da
     >>> [os.path.basename(path) for path in ap.list_files(folder / "*.txt")]
     ['a.txt', 'b.txt']
     """
-    from asyncpipe.sources.list_files import ListFiles
+    from asyncpipe._sources.list_files import ListFiles
 
     given = _patterns("patterns", patterns)
     return Dataset(ListFiles(given, _storage_options(storage_options), name="list_files"))
@@ -90,8 +90,8 @@ def read_text(
     >>> list(ap.read_text(folder / "poem.txt"))
     ['roses', 'violets']
     """
-    from asyncpipe.sources.files.formats.lines import encoding_name
-    from asyncpipe.sources.files.formats.text import Text
+    from asyncpipe._formats.lines import encoding_name
+    from asyncpipe._formats.text import Text
 
     checks.choice("newline", newline, (None, "\n"))
     format = Text(encoding_name(encoding, allow_bytes=True), _limit(max_record_bytes), newline)
@@ -112,8 +112,8 @@ def read_jsonl(
     >>> list(ap.read_jsonl(folder / "a.jsonl"))
     [{'id': 1}, [2, None]]
     """
-    from asyncpipe.sources.files.formats.jsonl import JsonLines
-    from asyncpipe.sources.files.formats.lines import encoding_name
+    from asyncpipe._formats.jsonl import JsonLines
+    from asyncpipe._formats.lines import encoding_name
 
     format = JsonLines(encoding_name(encoding), _limit(max_record_bytes))
     return _read("read_jsonl", paths, format, compression, storage_options)
@@ -153,9 +153,9 @@ def read_csv(
     >>> list(ap.read_csv(folder / "a.csv", types={"height": float}))
     [{'Name': 'Ann', 'height': 1.62}, {'Name': 'Bo', 'height': None}]
     """
-    from asyncpipe.sources.files.formats.csv.format import Csv
-    from asyncpipe.sources.files.formats.csv.layout import DELIMITERS
-    from asyncpipe.sources.files.formats.lines import encoding_name
+    from asyncpipe._formats.csv.format import Csv
+    from asyncpipe._formats.csv.layout import DELIMITERS
+    from asyncpipe._formats.lines import encoding_name
 
     if not isinstance(delimiter, str):
         raise TypeError(f"delimiter must be 'auto' or one character, not {delimiter!r}")
@@ -193,7 +193,7 @@ def read_tfrecord(
     >>> list(ap.read_tfrecord(folder / "a.tfrecord"))
     [b'one']
     """
-    from asyncpipe.sources.files.formats.tfrecord import TFRecord
+    from asyncpipe._formats.tfrecord import TFRecord
 
     format = TFRecord(_limit(max_record_bytes))
     return _read("read_tfrecord", paths, format, compression, storage_options)
@@ -217,7 +217,7 @@ def read_fixed_length(
     >>> list(ap.read_fixed_length(folder / "a.bin", 2, header_bytes=1))
     [b'aa', b'bb', b'cc']
     """
-    from asyncpipe.sources.files.formats.fixed import FixedLength
+    from asyncpipe._formats.fixed import FixedLength
 
     format = FixedLength(
         checks.integer("record_bytes", record_bytes, 1),
@@ -249,7 +249,7 @@ def read_tar(
     >>> list(ap.read_tar(folder / "a.tar"))
     [{'__key__': 'train/cat', 'cls': b'3'}]
     """
-    from asyncpipe.sources.files.formats.tar import Tar
+    from asyncpipe._formats.tar import Tar
 
     return _read("read_tar", paths, Tar(_limit(max_record_bytes)), compression, storage_options)
 
@@ -271,15 +271,15 @@ def read_parquet(
     >>> list(ap.read_parquet(folder / "a.parquet", columns=["text"]))
     [{'text': 'a'}, {'text': 'b'}]
     """
-    from asyncpipe.sources.files.formats.parquet import Parquet
+    from asyncpipe._formats.parquet import Parquet
 
     format = Parquet(_columns(columns), _limit(max_record_bytes))
     return _read("read_parquet", paths, format, None, storage_options)
 
 
 def _read(reader: str, paths: Paths, format: Format, compression: object, options: object) -> Dataset[Any]:
-    from asyncpipe.sources.files.compression import compression_name
-    from asyncpipe.sources.read_files import ReadFiles
+    from asyncpipe._io.compression import compression_name
+    from asyncpipe._sources.read_files import ReadFiles
 
     patterns = _patterns("paths", paths)
     return Dataset(ReadFiles(patterns, format, compression_name(compression), _storage_options(options), name=reader))
@@ -290,7 +290,7 @@ def _limit(max_record_bytes: object) -> int:
 
 
 def _patterns(argument: str, value: object) -> tuple[str, ...]:
-    from asyncpipe.sources.files.names import shown
+    from asyncpipe._io.names import shown
 
     if isinstance(value, Dataset):
         raise TypeError(f"{argument} must be paths, not a dataset; use dataset.interleave(reader, cycle_length)")

@@ -3,7 +3,8 @@
 from typing import Any
 from urllib.parse import urlsplit
 
-from asyncpipe import checks, extras
+from asyncpipe import _checks as checks
+from asyncpipe._util import extras
 from asyncpipe.dataset import Dataset
 
 
@@ -24,8 +25,8 @@ def read_remote(
     >>> ap.read_remote("http://127.0.0.1:8080/datasets/train", shard=(4, 0)).batch(32)
     Dataset(read_remote(train).batch(32))
     """
-    from asyncpipe.sources.served.stage import ReadRemote, RemoteShard
-    from asyncpipe.storage import wire
+    from asyncpipe._codec import wire
+    from asyncpipe._sources.service_client.stage import ReadRemote, RemoteShard
 
     address, part = _checked_url(url), _checked_shard(shard)
     patience = checks.seconds("reconnect_timeout", reconnect_timeout, zero=True)
@@ -37,7 +38,7 @@ def read_remote(
 
 
 def _checked_url(url: Any) -> str:
-    from asyncpipe.sources.files.names import is_http, shown
+    from asyncpipe._io.names import is_http, shown
 
     if not isinstance(url, str) and type(url).__name__ != "URL":  # yarl's, which aiohttp hands out
         raise TypeError(f"url must be a str, not {type(url).__name__}")
@@ -65,7 +66,7 @@ def _checked_shard(shard: Any) -> tuple[int, int] | None:
     count, index = checks.integer("shard's num_shards", shard[0], 1), checks.integer("shard's index", shard[1], 0)
     if index >= count:
         raise ValueError(f"shard's index must be below its num_shards ({count}), not {index}")
-    from asyncpipe.storage import wire
+    from asyncpipe._codec import wire
 
     if count > wire.MAX_SHARDS:
         raise ValueError(f"shard's num_shards must be at most {wire.MAX_SHARDS}, not {count}")

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from asyncpipe import checks
+from asyncpipe import _checks as checks
+from asyncpipe._elements.structure import fields_of, is_tensor
+from asyncpipe._runtime.iterators import AsyncIterator
 from asyncpipe.dataset import Dataset
-from asyncpipe.elements.structure import fields_of, is_tensor
 from asyncpipe.errors import CheckpointError
-from asyncpipe.running.iterators import AsyncIterator
 
 __all__ = ["assert_resumable"]
 
@@ -33,7 +33,7 @@ async def assert_resumable(make_dataset: Callable[[], Dataset[Any]]) -> None:
     dataset = checks.function("make_dataset", make_dataset)()
     if dataset.cardinality() == math.inf or dataset._node.endless():
         raise ValueError("assert_resumable cannot read an endless dataset; bound it with take")
-    timed = any("timing" in (node.hazard() or "") for node in dataset._node.walk())
+    timed = any("timing" in (node.nondeterminism_reason() or "") for node in dataset._node.walk())
     outcomes: list[Any] = []
     async with dataset.open(epoch=0) as iterator:
         states = [(0, iterator.save())]

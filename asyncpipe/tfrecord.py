@@ -11,12 +11,12 @@ import os
 from collections.abc import Mapping
 from typing import Any, Self
 
-from asyncpipe import checks
+from asyncpipe import _checks as checks
+from asyncpipe._formats import tf_example
+from asyncpipe._formats.tfrecord import frame
+from asyncpipe._io.compression import COMPRESSIONS, compression_name
+from asyncpipe._io.names import is_url, shown
 from asyncpipe.errors import DataError
-from asyncpipe.sources.files.compression import COMPRESSIONS, compression_name
-from asyncpipe.sources.files.formats import tf_example
-from asyncpipe.sources.files.formats.tfrecord import frame
-from asyncpipe.sources.files.names import is_url, shown
 
 __all__ = ["Writer", "encode_example", "parse_example", "parse_sequence_example"]
 

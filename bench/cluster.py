@@ -13,8 +13,8 @@ import time
 from distributed import Client, LocalCluster
 
 import asyncpipe as ap
+from asyncpipe._executors.external import chunk_seconds
 from asyncpipe.dask import DaskExecutor
-from asyncpipe.executors.foreign import chunk_seconds
 
 WORKERS, BATCH, STEPS, MODULUS = 2, 64, 3_500, 65_521
 

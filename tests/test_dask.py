@@ -7,7 +7,7 @@ import pytest
 
 import asyncpipe as ap
 from asyncpipe.dask import DaskExecutor
-from tests.executors.tools import first_time, kinds, outcomes
+from tests.support.processes import first_time, kinds, outcomes
 
 distributed = pytest.importorskip("distributed")
 dask = pytest.importorskip("dask")

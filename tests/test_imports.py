@@ -15,13 +15,22 @@ LAYERS = [
     {"__init__"},
     {"constructors", "readers", "remote"},
     {"dataset"},
-    {"running"},
-    {"tuning", "report"},
-    {"ops"},
-    {"sources"},
-    {"engine", "executors", "elements", "checks"},
-    {"storage", "autotune"},
-    {"errors", "extras", "hints", "machine", "recycling", "retry_after", "units"},
+    {"_runtime"},
+    {"_report"},
+    {"_tuner"},
+    {"_ops"},
+    {"_sources"},
+    {"_formats"},
+    {"_io"},
+    {"_executors"},
+    {"_checks", "_hints"},
+    {"_engine"},
+    {"_checkpoint"},
+    {"_fingerprint"},
+    {"_codec"},
+    {"_elements", "autotune"},
+    {"_util"},
+    {"errors"},
 ]
 DEPTH = {part: depth for depth, layer in enumerate(LAYERS) for part in layer}
 MODULES = {
@@ -59,7 +68,7 @@ def test_every_part_has_a_layer():
 
 def test_nothing_imports_upward():
     edges = [(module, other) for module, others in graph(typing_only=True).items() for other in others]
-    assert ("asyncpipe.dataset", "asyncpipe.ops.take") in edges
+    assert ("asyncpipe.dataset", "asyncpipe._ops.take") in edges
     assert [edge for edge in edges if DEPTH[part_of(edge[1])] < DEPTH[part_of(edge[0])]] == []
 
 

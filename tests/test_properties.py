@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests import properties, rewrites
+from tests.support import properties, rewrites
 
 
 @pytest.mark.parametrize("mode", rewrites.MODES)

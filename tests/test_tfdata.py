@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import asyncpipe as ap
-from tests.helpers import ERROR, Boom, read
+from tests.support.helpers import ERROR, Boom, read
 
 
 def cases(name):

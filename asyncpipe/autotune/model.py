@@ -10,6 +10,8 @@ from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
+from asyncpipe._util.machine import usable_cores
+from asyncpipe._util.units import printable, show_bytes, show_seconds
 from asyncpipe.autotune import saved
 from asyncpipe.autotune.gradient_descent import gradient_descent
 from asyncpipe.autotune.hill_climb import hill_climb
@@ -17,8 +19,6 @@ from asyncpipe.autotune.nodes import Node, Parameter
 from asyncpipe.autotune.search import Goal, Reason
 from asyncpipe.autotune.snapshot import Snapshot
 from asyncpipe.autotune.work import total_work
-from asyncpipe.machine import usable_cores
-from asyncpipe.units import printable, show_bytes, show_seconds
 
 _ALGORITHMS = {"hill_climb": hill_climb, "gradient_descent": gradient_descent}
 

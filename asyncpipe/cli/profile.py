@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from asyncpipe._report.report import Report
+from asyncpipe._util.units import printable
 from asyncpipe.cli.targets import load
 from asyncpipe.dataset import Dataset
-from asyncpipe.report.report import Report
-from asyncpipe.units import printable
 
 _PATIENCE = 100  # failures in a row, after which there is nothing to measure
 

@@ -1,6 +1,6 @@
 """Serving datasets over HTTP with aiohttp: to `read_remote`, or as JSON to any client."""
 
-from asyncpipe import extras
+from asyncpipe._util import extras
 
 extras.require("aiohttp", "asyncpipe.service")
 

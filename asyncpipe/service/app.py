@@ -8,20 +8,21 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from asyncpipe import checks
+from asyncpipe import _checks as checks
+from asyncpipe._codec import wire
+from asyncpipe._engine.node import Node, describe_chain
+from asyncpipe._engine.options import options_of
+from asyncpipe._runtime import checkpoint
 from asyncpipe.dataset import Dataset
-from asyncpipe.engine.node import Node, spelled
-from asyncpipe.engine.options import options_of
 from asyncpipe.errors import CheckpointError
-from asyncpipe.running import checkpoint
-from asyncpipe.service import asking, auth, tickets
-from asyncpipe.service.asking import Asked
+from asyncpipe.service import auth, resume_tokens
+from asyncpipe.service import request as asking
+from asyncpipe.service.disconnect import STREAMING, while_connected
 from asyncpipe.service.key import signing_key
 from asyncpipe.service.monitor import Monitor
+from asyncpipe.service.request import Asked
 from asyncpipe.service.runs import open_runs
 from asyncpipe.service.sending import Sender
-from asyncpipe.service.watching import STREAMING, while_connected
-from asyncpipe.storage import wire
 
 _FRESH = {"Cache-Control": "no-store"}
 _PAGE = resources.files(__package__).joinpath("status.html").read_text("utf-8")
@@ -81,7 +82,9 @@ def _checked(datasets: Any) -> dict[str, Dataset[Any]]:
 class _Service:
     def __init__(self, datasets: dict[str, Dataset[Any]], max_streams: int) -> None:
         self._datasets, self._max_streams = datasets, max_streams
-        self._monitor = Monitor({name: spelled(dataset._node) for name, dataset in datasets.items()}, max_streams)
+        self._monitor = Monitor(
+            {name: describe_chain(dataset._node) for name, dataset in datasets.items()}, max_streams
+        )
         self._key = signing_key()
         self._open = 0
         self._stopping = False
@@ -148,8 +151,8 @@ class _Service:
             if ticket is None:
                 start, steady = checkpoint.fresh(root, asked.epoch), True
             else:
-                start, steady = tickets.redeem(self._key, root, asked, ticket)
-            issuer = tickets.Issuer(self._key, root, asked, start, steady)
+                start, steady = resume_tokens.redeem(self._key, root, asked, ticket)
+            issuer = resume_tokens.Issuer(self._key, root, asked, start, steady)
             runs = open_runs(root, start, asked.position, asked.until, asked.round, issuer.used)
         except CheckpointError as error:
             raise web.HTTPConflict(text=str(error)) from None

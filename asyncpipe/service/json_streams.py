@@ -15,14 +15,14 @@ from typing import Any, Literal
 import numpy as np
 from aiohttp import web
 
-from asyncpipe import checks
+from asyncpipe import _checks as checks
+from asyncpipe._codec.wire_errors import text_of
+from asyncpipe._engine.failures import Failure
+from asyncpipe._runtime import checkpoint
+from asyncpipe._runtime.iterators import AsyncIterator
 from asyncpipe.dataset import Dataset
-from asyncpipe.engine.failure import Failure
-from asyncpipe.running import checkpoint
-from asyncpipe.running.iterators import AsyncIterator
+from asyncpipe.service.disconnect import STREAMING, while_connected
 from asyncpipe.service.runs import Run, open_runs
-from asyncpipe.service.watching import STREAMING, while_connected
-from asyncpipe.storage.wire_errors import text_of
 
 KEEP_ALIVE = 15.0  # seconds after which an idle stream of events gets a comment, so that proxies leave it open
 _CONTENT_TYPES = {"ndjson": "application/x-ndjson", "sse": "text/event-stream"}

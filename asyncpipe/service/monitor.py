@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from asyncpipe.service.asking import Asked
+from asyncpipe.service.request import Asked
 from asyncpipe.service.sending import Sender
 
 Series = tuple[str, tuple[tuple[str, str], ...]]  # a metric's name, and its labels

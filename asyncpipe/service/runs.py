@@ -3,16 +3,16 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from asyncpipe.engine.context import Context
-from asyncpipe.engine.keys import Scope, derive
-from asyncpipe.engine.mark import Mark, changed
-from asyncpipe.engine.node import Node, Unary
-from asyncpipe.engine.seeding import drawn_seedings
-from asyncpipe.engine.stage import Stage
-from asyncpipe.engine.tape import Used
-from asyncpipe.running.checkpoint import Checkpoint
-from asyncpipe.running.iterators import AsyncIterator
-from asyncpipe.running.reader import Reader
+from asyncpipe._checkpoint.marks import Mark, changed
+from asyncpipe._checkpoint.replay_log import LogUsage
+from asyncpipe._engine.context import Context
+from asyncpipe._engine.node import Node, Unary
+from asyncpipe._engine.randomness import Scope, derive
+from asyncpipe._engine.seeding import drawn_seedings
+from asyncpipe._engine.stage import Stage
+from asyncpipe._runtime.checkpoint import Checkpoint
+from asyncpipe._runtime.iterators import AsyncIterator
+from asyncpipe._runtime.reader import Reader
 
 # A client that is not reading holds one run, so runs grow only as it proves that it reads.
 _FIRST_RUN_BYTES, _GROWTH = 1 << 18, 32
@@ -30,13 +30,13 @@ class Run(NamedTuple):
 @dataclass(eq=False, repr=False)
 class _Runs(Unary):
     kind = "serve"
-    cosmetic = hidden = transparent = True
+    excluded_from_state = hidden = transparent = True
 
     starts: list[Checkpoint]  # the stage takes the one, so that its mark is not held
     position: int
     until: int | None
     round: int | None
-    used: Used
+    used: LogUsage
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _RunsStage(self, context)
@@ -51,7 +51,7 @@ class _RunsStage(Stage):
             repeats = any(inner.kind == "repeat" for inner in node.walk())
             scope = Scope(derive(node.round) if repeats else node.round)
         context.session.drawn.update(zip(drawn_seedings(node.input), start.drawn, strict=True))
-        context.meter.busy_time = 0.0
+        context.metrics.busy_time = 0.0
         self._input = context.open(node.input, start.mark, scope=scope, used=node.used, pass_seed=start.seed)
         self._node = node
         self._arrived = False
@@ -65,12 +65,12 @@ class _RunsStage(Stage):
                 raise changed(self._node.input.name, f"it ends before element {self._node.position}")
             self._arrived = input.position == self._node.position
             return [Run([], input.mark())]
-        meter = input.context.meter
-        n = (_FIRST_RUN_BYTES + meter.bytes // _GROWTH) // (meter.element_bytes + 1) + 1
+        metrics = input.context.metrics
+        n = (_FIRST_RUN_BYTES + metrics.bytes // _GROWTH) // (metrics.element_bytes + 1) + 1
         if until is not None:
             n = min(n, until - input.position)
         run = await input.pull(n) if n else []
-        return [Run(run, input.mark(), len(run) * meter.element_bytes)] if run else []
+        return [Run(run, input.mark(), len(run) * metrics.element_bytes)] if run else []
 
     def mark(self) -> Mark:
         return self._input.mark()
@@ -82,8 +82,8 @@ def open_runs(
     position: int = 0,
     until: int | None = None,
     round: int | None = None,
-    used: Used | None = None,
+    used: LogUsage | None = None,
 ) -> AsyncIterator[Run]:
     """The runs from `position` on. `used` is set once a stage decides something that could come out differently."""
-    node = _Runs(root, [start], position, until, round, used or Used(), name="serve")
+    node = _Runs(root, [start], position, until, round, used or LogUsage(), name="serve")
     return AsyncIterator(Reader(node, None, start.epoch))

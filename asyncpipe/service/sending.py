@@ -8,14 +8,14 @@ from typing import Any
 
 from aiohttp import web
 
-from asyncpipe.engine.failure import Failure, Flawed, joined
-from asyncpipe.engine.session import SLICE
-from asyncpipe.executors import pool
-from asyncpipe.running.iterators import AsyncIterator
+from asyncpipe._codec import frames, wire
+from asyncpipe._codec.codec import Buffer
+from asyncpipe._engine.failures import Failure, RunWithFailures, join_runs
+from asyncpipe._engine.session import SLICE
+from asyncpipe._runtime.iterators import AsyncIterator
+from asyncpipe._util import threads
+from asyncpipe.service.resume_tokens import Issuer
 from asyncpipe.service.runs import Run
-from asyncpipe.service.tickets import Issuer
-from asyncpipe.storage import frames, wire
-from asyncpipe.storage.codec import Buffer
 
 _PIECE_BYTES = 1 << 19  # a transport copies what the socket does not take at once, so hand it this much at a time
 _SMALL_BYTES = 1 << 15
@@ -45,8 +45,8 @@ class Sender:
         if issuer is not None and issuer.cost > SLICE / 2 and run.elements:
             run = await self._gathered(run, 4 * issuer.cost)
         if issuer is not None:
-            ticket = await pool.run(issuer.renew, run.mark) if issuer.cost > 10 * SLICE else issuer.renew(run.mark)
-        elements, flawed = run.elements, type(run.elements) is Flawed
+            ticket = await threads.run(issuer.renew, run.mark) if issuer.cost > 10 * SLICE else issuer.renew(run.mark)
+        elements, flawed = run.elements, type(run.elements) is RunWithFailures
         message = wire.Data(self.position, list(map(self._sendable, elements)) if flawed else elements, ticket, flawed)
         self.position += len(elements)
         self.elements += len(elements)
@@ -71,7 +71,7 @@ class Sender:
         while run.nbytes < _GATHERED_BYTES and loop.time() < deadline:
             if (more := await self._next_run(deadline - loop.time())) is None:
                 break
-            run = Run(joined(run.elements, more.elements), more.mark, run.nbytes + more.nbytes)
+            run = Run(join_runs(run.elements, more.elements), more.mark, run.nbytes + more.nbytes)
         return run
 
     def _sendable(self, element: Any) -> Any:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from asyncpipe.engine.node import Node
-from asyncpipe.running.reader import Reader
+from asyncpipe._engine.node import Node
+from asyncpipe._runtime.reader import Reader
 
 
 class Start(NamedTuple):

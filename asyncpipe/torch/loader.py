@@ -5,12 +5,12 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
-from asyncpipe import checks
+from asyncpipe import _checks as checks
+from asyncpipe._engine.limits import Autotune
+from asyncpipe._runtime.iterators import AsyncIterator, Iterator
+from asyncpipe._runtime.reader import Reader
 from asyncpipe.dataset import Dataset
-from asyncpipe.engine.limit import Autotune
 from asyncpipe.errors import CheckpointError
-from asyncpipe.running.iterators import AsyncIterator, Iterator
-from asyncpipe.running.reader import Reader
 from asyncpipe.torch.epochs import Epochs, Start
 from asyncpipe.torch.recipe import Recipe
 from asyncpipe.torch.tensors import torch

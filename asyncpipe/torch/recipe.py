@@ -4,9 +4,10 @@ from collections.abc import Callable, Sized
 from dataclasses import dataclass
 from typing import Any
 
-from asyncpipe import checks, constructors
+from asyncpipe import _checks as checks
+from asyncpipe import constructors
+from asyncpipe._engine.limits import Autotune
 from asyncpipe.dataset import Dataset
-from asyncpipe.engine.limit import Autotune
 from asyncpipe.torch.tensors import torch
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from asyncpipe.elements.structure import fields_of, rebuilt
-from asyncpipe.extras import require
+from asyncpipe._elements.structure import fields_of, rebuilt
+from asyncpipe._util.extras import require
 
 torch = require("torch", "asyncpipe.torch")
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
+from asyncpipe._engine.limits import AUTOTUNE
+from asyncpipe._ops.map.nodes import Map
+from asyncpipe._ops.map.settings import Settings
 from asyncpipe.dataset import Dataset
-from asyncpipe.engine.limit import AUTOTUNE
-from asyncpipe.ops.map.nodes import Map
-from asyncpipe.ops.map.settings import Settings
 from asyncpipe.torch.tensors import map_leaves, moves_itself, to_tensors, torch
 
 _SCARCE_BUFFER = 2  # batches that wait in pinned or device memory, which the tuner's budget does not cover
@@ -14,7 +14,7 @@ _SCARCE_BUFFER = 2  # batches that wait in pinned or device memory, which the tu
 
 @dataclass(eq=False, repr=False)
 class _Prepare(Map):
-    cosmetic = True  # so that a state fits any device, and the bare dataset too
+    excluded_from_state = True  # so that a state fits any device, and the bare dataset too
 
 
 def checked_device(device: Any) -> Any:

@@ -55,7 +55,7 @@ def dataloader(rows, labels):
 
 def chain(quick, fused, records=False):
     import asyncpipe as ap
-    from asyncpipe.engine import fusion
+    from asyncpipe._engine import fusion
 
     if not fused:
         fusion.LONGEST = 1

@@ -15,10 +15,10 @@ import asyncpipe as ap
 from tests.chaos.consumer import Consumer
 from tests.chaos.plans import planned
 from tests.chaos.speeds import Wild
-from tests.executors.tools import ROOT
-from tests.helpers import ERROR
-from tests.pipelines import SHUFFLED
-from tests.properties import EXPECTED_WARNINGS, check_same
+from tests.support.helpers import ERROR
+from tests.support.pipelines import SHUFFLED
+from tests.support.processes import ROOT
+from tests.support.properties import EXPECTED_WARNINGS, check_same
 
 # The share of cases that get each of these. They are the slow ones.
 RARE = {"process": 0.05, "deaths": 0.012, "auto": 0.04, "thread pool": 0.08, "process pool": 0.02, "new process": 0.004}

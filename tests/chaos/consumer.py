@@ -9,11 +9,11 @@ import weakref
 from typing import NamedTuple
 from unittest import mock
 
-from asyncpipe.executors.processes import reserve
-from asyncpipe.ops.cache import disk, identity, notes
+from asyncpipe._executors.process import idle_workers
+from asyncpipe._ops.cache import disk, identity, notes
 from tests.chaos.speeds import MOST_PROCESSES
-from tests.helpers import ERROR, settle
-from tests.pipelines import FAILURES
+from tests.support.helpers import ERROR, settle
+from tests.support.pipelines import FAILURES
 
 END, CANCELLED = object(), object()
 
@@ -126,7 +126,11 @@ class Consumer:
             return CANCELLED
 
     def _meddle(self, iterator):
-        if self.kills and self.random.random() < 0.3 and (busy := reserve._state.everyone - set(reserve._state.idle)):
+        if (
+            self.kills
+            and self.random.random() < 0.3
+            and (busy := idle_workers._state.everyone - set(idle_workers._state.idle))
+        ):
             self.kills = False
             self.random.choice(sorted(busy, key=lambda child: child.process.pid)).kill()
         if self.random.random() >= self.meddling:
@@ -134,7 +138,7 @@ class Consumer:
         driver = iterator._reader.driver
         if driver.loop is not None:
             with contextlib.suppress(RuntimeError):  # a private loop ends with the data
-                driver.loop.call_soon_threadsafe(_move_limits, driver.meter, self.random.random(), self.places)
+                driver.loop.call_soon_threadsafe(_move_limits, driver.metrics, self.random.random(), self.places)
         if self.random.random() < 0.1:
             self.random.choice([iterator.stats, iterator.explain, iterator.save])()
 
@@ -142,13 +146,13 @@ class Consumer:
 def _move_limits(root, seed, places):
     """As a tuner gone mad would."""
     rnd = random.Random(seed)
-    for meter in list(root.walk()):
-        if meter.choice is not None and (place := rnd.choice(places)) not in meter.choice.barred:
-            meter.choice.move(place, "at random")
-        for name, limit in meter.limits.items():
+    for metrics in list(root.walk()):
+        if metrics.choice is not None and (place := rnd.choice(places)) not in metrics.choice.barred:
+            metrics.choice.move(place, "at random")
+        for name, limit in metrics.limits.items():
             if rnd.random() < 0.5:
                 value = rnd.choice([0, 1, 2, 3, 8, 40])
-                costly = name == "parallelism" and (meter.executor == "process" or meter.choice is not None)
+                costly = name == "parallelism" and (metrics.executor == "process" or metrics.choice is not None)
                 limit.resize(min(value, MOST_PROCESSES) if costly else value)
 
 

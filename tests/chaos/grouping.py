@@ -3,10 +3,10 @@
 import numpy as np
 
 import asyncpipe as ap
-from tests import pipelines
-from tests.helpers import ERROR
 from tests.ops import references
-from tests.pipelines import EXACT, SHUFFLED, SLOPPY, attempt, draw, failing
+from tests.support import pipelines
+from tests.support.helpers import ERROR
+from tests.support.pipelines import EXACT, SHUFFLED, SLOPPY, attempt, draw, failing
 
 
 def digest(value):

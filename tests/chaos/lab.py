@@ -17,15 +17,16 @@ import psutil
 from aiohttp import web
 from tqdm import tqdm
 
-from asyncpipe.engine.budget import SHARED
-from asyncpipe.executors import pool, processes
-from asyncpipe.executors.processes import reserve
+from asyncpipe._engine.budget import SHARED
+from asyncpipe._executors import process as processes
+from asyncpipe._executors.process import idle_workers
+from asyncpipe._io.remote import client
+from asyncpipe._util import threads as pool
 from asyncpipe.service import make_app
-from asyncpipe.sources.files.remote import client
 from tests.chaos import sources
 from tests.chaos.consumer import small_caches
 from tests.chaos.plans import served_plans
-from tests.pipelines import Speed
+from tests.support.pipelines import Speed
 
 PATIENCE = 10
 _THREADS = 3
@@ -67,7 +68,7 @@ class Lab:
         self._usual = self._open()
 
     def _open(self):
-        workers, process = reserve._state, psutil.Process()
+        workers, process = idle_workers._state, psutil.Process()
         held = _DESCRIPTORS_OF_A_WORKER * len(workers.everyone) + (workers.arena is not None)
         threads = sum(thread.name.startswith("asyncpipe") for thread in threading.enumerate())
         counts = {

@@ -5,11 +5,11 @@ import random
 
 import numpy as np
 
-from tests import pipelines
 from tests.chaos import sources
 from tests.chaos.grouping import GROUPING, each
-from tests.helpers import ERROR
-from tests.pipelines import EXACT, LONGEST, SHUFFLED, SLOPPY, digest, draw, failing, with_tail
+from tests.support import pipelines
+from tests.support.helpers import ERROR
+from tests.support.pipelines import EXACT, LONGEST, SHUFFLED, SLOPPY, digest, draw, failing, with_tail
 
 _SHARED_ROW = 4096  # numbers in an array that is large enough to go through shared memory
 

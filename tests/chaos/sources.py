@@ -6,8 +6,8 @@ from operator import itemgetter
 import numpy as np
 
 import asyncpipe as ap
-from tests.helpers import ERROR, Boom
-from tests.pipelines import EXACT, SLOPPY, Plan, interleaved
+from tests.support.helpers import ERROR, Boom
+from tests.support.pipelines import EXACT, SLOPPY, Plan, interleaved
 
 STARTED, FINISHED = [], []  # one entry for each generator of ours that has begun, and that has run its `finally`
 

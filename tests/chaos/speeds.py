@@ -7,8 +7,8 @@ import time
 from functools import partial
 
 import asyncpipe as ap
-from tests.executors.tools import first_time
-from tests.pipelines import Speed
+from tests.support.pipelines import Speed
+from tests.support.processes import first_time
 
 MOST_PROCESSES = 2  # for one stage, since each takes long to start
 

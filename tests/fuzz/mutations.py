@@ -3,7 +3,7 @@
 import copy
 
 import asyncpipe as ap
-from tests.helpers import Boom
+from tests.support.helpers import Boom
 
 EDGES = [b"\0", b"\xff", b"\x7f", b"\x80", b"\n", b"\r", b'"', b"[", b"\\", b"9", b"\xdd", b"\xc6"]
 # No stored structure has a place for these.

@@ -8,7 +8,7 @@ import google_crc32c
 
 import asyncpipe as ap
 from tests.fuzz.mutations import HUGE, drain, spoil_bytes
-from tests.sources.files.samples import COMPRESS, KINDS, sample, tar
+from tests.support.sample_files import COMPRESS, KINDS, sample, tar
 
 NUMBERS = [b"0", b"7" * 11, b"-1", b"\x80" + b"\xff" * 11, b"\xff" * 12, b"\x80\0\0\0\0\0\1", b"9", b" ", b"1000"]
 PAX = [b"0 a=b\n", b"11 size=-1\n", b"28 size=9999999999999999999\n", b"9 path=\xff\n", b"9" * 5000 + b" a=b\n"]

@@ -5,9 +5,9 @@ import json
 import shutil
 
 import asyncpipe as ap
-from asyncpipe.storage import state
-from tests.formats.cases import HERE, STATES, recorded, site_in
+from asyncpipe._checkpoint import envelope as state
 from tests.fuzz.mutations import drain, split, spoil_bytes, spoil_value
+from tests.stored.cases import HERE, STATES, recorded, site_in
 
 # A state that is well-formed but was never saved may lead to a missing file.
 ALLOWED = (ap.PipelineError, FileNotFoundError)

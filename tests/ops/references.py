@@ -2,8 +2,8 @@
 
 from bisect import bisect_right
 
-from tests.helpers import ERROR, Boom
-from tests.pipelines import attempt
+from tests.support.helpers import ERROR, Boom
+from tests.support.pipelines import attempt
 
 
 def windows(values, size, shift, stride, drop):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import asyncpipe as ap
-from tests.helpers import ERROR, fail_on, outcomes
+from tests.support.helpers import ERROR, fail_on, outcomes
 
 
 class Pair(NamedTuple):

@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import asyncpipe as ap
-from asyncpipe.engine import fusion
-from asyncpipe.engine.pace import Pace
-from tests import rewrites
-from tests.helpers import Boom, fail_on, outcomes, state_after
+from asyncpipe._engine import fusion
+from asyncpipe._engine.pace import CallTimer
+from tests.support import rewrites
+from tests.support.helpers import Boom, fail_on, outcomes, state_after
 
 COUNT = 120
 
@@ -168,7 +168,7 @@ async def test_a_filter_that_turns_dear_and_rejects_all_lets_the_loop_turn():
 
 
 async def test_a_map_is_credited_with_its_bytes_although_the_next_one_takes_them_out(chains, monkeypatch):
-    monkeypatch.setattr(Pace, "fusible", lambda self, now: self.stride > 1)  # after its first run
+    monkeypatch.setattr(CallTimer, "fusible", lambda self, now: self.stride > 1)  # after its first run
     dataset = ap.range(5000).map(lambda _: {"raw": bytes(100)}).map(lambda element: element.clear())
     async with dataset.open() as iterator:
         assert len([None async for _ in iterator]) == 5000

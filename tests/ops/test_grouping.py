@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import asyncpipe as ap
-from tests.helpers import ERROR, Boom, fail_on, outcomes, read, settle, state_after
+from tests.support.helpers import ERROR, Boom, fail_on, outcomes, read, settle, state_after
 
 # Each takes lists of three equal numbers, and gives its first group after at most six of them.
 GROUPINGS = {

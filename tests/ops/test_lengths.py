@@ -6,7 +6,7 @@ import pytest
 
 import asyncpipe as ap
 from asyncpipe.testing import assert_resumable
-from tests.helpers import ERROR, fail_on, outcomes, read
+from tests.support.helpers import ERROR, fail_on, outcomes, read
 
 ODD = ap.range(10).filter(lambda x: x % 2)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import asyncpipe as ap
-from tests.helpers import ERROR, outcomes, read, state_after
+from tests.support.helpers import ERROR, outcomes, read, state_after
 
 
 def labelled(label, count=None):

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests import pipelines, properties
 from tests.chaos.grouping import GROUPING
-from tests.pipelines import EXACT, draw
+from tests.support import pipelines, properties
+from tests.support.pipelines import EXACT, draw
 
 AFTER = [pipelines.add_shuffle, pipelines.add_regrouping, pipelines.add_sloppy_map, pipelines.add_ignore_errors]
 AFTER += [pipelines.add_repeat]

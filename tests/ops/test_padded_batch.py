@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import asyncpipe as ap
-from tests.helpers import outcomes, state_after
+from tests.support.helpers import outcomes, state_after
 
 
 class Pair(NamedTuple):

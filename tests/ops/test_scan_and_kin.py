@@ -9,7 +9,7 @@ import pytest
 
 import asyncpipe as ap
 from asyncpipe.testing import assert_resumable
-from tests.helpers import ERROR, Boom, fail_on, outcomes, read, state_after
+from tests.support.helpers import ERROR, Boom, fail_on, outcomes, read, state_after
 
 
 def collect(seen, x):

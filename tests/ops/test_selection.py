@@ -7,7 +7,7 @@ import math
 import pytest
 
 import asyncpipe as ap
-from tests.helpers import ERROR, Boom, fail_on, outcomes, read, settle, state_after
+from tests.support.helpers import ERROR, Boom, fail_on, outcomes, read, settle, state_after
 
 SOURCES = [ap.range, lambda n: ap.from_iterable(range(n))]
 

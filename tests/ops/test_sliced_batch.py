@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import asyncpipe as ap
-from asyncpipe.elements.structure import Rows, fields_of
-from tests import rewrites
-from tests.helpers import outcomes, state_after
+from asyncpipe._elements.structure import Rows, fields_of
+from tests.support import rewrites
+from tests.support.helpers import outcomes, state_after
 
 N = 23
 GRID = np.arange(N * 6).reshape(N, 2, 3)

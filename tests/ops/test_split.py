@@ -3,7 +3,7 @@ import math
 import pytest
 
 import asyncpipe as ap
-from tests.helpers import Boom, fail_on, outcomes, state_after
+from tests.support.helpers import Boom, fail_on, outcomes, state_after
 
 
 async def test_the_parts_are_disjoint_complete_and_near_their_weights():

@@ -6,7 +6,7 @@ import math
 import pytest
 
 import asyncpipe as ap
-from tests.helpers import ERROR, Boom, fail_on, outcomes, read, state_after
+from tests.support.helpers import ERROR, Boom, fail_on, outcomes, read, state_after
 
 pytestmark = pytest.mark.looptime
 

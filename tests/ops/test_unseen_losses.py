@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import asyncpipe as ap
-from tests.helpers import ERROR, Boom, fail_on, outcomes
+from tests.support.helpers import ERROR, Boom, fail_on, outcomes
 
 
 def dying():

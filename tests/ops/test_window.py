@@ -5,8 +5,8 @@ import pytest
 
 import asyncpipe as ap
 from asyncpipe.testing import assert_resumable
-from tests.helpers import ERROR, Boom, fail_on, outcomes, read, settle, state_after
 from tests.ops import references
+from tests.support.helpers import ERROR, Boom, fail_on, outcomes, read, settle, state_after
 
 SHAPES = list(itertools.product([1, 3], [1, 2, 7], [1, 2], [False, True]))
 

@@ -26,7 +26,7 @@ from asyncpipe import AUTOTUNE, DataError, Retry, read_text, tfrecord
 from asyncpipe.autotune import Model
 from asyncpipe.tfrecord import parse_example
 from asyncpipe.torch import Loader
-from tests.formats.cases import STATES, Case, Site, plain, read, recorded, site_in
+from tests.stored.cases import STATES, Case, Site, plain, read, recorded, site_in
 
 MODULES = ["", ".autotune", ".dask", ".service", ".testing", ".tfrecord", ".torch"]
 EXPECTED = Path("expected.json")
@@ -180,10 +180,10 @@ async def whole(dataset, **how):
 
 
 def tensors(batches):
-    def spelled(value):
-        return {key: spelled(item) for key, item in value.items()} if isinstance(value, dict) else value.numpy()
+    def describe_chain(value):
+        return {key: describe_chain(item) for key, item in value.items()} if isinstance(value, dict) else value.numpy()
 
-    return plain([spelled(batch) for batch in batches])
+    return plain([describe_chain(batch) for batch in batches])
 
 
 async def write(site):

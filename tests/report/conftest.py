@@ -1,6 +1,6 @@
 import pytest
 
-from tests.tuning.virtual import Machine
+from tests.tuner.virtual import Machine
 
 
 @pytest.fixture

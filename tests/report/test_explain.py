@@ -9,8 +9,8 @@ import pytest
 
 import asyncpipe as ap
 from asyncpipe import AUTOTUNE
-from tests.tuning.virtual import Server, pause
-from tests.tuning.world import Job, World
+from tests.tuner.virtual import Server, pause
+from tests.tuner.world import Job, World
 
 
 async def wait(x):

@@ -7,8 +7,8 @@ import io
 import aiohttp
 from aiohttp import web
 
+from asyncpipe._codec import frames, wire
 from asyncpipe.service import make_app
-from asyncpipe.storage import frames, wire
 
 
 class Service:

@@ -14,11 +14,12 @@ import msgpack
 import pytest
 
 import asyncpipe as ap
-from asyncpipe.engine.mark import Mark, Saving, Stored
-from asyncpipe.running import checkpoint
-from asyncpipe.service import asking, key, tickets
-from asyncpipe.storage import wire
-from asyncpipe.storage.state import unseal
+from asyncpipe._checkpoint.envelope import unseal
+from asyncpipe._checkpoint.marks import Mark, SaveOptions, UserValue
+from asyncpipe._codec import wire
+from asyncpipe._runtime import checkpoint
+from asyncpipe.service import key, resume_tokens
+from asyncpipe.service import request as asking
 from tests.service.harness import fetch, messages, outcomes, read, until
 
 TOKEN = "open sesamé"
@@ -54,7 +55,7 @@ async def first_ticket(service):
 
 def forged(ticket, dataset, mark, signing_key=bytes(32)):
     """A well-formed ticket for `dataset`, with an invented mark."""
-    state = checkpoint.dump(dataset._node, checkpoint.Checkpoint(0, 0, [], False, mark), Saving(allow_pickle=True))
+    state = checkpoint.dump(dataset._node, checkpoint.Checkpoint(0, 0, [], False, mark), SaveOptions(allow_pickle=True))
     body = msgpack.packb([*msgpack.unpackb(ticket[32:])[:4], True, state])
     return hmac.digest(signing_key, body, "sha256") + body
 
@@ -172,14 +173,14 @@ async def test_a_state_chooses_no_file_and_is_never_unpickled(serve, monkeypatch
     monkeypatch.setattr(Resumable, "loaded", None)
     dataset = ap.from_iterable(Resumable).with_options(allow_pickle=True)
     service = await serve(dataset)
-    mark = Mark(0, (Stored(value), None, None, False))
+    mark = Mark(0, (UserValue(value), None, None, False))
     ticket = forged(await first_ticket(service), dataset, mark, key.signing_key() if with_key else bytes(32))
     assert (await fetch(service.url, ticket))[0] == 409
     assert Resumable.loaded is None
 
 
 async def test_a_state_that_needs_a_pickle_is_not_handed_out(serve, monkeypatch):
-    monkeypatch.setattr(tickets, "_SHARE", 0)  # a new ticket for each frame
+    monkeypatch.setattr(resume_tokens, "_SHARE", 0)  # a new ticket for each frame
     turns = asyncio.Semaphore(1)
 
     async def in_a_frame_of_its_own(x):
@@ -197,7 +198,7 @@ async def test_a_state_that_needs_a_pickle_is_not_handed_out(serve, monkeypatch)
 
 
 async def test_an_oversized_state_is_not_handed_out(serve, monkeypatch):
-    monkeypatch.setattr(tickets, "MAX_TICKET_BYTES", 50)
+    monkeypatch.setattr(resume_tokens, "MAX_TICKET_BYTES", 50)
     with pytest.raises(ap.CheckpointError, match="more than 50 bytes"):
         await read(ap.read_remote((await serve(ap.range(3))).url), 1)
 

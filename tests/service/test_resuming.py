@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import asyncpipe as ap
-from asyncpipe.service import tickets
-from asyncpipe.sources.served import link, stage
-from asyncpipe.storage import wire
+from asyncpipe._codec import wire
+from asyncpipe._sources.service_client import link, stage
+from asyncpipe.service import resume_tokens
 from tests.service.harness import Proxy, outcomes, read, until
 
 COUNT = 80
@@ -43,7 +43,7 @@ AFTER = {
 
 @pytest.fixture(autouse=True)
 def _short_stretches(monkeypatch):
-    monkeypatch.setattr(tickets, "_STRETCH_FRAMES", 4)
+    monkeypatch.setattr(resume_tokens, "_STRETCH_FRAMES", 4)
     monkeypatch.setattr(stage, "_FIRST_PAUSE", 0.001)
 
 

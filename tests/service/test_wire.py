@@ -10,7 +10,7 @@ import pytest
 from aiohttp import test_utils, web
 
 import asyncpipe as ap
-from asyncpipe.storage import frames, wire, wire_errors
+from asyncpipe._codec import frames, wire, wire_errors
 from tests.service.harness import fetch, messages, outcomes
 
 RECORDED = (Path(__file__).parent / "reply-v1.bin").read_bytes()

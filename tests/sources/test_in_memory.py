@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import asyncpipe as ap
-from tests.helpers import ERROR, Boom, fail_on, outcomes, read
+from tests.support.helpers import ERROR, Boom, fail_on, outcomes, read
 
 
 @pytest.mark.parametrize("arguments", [(0,), (5,), (-3,), (2, 9), (9, 2), (9, -9, -4), (2**70, 2**70 + 3)])

@@ -11,7 +11,7 @@ import time
 import pytest
 
 import asyncpipe as ap
-from asyncpipe.sources import history
+from asyncpipe._sources import history
 from asyncpipe.testing import assert_resumable
 
 NUMBERS = list(range(20))

@@ -33,7 +33,7 @@ def running(total: int, number: int) -> tuple[int, str]:
     return total + number, str(total)
 
 
-def joined(words: list[str]) -> str:
+def join_runs(words: list[str]) -> str:
     return " ".join(words)
 
 
@@ -66,7 +66,7 @@ def operators(numbers: ap.Dataset[int], words: ap.Dataset[str]) -> None:
     assert_type(numbers.zip(words), ap.Dataset[tuple[int, str]])
     assert_type(numbers.concatenate(words), ap.Dataset[int | str])
     assert_type(words.window(2), ap.Dataset[list[str]])
-    assert_type(words.batch(2, collate=joined), ap.Dataset[str])
+    assert_type(words.batch(2, collate=join_runs), ap.Dataset[str])
     assert_type(words.split(1, 1), tuple[ap.Dataset[str], ...])
     assert_type(words.filter(bool).shuffle().shard(2, 0).take(1).repeat().cache().prefetch(), ap.Dataset[str])
 

@@ -1,0 +1,139 @@
+"""Argument checks. Each names the argument, and returns its value in plain form."""
+
+import inspect
+import math
+import numbers
+import operator
+import os
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+from asyncpipe._engine.limits import AUTOTUNE, Autotune
+
+T = TypeVar("T")
+
+
+def _refuse_type(name: str, value: object, wanted: str) -> TypeError:
+    return TypeError(f"{name} must be {wanted}, not {type(value).__name__} ({repr(value)[:60]})")
+
+
+def integer(name: str, value: Any, minimum: int | None = None, wanted: str = "an integer") -> int:
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise _refuse_type(name, value, wanted) from None
+    if minimum is not None and number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {number}")
+    return number
+
+
+def optional_integer(name: str, value: Any, minimum: int | None = None) -> int | None:
+    return None if value is None else integer(name, value, minimum, "an integer or None")
+
+
+def amount(name: str, value: Any) -> int | None:
+    """A count where -1 and None mean all."""
+    number = optional_integer(name, value, -1)
+    return None if number == -1 else number
+
+
+def tunable(name: str, value: Any, minimum: int) -> int | Autotune | None:
+    if value is None or value is AUTOTUNE:
+        return None if value is None else AUTOTUNE
+    if isinstance(value, int) and value == -1:
+        raise ValueError(f"{name} must be at least {minimum}, not -1; to have it chosen, pass asyncpipe.AUTOTUNE")
+    return integer(name, value, minimum, "an integer or asyncpipe.AUTOTUNE")
+
+
+def positive(name: str, value: Any, *, zero: bool = False, wanted: str = "a number") -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise _refuse_type(name, value, wanted)
+    number = float(value)
+    if not math.isfinite(number) or number < 0 or (number == 0 and not zero):
+        raise ValueError(f"{name} must be finite and {'at least' if zero else 'above'} 0, not {value}")
+    return number
+
+
+def seconds(name: str, value: Any, *, zero: bool = False) -> float:
+    return positive(name, value, zero=zero, wanted="a number of seconds")
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool) and type(value).__name__ not in ("bool", "bool_"):
+        raise _refuse_type(name, value, "True or False")
+    return bool(value)
+
+
+def function(name: str, value: T) -> T:
+    if inspect.iscoroutine(value) or inspect.isgenerator(value) or inspect.isasyncgen(value):
+        raise TypeError(f"{name} must be a function, not {type(value).__name__}; pass the function without calling it")
+    if not callable(value):
+        raise _refuse_type(name, value, "a function")
+    return value
+
+
+def arity(name: str, value: T, *arguments: str) -> T:
+    """Refuse a plain function that cannot take these arguments. Other callables show that when they are called."""
+    if inspect.isfunction(value):
+        code = value.__code__
+        least = code.co_argcount - len(value.__defaults__ or ())
+        if least > len(arguments) or (code.co_argcount < len(arguments) and not code.co_flags & inspect.CO_VARARGS):
+            hint = "; a tuple is not unpacked, and functools.partial binds others" if least > len(arguments) else ""
+            takes = ", ".join(code.co_varnames[: code.co_argcount])
+            raise TypeError(f"{name} is called as {name}({', '.join(arguments)}), but it takes ({takes}){hint}")
+    return value
+
+
+def choice(name: str, value: T, choices: Collection[Any]) -> T:
+    if not (value is None or isinstance(value, str)):
+        raise _refuse_type(name, value, f"one of {', '.join(map(repr, choices))}")
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+    return value
+
+
+def path(name: str, value: Any) -> str:
+    if not isinstance(value, (str, os.PathLike)):
+        raise _refuse_type(name, value, "a path")
+    if not (text := os.fsdecode(value)):
+        raise ValueError(f"{name} must not be empty")
+    return text
+
+
+def exception_types(name: str, values: tuple[Any, ...]) -> tuple[type[BaseException], ...]:
+    for value in values:
+        if not (isinstance(value, type) and issubclass(value, BaseException)):
+            raise _refuse_type(name, value, "exception classes")
+    return values
+
+
+def local_path(name: str, value: Any) -> str:
+    if "://" in (text := path(name, value)):
+        raise ValueError(f"{name} must be on a local disk, not a URL")
+    return os.path.expanduser(text)
+
+
+def data(name: str, value: Any) -> bytes:
+    if not isinstance(value, (bytes, bytearray, memoryview)):
+        raise _refuse_type(name, value, "the bytes that save() returned")
+    return bytes(value)
+
+
+def async_generator_function(name: str, value: T) -> T:
+    if inspect.isgeneratorfunction(value) or inspect.iscoroutinefunction(value):
+        raise TypeError(f"{name} must be an async generator function: an `async def` with `yield` in it")
+    return value
+
+
+def named(name: Any, default: str) -> str:
+    if name is not None and not isinstance(name, str):
+        raise _refuse_type("name", name, "a str")
+    return default if name is None else name
+
+
+def stage_name(name: Any, operator_name: str, fn: Callable[..., Any]) -> str:
+    """The user's `name=`, or one like `map(decode)`. It also checks `fn`."""
+    inner = getattr(function("fn", fn), "func", fn)  # a partial
+    return named(name, f"{operator_name}({getattr(inner, '__name__', type(inner).__name__)})")

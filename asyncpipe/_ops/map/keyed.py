@@ -1,0 +1,64 @@
+"""`random_map`: a hidden stage pairs each element with its key, and an ordinary map does the rest."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from asyncpipe._checkpoint.marks import Mark
+from asyncpipe._engine.calls import is_async
+from asyncpipe._engine.context import Context
+from asyncpipe._engine.node import Node, OneToOne, beneath_one_to_one
+from asyncpipe._engine.seeding import Seeding, shard_salt
+from asyncpipe._engine.stage import PairWithPosition, Stage
+from asyncpipe._ops.shard import Shard
+
+
+@dataclass(eq=False, repr=False)
+class Keyed(OneToOne):
+    kind = "random_map"
+    hidden = True
+    random = True
+
+    seeding: Seeding
+    shards: int  # directly beneath it
+
+    @classmethod
+    def over(cls, input: Node, seed: int | None, name: str) -> "Keyed":
+        # Straight after a shard, the key is the position before it. That sets ranks apart as well as a salt does,
+        # and gives an element the same values on any number of ranks.
+        base, shards = beneath_one_to_one(input), 0
+        while isinstance(base, Shard):
+            base, shards = beneath_one_to_one(base.input), shards + 1
+        return cls(input, replace(Seeding.after(input, seed=seed), salt=shard_salt(base)), shards, name=name)
+
+    def open(self, context: Context, mark: Mark | None) -> Stage:
+        return _KeyedStage(self, context, mark)
+
+    def arguments(self) -> dict[str, Any]:
+        return self.seeding.arguments()
+
+    def nondeterminism_reason(self) -> str | None:
+        return self.seeding.nondeterminism_reason()
+
+
+class _KeyedStage(PairWithPosition):
+    def __init__(self, node: Keyed, context: Context, mark: Mark | None) -> None:
+        super().__init__(node, context, mark, node.shards)
+        self._key = node.seeding.key(context)
+
+    def pair(self, positions: Sequence[int], run: list[Any]) -> list[Any]:
+        return [(element, position << 64 | self._key) for position, element in zip(positions, run, strict=True)]
+
+
+def with_generator(fn: Callable[[Any, Any], Any]) -> Callable[[tuple[Any, int]], Any]:
+    """A closure, not a class, so that it is sent by value and a worker process need not import asyncpipe."""
+
+    def call(pair: tuple[Any, int]) -> Any:
+        from numpy.random import PCG64, Generator
+
+        return fn(pair[0], Generator(PCG64(pair[1])))
+
+    async def call_async(pair: tuple[Any, int]) -> Any:
+        return await call(pair)
+
+    return call_async if is_async(fn) else call

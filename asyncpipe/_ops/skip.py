@@ -1,0 +1,61 @@
+"""`skip`: all but the first so many elements, which are not computed if that can be avoided."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from asyncpipe._checkpoint.marks import Mark
+from asyncpipe._engine.context import Context
+from asyncpipe._engine.node import Cardinality, Unary
+from asyncpipe._engine.stage import Stage
+
+
+@dataclass(eq=False, repr=False)
+class Skip(Unary):
+    kind = "skip"
+    selects = ignores_values = True
+
+    count: int
+
+    def open(self, context: Context, mark: Mark | None) -> Stage:
+        return _SkipStage(self, context, mark)
+
+    def arguments(self) -> dict[str, Any]:
+        return {"count": self.count}
+
+    def cardinality(self) -> Cardinality:
+        available = self.input.cardinality()
+        return None if available is None else max(0, available - self.count)
+
+
+class _SkipStage(Stage):
+    def __init__(self, node: Skip, context: Context, mark: Mark | None) -> None:
+        super().__init__(context)
+        self._input = context.open(node.input, mark and mark.state)
+        self._count = node.count
+
+    @property
+    def lazy(self) -> bool:
+        return self._input.stage.lazy
+
+    async def pull(self, n: int) -> list[Any]:
+        await self._catch_up()
+        return await self._input.pull(n)
+
+    def mark(self) -> Mark:
+        return Mark(self.position, self._input.mark())
+
+    async def skip(self, n: int) -> int:
+        await self._catch_up()
+        return await self._input.skip(n)
+
+    async def gather(self, positions: Sequence[int]) -> list[Any]:
+        await self._catch_up()
+        return await self._input.gather([position + self._count for position in positions])
+
+    def locate(self, position: int) -> str | None:
+        return self._input.stage.locate(position + self._count)
+
+    async def _catch_up(self) -> None:
+        if self._input.position < self._count:
+            await self._input.skip(self._count - self._input.position)

@@ -1,0 +1,74 @@
+"""`zip`: tuples of one element from each input, as long as the shortest lasts."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from asyncpipe._checkpoint.marks import Mark, state_of
+from asyncpipe._engine.context import Context
+from asyncpipe._engine.failures import RunWithFailures, group_failure, same_run_type
+from asyncpipe._engine.node import Cardinality, Node
+from asyncpipe._engine.stage import Stage
+from asyncpipe._engine.trail import TrackedInput
+
+
+@dataclass(eq=False, repr=False)
+class Zip(Node):
+    kind = "zip"
+
+    parts: tuple[Node, ...]
+
+    @property
+    def inputs(self) -> tuple[Node, ...]:
+        return self.parts
+
+    def open(self, context: Context, mark: Mark | None) -> Stage:
+        return _ZipStage(self, context, mark)
+
+    def arguments(self) -> dict[str, Any]:
+        return {"the number of inputs": len(self.parts)}
+
+    def cardinality(self) -> Cardinality:
+        counts = [part.cardinality() for part in self.parts]
+        known = [count for count in counts if count is not None]
+        return min(known) if len(known) == len(counts) or 0 in known else None
+
+    def endless(self) -> bool:
+        return all(part.endless() for part in self.parts)
+
+    def rows(self) -> int | None:
+        counts = {part.rows() for part in self.parts}
+        return counts.pop() if len(counts) == 1 else None
+
+
+class _ZipStage(Stage):
+    def __init__(self, node: Zip, context: Context, mark: Mark | None) -> None:
+        super().__init__(context)
+        marks = state_of(mark, [None] * len(node.parts))
+        self._inputs = [TrackedInput(context.open(part, marks[role], role)) for role, part in enumerate(node.parts)]
+        self._held: list[list[Any]] = [[] for _ in node.parts]
+
+    @property
+    def lazy(self) -> bool:
+        return any(tracked.port.stage.lazy for tracked in self._inputs)
+
+    async def pull(self, n: int) -> list[Any]:
+        for index, tracked in enumerate(self._inputs):
+            self._held[index] = self._held[index] or await tracked.pull(n)
+            if not (n := min(n, len(self._held[index]))):
+                return []
+        tuples = list(zip(*[held[:n] for held in self._held], strict=True))
+        flawed = any(type(held) is RunWithFailures for held in self._held)
+        self._held = [same_run_type(held, held[n:]) for held in self._held]
+        return (
+            RunWithFailures(group_failure(members, covers=False) or members for members in tuples) if flawed else tuples
+        )
+
+    def mark(self) -> Mark:
+        return Mark(self.position, tuple(tracked.at(self.position) for tracked in self._inputs))
+
+    async def skip(self, n: int) -> int | None:
+        if any(self._held):
+            return None
+        for tracked in self._inputs:
+            n = await tracked.skip(n)
+        return n

@@ -1,5 +1,0 @@
-"""`cache`: one stage, over a store in memory or in a folder."""
-
-from asyncpipe.ops.cache.node import Cache
-
-__all__ = ["Cache"]

@@ -1,0 +1,128 @@
+"""Tables as Spark and pyarrow write them: folders, partition columns and times."""
+
+import datetime
+import importlib.util
+
+import fsspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import asyncpipe as ap
+from tests.support.sample_files import outcomes, parquet, shapes, state_after
+
+ROWS = [
+    {"x": 0, "year": 2023, "city": "a b/c=d%", "zip": "01234"},
+    {"x": 1, "year": 2023, "city": "é", "zip": "7"},
+    {"x": 2, "year": 2023, "city": "é", "zip": "7"},
+    {"x": 3, "year": -4, "city": None, "zip": "7"},
+    {"x": 4, "year": None, "city": "_x", "zip": "7"},
+]
+
+
+def ordered(rows):
+    return sorted(rows, key=lambda row: row["x"])
+
+
+@pytest.fixture
+def table(tmp_path, write):
+    pq.write_to_dataset(pa.Table.from_pylist(ROWS), tmp_path / "t [1].parquet", partition_cols=["year", "city", "zip"])
+    for name in ("_SUCCESS", "year=2023/.part.crc", "_temporary/0/part.parquet", ".staging/part.parquet"):
+        write(parquet([{"x": 99}]), f"t [1].parquet/{name}")
+    return tmp_path / "t [1].parquet"
+
+
+@pytest.mark.parametrize("way", ["path", "slash", "file URL", "memory", "http"])
+def test_a_folder_is_its_table(table, way, request):
+    path = {"path": table, "slash": f"{table}/", "file URL": table.as_uri()}.get(way)
+    stored = {file.relative_to(table).as_posix(): file.read_bytes() for file in table.rglob("*") if file.is_file()}
+    if way == "memory":
+        memory, path = fsspec.filesystem("memory"), "memory://tables/t [1]"
+        memory.pipe({f"/tables/t [1]/{name}": data for name, data in stored.items()})
+        request.addfinalizer(lambda: memory.rm("/tables", recursive=True))
+    elif way == "http":
+        server = request.getfixturevalue("server")
+        server.files.update({f"t/{name}": data for name, data in stored.items()})
+        path = f"{server.url}/t/"
+    rows = list(dataset := ap.read_parquet(path))
+    assert [list(row.items()) for row in ordered(rows)] == [list(row.items()) for row in ROWS]
+    for count in range(len(ROWS) + 1):
+        assert outcomes(dataset, state_after(dataset, count)) == rows[count:]
+
+
+def test_columns_may_be_partition_columns(table):
+    assert ordered(ap.read_parquet(table, columns=["YEAR", "x"]))[3] == {"YEAR": -4, "x": 3}
+    assert sorted(row["zip"] for row in ap.read_parquet(table, columns=["zip"])) == ["01234", "7", "7", "7", "7"]
+    with pytest.raises(ap.DataError, match="'yaer' .did you mean 'year'"):
+        list(ap.read_parquet(table, columns=["yaer"]))
+
+
+def test_patterns_and_files_get_no_columns_and_a_subfolder_only_its_own(table):
+    (file,) = table.glob("year=-4/*/*/*")
+    assert list(ap.read_parquet(file)) == list(ap.read_parquet(table / "year=-4/**/*.parquet")) == [{"x": 3}]
+    assert list(ap.read_parquet(table / "year=-4")) == [{"x": 3, "city": None, "zip": 7}]
+
+
+def test_a_column_in_the_file_wins_and_other_files_are_errors(write, tmp_path):
+    write(parquet([{"day": "Monday"}]), "t/day=1/a")
+    write("notes", "t/notes.txt")
+    assert shapes(outcomes(ap.read_parquet(tmp_path / "t"))) == [{"day": "Monday"}, ap.DataError]
+    write("", "empty/_SUCCESS")
+    assert shapes(outcomes(ap.read_parquet(tmp_path / "empty"))) == [IsADirectoryError]
+
+
+def test_a_cache_notices_a_new_partition(table, write, tmp_path):
+    dataset = ap.read_parquet(table).cache(tmp_path / "cache")
+    assert len(list(dataset)) == 5
+    write(parquet([{"x": 5}]), "t [1].parquet/year=1/city=a/zip=1/a")
+    with pytest.warns(ap.PipelineWarning, match="year=1.* is new"):
+        assert len(list(dataset)) == 6
+
+
+FAR = [
+    datetime.datetime(9999, 12, 31, 23, 59, 59, 999999),
+    None,
+    datetime.datetime(1, 1, 2),
+    datetime.datetime(2020, 1, 1),
+]
+
+
+@pytest.mark.parametrize("schema", [False, True])
+@pytest.mark.parametrize("columns", [None, ["deep", "T"]])
+def test_int96_dates_do_not_wrap_around(write, schema, columns):
+    times = FAR * 9
+    rows = [{"t": time, "deep": {"all": [time, times[3]]}} for time in times]
+    path = write(parquet(rows, use_deprecated_int96_timestamps=True, store_schema=schema, row_group_size=25))
+    dataset = ap.read_parquet(path, columns=columns).map(lambda row: {key.lower(): row[key] for key in row})
+    assert list(dataset) == rows
+    assert outcomes(dataset, state_after(dataset, 30)) == rows[30:]
+
+
+@pytest.mark.skipif(importlib.util.find_spec("pandas") is not None, reason="with pandas, they are its types")
+@pytest.mark.parametrize("int96", [False, True])
+def test_nanoseconds_need_no_pandas_and_are_not_rounded(tmp_path, int96):
+    ns, count = pa.timestamp("ns"), 1_700_000_000_123_456_789
+    columns = {
+        "at": pa.array([count, 2000, None], ns),
+        "took": pa.array([1, 1000, None], pa.duration("ns")),
+        "clock": pa.array([1, 1000, None], pa.time64("ns")),
+        "deep": pa.array(
+            [{"a": [count], "m": [("k", 5)]}, {}, None], pa.struct({"a": pa.list_(ns), "m": pa.map_(pa.string(), ns)})
+        ),
+    }
+    pq.write_table(pa.table(columns), tmp_path / "a", use_deprecated_int96_timestamps=int96)
+    fine, whole, empty = ap.read_parquet(tmp_path / "a")
+    instant, one = np.datetime64(count, "ns"), np.timedelta64(1, "ns")
+    assert fine == {
+        "at": instant,
+        "took": one,
+        "clock": one,
+        "deep": {"a": [instant], "m": [("k", np.datetime64(5, "ns"))]},
+    }
+    assert list(whole.values())[:3] == [
+        datetime.datetime(1970, 1, 1, microsecond=2),
+        datetime.timedelta(microseconds=1),
+        datetime.time(microsecond=1),
+    ]
+    assert empty == dict.fromkeys(columns)

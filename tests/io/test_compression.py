@@ -1,0 +1,89 @@
+import tracemalloc
+
+import pytest
+
+import asyncpipe as ap
+from tests.support.sample_files import COMPRESS, STREAMED, outcomes, sample, shapes, zstd
+
+
+@pytest.mark.parametrize("compression", COMPRESS)
+@pytest.mark.parametrize("kind", STREAMED)
+def test_detected_without_a_suffix_or_named(write, kind, compression):
+    read, data, records = sample(kind, 30)
+    path = write(COMPRESS[compression](data))
+    assert list(read(path)) == list(read(path, compression=compression)) == records
+
+
+@pytest.mark.parametrize("most", [1, 1 << 20])
+@pytest.mark.parametrize("compression", COMPRESS)
+def test_several_members_and_padding(write, trickle, compression, most):
+    trickle(most)
+    data = b"".join(map(COMPRESS[compression], [b"one\ntw", b"", b"o\nthree\n"])) + bytes(8)
+    assert list(ap.read_text(write(data))) == ["one", "two", "three"]
+
+
+@pytest.mark.parametrize("compression", COMPRESS)
+def test_every_truncation_is_an_error(write, compression):
+    suffix = {"gzip": "gz", "zlib": "zz", "zstd": "zst", "bzip2": "bz2", "xz": "xz"}[compression]
+    data = COMPRESS[compression](b"one\ntwo\nthree")
+    for length in range(1, len(data)):
+        *lines, error = outcomes(ap.read_text(write(data[:length], f"{length}.{suffix}")))
+        assert lines == ["one", "two"][: len(lines)]
+        assert "truncated" in str(error)
+
+
+def test_all_lines_before_a_wrong_checksum_are_given(write):
+    lines = [f"line {number}" for number in range(3000)]
+    data = bytearray(COMPRESS["gzip"]("".join(line + "\n" for line in lines).encode()))
+    data[-6] ^= 1
+    assert shapes(outcomes(ap.read_text(write(data)))) == [*lines, ap.DataError]
+
+
+def test_rubbish_after_the_data_is_an_error(write):
+    assert shapes(outcomes(ap.read_text(write(COMPRESS["gzip"](b"a\n") + b"rubbish")))) == ["a", ap.DataError]
+
+
+@pytest.mark.parametrize("text", ["x^2 + y^2", "x^", "BZh9 is a name", "HK", "(S)", "80 days", "hbar"])
+def test_text_that_begins_like_a_compressed_file(write, text):
+    assert list(ap.read_text(write(text + "\n"))) == [text]
+    assert list(ap.read_text(write((text + "\n") * 2000))) == [text] * 2000
+
+
+def test_suffixes_yield_to_contents(write):
+    assert list(ap.read_text(write("unpacked\n", "a.gz"))) == ["unpacked"]
+    assert list(ap.read_text(write(COMPRESS["xz"](b"a\n"), "b.gz"))) == ["a"]
+    assert list(ap.read_text(write(b"", "c.gz"))) == list(ap.read_text(write(b""), compression="gzip")) == []
+    damaged = b"\x00" + COMPRESS["gzip"](b"a\n")[1:]
+    assert shapes(outcomes(ap.read_text(write(damaged, "d.gz"), encoding="bytes"))) == [ap.DataError]
+
+
+def test_the_argument_overrides_detection(write):
+    data = COMPRESS["gzip"](b"a")
+    assert list(ap.read_fixed_length(write(data), len(data), compression=None)) == [data]
+    with pytest.raises(ap.DataError, match="compression=None"):
+        list(ap.read_text(write("plain\n"), compression="GZIP"))
+
+
+@pytest.mark.parametrize("compression", COMPRESS)
+@pytest.mark.parametrize("read", [ap.read_text, ap.read_csv])
+def test_a_bomb_is_refused_in_little_memory(write, read, compression):
+    pack = COMPRESS[compression]
+    path = write(pack(b"a,b\n") + pack(b"x" * (16 << 20)) + pack(b"\n1,2\n"))
+    tracemalloc.start()
+    try:
+        *_, error, last = outcomes(read(path, max_record_bytes=100_000))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert "line 2" in str(error)
+    assert last in ("1,2", {"a": "1", "b": "2"})
+    assert peak < 8 << 20
+
+
+def test_a_long_zstd_window_is_read_and_a_longer_one_names_the_limit(write):
+    packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    data = bytearray(packer.compress(b"a\nb\n") + packer.flush())
+    assert list(ap.read_text(write(bytes(data)))) == ["a", "b"]
+    data[5] += 1  # the window's size, by an eighth
+    (error,) = outcomes(ap.read_text(write(bytes(data))))
+    assert isinstance(error, ap.DataError) and "2 GiB" in str(error)

@@ -1,0 +1,103 @@
+"""What earlier releases stored still opens. If this fails, the code is wrong: samples are never written again."""
+
+import inspect
+import json
+import os
+import shutil
+import zlib
+
+import msgpack
+import pytest
+
+import asyncpipe as ap
+from asyncpipe._checkpoint import envelope as state
+from asyncpipe._ops.cache import folder
+from asyncpipe._runtime import checkpoint
+from tests.stored import write
+from tests.stored.cases import CACHES, EVERY_TYPE, HERE, STATES, Site, plain, read, recorded, site_in
+
+SAVED = sorted(HERE.glob("states-v*/*.state"))
+STORED = sorted(path for path in HERE.glob("caches-v*/*") if path.is_dir())
+WRITES = pytest.mark.filterwarnings("ignore:.*cut .*gone.txt")  # one case drops a missing file
+WITHOUT_A_STAGE = {"apply", "cardinality", "open", "peek", "reduce", "to_list", "with_options"}
+
+
+def label(path):
+    return f"{path.parent.name}/{path.stem}"
+
+
+def expected(path):
+    return json.loads(path.with_suffix(".json").read_bytes())
+
+
+def files(root):
+    return {path.relative_to(root): path.read_bytes() for path in root.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+async def site(tmp_path):
+    async with site_in(tmp_path) as site:
+        yield site
+
+
+def test_every_source_and_operator_and_every_version_has_a_sample():
+    sources = {name for name in ap.__all__ if inspect.isfunction(getattr(ap, name))}
+    operators = {name for name in vars(ap.Dataset) if not name.startswith("_")} - WITHOUT_A_STAGE
+    assert sources | operators == {name.partition("-")[0] for name in STATES}
+    advice = "run python -m tests.stored.write"
+    assert {path.stem for path in SAVED} == set(STATES), advice
+    assert {path.parent.name for path in SAVED} == {f"states-v{n}" for n in range(1, state.VERSION + 1)}, advice
+    assert {path.stem for path in STORED if path.parent.name == f"caches-v{folder.VERSION}"} == set(CACHES), advice
+
+
+@pytest.mark.parametrize("path", SAVED, ids=label)
+async def test_a_state_gives_its_remainder(path, site):
+    case = STATES[path.stem]
+    async with case.build(site).open(state=path.read_bytes()) as iterator:
+        assert iterator.epoch == 3
+        assert recorded(case, await read(iterator)) == expected(path)
+
+
+@WRITES
+@pytest.mark.parametrize("name", STATES)
+async def test_a_state_is_still_written_in_a_version_that_has_its_sample(name, site, tmp_path):
+    path = await write.write_state(STATES[name], site, tmp_path, name)
+    assert HERE / path.relative_to(tmp_path) in SAVED, "run python -m tests.stored.write"
+
+
+@pytest.mark.parametrize("path", [path for path in SAVED if path.stem == "cache-complete-contents"], ids=label)
+async def test_every_type_of_the_codec_comes_from_the_state_itself(path):
+    async with ap.from_items([0] * len(EVERY_TYPE)).cache().open(state=path.read_bytes()) as iterator:
+        rest = await read(iterator)
+    assert list(map(type, rest)) == list(map(type, EVERY_TYPE[1:]))
+    assert plain(rest) == plain(EVERY_TYPE[1:])
+
+
+@pytest.mark.parametrize("path", STORED, ids=label)
+async def test_a_cache_is_read_whole_and_only_what_it_lacks_is_computed(path, tmp_path):
+    case, site = CACHES[path.name], Site(tmp_path, shutil.copytree(path, tmp_path / "elsewhere"))
+    stored = files(path)
+    for missing in max(0, len(expected(path)) - case.after), 0:
+        async with case.build(site).open() as iterator:
+            assert recorded(case, await read(iterator)) == expected(path)
+        assert sum(stage.elements for stage in iterator.stats() if stage.name == "map(str)") == missing
+        assert stored.items() <= files(site.cache).items()
+        assert len(os.listdir(site.cache)) == 1
+
+
+@WRITES
+async def test_the_writer_writes_a_new_version_with_no_path_in_it_and_never_overwrites(tmp_path, monkeypatch):
+    some = {name: STATES[name] for name in ("interleave-files", "read_text-missing", "cache-on-disk", "read_remote")}
+    monkeypatch.setattr(write, "STATES", some)
+    monkeypatch.setattr(state, "VERSION", state.VERSION + 1)
+    monkeypatch.setattr(checkpoint, "seal", lambda contents, _: state.seal(contents, state.VERSION))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    assert len(await write.write_missing(tmp_path)) == len(some) + len(CACHES)
+    assert {path.stem for path in tmp_path.glob(f"states-v{state.VERSION}/*")} == set(some)
+    written = files(tmp_path)
+    for path, data in written.items():
+        contents = zlib.decompress(msgpack.unpackb(data)[3]) if path.suffix == ".state" else data
+        assert os.fsencode(tmp_path.name) not in contents
+        assert b"127.0.0.1" not in contents
+    assert await write.write_missing(tmp_path) == []
+    assert files(tmp_path) == written
