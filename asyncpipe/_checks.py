@@ -5,7 +5,7 @@ import math
 import numbers
 import operator
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 from asyncpipe._engine.limits import AUTOTUNE, Autotune
@@ -137,3 +137,23 @@ def stage_name(name: Any, operator_name: str, fn: Callable[..., Any]) -> str:
     """The user's `name=`, or one like `map(decode)`. It also checks `fn`."""
     inner = getattr(function("fn", fn), "func", fn)  # a partial
     return named(name, f"{operator_name}({getattr(inner, '__name__', type(inner).__name__)})")
+
+
+def options(named: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _option(name, value) for name, value in named.items()}
+
+
+def _option(name: str, value: Any) -> Any:
+    if name in ("background", "allow_pickle"):
+        return flag(name, value)
+    if name == "close_timeout":
+        return seconds(name, value, zero=True)
+    if value is None:
+        return None
+    if name == "autotune":
+        return choice(name, value, ("hill_climb", "gradient_descent", None))
+    if name == "cpu_budget":
+        return positive(name, value, wanted="a number of cores")
+    if name == "ram_budget":
+        return math.ceil(positive(name, value, wanted="a number of bytes"))
+    return integer(name, value, 1) if name == "max_run_length" else local_path(name, value)

@@ -21,7 +21,7 @@ from asyncpipe import _checks as checks
 from asyncpipe import _hints as hints
 from asyncpipe._engine.limits import AUTOTUNE, Autotune
 from asyncpipe._engine.node import DatasetBase, Node, beneath_one_to_one, describe_chain, select
-from asyncpipe._engine.options import WithOptions, checked_options
+from asyncpipe._engine.options import WithOptions
 from asyncpipe._engine.seeding import Seeding
 from asyncpipe._executors.retry import Retry
 from asyncpipe._runtime import folds
@@ -203,7 +203,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         [0, 1, 2]
         """
         named = {key: value for key, value in locals().items() if key != "self" and value is not _UNCHANGED}
-        return Dataset(WithOptions(self._node, checked_options(named), name="with_options"))
+        return Dataset(WithOptions(self._node, checks.options(named), name="with_options"))
 
     # Transforming
 

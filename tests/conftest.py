@@ -93,7 +93,7 @@ def bucket(_loopback_only):
     s3.create_bucket(Bucket="data")
 
     def put(key, data):
-        s3.put_object(Bucket="data", Key=key, RowParser=data)
+        s3.put_object(Bucket="data", Key=key, Body=data)
         return f"s3://data/{key}"
 
     put.client = s3

@@ -13,7 +13,7 @@ import pytest
 import asyncpipe as ap
 from asyncpipe.tfrecord import Writer, encode_example, parse_example, parse_sequence_example
 
-RECORDS = Path(__file__).parent / "formats" / "records"
+RECORDS = Path(__file__).parent / "file_formats" / "records"
 EXPECTED = json.loads((RECORDS / "expected.json").read_text(encoding="utf-8"))
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from asyncpipe._elements.shared_rows import assembled
 from asyncpipe._elements.structure import describe, fields_of, is_tensor, rebuilt
-from asyncpipe._executors.rows import assembled
 from asyncpipe._util import recycling
 
 Path = tuple[Any, ...]

@@ -1,11 +1,9 @@
 """Options of a whole pipeline."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from asyncpipe import _checks as checks
 from asyncpipe._engine.node import Node, OneToOne
 
 
@@ -29,26 +27,6 @@ class WithOptions(OneToOne):
     has_no_stage = True
 
     settings: Mapping[str, Any]
-
-
-def checked_options(named: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: _checked(name, value) for name, value in named.items()}
-
-
-def _checked(name: str, value: Any) -> Any:
-    if name in ("background", "allow_pickle"):
-        return checks.flag(name, value)
-    if name == "close_timeout":
-        return checks.seconds(name, value, zero=True)
-    if value is None:
-        return None
-    if name == "autotune":
-        return checks.choice(name, value, ("hill_climb", "gradient_descent", None))
-    if name == "cpu_budget":
-        return checks.positive(name, value, wanted="a number of cores")
-    if name == "ram_budget":
-        return math.ceil(checks.positive(name, value, wanted="a number of bytes"))
-    return checks.integer(name, value, 1) if name == "max_run_length" else checks.local_path(name, value)
 
 
 def options_of(root: Node) -> Options:

@@ -18,7 +18,7 @@ class Stage:
     """Gives runs: short lists of consecutive elements. Only `pull` and `mark` must be written.
 
     One call at a time is made to a stage. A call is cancelled only by closing, and `mark` is asked between calls.
-    An exception that leaves a call ends the pass; an element's failure is a `Failure` in a `RunWithFailures` run instead.
+    An exception that leaves a call ends the pass.
     """
 
     position = 0  # elements given or skipped so far; the port keeps it

@@ -66,8 +66,8 @@ class Changing:
             seen.add((id(read.holder), read.key))
             if read.changes or _Search(scratch, stand_in, read.find()).may_change:
                 now = self._digest(read)
-                tracked = _trails.get(id(read.holder))
-                left, before = tracked.left.get(read.key, (now, now)) if tracked else (now, now)
+                trail = _trails.get(id(read.holder))
+                left, before = trail.left.get(read.key, (now, now)) if trail else (now, now)
                 self._before.append((read, before if now == left else now))
 
     def __bool__(self) -> bool:

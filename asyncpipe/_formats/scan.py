@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from asyncpipe._checkpoint.marks import RestoreFailed, changed
 from asyncpipe._engine.failures import Failure, RunWithFailures
+from asyncpipe._formats.inventory import Later, difference, summary
 from asyncpipe._formats.reader import Cursor, ReadOptions, Records, is_at_end, read_blocks
 from asyncpipe._io.cancel import ReadCancelled
 from asyncpipe._io.names import File, is_url, shown
 from asyncpipe._io.storage import Storage
-from asyncpipe._sources.inventory import Later, difference, summary
 from asyncpipe.errors import CheckpointError
 
 E = TypeVar("E", bound=BaseException)

@@ -6,13 +6,13 @@ from time import perf_counter
 from typing import Any
 
 from asyncpipe._elements.collate import collate, stack_atoms
+from asyncpipe._elements.shared_rows import assembled
 from asyncpipe._elements.slicing import batch_of
 from asyncpipe._elements.structure import Rows
 from asyncpipe._engine.calls import Caller
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure, RunWithFailures
 from asyncpipe._engine.node import Unary
-from asyncpipe._executors.rows import assembled
 from asyncpipe._util import threads
 
 _OFF_LOOP_BYTES = 8 << 20  # copying more than this would hold the loop for too long

@@ -10,10 +10,10 @@ from asyncpipe._engine.failure_log import earlier_failure
 from asyncpipe._engine.failures import Failure, RunWithFailures
 from asyncpipe._engine.node import Node
 from asyncpipe._engine.stage import Stage
+from asyncpipe._formats.inventory import Later, difference, summary
 from asyncpipe._io.listing import existing
 from asyncpipe._io.storage import Storage
 from asyncpipe._sources.blocking import Worker
-from asyncpipe._sources.inventory import Later, difference, summary
 
 
 @dataclass(eq=False, repr=False)

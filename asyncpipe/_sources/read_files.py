@@ -12,11 +12,11 @@ from asyncpipe._engine.failure_log import earlier_failure
 from asyncpipe._engine.failures import Failure, RunWithFailures, same_run_type
 from asyncpipe._engine.node import Node
 from asyncpipe._engine.stage import Stage
+from asyncpipe._formats.inventory import Later
 from asyncpipe._formats.reader import Cursor, Format, ReadOptions, Records
 from asyncpipe._formats.scan import Piece, Place, Scan, following
 from asyncpipe._io.names import shown
 from asyncpipe._sources.blocking import Worker
-from asyncpipe._sources.inventory import Later
 
 _BROKE = -1
 _RECENT_FILES = 1024

@@ -8,7 +8,7 @@ import sys
 import types
 from importlib.machinery import ModuleSpec
 
-from asyncpipe._executors.process.worker import portable
+from asyncpipe._util import portable
 
 _STANDARD_LOADERS = {"_frozen_importlib_external", "importlib._bootstrap_external", "zipimport"}
 

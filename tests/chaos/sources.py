@@ -138,7 +138,7 @@ READERS = {
 
 def _encoded(kind, values, compression):
     """An ERROR among `values` is a bad line, or, at the end of a binary file, a record that is cut short."""
-    from tests.sources.files import samples  # slow to import, and a process that only resumes writes nothing
+    from tests.support import sample_files as samples  # slow to import, and resuming writes nothing
 
     good = [value for value in values if value != ERROR]
     if kind == "text":

@@ -9,8 +9,8 @@ import struct
 import asyncpipe as ap
 from asyncpipe._codec import codec, frames
 from asyncpipe._ops.cache.segments import Segment, _seed
+from tests.formats.cases import CACHES, HERE, Site, recorded
 from tests.fuzz.mutations import drain, split, spoil_bytes, spoil_value
-from tests.stored.cases import CACHES, HERE, Site, recorded
 
 
 def spoil_document(document, dice):

@@ -10,8 +10,8 @@ from aiohttp import test_utils, web
 import asyncpipe as ap
 from asyncpipe._codec import codec, frames, wire
 from asyncpipe.service import make_app
+from tests.formats.cases import HERE, SERVED, plain
 from tests.fuzz.mutations import drain, split, spoil_bytes, spoil_value
-from tests.stored.cases import HERE, SERVED, plain
 
 RECORDED = (HERE.parent / "service" / "reply-v1.bin").read_bytes()
 # The one failed element of the reply, which a changed frame may turn into one of its bases.

@@ -6,8 +6,8 @@ import shutil
 
 import asyncpipe as ap
 from asyncpipe._checkpoint import envelope as state
+from tests.formats.cases import HERE, STATES, recorded, site_in
 from tests.fuzz.mutations import drain, split, spoil_bytes, spoil_value
-from tests.stored.cases import HERE, STATES, recorded, site_in
 
 # A state that is well-formed but was never saved may lead to a missing file.
 ALLOWED = (ap.PipelineError, FileNotFoundError)

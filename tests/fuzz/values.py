@@ -7,14 +7,14 @@ import msgpack
 import asyncpipe as ap
 from asyncpipe import tfrecord
 from asyncpipe._codec import codec
+from tests.formats.cases import EVERY_TYPE, HERE
 from tests.fuzz.mutations import clear, spoil_bytes, spoil_value
-from tests.stored.cases import EVERY_TYPE, HERE
 
 
 @contextlib.asynccontextmanager
 async def cases(folder):
     documents = [codec.encode(value) for value in EVERY_TYPE]
-    records = HERE.parent / "formats" / "records"
+    records = HERE.parent / "file_formats" / "records"
     examples = await ap.read_tfrecord([records / "examples.tfrecord", records / "sequence_examples.tfrecord"]).to_list()
 
     async def case(dice):

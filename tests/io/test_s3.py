@@ -76,7 +76,7 @@ def test_a_version_id_names_that_version(bucket):
     put.client.create_bucket(Bucket="versions")
     put.client.put_bucket_versioning(Bucket="versions", VersioningConfiguration={"Status": "Enabled"})
     old, _ = (
-        put.client.put_object(Bucket="versions", Key="a", RowParser=body)["VersionId"] for body in (b"1\n2\n", b"new\n")
+        put.client.put_object(Bucket="versions", Key="a", Body=body)["VersionId"] for body in (b"1\n2\n", b"new\n")
     )
     dataset = ap.read_text(f"s3://versions/a?versionId={old}", storage_options=options)
     assert list(dataset) == ["1", "2"]

@@ -26,7 +26,7 @@ from asyncpipe import AUTOTUNE, DataError, Retry, read_text, tfrecord
 from asyncpipe.autotune import Model
 from asyncpipe.tfrecord import parse_example
 from asyncpipe.torch import Loader
-from tests.stored.cases import STATES, Case, Site, plain, read, recorded, site_in
+from tests.formats.cases import STATES, Case, Site, plain, read, recorded, site_in
 
 MODULES = ["", ".autotune", ".dask", ".service", ".testing", ".tfrecord", ".torch"]
 EXPECTED = Path("expected.json")

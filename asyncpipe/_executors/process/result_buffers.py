@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from asyncpipe._executors import rows
+from asyncpipe._elements import shared_rows as rows
 from asyncpipe._executors.process.arena import Arena, Lease
 from asyncpipe._executors.process.worker.arrays import padded
 from asyncpipe._executors.process.worker.memory import Span

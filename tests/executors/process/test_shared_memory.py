@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import asyncpipe as ap
-from asyncpipe._executors import rows
+from asyncpipe._elements import shared_rows as rows
 from asyncpipe._executors.process import arena, stop_idle_workers
 from asyncpipe._executors.process.worker import memory
 from tests.support.processes import first_time, outcomes, run_script

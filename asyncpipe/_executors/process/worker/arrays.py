@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from asyncpipe._executors.process.worker.memory import Span
-from asyncpipe._executors.process.worker.portable import portable
+from asyncpipe._util.portable import portable
 
 LARGE = 32 * 1024  # below this, keeping track of shared memory costs more than a copy through the socket
 ALIGNMENT = 64

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from asyncpipe._executors.process.worker.portable import portable
+from asyncpipe._util.portable import portable
 
 Token = tuple[bytes, int]  # the process that defined the class, and a serial number
 Definition = tuple[type, Callable[[type, Any], object], Any]  # a class, and how to give it its attributes

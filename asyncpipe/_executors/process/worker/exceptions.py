@@ -6,7 +6,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from asyncpipe._executors.process.worker.portable import portable
+from asyncpipe._util.portable import portable
 
 _Frame = tuple[str, str, int]  # file, function, line
 

@@ -13,8 +13,8 @@ from cloudpickle.cloudpickle import _dynamic_class_reduce
 
 from asyncpipe._executors.process.worker import arrays, classes, exceptions
 from asyncpipe._executors.process.worker.memory import Span
-from asyncpipe._executors.process.worker.portable import portable
 from asyncpipe._util.origins import Origin, origin_of
+from asyncpipe._util.portable import portable
 
 _CACHED = type(functools.cache(len))
 # A copy of one of these, which `from random import random` brings along, would draw the same values in every worker.

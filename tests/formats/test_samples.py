@@ -13,8 +13,8 @@ import asyncpipe as ap
 from asyncpipe._checkpoint import envelope as state
 from asyncpipe._ops.cache import folder
 from asyncpipe._runtime import checkpoint
-from tests.stored import write
-from tests.stored.cases import CACHES, EVERY_TYPE, HERE, STATES, Site, plain, read, recorded, site_in
+from tests.formats import write
+from tests.formats.cases import CACHES, EVERY_TYPE, HERE, STATES, Site, plain, read, recorded, site_in
 
 SAVED = sorted(HERE.glob("states-v*/*.state"))
 STORED = sorted(path for path in HERE.glob("caches-v*/*") if path.is_dir())
@@ -44,7 +44,7 @@ def test_every_source_and_operator_and_every_version_has_a_sample():
     sources = {name for name in ap.__all__ if inspect.isfunction(getattr(ap, name))}
     operators = {name for name in vars(ap.Dataset) if not name.startswith("_")} - WITHOUT_A_STAGE
     assert sources | operators == {name.partition("-")[0] for name in STATES}
-    advice = "run python -m tests.stored.write"
+    advice = "run python -m tests.formats.write"
     assert {path.stem for path in SAVED} == set(STATES), advice
     assert {path.parent.name for path in SAVED} == {f"states-v{n}" for n in range(1, state.VERSION + 1)}, advice
     assert {path.stem for path in STORED if path.parent.name == f"caches-v{folder.VERSION}"} == set(CACHES), advice
@@ -62,7 +62,7 @@ async def test_a_state_gives_its_remainder(path, site):
 @pytest.mark.parametrize("name", STATES)
 async def test_a_state_is_still_written_in_a_version_that_has_its_sample(name, site, tmp_path):
     path = await write.write_state(STATES[name], site, tmp_path, name)
-    assert HERE / path.relative_to(tmp_path) in SAVED, "run python -m tests.stored.write"
+    assert HERE / path.relative_to(tmp_path) in SAVED, "run python -m tests.formats.write"
 
 
 @pytest.mark.parametrize("path", [path for path in SAVED if path.stem == "cache-complete-contents"], ids=label)

@@ -1,4 +1,4 @@
-"""Write the samples that are missing: `python -m tests.stored.write`. One that exists is never overwritten.
+"""Write the samples that are missing: `python -m tests.formats.write`. One that exists is never overwritten.
 
 Run it after adding a case, or after raising a format's version, which gives that format a new folder.
 """
@@ -13,7 +13,7 @@ from pathlib import Path
 import msgpack
 
 from asyncpipe._ops.cache import folder
-from tests.stored.cases import CACHES, HERE, STATES, read, recorded, site_in
+from tests.formats.cases import CACHES, HERE, STATES, read, recorded, site_in
 from tests.support.sample_files import parquet, tar, tfrecords
 
 
