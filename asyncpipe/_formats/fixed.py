@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
+from asyncpipe._checkpoint.schemas import count
 from asyncpipe._formats.reader import Block, Cursor, Format
 from asyncpipe._io.stream import Stream
 
@@ -11,7 +12,9 @@ _BLOCK_RECORDS = 16_384
 
 @dataclasses.dataclass(frozen=True)
 class FixedLength(Format):
-    name = "FixedLength"
+    stored_name = "FixedLength"
+    stored_fields = ("record_bytes", "header_bytes", "footer_bytes")
+    cursor_schema = (count,)
 
     record_bytes: int
     header_bytes: int

@@ -8,6 +8,7 @@ from typing import Any
 import xxhash
 
 from asyncpipe._checkpoint.marks import Deferred, SaveOptions
+from asyncpipe._checkpoint.schemas import count, fits
 from asyncpipe._io.names import File, shown
 
 _GROUPS = 32
@@ -33,6 +34,12 @@ class Later(Deferred):
 def summary(files: Sequence[File]) -> Summary:
     """The count, and checksums of names and sizes. Folders are left out, so that the data may be moved."""
     return len(files), b"".join(_SUMS.pack(*_sums(group)) for group in _groups(files))
+
+
+def is_summary(value: Any) -> bool:
+    """The schema of a summary in a stored state: a file count, and one pair of checksums for each group."""
+    files, sums = value
+    return fits((count, bytes), value) and len(sums) == _SUMS.size * -(-files // max(1, -(-files // _GROUPS)))
 
 
 def difference(saved: Summary, files: Sequence[File]) -> str | None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from asyncpipe._engine.failures import Failure, RunWithFailures, as_run
-from asyncpipe._formats.lines import Lines
+from asyncpipe._formats.lines import LINE_CURSOR_SCHEMA, Lines
 from asyncpipe._formats.reader import Block, Cursor, Format, as_list
 from asyncpipe._io.stream import Stream
 
@@ -21,7 +21,9 @@ _parse = json.JSONDecoder().raw_decode  # half the cost of `json.loads`, which a
 
 @dataclasses.dataclass(frozen=True)
 class JsonLines(Format):
-    name = "JsonLines"
+    stored_name = "JsonLines"
+    stored_fields = ("encoding", "max_record_bytes")
+    cursor_schema = LINE_CURSOR_SCHEMA
 
     encoding: str
     max_record_bytes: int

@@ -5,9 +5,11 @@ import io
 import itertools
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
+from asyncpipe._checkpoint.schemas import count
 from asyncpipe._engine.failures import Failure, RunWithFailures, as_run
 from asyncpipe._formats.lazy_lines import LazyLines
 from asyncpipe._formats.reader import Cursor, Records
@@ -29,6 +31,13 @@ _UNMARKED = {
     "utf-32-le": re.compile(rb"([^\0]\0\0\0){2,}"),
     "utf-32-be": re.compile(rb"(\0\0\0[^\0]){2,}"),
 }
+
+
+def _is_encoding(name: Any) -> bool:
+    return bool(name == "bytes" or (codecs.lookup(name) and "\n".encode(name)))
+
+
+LINE_CURSOR_SCHEMA = (count, count, _is_encoding, bool)
 
 
 def encoding_name(value: object, *, allow_bytes: bool = False) -> str:

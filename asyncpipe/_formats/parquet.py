@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from asyncpipe._checkpoint.schemas import count
 from asyncpipe._engine.failures import Failure, as_run
 from asyncpipe._formats import parquet_tables
 from asyncpipe._formats.columns import find, missing
@@ -55,7 +56,9 @@ class _File(io.RawIOBase):
 class Parquet(Format):
     """A cursor is 0, a row group, and a row in it."""
 
-    name = "Parquet"
+    stored_name = "Parquet"
+    stored_fields = ("columns", "max_record_bytes", "partition")
+    cursor_schema = (count, count, count)
 
     columns: tuple[str, ...] | None
     max_record_bytes: int

@@ -38,18 +38,23 @@ class Format:
     and is left out of both while it has that value.
     """
 
-    name: ClassVar[str]
+    # These three are part of the stored formats of states and caches.
+    stored_name: ClassVar[str]
+    stored_fields: ClassVar[tuple[str, ...]]
+    cursor_schema: ClassVar[tuple[Any, ...]]
     # Sized so that a block holds the GIL for a millisecond or two.
     block_bytes: ClassVar[int] = 1 << 18
     cut_on_thread: ClassVar[bool] = True  # or else its blocks are `LazyLines`
+
+    name = property(lambda self: self.stored_name)  # SHIM
 
     def arguments(self) -> dict[str, Any]:
         """What a state must agree with. A limit may be raised, to get past the record that it refused."""
         return {name: value for name, value in self.__getstate__().items() if name != "max_record_bytes"}
 
     def __getstate__(self) -> dict[str, Any]:
-        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
-        return {field.name: value for field, value in values if value != field.default}
+        fields = self.__dataclass_fields__
+        return {name: getattr(self, name) for name in self.stored_fields if getattr(self, name) != fields[name].default}
 
     def files(self, patterns: Sequence[str], storage: Storage) -> list[list[File] | Exception]:
         """What each of a reader's paths stands for, or why that cannot be told."""

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from asyncpipe._checkpoint.schemas import count
 from asyncpipe._engine.failures import Failure, as_run
 from asyncpipe._formats.reader import Block, Cursor, Format
 from asyncpipe._formats.tar_members import BLOCK, ZEROS, Kind, Member, is_header, padded, read_member
@@ -18,7 +19,9 @@ _KEYS_REMEMBERED = 1 << 16
 class Tar(Format):
     """A sample that cannot be given is one error, and the rest of the archive is still read."""
 
-    name = "Tar"
+    stored_name = "Tar"
+    stored_fields = ("max_record_bytes",)
+    cursor_schema = (count, bool)
 
     max_record_bytes: int
 

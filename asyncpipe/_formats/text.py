@@ -3,14 +3,16 @@
 import dataclasses
 from collections.abc import Iterator
 
-from asyncpipe._formats.lines import Lines
+from asyncpipe._formats.lines import LINE_CURSOR_SCHEMA, Lines
 from asyncpipe._formats.reader import Block, Cursor, Format
 from asyncpipe._io.stream import Stream
 
 
 @dataclasses.dataclass(frozen=True)
 class Text(Format):
-    name = "Text"
+    stored_name = "Text"
+    stored_fields = ("encoding", "max_record_bytes", "newline")
+    cursor_schema = LINE_CURSOR_SCHEMA
 
     encoding: str
     max_record_bytes: int

@@ -7,6 +7,7 @@ from typing import Any
 
 from google_crc32c import value as crc32c
 
+from asyncpipe._checkpoint.schemas import count
 from asyncpipe._engine.failures import Failure, RunWithFailures
 from asyncpipe._formats.reader import Block, Cursor, Format
 from asyncpipe._io.stream import Stream
@@ -39,7 +40,9 @@ def _length(header: bytes) -> int | None:
 class TFRecord(Format):
     """The format of `read_tfrecord`. No record is given unless both its checksums hold."""
 
-    name = "TFRecord"
+    stored_name = "TFRecord"
+    stored_fields = ("max_record_bytes",)
+    cursor_schema = (count,)
 
     max_record_bytes: int
 

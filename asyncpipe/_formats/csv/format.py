@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, Literal
 
+from asyncpipe._checkpoint.schemas import count
 from asyncpipe._formats.csv.body import RowParser
 from asyncpipe._formats.csv.converters import Converter
 from asyncpipe._formats.csv.layout import AmbiguousLayout, Layout, find_layout
@@ -18,7 +19,20 @@ from asyncpipe._io.stream import Stream
 class Csv(Format):
     """The format of `read_csv`. Each file's layout is judged from its top, and the same way after a restore."""
 
-    name = "Csv"
+    stored_name = "Csv"
+    stored_fields = (
+        "columns",
+        "types",
+        "delimiter",
+        "header",
+        "skip_rows",
+        "encoding",
+        "max_record_bytes",
+        "quote",
+        "surely_quoted",
+        "nulls",
+    )
+    cursor_schema = (count, count, bool)
 
     columns: tuple[str, ...] | None
     types: tuple[tuple[str, Converter], ...]
