@@ -1,39 +1,86 @@
-"""How long a server has asked to be left alone."""
+"""How long to wait before another attempt: exponential back-off, and the wait that a server asks for."""
 
 import contextlib
-import email.utils
 import math
+import random
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
-_CAUSES = 4  # libraries wrap each other's errors
+# A float overflows after about 1,000 doublings, and any useful pause has reached its cap long before 64.
+_MAX_DOUBLINGS = 64
+# Libraries wrap each other's errors, so the one that carries the response may be a few causes down.
+_MAX_CAUSES = 4
+# The system's generator leaves the user's global one alone, and differs between processes that were forked.
+_jitter = random.SystemRandom()
 
 
-def in_headers(headers: Any) -> float:
-    """The seconds that `Retry-After` names, as a number or a date; 0 if it is missing or unreadable.
+class Backoff(NamedTuple):
+    """Pauses that double from `first` seconds up to `longest`. Immutable, so any thread may use it.
 
-    >>> in_headers({"retry-after": "7"}), in_headers({"Retry-After": "soon"}), in_headers(None)
+    Each pause is shortened at random by up to half, so that clients that failed together do not retry together.
+
+    >>> backoff = Backoff(first=1.0, longest=10.0)
+    >>> 2.0 <= backoff.pause(3) <= 4.0, 5.0 <= backoff.pause(9999) <= 10.0, backoff.pause(1, at_least=60.0)
+    (True, True, 60.0)
+    """
+
+    first: float
+    longest: float
+
+    def pause(self, failures: int, *, at_least: float = 0.0) -> float:
+        """The seconds to wait after `failures` failures in a row, counted from 1.
+
+        `at_least` is the wait that the server asked for. Neither the cap nor the jitter shortens it.
+        """
+        doubled = self.first * 2.0 ** min(failures - 1, _MAX_DOUBLINGS)
+        return max(min(doubled, self.longest) * _jitter.uniform(0.5, 1), at_least)
+
+
+def retry_after(headers: object) -> float:
+    """The seconds that a `Retry-After` header asks for, as a number or a date; 0 if it is missing or unreadable.
+
+    `headers` is any library's collection of headers, or None.
+
+    >>> retry_after({"retry-after": "7"}), retry_after({"Retry-After": "soon"}), retry_after(None)
     (7.0, 0.0, 0.0)
     """
     pairs = headers.items() if hasattr(headers, "items") else ()
-    value = next((str(value) for name, value in pairs if str(name).lower() == "retry-after"), "")
+    value = next((str(value) for name, value in pairs if str(name).lower() == "retry-after"), None)
+    if value is None:
+        return 0.0
     with contextlib.suppress(ValueError):
-        return max(0.0, float(value)) if math.isfinite(float(value)) else 0.0
+        seconds = float(value)
+        return max(0.0, seconds) if math.isfinite(seconds) else 0.0
+
+    import email.utils  # Imported late, because it would slow down `import asyncpipe`.
+
     with contextlib.suppress(ValueError):
         return max(0.0, email.utils.parsedate_to_datetime(value).timestamp() - time.time())
     return 0.0
 
 
-def in_error(error: BaseException | None) -> float:
-    """The same from the reply that an error, or one of its causes, carries: as aiohttp, httpx, Azure or botocore do."""
-    for _ in range(_CAUSES):
+def retry_after_in_error(error: BaseException | None) -> float:
+    """`retry_after` for the response that `error`, or one of its causes, carries; 0 if there is none."""
+    for _ in range(_MAX_CAUSES):
         if error is None:
             break
-        response = getattr(error, "response", None)
-        botocore = response.get("ResponseMetadata", {}).get("HTTPHeaders") if isinstance(response, Mapping) else None
-        places = getattr(error, "headers", None), getattr(response, "headers", None), botocore
-        if seconds := max(map(in_headers, places)):
+        if seconds := max(map(retry_after, _header_collections(error))):
             return seconds
         error = error.__cause__ or error.__context__
     return 0.0
+
+
+def _header_collections(error: BaseException) -> list[object]:
+    """Whatever `error` has in the attributes where HTTP libraries keep a response's headers."""
+    response = getattr(error, "response", None)
+    found: list[object] = [
+        getattr(error, "headers", None),  # aiohttp
+        getattr(response, "headers", None),  # httpx, requests and Azure
+    ]
+    if isinstance(response, Mapping):  # botocore
+        found.append(response.get("ResponseMetadata", {}).get("HTTPHeaders"))
+    return found
+
+
+in_headers = retry_after  # SHIM

@@ -127,10 +127,10 @@ class HttpClient:
         except aiohttp.TooManyRedirects:
             raise ValueError("the server redirects in a circle") from None
         except aiohttp.ClientResponseError as error:
-            raise Refused(error.status, error.message, backoff.in_error(error)) from None
+            raise Refused(error.status, error.message, backoff.retry_after_in_error(error)) from None
         if not is_the_file(response.status):
             response.release()
-            raise Refused(response.status, response.reason or "", backoff.in_headers(response.headers))
+            raise Refused(response.status, response.reason or "", backoff.retry_after(response.headers))
         return response
 
 

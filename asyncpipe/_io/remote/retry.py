@@ -60,7 +60,7 @@ class Attempts:
         if self._failures > self._max_retries or not _may_pass(error):
             return None
         pause: float = min(_FIRST_PAUSE * 2 ** min(self._failures - 1, 20), _LONGEST_PAUSE) * _jitter.uniform(0.5, 1)
-        asked = error.retry_after if isinstance(error, Refused) else backoff.in_error(error)
+        asked = error.retry_after if isinstance(error, Refused) else backoff.retry_after_in_error(error)
         return max(pause, min(asked, _LONGEST_ASKED_PAUSE))
 
     def final(self, error: Exception, offset: int | None = None) -> Exception:

@@ -83,7 +83,7 @@ class S3Client:
         if not is_the_file(details["HTTPStatusCode"]):
             if "Body" in response:
                 response["Body"].close()
-            raise Refused(details["HTTPStatusCode"], "", backoff.in_headers(details["HTTPHeaders"]))
+            raise Refused(details["HTTPStatusCode"], "", backoff.retry_after(details["HTTPHeaders"]))
         return response
 
 
@@ -134,4 +134,6 @@ def _statuses() -> Iterator[None]:
             raise
         code, status = response["Error"].get("Code", ""), response["ResponseMetadata"]["HTTPStatusCode"]
         reason = "" if code == str(status) else code
-        raise Refused(408 if code == "RequestTimeout" else status, reason, backoff.in_error(error)) from None
+        raise Refused(
+            408 if code == "RequestTimeout" else status, reason, backoff.retry_after_in_error(error)
+        ) from None
