@@ -17,6 +17,7 @@ import pytest_asyncio
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_DEFAULTS_MODE="legacy")
 
 import asyncpipe
+from asyncpipe._executors.process import stop_idle_workers
 from asyncpipe._util import threads as pool
 
 PATIENCE = 10
@@ -83,11 +84,6 @@ def _resources():
     }
 
 
-def _stop_idle_workers():
-    if processes := sys.modules.get("asyncpipe._executors.process"):
-        processes.stop_idle_workers()
-
-
 @pytest.fixture(autouse=True)
 def _no_leaks(request):
     """Fixtures of wider scope are set up before this one, so what they hold is not counted."""
@@ -97,7 +93,7 @@ def _no_leaks(request):
         return
     deadline = time.monotonic() + PATIENCE
     while True:
-        _stop_idle_workers()
+        stop_idle_workers()
         leaked = {kind: count - before[kind] for kind, count in _resources().items() if count > before[kind]}
         if not leaked:
             return

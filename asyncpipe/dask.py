@@ -8,7 +8,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, ParamSpec, TypeVar
 
-from asyncpipe._executors.external import Cluster
+from asyncpipe._executors.external import ClusterExecutor
 from asyncpipe._util.extras import require
 
 __all__ = ["DaskExecutor"]
@@ -20,7 +20,7 @@ _RECOUNT_SECONDS = 2.0
 _WATCH_SECONDS = 0.5  # between two looks at whether the worker that a task waits for is still there
 
 
-class DaskExecutor(Cluster):
+class DaskExecutor(ClusterExecutor):
     """A `concurrent.futures.Executor` over a `distributed.Client`, plain or asynchronous.
 
     Pass it as `executor=` to `map`, which sends elements in chunks, or to `interleave`, which runs each inner dataset
@@ -67,7 +67,7 @@ class DaskExecutor(Cluster):
             concurrent.futures.wait([future for future in self._futures.copy() if not future.done()])
 
     @staticmethod
-    def _whereabouts() -> str | None:
+    def _current_worker() -> str | None:
         address: str = require("distributed", "DaskExecutor").get_worker().address
         return address
 

@@ -35,7 +35,7 @@ class Chunker:
 
     def learn(self, calls: int, seconds: float, cpu_seconds: float) -> None:
         board, each = self._board, seconds / calls
-        board.calls += calls
+        board.call_count += calls
         board.call_time += seconds
         board.cpu_time += cpu_seconds
         self._call_seconds = each if self._call_seconds is None else (self._call_seconds + each) / 2
@@ -47,7 +47,7 @@ class Chunker:
         board = self._board
         by_time = int(self.seconds / max(self._call_seconds, 1e-7))
         by_size = _CHUNK_BYTES // (self.argument_bytes + 1)
-        return max(1, min(by_time, by_size, board.window // (3 * board.limit.value), board.max_chunk))
+        return max(1, min(by_time, by_size, board.window // (3 * board.limit.value), board.max_chunk_length))
 
     def take(self, count: int) -> list[Call]:
         again, calls = self._again, list[Call]()
@@ -66,8 +66,8 @@ class Chunker:
 
     def _within_first_batch(self, count: int) -> int:
         """A chunk that reached into the second batch would hold up the first, which the consumer is waiting for."""
-        size, phase = self._board.rows or (0, 0)
-        return count if self._board.calls >= size else min(count, size - (self._board.todo[0][0] + phase) % size)
+        size, phase = self._board.batch_layout or (0, 0)
+        return count if self._board.call_count >= size else min(count, size - (self._board.todo[0][0] + phase) % size)
 
     def put_back(self, calls: list[Call], *, suspect: bool = False) -> None:
         if suspect:
@@ -77,7 +77,7 @@ class Chunker:
     def post(self, index: int, result: Any) -> None:
         self.suspects.discard(index)
         self._board.done.append((index, result))
-        self._board.announce()
+        self._board.notify()
 
     def clear(self) -> None:
         self.retired = True

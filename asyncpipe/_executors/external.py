@@ -23,11 +23,11 @@ _TURN = 0.1  # seconds after which a task hands its thread back, since others ma
 _STUCK_SECONDS, _STUCK_TIMEOUTS = 10.0, 5
 
 
-class Cluster(Executor):
+class ClusterExecutor(Executor):
     """An executor that can put a task where an earlier one ran."""
 
     @staticmethod
-    def _whereabouts() -> str | None:
+    def _current_worker() -> str | None:
         """In a task, the name of its worker."""
         raise NotImplementedError
 
@@ -37,7 +37,17 @@ class Cluster(Executor):
 
 
 def is_cluster(executor: Executor) -> bool:
-    return isinstance(executor, Cluster) or type(executor).__module__.startswith("distributed.")
+    return isinstance(executor, ClusterExecutor) or type(executor).__module__.startswith("distributed.")
+
+
+def submit_to(executor: Executor, worker: str | None, task: Callable[[], Any]) -> Future[Any]:
+    """Submit `task`, to the named worker if `executor` is a `ClusterExecutor` that still has it, and else to any."""
+    return executor._submit_to(worker, task) if isinstance(executor, ClusterExecutor) else executor.submit(task)
+
+
+def worker_name_getter(executor: ClusterExecutor) -> Callable[[], str | None]:
+    """A function that can be pickled and that, called in a task of `executor`, returns the name of its worker."""
+    return executor._current_worker
 
 
 def chunk_seconds(executor: Executor) -> float:
@@ -106,8 +116,8 @@ class ExternalWorkers:
             if calls := backlog.take(min(length, -(-len(backlog) // max(1, running - len(tasks))))):
                 self._submit(_Task(self, calls))
         if self._error is not None and not tasks and not self._closed:
-            board.broken, self._error, self._closed = self._error, None, True
-            board.announce()
+            board.fatal_error, self._error, self._closed = self._error, None, True
+            board.notify()
 
     def retire(self) -> None:
         self._backlog.retired = True
@@ -149,12 +159,12 @@ class ExternalWorkers:
                 if self._closed or not task.calls:  # it has timed out
                     return discard(result)
                 del task.calls[0]
-                board.calls += 1
+                board.call_count += 1
                 board.call_time += self._moved - started
                 board.cpu_time += thread_time() - cpu_started
                 board.done.append((index, result))
             del result
-            board.announce_from_thread()
+            board.notify_threadsafe()
 
     def _next_call(self, task: _Task, until: float) -> bool:
         within_limit = task in self._tasks and len(self._tasks) <= self._board.limit.value
@@ -168,7 +178,7 @@ class ExternalWorkers:
         if not self._tasks:
             self._moved = monotonic()
         try:
-            if isinstance(executor, Cluster) and self._worker_for is not None:
+            if isinstance(executor, ClusterExecutor) and self._worker_for is not None:
                 future = executor._submit_to(self._worker_for(task.calls[0][1]), task)
             else:
                 future = executor.submit(task)
@@ -227,7 +237,7 @@ class ExternalWorkers:
                 self._tasks.pop(task).cancel()
                 calls, task.calls = task.calls, []
                 for index, _ in calls:
-                    self._backlog.post(index, Failure(board.timed_out()))
+                    self._backlog.post(index, Failure(board.timeout_error()))
         if stuck:
             self._error = WorkerError(f"{board.name}: every worker of the {self.kind} seems to be stuck")
         self._timer = board.loop.call_later(pause, self._expire) if self._tasks else None

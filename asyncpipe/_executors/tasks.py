@@ -83,7 +83,7 @@ class TaskWorkers:
                     result = self._context.caught(error, argument)
                 now = perf_counter()
                 board.call_time += now - started
-                board.calls += 1
+                board.call_count += 1
                 done.append((index, result))
                 if not self._gathering:
                     self._gathering, self._turn_began, self._gathering_since = True, now, now
@@ -105,7 +105,7 @@ class TaskWorkers:
             board.loop.call_soon(self._gather, len(board.done))
         else:
             self._gathering = False
-            board.deliver()
+            board.notify_now()
 
     async def _within_timeout(self, awaitable: Awaitable[Any]) -> Any:
         scope = asyncio.timeout(self._board.timeout)
@@ -114,5 +114,5 @@ class TaskWorkers:
                 return await awaitable
         except TimeoutError:
             if scope.expired():
-                raise self._board.timed_out() from None
+                raise self._board.timeout_error() from None
             raise

@@ -20,7 +20,7 @@ class ThreadWorkers:
 
     def __init__(self, board: WorkQueue) -> None:
         self._board = board
-        self.side_by_side = False  # the calls keep several cores busy, so they do not hold the GIL
+        self.releases_gil = False  # the calls keep several cores busy, so they do not hold the GIL
         self._measured = monotonic(), board.cpu_time
         self._variables = contextvars.copy_context()
         self._lock = threading.Lock()
@@ -36,13 +36,13 @@ class ThreadWorkers:
     @property
     def lookahead(self) -> float:
         """A thread may keep the GIL from the loop for 5 ms, more than once, and for longer if its queue is long."""
-        return 0.25 if self.side_by_side and self._board.rows is not None else 0.012
+        return 0.25 if self.releases_gil and self._board.batch_layout is not None else 0.012
 
     def wake(self) -> None:
         now, (then, cpu_time) = monotonic(), self._measured
-        if now - then > (0.2 if self.side_by_side else 0.03):
+        if now - then > (0.2 if self.releases_gil else 0.03):
             self._measured = now, self._board.cpu_time
-            self.side_by_side = self._board.cpu_time - cpu_time > ONE_CORE * (now - then)
+            self.releases_gil = self._board.cpu_time - cpu_time > ONE_CORE * (now - then)
         self._grow()
         if self._board.timeout is not None and self._watch is None:
             self._watch = self._board.loop.call_later(self._board.timeout, self._expire)
@@ -73,8 +73,8 @@ class ThreadWorkers:
                 self._starting = False
                 self._leave()
                 if not self._active:
-                    board.broken = error
-                    board.announce_from_thread()
+                    board.fatal_error = error
+                    board.notify_threadsafe()
 
     def _leave(self) -> None:
         self._active -= 1
@@ -99,7 +99,7 @@ class ThreadWorkers:
                 abandoned = self._running.get(index) is not entry
                 if not abandoned:
                     del self._running[index]
-                    board.calls += 1
+                    board.call_count += 1
                     board.call_time += seconds
                     board.cpu_time += min(cpu_clock - cpu_started, seconds)
                 if abandoned or self._closed:
@@ -112,7 +112,7 @@ class ThreadWorkers:
             urgent = type(result) is Failure or self._retired or not board.todo
             del result
             if urgent or len(board.done) >= board.wake_threshold:
-                board.announce_from_thread()
+                board.notify_threadsafe()
             if first:
                 self.first_result.set_result(None)
 
@@ -128,7 +128,7 @@ class ThreadWorkers:
                     return index, entry
             self._leave()
         if self._board.done:  # the quorum may have counted on this thread
-            self._board.announce_from_thread()
+            self._board.notify_threadsafe()
         return None
 
     def _expire(self) -> None:
@@ -140,8 +140,8 @@ class ThreadWorkers:
                 if now - started >= board.timeout:
                     del self._running[index]
                     self._leave()
-                    board.done.append((index, Failure(board.timed_out(), argument)))
-                    board.announce()
+                    board.done.append((index, Failure(board.timeout_error(), argument)))
+                    board.notify()
             oldest = min((started for _, started in self._running.values()), default=now)
         self._grow()
         self._watch = board.loop.call_later(oldest + board.timeout - now, self._expire) if self._active else None

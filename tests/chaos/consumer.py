@@ -9,11 +9,11 @@ import weakref
 from typing import NamedTuple
 from unittest import mock
 
-from asyncpipe._executors.process import idle_workers
 from asyncpipe._ops.cache import disk, identity, notes
 from tests.chaos.speeds import MOST_PROCESSES
 from tests.support.helpers import ERROR, settle
 from tests.support.pipelines import FAILURES
+from tests.support.processes import busy_workers
 
 END, CANCELLED = object(), object()
 
@@ -126,13 +126,9 @@ class Consumer:
             return CANCELLED
 
     def _meddle(self, iterator):
-        if (
-            self.kills
-            and self.random.random() < 0.3
-            and (busy := idle_workers._state.everyone - set(idle_workers._state.idle))
-        ):
+        if self.kills and self.random.random() < 0.3 and (busy := busy_workers()):
             self.kills = False
-            self.random.choice(sorted(busy, key=lambda child: child.process.pid)).kill()
+            self.random.choice(busy).kill()
         if self.random.random() >= self.meddling:
             return
         driver = iterator._reader.driver

@@ -19,7 +19,6 @@ from tqdm import tqdm
 
 from asyncpipe._engine.budget import SHARED
 from asyncpipe._executors import process as processes
-from asyncpipe._executors.process import idle_workers
 from asyncpipe._io.remote import client
 from asyncpipe._util import threads as pool
 from asyncpipe.service import make_app
@@ -27,6 +26,7 @@ from tests.chaos import sources
 from tests.chaos.consumer import small_caches
 from tests.chaos.plans import served_plans
 from tests.support.pipelines import Speed
+from tests.support.processes import worker_statistics
 
 PATIENCE = 10
 _THREADS = 3
@@ -68,14 +68,14 @@ class Lab:
         self._usual = self._open()
 
     def _open(self):
-        workers, process = idle_workers._state, psutil.Process()
-        held = _DESCRIPTORS_OF_A_WORKER * len(workers.everyone) + (workers.arena is not None)
+        workers, process = worker_statistics(), psutil.Process()
+        held = _DESCRIPTORS_OF_A_WORKER * workers.workers + workers.arenas
         threads = sum(thread.name.startswith("asyncpipe") for thread in threading.enumerate())
         counts = {
-            "threads": threads - len(pool._idle) - (workers.janitor is not None),
+            "threads": threads - len(pool._idle) - workers.reaper_threads,
             "descriptors": process.num_fds() - held if hasattr(process, "num_fds") else 0,
-            "busy workers": len(workers.everyone) - len(workers.idle),
-            "shared blocks": len(workers.arena._leased) - len(workers.arena._returned) if workers.arena else 0,
+            "busy workers": workers.busy,
+            "shared blocks": workers.leased_blocks,
             "generators": len(sources.STARTED) - len(sources.FINISHED),
             "bytes of the budget": SHARED.claimed + SHARED.accounts,
             "tasks of the server": len(asyncio.all_tasks(self._loop)),

@@ -6,6 +6,7 @@ import sys
 import textwrap
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 ROOT = Path(__file__).parents[2]
 
@@ -46,6 +47,41 @@ def first_time(path):
     except FileExistsError:
         return False
     return True
+
+
+class WorkerStatistics(NamedTuple):
+    """What this program's worker processes hold at one moment. Immutable."""
+
+    workers: int  # busy or idle
+    busy: int
+    arenas: int  # 0 or 1; an arena holds one descriptor
+    reaper_threads: int  # 0 or 1
+    leased_blocks: int  # of shared memory
+
+
+def worker_statistics():
+    registry = _registry()
+    arena = registry.arena
+    return WorkerStatistics(
+        workers=len(registry.everyone),
+        busy=len(registry.everyone) - len(registry.idle),
+        arenas=0 if arena is None else 1,
+        reaper_threads=0 if registry.janitor is None else 1,
+        leased_blocks=0 if arena is None else len(arena._leased) - len(arena._returned),
+    )
+
+
+def busy_workers():
+    """The worker processes that belong to a pass, in order of process id. Each has a `kill` method."""
+    registry = _registry()
+    return sorted(registry.everyone - set(registry.idle), key=lambda worker: worker.process.pid)
+
+
+def _registry():
+    # Imported here because workers import this module, and some tests check that they have not imported asyncpipe.
+    from asyncpipe._executors.process import idle_workers
+
+    return idle_workers._state
 
 
 def start_script(folder, source):

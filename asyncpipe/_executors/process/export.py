@@ -8,10 +8,10 @@ from typing import Any
 from asyncpipe._engine.failures import Failure
 from asyncpipe._executors.chunker import Call, Chunker
 from asyncpipe._executors.process.function_payload import FunctionPayload, ship
-from asyncpipe._executors.process.results import result_of, unsendable
+from asyncpipe._executors.process.results import decode_outcome, unsendable
 from asyncpipe._executors.process.visiting import run_chunk
 from asyncpipe._executors.process.worker.outcomes import OVERDUE, UNREAD
-from asyncpipe._executors.process.worker.packing import Packer
+from asyncpipe._executors.process.worker.pickling import WorkerPickler
 from asyncpipe._executors.work_queue import WorkQueue
 from asyncpipe.errors import WorkerError
 
@@ -22,7 +22,7 @@ class Export:
     def __init__(self, board: WorkQueue, backlog: Chunker, budget: float) -> None:
         self._board, self._backlog, self._budget = board, backlog, budget
         self._lock = threading.Lock()
-        self._packer = Packer()
+        self._packer = WorkerPickler()
         self._shipment: FunctionPayload | None = None
         self._pass = os.urandom(8)
         self._copies = board.limit.value  # of the function, still to be sent
@@ -61,6 +61,6 @@ class Export:
         backlog.learn(len(outcomes), seconds, cpu_seconds)
         for (index, _), outcome in zip(calls, outcomes, strict=False):
             overdue = type(outcome) is tuple and outcome[0] == OVERDUE
-            backlog.post(index, Failure(board.timed_out()) if overdue else result_of(board.name, outcome))
+            backlog.post(index, Failure(board.timeout_error()) if overdue else decode_outcome(board.name, outcome))
         if len(outcomes) < len(calls):
             backlog.put_back(calls[len(outcomes) :])

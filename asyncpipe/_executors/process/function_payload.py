@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from asyncpipe._executors.process.constants import constants_of
-from asyncpipe._executors.process.worker.classes import this_process
+from asyncpipe._executors.process.worker.classes import process_uid
 from asyncpipe._executors.process.worker.exceptions import summary
-from asyncpipe._executors.process.worker.packing import Packer
+from asyncpipe._executors.process.worker.pickling import WorkerPickler
 from asyncpipe.errors import WorkerError
 
 _serials: dict[int, int] = {}  # by the id of a living function
@@ -36,13 +36,13 @@ class _Afterwards:
 
 
 def ship(stage: str, fn: Callable[[Any], Any]) -> FunctionPayload:
-    packer = Packer()
+    packer = WorkerPickler()
     met: list[Any] = []
     packer.met = met
     main = _Afterwards(dict, lambda: [(item.__name__, item) for item in met if _is_top_of_main(item)])
     constants = _Afterwards(list, lambda: constants_of(met, packer.origin))
     try:
-        data = packer.pack((fn, this_process(), main, constants))
+        data = packer.pack((fn, process_uid(), main, constants))
     except Exception as error:
         path, culprit = _culprit(fn)
         what = f"it uses {path}, of type {type(culprit).__name__}" if path else f"it is a {type(fn).__name__}"
@@ -86,7 +86,7 @@ def _culprit(value: Any) -> tuple[str, Any]:
 
 def _can_be_sent(value: Any) -> bool:
     with contextlib.suppress(Exception):
-        return bool(Packer().pack(value))
+        return bool(WorkerPickler().pack(value))
     return False
 
 

@@ -28,7 +28,11 @@ _BLAMELESS_DEATHS = 3  # in a row and for each worker, before giving up
 class ProcessPool:
     kind = "process"
 
-    def __init__(self, board: WorkQueue) -> None:
+    def __init__(self, board: WorkQueue, *, close_message: Any = None, close_timeout: float = 2.0) -> None:
+        """On closing, each worker gets `close_message`, unless that is None, as the argument of one last call.
+
+        `close_timeout` is the seconds allowed for that call.
+        """
         self._board = board
         self._backlog = Chunker(board, _CHUNK_SECONDS)
         self._courier = Transport(board, self._backlog)
@@ -38,8 +42,8 @@ class ProcessPool:
         self._blameless = 0
         self._timer: asyncio.TimerHandle | None = None
         self._closed = False
-        self.farewell: Any = None  # if set, each worker gets it as the argument of a last call, on closing
-        self.patience = 2.0  # seconds for that call, or for a worker that is still loading its function
+        self.farewell = close_message  # if set, each worker gets it as the argument of a last call, on closing
+        self.patience = close_timeout  # seconds for that call, or for a worker that is still loading its function
 
     @property
     def lookahead(self) -> float:
@@ -112,7 +116,7 @@ class ProcessPool:
             while not child.pending and (calls := backlog.take(share)):
                 self._send(child, calls)
         # The next chunk waits in the worker's socket. Only a whole one is worth sending ahead.
-        least = length * (2 * len(team) if self._board.ending else 1)
+        least = length * (2 * len(team) if self._board.input_ended else 1)
         for child in ready if backlog.measured and not backlog.suspects else ():
             queues = len(child.pending) <= length and least <= len(backlog) and not child.stalled
             if queues and (calls := backlog.take(length)):
@@ -124,7 +128,7 @@ class ProcessPool:
         Their chunks grow as the pass lasts, if the results go into batches, where nobody waits for a single one.
         """
         board = self._board
-        if board.rows is None or board.cpu_time < board.call_time / 2:
+        if board.batch_layout is None or board.cpu_time < board.call_time / 2:
             return _CHUNK_SECONDS
         return min(max(board.call_time / board.limit.value, _CHUNK_SECONDS), _LONG_CHUNK_SECONDS)
 
@@ -163,7 +167,7 @@ class ProcessPool:
     def _inspect(self) -> None:
         board, now, pause = self._board, monotonic(), self._backlog.seconds
         busy = [child for child in self._watches if child.pending]
-        usual = board.call_time / board.calls if board.calls and len(busy) == len(self._watches) else 0.0
+        usual = board.call_time / board.call_count if board.call_count and len(busy) == len(self._watches) else 0.0
         for child in busy:
             number, since = child.running()
             if board.timeout is not None:
@@ -208,7 +212,7 @@ class ProcessPool:
                 when = "while starting or loading the function" if child.unanswered else "between calls"
                 self._break(WorkerError(f"{board.name}: worker processes keep dying {when} ({cause_of_death(code)})"))
         elif overdue:
-            self._backlog.post(calls.pop(position)[0], Failure(board.timed_out()))
+            self._backlog.post(calls.pop(position)[0], Failure(board.timeout_error()))
         elif number > 0 or len(calls) == 1:
             death = problem(board.name, f"the worker process died on this element ({cause_of_death(code)})")
             self._backlog.post(calls.pop(position)[0], death)
@@ -217,6 +221,6 @@ class ProcessPool:
             self.wake()
 
     def _break(self, error: BaseException) -> None:
-        self._board.broken = error
-        self._board.announce()
+        self._board.fatal_error = error
+        self._board.notify()
         self.close()

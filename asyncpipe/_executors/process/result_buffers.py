@@ -41,9 +41,9 @@ class Rooms:
             self.expected = max(sum(map(padded, sizes)), self.expected * 15 // 16)
 
     def reserve(self, indices: list[int]) -> list[Room | None]:
-        if self._board.rows is None or not self._sizes:
+        if self._board.batch_layout is None or not self._sizes:
             return [self._apart(index) for index in indices]
-        size, phase = self._board.rows
+        size, phase = self._board.batch_layout
         rooms: list[Room | None] = []
         batch = None
         for index in indices:
@@ -75,8 +75,8 @@ class Rooms:
                 return [data.copy() for data in found]
         else:
             batch.filled += 1
-            assert self._board.rows is not None
-            if batch.filled == self._board.rows[0]:
+            assert self._board.batch_layout is not None
+            if batch.filled == self._board.batch_layout[0]:
                 self._batches.pop(batch.number, None)
         return [data.copy() for data in found] if self._arena.crowded else found
 

@@ -12,7 +12,7 @@ from asyncpipe._executors.process.worker.exceptions import summary
 from asyncpipe.errors import WorkerError
 
 
-def result_of(stage: str, outcome: Any, buffers: Sequence[Any] = ()) -> Any:
+def decode_outcome(stage: str, outcome: Any, buffers: Sequence[Any] = ()) -> Any:
     if type(outcome) is not tuple:
         return outcome
     tag = outcome[0]

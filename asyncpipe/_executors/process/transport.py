@@ -7,17 +7,17 @@ from asyncpipe._executors.chunker import Call, Chunker
 from asyncpipe._executors.process.arena import Arena, Lease
 from asyncpipe._executors.process.child import Child
 from asyncpipe._executors.process.result_buffers import Rooms
-from asyncpipe._executors.process.results import result_of, unsendable
+from asyncpipe._executors.process.results import decode_outcome, unsendable
 from asyncpipe._executors.process.worker.arrays import LARGE
 from asyncpipe._executors.process.worker.outcomes import ARRAY, UNREAD, VALUE
-from asyncpipe._executors.process.worker.packing import Packer
+from asyncpipe._executors.process.worker.pickling import WorkerPickler
 from asyncpipe._executors.work_queue import WorkQueue
 
 
 class Transport:
     def __init__(self, board: WorkQueue, backlog: Chunker) -> None:
         self._board, self._backlog = board, backlog
-        self._packer = Packer()
+        self._packer = WorkerPickler()
         self._arena: Arena | None = None
         self._rooms: Rooms | None = None
         self._leases: list[Lease] = []
@@ -39,7 +39,7 @@ class Transport:
         self._backlog.argument_bytes = (len(data) + sum(size for _, size in packer.spans)) // len(calls)
         rooms = self._rooms
         reserved = rooms.reserve([index for index, _ in calls]) if rooms and rooms.expected >= LARGE else []
-        child.assign(calls, data, packer.spans, leases, reserved, board.rows is not None)
+        child.assign(calls, data, packer.spans, leases, reserved, board.batch_layout is not None)
 
     def receive(self, child: Child, outcomes: list[Any], seconds: float, cpu_seconds: float) -> None:
         board, backlog, first = self._board, self._backlog, child.oldest
@@ -51,7 +51,7 @@ class Transport:
             board.done.extend(zip([index for index, _ in calls], outcomes, strict=True))
         else:
             self._unpack(child, first, calls, outcomes)
-        board.announce()
+        board.notify()
 
     def take_back(self, child: Child, after: int) -> list[Call]:
         calls, rooms = child.give_up(after)
@@ -79,7 +79,7 @@ class Transport:
             if tag == UNREAD:
                 unread.append(call)
             else:
-                board.done.append((call[0], result_of(board.name, outcome, buffers)))
+                board.done.append((call[0], decode_outcome(board.name, outcome, buffers)))
         if unread:
             self._backlog.put_back(unread, suspect=True)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from asyncpipe._executors.process.worker import classes, outcomes
-from asyncpipe._executors.process.worker.packing import Packer
+from asyncpipe._executors.process.worker.pickling import WorkerPickler
 from asyncpipe._executors.process.worker.program import KEPT, Program, reseed
 
 _lock = threading.Lock()
@@ -45,7 +45,7 @@ def run_chunk(
         arguments = pickle.loads(data)
     except Exception as error:
         return [outcomes.unreadable(error) if count == 1 else (outcomes.UNREAD,)], 0.0, 0.0
-    packer, results = Packer(peer=program.parent, trust_hooks=True), []
+    packer, results = WorkerPickler(peer=program.parent, trust_hooks=True), []
     started, cpu_started, cpu_elsewhere = time.perf_counter(), time.thread_time(), 0.0
     for argument in arguments:
         if timeout is None:
@@ -71,18 +71,18 @@ def _load(this_pass: bytes, key: bytes, function: bytes | None) -> Program | Non
         if this_pass != _last_pass:
             _last_pass = this_pass
             program.activate()
-        if classes.this_process() not in (_reseeded, program.parent):
-            _reseeded = classes.this_process()
+        if classes.process_uid() not in (_reseeded, program.parent):
+            _reseeded = classes.process_uid()
             reseed()
         return program
 
 
-def _call(fn: Callable[[Any], Any], argument: Any, packer: Packer) -> Any:
+def _call(fn: Callable[[Any], Any], argument: Any, packer: WorkerPickler) -> Any:
     try:
         result = fn(argument)
     except BaseException as error:
-        return outcomes.raised(packer, error)
-    return outcomes.returned(packer, result)
+        return outcomes.encode_error(packer, error)
+    return outcomes.encode_result(packer, result)
 
 
 def _call_within(timeout: float, program: Program, argument: Any) -> tuple[Any, float]:
@@ -91,7 +91,7 @@ def _call_within(timeout: float, program: Program, argument: Any) -> tuple[Any, 
 
     def call() -> None:
         finished.append(
-            (_call(program.fn, argument, Packer(peer=program.parent, trust_hooks=True)), time.thread_time())
+            (_call(program.fn, argument, WorkerPickler(peer=program.parent, trust_hooks=True)), time.thread_time())
         )
 
     thread = threading.Thread(target=call, name="asyncpipe-call", daemon=True)

@@ -15,11 +15,10 @@ from asyncpipe._engine.gauge import FULL, STARVED, Probe
 from asyncpipe._engine.limits import AUTOTUNE, Limit, Placement
 from asyncpipe._engine.port import Port
 from asyncpipe._executors.external import ExternalWorkers
-from asyncpipe._executors.process import ProcessWorkers
 from asyncpipe._executors.retry import pause_before_retry
 from asyncpipe._executors.tasks import TaskWorkers
 from asyncpipe._executors.threads import ThreadWorkers
-from asyncpipe._executors.work_queue import Workers, WorkQueue
+from asyncpipe._executors.work_queue import BatchLayout, Workers, WorkQueue
 from asyncpipe._ops.map.base import unkey
 from asyncpipe._ops.map.fallback import Fallback
 from asyncpipe._ops.map.places import first_place, parallelism_at
@@ -65,7 +64,7 @@ class CallScheduler:
         self.arguments: dict[int, Any] = {}  # of the calls that have no result yet
         self.results: dict[int, Any] = {}  # in order of completion
         self.arrived = Wakeup()
-        self.rows: tuple[int, int] | None = None  # see `WorkQueue.rows`
+        self.rows: BatchLayout | None = None
         self.board: WorkQueue | None = None
         self._workers: list[Workers] = []  # the last is at work, and the others are retiring
         self._failures: dict[int, int] = {}
@@ -85,7 +84,7 @@ class CallScheduler:
     def made_elsewhere(self, calls: int, seconds: float, delivered: bool) -> None:
         """Count calls that the stage has made by itself. Unless `delivered`, their outcomes are submitted next."""
         board = self.board or self._start()
-        board.calls += calls
+        board.call_count += calls
         board.call_time += seconds
         self._count_time(board, calls * delivered)
 
@@ -119,7 +118,7 @@ class CallScheduler:
         self.arguments.update(calls)
         if outcomes:
             board.done.extend((index, outcome) for (index, _), outcome in zip(calls, outcomes, strict=False))
-            board.announce()
+            board.notify()
             del calls[: len(outcomes)]
         (self._parked or board.todo).extend(calls)
         self._wake()
@@ -129,8 +128,8 @@ class CallScheduler:
 
     async def wait(self) -> None:
         """Until there may be more results."""
-        if self.board is not None and self.board.broken is not None:
-            error, self.board.broken = self.board.broken, None
+        if self.board is not None and self.board.fatal_error is not None:
+            error, self.board.fatal_error = self.board.fatal_error, None
             raise error
         if self._parked:
             self._ration()
@@ -216,9 +215,16 @@ class CallScheduler:
 
     def _start(self) -> WorkQueue:
         context = self._context
-        self.board = WorkQueue(context.name, self._fn, self.parallelism, self._settings.timeout, context, self._collect)
-        self.board.max_chunk = context.session.max_run_length
-        self.board.rows = self.rows
+        self.board = WorkQueue(
+            context.name,
+            self._fn,
+            self.parallelism,
+            self._settings.timeout,
+            context,
+            self._collect,
+            max_chunk_length=context.session.max_run_length,
+            batch_layout=self.rows,
+        )
         context.listen(self.parallelism, self._wake)
         self.move(self._place)
         return self.board
@@ -227,7 +233,10 @@ class CallScheduler:
         if not isinstance(self._place, str):
             return ExternalWorkers(board, self._place)
         if self._place == "process":
-            return ProcessWorkers(board)
+            # Imported on first use, so that `import asyncpipe` does not load the machinery of processes.
+            from asyncpipe._executors.process.pool import ProcessPool
+
+            return ProcessPool(board)
         return ThreadWorkers(board) if self._place == "thread" else TaskWorkers(board, self._context, self._place)
 
     def _wake(self) -> None:
@@ -301,11 +310,11 @@ class CallScheduler:
         if len(results) > before:
             self._weigh(len(results) - before)
         self._count_time(board, finished)
-        if board.broken is not None and self._choice is not None and self._used_processes():
+        if board.fatal_error is not None and self._choice is not None and self._used_processes():
             self._leave_processes(board, self._choice)
         workers = self._workers[-1] if self._workers else None
         if isinstance(workers, ThreadWorkers):
-            self._set_quorum(board, board.rows if workers.side_by_side else None)
+            self._set_quorum(board, board.batch_layout if workers.releases_gil else None)
         self.arrived.set()
 
     def _set_quorum(self, board: WorkQueue, rows: tuple[int, int] | None) -> None:
@@ -316,10 +325,10 @@ class CallScheduler:
         timely = int(_SILENCE * self.parallelism.value / (self.call_time or _SILENCE))
         board.wake_threshold = 1 if self._context.metrics.careful else max(1, min(lacking, timely, self._wanted // 2))
         if len(board.done) >= board.wake_threshold:
-            board.announce()
+            board.notify()
 
     def _count_time(self, board: WorkQueue, finished: int) -> None:
-        metrics, totals = self._context.metrics, (board.calls, board.call_time, board.cpu_time)
+        metrics, totals = self._context.metrics, (board.call_count, board.call_time, board.cpu_time)
         calls, seconds = totals[0] - self._counted[0], totals[1] - self._counted[1]
         metrics.busy_time = (metrics.busy_time or 0.0) + seconds
         metrics.cpu_time += totals[2] - self._counted[2]
@@ -358,7 +367,7 @@ class CallScheduler:
 
     def _leave_processes(self, board: WorkQueue, choice: Placement) -> None:
         """The workers have given up, and taken calls with them."""
-        board.broken = None
+        board.fatal_error = None
         for workers in self._workers:
             workers.close()
         if self._fallback is not None:

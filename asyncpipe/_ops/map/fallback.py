@@ -12,8 +12,9 @@ from asyncpipe._executors.work_queue import WorkQueue
 
 class Fallback:
     def __init__(self, board: WorkQueue, on_results: Callable[[], None]) -> None:
-        self._board = WorkQueue(board.name, board.fn, board.limit, board.timeout, board.owner, on_results)
-        self._board.done = board.done
+        self._board = WorkQueue(
+            board.name, board.fn, board.limit, board.timeout, board.owner, on_results, done=board.done
+        )
         self._workers = ThreadWorkers(self._board)
         self.calls: set[int] = set()
 

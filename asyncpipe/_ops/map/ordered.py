@@ -7,6 +7,7 @@ from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.trail import TrackedInput
+from asyncpipe._executors.work_queue import BatchLayout
 from asyncpipe._ops.map.base import MapStage
 from asyncpipe._ops.map.dispatch import CallScheduler
 from asyncpipe._ops.map.settings import Settings
@@ -29,7 +30,7 @@ class OrderedMap(MapStage):
         return self._window is None or not self._window.running
 
     def expect_batches(self, size: int, start: int) -> None:
-        self._dispatch.rows = size, -start % size
+        self._dispatch.rows = BatchLayout(size, -start % size)
 
     @property
     def gives_any_length(self) -> bool:  # type: ignore[override]

@@ -59,5 +59,5 @@ class Window:
             dispatch.submit(range(start, start + len(run)), run, size)
             del run
         if dispatch.board is not None:
-            dispatch.board.ending = True
+            dispatch.board.input_ended = True
         dispatch.arrived.set()

@@ -45,7 +45,7 @@ def test_exactly_so_many_calls_run_at_once(tmp_path):
 
 def test_the_limit_can_be_raised_and_lowered_in_use(tmp_path):
     from asyncpipe._engine.limits import Limit
-    from asyncpipe._executors.process import ProcessWorkers
+    from asyncpipe._executors.process.pool import ProcessPool
     from asyncpipe._executors.work_queue import WorkQueue
     from tests.support.helpers import until
 
@@ -55,7 +55,7 @@ def test_the_limit_can_be_raised_and_lowered_in_use(tmp_path):
 
     async def main():
         board = WorkQueue("m", lambda x: meet(tmp_path, x, 2) or os.getpid(), Limit(1), None, Owner(), lambda: None)
-        workers = ProcessWorkers(board)
+        workers = ProcessPool(board)
         board.todo.extend([(0, 0), (1, 1)])
         workers.wake()
         await until((tmp_path / "0").exists)
@@ -68,7 +68,7 @@ def test_the_limit_can_be_raised_and_lowered_in_use(tmp_path):
         workers.wake()
         await until(lambda: len(board.done) == 30)
         workers.close()
-        assert board.calls == 30 and board.call_time > 0 and board.cpu_time > 0
+        assert board.call_count == 30 and board.call_time > 0 and board.cpu_time > 0
         return [process for _, process in board.done]
 
     processes = asyncio.run(main())

@@ -10,7 +10,7 @@ from typing import Any
 from asyncpipe._executors.process.worker import arrays, outcomes
 from asyncpipe._executors.process.worker.channel import RECALLED, RESULTS, Channel
 from asyncpipe._executors.process.worker.memory import RUNNING, SINCE, Span
-from asyncpipe._executors.process.worker.packing import Packer
+from asyncpipe._executors.process.worker.pickling import WorkerPickler
 
 _FLUSH_BYTES = 1 << 20
 
@@ -43,7 +43,7 @@ class Caller:
     def run(
         self,
         fn: Callable[[Any], Any],
-        packer: Packer,
+        packer: WorkerPickler,
         first: int,
         count: int,
         data: bytes,
@@ -70,12 +70,12 @@ class Caller:
                 try:
                     outcome = fn(arguments.pop())
                 except BaseException as error:
-                    outcome = outcomes.raised(packer, error)
+                    outcome = outcomes.encode_error(packer, error)
                 else:
                     if type(outcome) not in atoms:
                         room = regions and regions[number - first]
                         place = arrays.within(self._arena, room) if room and self._arena is not None else None
-                        outcome = outcomes.returned(packer, outcome, place)
+                        outcome = outcomes.encode_result(packer, outcome, place)
                         held += len(outcome[1])
                     elif type(outcome) is bytes or type(outcome) is str:
                         held += len(outcome)

@@ -34,7 +34,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_become_another_process)
 
 
-def this_process() -> bytes:
+def process_uid() -> bytes:
     return _process
 
 

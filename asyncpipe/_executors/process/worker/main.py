@@ -13,7 +13,7 @@ from typing import Any
 from asyncpipe._executors.process.worker import memory, parent_death
 from asyncpipe._executors.process.worker.calls import Caller
 from asyncpipe._executors.process.worker.channel import CHUNK, READY, REFUSED, Channel
-from asyncpipe._executors.process.worker.packing import Packer
+from asyncpipe._executors.process.worker.pickling import WorkerPickler
 from asyncpipe._executors.process.worker.program import Program, reseed
 
 
@@ -50,7 +50,7 @@ def _watch(control: Channel, caller: Caller) -> None:
 
 def _serve(channel: Channel, caller: Caller) -> None:
     programs: dict[bytes, Program] = {}
-    current: tuple[Any, Packer] | None = None
+    current: tuple[Any, WorkerPickler] | None = None
     while message := channel.receive():
         if message[0] == CHUNK:
             assert current is not None
@@ -70,7 +70,7 @@ def _serve(channel: Channel, caller: Caller) -> None:
         except BaseException as error:
             caller.send(REFUSED, "".join(traceback.format_exception(error, limit=-3)).strip())
         else:
-            current = programs[key].fn, Packer(peer=programs[key].parent, trust_hooks=True)
+            current = programs[key].fn, WorkerPickler(peer=programs[key].parent, trust_hooks=True)
             caller.send(READY)
         del message, data
 

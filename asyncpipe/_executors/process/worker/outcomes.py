@@ -6,7 +6,7 @@ from typing import Any
 
 from asyncpipe._executors.process.worker import arrays
 from asyncpipe._executors.process.worker.exceptions import summary
-from asyncpipe._executors.process.worker.packing import Packer
+from asyncpipe._executors.process.worker.pickling import WorkerPickler
 
 VALUE = 0  # the pickle, the spans of its shared arrays, the sizes of all its large arrays
 RAISED = 1  # the pickled exception, and its summary in case that cannot be loaded
@@ -20,7 +20,7 @@ ARRAY = 6  # as VALUE, with the shape and dtype of a lone shared array in the pl
 ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 
 
-def returned(packer: Packer, value: Any, place: arrays.Place | None = None) -> Any:
+def encode_result(packer: WorkerPickler, value: Any, place: arrays.Place | None = None) -> Any:
     """Pickles at once: the next call may change the value, and a value that cannot be sent must fail alone."""
     cls = type(value)
     if cls in ATOMS:
@@ -40,7 +40,7 @@ def returned(packer: Packer, value: Any, place: arrays.Place | None = None) -> A
         )
 
 
-def raised(packer: Packer, error: BaseException) -> tuple[Any, ...]:
+def encode_error(packer: WorkerPickler, error: BaseException) -> tuple[Any, ...]:
     if isinstance(error, SystemExit):
         return PROBLEM, f"the function called sys.exit({error.code!r}) in a worker process; raise an exception instead"
     if error.__traceback__ is not None:
@@ -65,6 +65,6 @@ def unreadable(error: BaseException) -> tuple[Any, ...]:
     )
 
 
-def _loads_as(data: bytes, error: BaseException, packer: Packer) -> bool:
+def _loads_as(data: bytes, error: BaseException, packer: WorkerPickler) -> bool:
     copy = pickle.loads(data)
     return type(copy) is type(error) and (packer.salvage or len(copy.args) == len(error.args))

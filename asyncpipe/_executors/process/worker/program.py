@@ -27,7 +27,7 @@ class Program:
 
     def activate(self) -> None:
         """Get ready for a pass."""
-        if self.parent == classes.this_process():  # an executor that pickles, yet stays in the parent
+        if self.parent == classes.process_uid():  # an executor that pickles, yet stays in the parent
             return
         if Program._applied is not self._identity:
             Program._applied = self._identity

@@ -17,8 +17,7 @@ class Line:
     def __init__(
         self, context: Context, fn: Callable[..., Any], width: int, hire: Callable[[WorkQueue], Workers]
     ) -> None:
-        self._board = WorkQueue(context.name, fn, Limit(width), None, context, self._collect)
-        self._board.max_chunk = 1
+        self._board = WorkQueue(context.name, fn, Limit(width), None, context, self._collect, max_chunk_length=1)
         self._workers = hire(self._board)
         self._indexes = itertools.count()
         self._waiting: dict[int, tuple[float, asyncio.Future[Reply | Failure]]] = {}
@@ -28,8 +27,8 @@ class Line:
     async def ask(self, request: Request) -> Reply | Failure:
         """A failure is a worker's death, or something that could not be sent."""
         board, index = self._board, next(self._indexes)
-        if board.broken is not None:
-            raise board.broken
+        if board.fatal_error is not None:
+            raise board.fatal_error
         waiter = board.loop.create_future()
         self._waiting[index] = monotonic(), waiter
         board.todo.append((index, request))
@@ -56,7 +55,7 @@ class Line:
                 self._heard[reply.process] = monotonic()
             if not (waiter := self._waiting.pop(index)[1]).done():
                 waiter.set_result(reply)
-        if board.broken is not None:
+        if board.fatal_error is not None:
             for _, waiter in self._waiting.values():
                 if not waiter.done():
-                    waiter.set_exception(board.broken)
+                    waiter.set_exception(board.fatal_error)

@@ -21,7 +21,7 @@ from asyncpipe._engine.node import Node
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.session import Session
 from asyncpipe._engine.signature import check_signature, signature
-from asyncpipe._executors.process.worker.classes import this_process
+from asyncpipe._executors.process.worker.pickling import process_uid
 from asyncpipe._ops.interleave.returned import classify
 from asyncpipe._ops.interleave.workers.mark_sync import Mirror
 from asyncpipe._ops.interleave.workers.messages import Figures, Opening, Reply, Request
@@ -55,7 +55,7 @@ class InnerRunner:
         self._port: Port | None = None
         self._mark: Mark | None = None  # not yet sent
         self._sent: Mark | None = None
-        self._next = Reply(this_process())
+        self._next = Reply(process_uid())
         self._last: tuple[bytes | None, Reply] | None = None  # the last request's `after`, and its reply
         self.asked_at = monotonic()
 
@@ -181,7 +181,7 @@ class InnerRunner:
                 return
 
     def _reply(self) -> Reply:
-        reply, self._next = self._next, Reply(this_process())
+        reply, self._next = self._next, Reply(process_uid())
         if self._work is not None and self._work.done():
             self._work = None
         reply.token, reply.busy, reply.used = os.urandom(8), self._work is not None, self._used.value

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from asyncpipe._executors.process.worker.classes import this_process
+from asyncpipe._executors.process.worker.pickling import process_uid
 from asyncpipe._ops.interleave.workers import apart
 from asyncpipe._ops.interleave.workers.messages import Farewell, Reply, Request, StreamId
 from asyncpipe._ops.interleave.workers.runner import InnerRunner
@@ -35,7 +35,7 @@ def serve(
             dismiss(request.stream[0])
     guest = _guests.get(request.stream)
     if guest is None or (reply := guest.answer(fn, request)) is None:
-        return Reply(this_process())
+        return Reply(process_uid())
     if guest.finished:
         _finished.append(request.stream)
         with contextlib.suppress(IndexError):  # another thread was quicker
@@ -49,7 +49,7 @@ def dismiss(owner: bytes) -> bytes:
     """Close the streams that a pass has in this process, and say which process that is."""
     _departed.append(owner)
     _close(lambda stream, _: stream[0] == owner)
-    return this_process()
+    return process_uid()
 
 
 def _close(chosen: Callable[[StreamId, InnerRunner], bool]) -> None:

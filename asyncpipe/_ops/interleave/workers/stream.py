@@ -8,7 +8,7 @@ from typing import Any
 from asyncpipe._checkpoint.encoding import freeze
 from asyncpipe._checkpoint.marks import Mark, SaveOptions
 from asyncpipe._engine.failures import Failure
-from asyncpipe._executors.process.worker.classes import this_process
+from asyncpipe._executors.process.worker.pickling import process_uid
 from asyncpipe._ops.interleave.lost import InputLost, Signature
 from asyncpipe._ops.interleave.workers import apart
 from asyncpipe._ops.interleave.workers.mark_sync import Mirror
@@ -105,7 +105,7 @@ class Stream:
                 self._failures, self._cause = self._failures + 1, reply.error
                 if request.apart_for is not None or self._failures >= _FAILURES:
                     raise _Gone
-                request = replace(request, apart_for=this_process())
+                request = replace(request, apart_for=process_uid())
             elif reply.token is not None:
                 return reply if request.apart_for is None else apart.unpack(reply, self._opening.stage)
             elif self._venue.ours or reply.process == holder or self._fell_silent(holder, since):

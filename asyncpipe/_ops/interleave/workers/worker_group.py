@@ -17,7 +17,14 @@ from asyncpipe._engine.context import Context
 from asyncpipe._engine.metrics import INNER
 from asyncpipe._engine.node import Node
 from asyncpipe._engine.stage import Stage
-from asyncpipe._executors.external import Cluster, ExternalWorkers, chunk_seconds, is_cluster
+from asyncpipe._executors.external import (
+    ClusterExecutor,
+    ExternalWorkers,
+    chunk_seconds,
+    is_cluster,
+    submit_to,
+    worker_name_getter,
+)
 from asyncpipe._executors.process.pool import ProcessPool
 from asyncpipe._executors.threads import ThreadWorkers
 from asyncpipe._executors.work_queue import Workers, WorkQueue
@@ -44,10 +51,10 @@ class WorkerGroup:
         self.holders: dict[StreamId, tuple[bytes, str | None]] = {}  # the process and worker of each open stream
         # As a method of `fn`, it is the same function to workers that were kept from an earlier pass.
         self._serve: Callable[..., Any] = types.MethodType(host.serve, fn)
-        if isinstance(executor, Cluster):
-            self._serve = functools.partial(self._serve, whereabouts=executor._whereabouts)
+        if isinstance(executor, ClusterExecutor):
+            self._serve = functools.partial(self._serve, whereabouts=worker_name_getter(executor))
         self.ours = isinstance(executor, str)
-        self.names_workers = isinstance(executor, Cluster)
+        self.names_workers = isinstance(executor, ClusterExecutor)
         self.elsewhere = not isinstance(executor, str) and is_cluster(executor)
         self.seconds = 0.02 if isinstance(executor, str) else min(chunk_seconds(executor), 0.1)  # for one request
         context.metrics.executor = executor if isinstance(executor, str) else type(executor).__name__
@@ -78,10 +85,8 @@ class WorkerGroup:
             return ExternalWorkers(board, self._executor, lambda request: request.worker)
         if self._executor == "thread":
             return ThreadWorkers(board)
-        crew = ProcessPool(board)
-        crew.farewell = Farewell(self._owner)
-        crew.patience = self.context.session.options.close_timeout + _FAREWELL_SECONDS  # a guest keeps the time itself
-        return crew
+        timeout = self.context.session.options.close_timeout + _FAREWELL_SECONDS  # a guest keeps the time itself
+        return ProcessPool(board, close_message=Farewell(self._owner), close_timeout=timeout)
 
     def _dismiss(self, holders: dict[bytes, str | None]) -> float:
         """Have the streams closed, and return the seconds that it took.
@@ -93,10 +98,7 @@ class WorkerGroup:
         executor, deadline = self._executor, monotonic() + _FAREWELL_SECONDS
         task = functools.partial(host.dismiss, self._owner)
         while holders and not isinstance(executor, str) and (left := deadline - monotonic()) > 0:
-            futures = [
-                executor._submit_to(worker, task) if isinstance(executor, Cluster) else executor.submit(task)
-                for worker in holders.values()
-            ]
+            futures = [submit_to(executor, worker, task) for worker in holders.values()]
             for future in concurrent.futures.wait(futures, left).done:
                 holders.pop(future.result(), None)
         return monotonic() - began

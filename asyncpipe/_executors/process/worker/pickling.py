@@ -12,6 +12,7 @@ import cloudpickle
 from cloudpickle.cloudpickle import _dynamic_class_reduce
 
 from asyncpipe._executors.process.worker import arrays, classes, exceptions
+from asyncpipe._executors.process.worker.classes import process_uid as process_uid
 from asyncpipe._executors.process.worker.memory import Span
 from asyncpipe._util.origins import Origin, origin_of
 from asyncpipe._util.portable import portable
@@ -24,7 +25,7 @@ _IMPORT_MACHINERY = {"__builtins__", "__loader__", "__spec__"}
 _ELSEWHERE = pickle.PickleBuffer(bytearray(1))
 
 
-class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles by name what the receiver can import, and the rest by value. For one thread at a time.
 
     `peer` is the process that is being answered. With `trust_hooks`, modules that an import hook loaded go by name.
@@ -127,7 +128,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, BaseException):
             return value
         try:
-            pickle.loads(Packer(peer=self.peer, trust_hooks=self.trust_hooks).pack(value))
+            pickle.loads(WorkerPickler(peer=self.peer, trust_hooks=self.trust_hooks).pack(value))
         except Exception:
             return repr(value)
         return value
