@@ -16,8 +16,8 @@ __all__ = ["DaskExecutor"]
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_RECOUNT_SECONDS = 2.0
-_WATCH_SECONDS = 0.5  # between two looks at whether the worker that a task waits for is still there
+_RECOUNT_SECONDS = 2.0  # how often the cluster's threads are counted again, since it may grow or shrink
+_WORKER_CHECK_SECONDS = 0.5  # how often a task that is pinned to a worker checks that the worker is still there
 
 
 class DaskExecutor(ClusterExecutor):
@@ -25,7 +25,7 @@ class DaskExecutor(ClusterExecutor):
 
     Pass it as `executor=` to `map`, which sends elements in chunks, or to `interleave`, which runs each inner dataset
     on one worker. Work that is lost with a worker is done again. The scheduler and the workers need asyncpipe
-    installed. The client stays the caller's to close.
+    installed. The client stays the caller's to close. Tasks may be submitted from any thread.
 
     Args:
         client: A connected client.
@@ -43,27 +43,29 @@ class DaskExecutor(ClusterExecutor):
         distributed = require("distributed", "DaskExecutor", "dask[distributed]")
         if not isinstance(client, distributed.Client):
             raise TypeError(f"client must be a distributed.Client, not {type(client).__name__}")
-        if fixed := sorted(options.keys() & {"key", "pure", "actor", "actors"}):
-            raise TypeError(f"DaskExecutor sets {fixed[0]} itself; leave it out")
-        self._client, self._options = client, options
+        if reserved := sorted(options.keys() & {"key", "pure", "actor", "actors"}):
+            raise TypeError(f"DaskExecutor sets {reserved[0]} itself; leave it out")
+        self._client = client
+        self._options = options
         self._check_client()
-        self._futures: set[concurrent.futures.Future[Any]] = set()
-        self._shut = False
+        self._futures: set[concurrent.futures.Future[Any]] = set()  # those that are not done
+        self._is_shut_down = False
         info = client.scheduler_info()
         threads = info.get("total_threads") or sum(worker["nthreads"] for worker in info.get("workers", {}).values())
+        # The standard executors keep their size under this name, and so that is where a parallel stage looks for it.
         self._max_workers: int = max(1, threads)
-        self._counted = monotonic()
+        self._threads_counted_at = monotonic()
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> concurrent.futures.Future[T]:
         return self._submit_to(None, functools.partial(fn, *args, **kwargs))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more work. The client is left open."""
-        self._shut = True
+        self._is_shut_down = True
         if cancel_futures:
             for future in self._futures.copy():
                 future.cancel()
-        if wait and not self._client.asynchronous:  # on the client's own loop, waiting would stop it for good
+        if wait and not self._client.asynchronous:  # waiting on the client's own loop would deadlock
             concurrent.futures.wait([future for future in self._futures.copy() if not future.done()])
 
     @staticmethod
@@ -72,7 +74,7 @@ class DaskExecutor(ClusterExecutor):
         return address
 
     def _submit_to(self, worker: str | None, task: Callable[[], Any]) -> concurrent.futures.Future[Any]:
-        if self._shut:
+        if self._is_shut_down:
             raise RuntimeError("this DaskExecutor has been shut down")
         self._check_client()
         future = asyncio.run_coroutine_threadsafe(self._run(worker, task), self._client.loop.asyncio_loop)
@@ -85,26 +87,31 @@ class DaskExecutor(ClusterExecutor):
             raise RuntimeError(f"the Dask client is {self._client.status}; DaskExecutor needs a connected one")
 
     async def _run(self, worker: str | None, task: Callable[[], Any]) -> Any:
-        """On the client's loop, so that neither pickling nor fetching the result holds up the pipeline's."""
-        client, options = self._client, self._options
-        if monotonic() - self._counted > _RECOUNT_SECONDS:
-            self._counted = monotonic()
+        """Run `task` on `worker`, or on any worker if that is None or has gone, and return its result.
+
+        This runs on the client's loop, so that neither pickling nor fetching the result holds up the pipeline's loop.
+        """
+        client = self._client
+        options = self._options
+        if monotonic() - self._threads_counted_at > _RECOUNT_SECONDS:
+            self._threads_counted_at = monotonic()
             self._max_workers = max(1, sum((await client.nthreads(asynchronous=True)).values()))
         if worker is not None:
             # With `allow_other_workers`, Dask would also hand the task to another worker while this one is only busy.
-            pinned = self._submit(task, {**options, "workers": [worker], "allow_other_workers": False})
+            pinned = self._start(task, {**options, "workers": [worker], "allow_other_workers": False})
             try:
                 while True:
-                    await asyncio.wait([pinned], timeout=_WATCH_SECONDS)
+                    await asyncio.wait([pinned], timeout=_WORKER_CHECK_SECONDS)
                     if pinned.done():
                         return pinned.result()
                     if worker not in await client.nthreads(asynchronous=True):
                         break
             finally:
                 pinned.cancel()
-        return await self._submit(task, options)
+        return await self._start(task, options)
 
-    def _submit(self, task: Callable[[], Any], options: dict[str, Any]) -> asyncio.Task[Any]:
+    def _start(self, task: Callable[[], Any], options: dict[str, Any]) -> asyncio.Task[Any]:
+        """Submit `task` to Dask. The returned task fetches its result, and frees it on the cluster however it ends."""
         future = self._client.submit(task, key=f"asyncpipe-{os.urandom(16).hex()}", pure=False, **options)
         result: asyncio.Task[Any] = asyncio.ensure_future(self._client.gather(future, asynchronous=True))
         result.add_done_callback(lambda _: future.release())

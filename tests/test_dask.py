@@ -1,3 +1,5 @@
+"""`map` and `interleave` on a local Dask cluster."""
+
 import asyncio
 import os
 import signal
@@ -62,7 +64,7 @@ def test_map_keeps_order_and_errors_and_sends_chunks(client, executor):
     assert executor.submit(pow, 2, exp=3).result() == 8
 
 
-def test_states_move_between_the_cluster_and_here(executor):
+def test_states_move_between_the_cluster_and_this_process(executor):
     def build(executor):
         def inner(x):
             return ap.range(20).shuffle(5, seed=0).random_map(lambda i, rng: (x, i, rng.random()), seed=1)
@@ -81,8 +83,8 @@ def test_an_input_stays_on_one_worker(executor):
     def inner(x):
         return ((x, os.getpid()) for _ in range(12))
 
-    places = set(ap.range(3).interleave(inner, 3, buffer_output_elements=2, executor=executor))
-    assert len(places) == 3 and os.getpid() not in dict(places).values()
+    input_and_pid = set(ap.range(3).interleave(inner, 3, buffer_output_elements=2, executor=executor))
+    assert len(input_and_pid) == 3 and os.getpid() not in dict(input_and_pid).values()
 
 
 @pytest.mark.parametrize("kind", ["ours", "with other workers allowed", "the client's"])
@@ -93,7 +95,8 @@ def test_an_input_whose_worker_is_only_busy_is_not_lost(client, executor, kind):
     if kind != "ours":
         anywhere = {"workers": list(client.nthreads()), "allow_other_workers": True}
         executor = client.get_executor(pure=False) if kind == "the client's" else DaskExecutor(client, **anywhere)
-    found, others = [], []
+    found = []
+    others = []  # tasks that keep one worker busy
     for element in ap.range(2).interleave(inner, 2, executor=executor, buffer_output_elements=1):
         found.append(element)
         if len(found) == 4:
@@ -104,7 +107,7 @@ def test_an_input_whose_worker_is_only_busy_is_not_lost(client, executor, kind):
 
 
 def test_a_timeout(executor):
-    dataset = ap.range(3).map(lambda x: time.sleep(2 * (x == 1)) or x, executor=executor, timeout=0.5)
+    dataset = ap.range(3).map(lambda x: time.sleep(2 if x == 1 else 0) or x, executor=executor, timeout=0.5)
     assert kinds(outcomes(dataset)) == [0, TimeoutError, 2]
 
 

@@ -1,1 +1,11 @@
-"""Where the calls of a parallel map run: tasks, threads, processes or a foreign executor."""
+"""Where the calls of a parallel stage run.
+
+A stage puts its calls in a `WorkQueue`, and one of these implementations of `Workers` makes them:
+
+    tasks     `TaskWorkers`: tasks on the pipeline's event loop, for coroutine functions and `executor="inline"`
+    threads   `ThreadWorkers`: our own threads
+    process/  `ProcessPool`: our own worker processes
+    external  `ExternalWorkers`: any `concurrent.futures.Executor` of the user's
+
+`work_queue` defines the interface, and `retry` the public settings for trying a failed call again.
+"""

@@ -1,4 +1,4 @@
-"""Workers on the pipeline's loop: long-lived tasks, which cost far less than a task for each call."""
+"""Makes the calls of a `WorkQueue` in tasks on the pipeline's event loop."""
 
 import asyncio
 from collections import deque
@@ -12,41 +12,51 @@ from asyncpipe._engine.pace import warn_if_blocking
 from asyncpipe._engine.session import SLICE
 from asyncpipe._executors.work_queue import WorkQueue
 
-_STARTS_PER_TURN = 256
+_MAX_NEW_TASKS_PER_TURN = 256  # starting thousands in one turn of the loop would hold up its other tasks
 
 
 class TaskWorkers:
-    lookahead = 0.004
+    """`Workers` that call the function on the loop, and await what it returns if that is awaitable.
 
-    def __init__(self, board: WorkQueue, context: Context, kind: str) -> None:
+    Each worker is a long-lived task that makes one call after another, which costs far less than a task for each call.
+    A task is either active, and counts against the limit, or waits in `_idle_waiters`. The tasks belong to the stage's
+    context, which cancels them when the stage closes. Everything here runs on the loop.
+    """
+
+    lookahead = 0.004  # the stage refills the queue on this same loop, so a few turns' worth is enough
+
+    def __init__(self, queue: WorkQueue, context: Context, kind: str) -> None:
         self.kind = kind
-        self._board = board
+        self._queue = queue
         self._context = context
-        self._active = 0
-        self._idle: list[asyncio.Future[None]] = []
-        self._adopted: deque[tuple[int, Any, Awaitable[Any]]] = deque()
+        self._active_count = 0
+        self._idle_waiters: list[asyncio.Future[None]] = []
+        self._adopted: deque[tuple[int, Any, Awaitable[Any]]] = deque()  # the arguments of `adopt`
         self._retired = False
-        self._turn_began = self._gathering_since = 0.0
-        self._gathering = False
+        self._delivery_scheduled = False  # whether `_deliver` is due to run
+        self._undelivered_since = 0.0  # when the oldest result that it will deliver was posted
+        self._turn_started = 0.0  # when `_deliver` last ran or was first scheduled, which shows that the loop turns
 
     def adopt(self, index: int, argument: Any, awaitable: Awaitable[Any]) -> None:
-        """Finish a call whose plain part has run elsewhere."""
+        """Take over a call that was made elsewhere and returned `awaitable`. Call `wake` afterwards."""
         self._adopted.append((index, argument, awaitable))
 
     def wake(self) -> None:
-        board = self._board
+        queue = self._queue
         if self._retired:
             return
-        wanted = min(board.limit.value - self._active, len(board.todo) + len(self._adopted))
-        for _ in range(min(wanted, len(self._idle) + _STARTS_PER_TURN)):
-            self._active += 1
-            wanted -= 1
-            if not self._idle:
+        wanted = min(queue.limit.value - self._active_count, len(queue.todo) + len(self._adopted))
+        count = min(wanted, len(self._idle_waiters) + _MAX_NEW_TASKS_PER_TURN)
+        for _ in range(count):
+            self._active_count += 1
+            if self._idle_waiters:
+                waiter = self._idle_waiters.pop()
+                if not waiter.done():  # it is cancelled if the stage is closing
+                    waiter.set_result(None)
+            else:
                 self._context.spawn(self._work())
-            elif not (waiter := self._idle.pop()).done():
-                waiter.set_result(None)
-        if wanted > 0:
-            board.loop.call_soon(self.wake)
+        if count < wanted:
+            queue.loop.call_soon(self.wake)
 
     def retire(self) -> None:
         self._retired = True
@@ -54,15 +64,22 @@ class TaskWorkers:
     def close(self) -> None:
         self._retired = True
         while self._adopted:
-            discard(self._adopted.pop()[2])
+            _, _, awaitable = self._adopted.pop()
+            discard(awaitable)
 
     async def _work(self) -> None:
-        board, adopted = self._board, self._adopted
-        fn, todo, done, limit = board.fn, board.todo, board.done, board.limit
+        """One worker task: make calls while there are any and the limit allows, and then wait for `wake`."""
+        # The inner loop runs for every element, so it uses local names and reads the clock once for each call.
+        queue = self._queue
+        adopted = self._adopted
+        fn = queue.fn
+        todo = queue.todo
+        done = queue.done
+        limit = queue.limit
         result: Any
         while not self._context.closed:
             now = perf_counter()
-            while (todo or adopted) and self._active <= limit.value and not self._retired:
+            while (todo or adopted) and self._active_count <= limit.value and not self._retired:
                 started = now
                 try:
                     if adopted:
@@ -70,49 +87,61 @@ class TaskWorkers:
                     else:
                         try:
                             index, argument = todo.popleft()
-                        except IndexError:  # a retiring thread took it
+                        except IndexError:  # a thread of the previous executor took it while retiring
                             continue
                         result = fn(argument)
                     if not hasattr(result, "__await__"):
                         warn_if_blocking([self._context], perf_counter() - started, 'pass executor="thread"')
-                    elif board.timeout is None:
+                    elif queue.timeout is None:
                         result = await result
                     else:
-                        result = await self._within_timeout(result)
+                        result = await self._await_with_timeout(result)
                 except BaseException as error:
                     result = self._context.caught(error, argument)
                 now = perf_counter()
-                board.call_time += now - started
-                board.call_count += 1
+                queue.call_time += now - started
+                queue.call_count += 1
                 done.append((index, result))
-                if not self._gathering:
-                    self._gathering, self._turn_began, self._gathering_since = True, now, now
-                    board.loop.call_soon(self._gather, 0)
-                elif started > self._turn_began < now - SLICE:  # calls that never suspend
+                if not self._delivery_scheduled:
+                    self._delivery_scheduled = True
+                    self._undelivered_since = now
+                    self._turn_started = now
+                    queue.loop.call_soon(self._deliver, 0)
+                elif self._turn_started < started and self._turn_started < now - SLICE:
+                    # The loop has not turned during this call, nor for a whole time slice, so the calls never suspend.
                     await asyncio.sleep(0)
                     now = perf_counter()
-            argument = result = None
-            self._active -= 1
+
+            # An idle task must not keep its last element alive.
+            argument = None
+            result = None
+            self._active_count -= 1
             if not self._context.closed:
-                self._idle.append(waiter := board.loop.create_future())
+                waiter = queue.loop.create_future()
+                self._idle_waiters.append(waiter)
                 await waiter
 
-    def _gather(self, before: int) -> None:
-        """While each turn of the loop brings more results, they are handed over together, once in a time slice."""
-        board, self._turn_began = self._board, perf_counter()
-        growing = len(board.done) > before and len(board.todo) >= board.limit.value
-        if growing and self._turn_began < self._gathering_since + SLICE and not self._context.closed:
-            board.loop.call_soon(self._gather, len(board.done))
-        else:
-            self._gathering = False
-            board.notify_now()
+    def _deliver(self, previous_count: int) -> None:
+        """Notify the stage of the results, or wait another turn of the loop if more are coming.
 
-    async def _within_timeout(self, awaitable: Awaitable[Any]) -> Any:
-        scope = asyncio.timeout(self._board.timeout)
+        Handling results together costs the stage less. So they are held back while each turn brings more than the
+        `previous_count` and the tasks have enough calls to go on with, but for no longer than a time slice.
+        """
+        queue = self._queue
+        self._turn_started = perf_counter()
+        more_coming = len(queue.done) > previous_count and len(queue.todo) >= queue.limit.value
+        if more_coming and self._turn_started < self._undelivered_since + SLICE and not self._context.closed:
+            queue.loop.call_soon(self._deliver, len(queue.done))
+        else:
+            self._delivery_scheduled = False
+            queue.notify_now()
+
+    async def _await_with_timeout(self, awaitable: Awaitable[Any]) -> Any:
+        scope = asyncio.timeout(self._queue.timeout)
         try:
             async with scope:
                 return await awaitable
         except TimeoutError:
             if scope.expired():
-                raise self._board.timeout_error() from None
-            raise
+                raise self._queue.timeout_error() from None
+            raise  # it is the function's own

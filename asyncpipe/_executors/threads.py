@@ -1,8 +1,9 @@
-"""Workers on threads. They take calls straight from the board, so they keep busy while the loop is."""
+"""Makes the calls of a `WorkQueue` on threads."""
 
 import asyncio
 import concurrent.futures
 import contextvars
+import enum
 import threading
 from time import monotonic, perf_counter, thread_time
 from typing import Any
@@ -12,136 +13,196 @@ from asyncpipe._engine.failures import Failure
 from asyncpipe._executors.work_queue import WorkQueue
 from asyncpipe._util import threads
 
-ONE_CORE = 1.25  # threads that use no more cores than this are taking turns with the GIL
+# Threads that together use no more cores than this are taking turns with the GIL. The excess over 1 allows for noise.
+ONE_CORE = 1.25
+
+# A thread may keep the GIL from the loop for 5 ms at a time, so its queue must last for two such turns.
+_LOOKAHEAD_SECONDS = 0.012
+# Calls that release the GIL and whose results go into batches get a much longer queue, so that the loop wakes seldom.
+# Other calls must not, because a thread with a long queue keeps the GIL from the loop for longer.
+_BATCHED_LOOKAHEAD_SECONDS = 0.25
+# How often the threads' CPU use is measured: often until they are seen to release the GIL, and then less often.
+_SAMPLE_SECONDS = 0.03
+_SETTLED_SAMPLE_SECONDS = 0.2
+
+# A running call's argument and start time. It is a plain tuple because one is made for every element.
+_Attempt = tuple[Any, float]
+
+
+class _State(enum.Enum):
+    """The life of a `ThreadWorkers`, which only moves forward."""
+
+    OPEN = enum.auto()
+    RETIRED = enum.auto()  # running calls finish and are posted, and no more start
+    CLOSED = enum.auto()  # the results of running calls are dropped too
+
+
+# These are tested for every element, and a global is quicker to look up than an enum's member.
+_OPEN = _State.OPEN
+_CLOSED = _State.CLOSED
 
 
 class ThreadWorkers:
+    """`Workers` on threads, which take calls straight from the queue and so keep working while the loop is busy.
+
+    A thread runs for as long as it finds calls and the limit allows. A thread cannot be stopped, so one whose call
+    times out is abandoned: it no longer counts against the limit, and its result is dropped. Calls see the context
+    variables of the task that created this object.
+
+    The public methods run on the loop, and `_work` runs on the threads. `_lock` is never held during a call.
+    """
+
     kind = "thread"
 
-    def __init__(self, board: WorkQueue) -> None:
-        self._board = board
-        self.releases_gil = False  # the calls keep several cores busy, so they do not hold the GIL
-        self._measured = monotonic(), board.cpu_time
-        self._variables = contextvars.copy_context()
-        self._lock = threading.Lock()
-        self._active = 0  # threads that count against the limit; one that has timed out does not
-        self._starting = False
-        self._running: dict[int, tuple[Any, float]] = {}  # index: argument and start
-        self._retired = self._closed = False
-        self._watch: asyncio.TimerHandle | None = None
-        self._gone: concurrent.futures.Future[None] = concurrent.futures.Future()
+    def __init__(self, queue: WorkQueue) -> None:
+        self._queue = queue
+        self._context_variables = contextvars.copy_context()
+        self._timeout_timer: asyncio.TimerHandle | None = None
+
+        self.releases_gil = False  # whether the calls have lately kept more than one core busy
+        self._sampled_at = monotonic()
+        self._sampled_cpu_time = queue.cpu_time
+        # This is done once the first call has finished without timing out.
         self.first_result: concurrent.futures.Future[None] = concurrent.futures.Future()
-        self._first = True
+
+        self._lock = threading.Lock()  # guards the fields below, and the queue's totals
+        self._state = _OPEN
+        self._active_count = 0  # the threads that count against the limit
+        self._thread_starting = False
+        self._running: dict[int, _Attempt] = {}  # by index; a call that has timed out is removed
+        self._awaiting_first_result = True
+        self._all_stopped: concurrent.futures.Future[None] = concurrent.futures.Future()  # done only after `close`
 
     @property
     def lookahead(self) -> float:
-        """A thread may keep the GIL from the loop for 5 ms, more than once, and for longer if its queue is long."""
-        return 0.25 if self.releases_gil and self._board.batch_layout is not None else 0.012
+        if self.releases_gil and self._queue.batch_layout is not None:
+            return _BATCHED_LOOKAHEAD_SECONDS
+        return _LOOKAHEAD_SECONDS
 
     def wake(self) -> None:
-        now, (then, cpu_time) = monotonic(), self._measured
-        if now - then > (0.2 if self.releases_gil else 0.03):
-            self._measured = now, self._board.cpu_time
-            self.releases_gil = self._board.cpu_time - cpu_time > ONE_CORE * (now - then)
-        self._grow()
-        if self._board.timeout is not None and self._watch is None:
-            self._watch = self._board.loop.call_later(self._board.timeout, self._expire)
+        queue = self._queue
+        now = monotonic()
+        elapsed = now - self._sampled_at
+        if elapsed > (_SETTLED_SAMPLE_SECONDS if self.releases_gil else _SAMPLE_SECONDS):
+            cpu_time = queue.cpu_time
+            self.releases_gil = cpu_time - self._sampled_cpu_time > ONE_CORE * elapsed
+            self._sampled_at = now
+            self._sampled_cpu_time = cpu_time
+        self._start_thread()
+        if queue.timeout is not None and self._timeout_timer is None:
+            self._timeout_timer = queue.loop.call_later(queue.timeout, self._check_timeouts)
 
     def retire(self) -> None:
-        self._retired = True
+        if self._state is _OPEN:
+            self._state = _State.RETIRED
 
     def close(self) -> None:
         with self._lock:
-            self._retired = self._closed = True
-            if self._active:
-                self._board.owner.linger(self._gone)
-        if self._watch is not None:
-            self._watch.cancel()
+            self._state = _CLOSED
+            if self._active_count:
+                self._queue.owner.linger(self._all_stopped)
+        if self._timeout_timer is not None:
+            self._timeout_timer.cancel()
 
-    def _grow(self) -> None:
-        """Start one thread, which starts the next: hundreds are started without holding the loop."""
-        board = self._board
+    def _start_thread(self) -> None:
+        """Start one thread, if one is needed. Each starts the next, so the loop never has to start hundreds."""
+        queue = self._queue
         with self._lock:
-            if self._starting or self._retired or not board.todo or self._active >= board.limit.value:
+            if self._thread_starting or self._state is not _OPEN:
                 return
-            self._active += 1
-            self._starting = True
+            if not queue.todo or self._active_count >= queue.limit.value:
+                return
+            self._active_count += 1
+            self._thread_starting = True
         try:
-            threads.start(lambda: self._variables.copy().run(self._serve))
+            threads.start(lambda: self._context_variables.copy().run(self._work))
         except RuntimeError as error:  # the system has no more threads
             with self._lock:
-                self._starting = False
-                self._leave()
-                if not self._active:
-                    board.fatal_error = error
-                    board.notify_threadsafe()
+                self._thread_starting = False
+                self._deactivate_thread()
+                if not self._active_count:  # otherwise the existing threads carry on
+                    queue.fatal_error = error
+                    queue.notify_threadsafe()
 
-    def _leave(self) -> None:
-        self._active -= 1
-        if self._closed and not self._active and not self._gone.done():
-            self._gone.set_result(None)
+    def _deactivate_thread(self) -> None:
+        """Stop counting one thread against the limit. The caller holds the lock."""
+        self._active_count -= 1
+        if self._state is _CLOSED and not self._active_count and not self._all_stopped.done():
+            self._all_stopped.set_result(None)
 
-    def _serve(self) -> None:
-        board = self._board
-        self._starting = False
-        cpu_clock = thread_time()  # a system call, so once for each call must do
-        while (call := self._take()) is not None:
-            index, entry = call
-            if self._active < board.limit.value:
-                self._grow()
-            started, cpu_started = perf_counter(), cpu_clock
+    def _work(self) -> None:
+        """One thread: make calls until there is none to take, or until one times out."""
+        queue = self._queue
+        self._thread_starting = False
+        cpu_now = thread_time()  # this is a system call, so one reading ends a call's time and starts the next one's
+        while (call := self._take_call()) is not None:
+            index, attempt = call
+            argument = attempt[0]
+            if self._active_count < queue.limit.value:
+                self._start_thread()
+            cpu_started = cpu_now
+            started = perf_counter()
             try:
-                result = board.fn(entry[0])
+                result = queue.fn(argument)
             except BaseException as error:
-                result = Failure(error, entry[0])
-            seconds, cpu_clock = perf_counter() - started, thread_time()
+                result = Failure(error, argument)
+            seconds = perf_counter() - started
+            cpu_now = thread_time()
+
             with self._lock:
-                abandoned = self._running.get(index) is not entry
-                if not abandoned:
-                    del self._running[index]
-                    board.call_count += 1
-                    board.call_time += seconds
-                    board.cpu_time += min(cpu_clock - cpu_started, seconds)
-                if abandoned or self._closed:
+                # The attempt is compared, since a retry of a call that timed out runs under the same index.
+                if self._running.get(index) is not attempt:
+                    discard(result)
+                    return
+                del self._running[index]
+                queue.call_count += 1
+                queue.call_time += seconds
+                queue.cpu_time += min(cpu_now - cpu_started, seconds)
+                if self._state is _CLOSED:
                     discard(result)
                 else:
-                    board.done.append((index, result))
-                first, self._first = self._first and not abandoned, self._first and abandoned
-            if abandoned:
-                return
-            urgent = type(result) is Failure or self._retired or not board.todo
-            del result
-            if urgent or len(board.done) >= board.wake_threshold:
-                board.notify_threadsafe()
-            if first:
+                    queue.done.append((index, result))
+                is_first_result = self._awaiting_first_result
+                self._awaiting_first_result = False
+
+            urgent = type(result) is Failure or self._state is not _OPEN or not queue.todo
+            del result  # or it would be kept alive throughout the next call
+            if urgent or len(queue.done) >= queue.wake_threshold:
+                queue.notify_threadsafe()
+            if is_first_result:
                 self.first_result.set_result(None)
 
-    def _take(self) -> tuple[int, tuple[Any, float]] | None:
+    def _take_call(self) -> tuple[int, _Attempt] | None:
+        """Register and return the next call. None means that this thread has been deactivated and must stop."""
         with self._lock:
-            if not self._retired and self._active <= self._board.limit.value:
+            if self._state is _OPEN and self._active_count <= self._queue.limit.value:
                 try:
-                    index, argument = self._board.todo.popleft()
+                    index, argument = self._queue.todo.popleft()
                 except IndexError:
                     pass
                 else:
-                    entry = self._running[index] = argument, monotonic()
-                    return index, entry
-            self._leave()
-        if self._board.done:  # the quorum may have counted on this thread
-            self._board.notify_threadsafe()
+                    attempt = (argument, monotonic())
+                    self._running[index] = attempt
+                    return index, attempt
+            self._deactivate_thread()
+        if self._queue.done:  # without this thread, the results may never reach `wake_threshold`
+            self._queue.notify_threadsafe()
         return None
 
-    def _expire(self) -> None:
-        """A thread cannot be stopped, so one whose call takes too long is left to itself and replaced."""
-        board, now = self._board, monotonic()
-        assert board.timeout is not None
+    def _check_timeouts(self) -> None:
+        """Fail the calls that have timed out, and replace their threads. A timer runs it while threads are active."""
+        queue = self._queue
+        assert queue.timeout is not None
+        now = monotonic()
         with self._lock:
             for index, (argument, started) in list(self._running.items()):
-                if now - started >= board.timeout:
+                if now - started >= queue.timeout:
                     del self._running[index]
-                    self._leave()
-                    board.done.append((index, Failure(board.timeout_error(), argument)))
-                    board.notify()
-            oldest = min((started for _, started in self._running.values()), default=now)
-        self._grow()
-        self._watch = board.loop.call_later(oldest + board.timeout - now, self._expire) if self._active else None
+                    self._deactivate_thread()
+                    queue.done.append((index, Failure(queue.timeout_error(), argument)))
+                    queue.notify()
+            oldest_start = min((started for _, started in self._running.values()), default=now)
+        self._start_thread()
+        self._timeout_timer = None
+        if self._active_count:
+            self._timeout_timer = queue.loop.call_later(oldest_start + queue.timeout - now, self._check_timeouts)

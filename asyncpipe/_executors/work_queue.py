@@ -1,4 +1,7 @@
-"""The interface between a stage that has calls to make and the workers that make them."""
+"""The interface between a stage that has calls to make and the workers that make them.
+
+`WorkQueue`, `Workers` and `Owner` are that interface. `Chunker` serves the workers that run in other processes.
+"""
 
 import asyncio
 import concurrent.futures
@@ -11,6 +14,10 @@ from asyncpipe._engine.limits import Limit
 
 # A call's index and its argument. It is a plain tuple because one is made for every element.
 Call = tuple[int, Any]
+
+_MAX_CHUNK_BYTES = 4 << 20  # of arguments; larger messages gain nothing, and delay their first call
+_MIN_CALL_SECONDS = 1e-7  # a coarse clock may measure a call as taking no time
+_CHUNKS_IN_WINDOW = 3  # for each worker: one that is running, one that is queued, and one that is being read
 
 
 class BatchLayout(NamedTuple):
@@ -129,3 +136,113 @@ class Workers(Protocol):
 
     def close(self) -> None:
         """Stop now and drop unfinished calls. Once the loop has closed, this may be called on any thread."""
+
+
+class Chunker:
+    """Groups a queue's calls into chunks for other processes, and holds the calls that came back unmade.
+
+    Those calls are taken again before any new ones, lowest index first. A call is *isolated* if its chunk failed as a
+    whole, for example in pickling. It then forms a chunk by itself, which shows whether it was the cause.
+
+    It runs on the queue's loop, except that any thread may call `record_size`. The public fields are for reading.
+    """
+
+    def __init__(self, queue: WorkQueue) -> None:
+        self._queue = queue
+        self._returned: deque[Call] = deque()  # in order of index
+        self._call_seconds: float | None = None  # a moving average
+        self._argument_bytes = 0  # for each call of the last chunk
+        self.isolated: set[int] = set()  # the indexes of the isolated calls that have no result yet
+        self.retired = False
+
+    def __len__(self) -> int:
+        """How many calls could be taken now."""
+        return len(self._returned) + (0 if self.retired else len(self._queue.todo))
+
+    @property
+    def has_timing(self) -> bool:
+        """Whether any call has been timed yet."""
+        return self._call_seconds is not None
+
+    def record_timing(self, count: int, seconds: float, cpu_seconds: float) -> None:
+        """Take note of `count` finished calls, and add them to the queue's totals."""
+        queue = self._queue
+        queue.call_count += count
+        queue.call_time += seconds
+        queue.cpu_time += cpu_seconds
+        latest = seconds / count
+        self._call_seconds = latest if self._call_seconds is None else (self._call_seconds + latest) / 2
+
+    def record_size(self, count: int, total_bytes: int) -> None:
+        """Take note of the size of the arguments in a chunk of `count` calls."""
+        self._argument_bytes = total_bytes // count
+
+    def chunk_length(self, seconds: float) -> int:
+        """How many calls make about `seconds` of work, within the bounds on a chunk. It is 1 until a call is timed."""
+        if self._call_seconds is None:
+            return 1
+        queue = self._queue
+        by_time = int(seconds / max(self._call_seconds, _MIN_CALL_SECONDS))
+        by_size = _MAX_CHUNK_BYTES // (self._argument_bytes + 1)
+        by_window = queue.window // (_CHUNKS_IN_WINDOW * queue.limit.value)
+        return max(1, min(by_time, by_size, by_window, queue.max_chunk_length))
+
+    def take(self, count: int) -> list[Call]:
+        """Remove and return the next chunk, of at most `count` calls. It is empty if no call is waiting."""
+        returned = self._returned
+        if self._next_is_isolated():
+            return [returned.popleft()]
+        calls: list[Call] = []
+        while returned and len(calls) < count and not self._next_is_isolated():
+            calls.append(returned.popleft())
+        if not returned and not self.retired:
+            pop = self._queue.todo.popleft
+            try:
+                for _ in range(self._limit_to_first_batch(count - len(calls))):
+                    calls.append(pop())
+            except IndexError:  # `todo` is empty; its length cannot be trusted, as threads may take from it too
+                pass
+        return calls
+
+    def put_back(self, calls: list[Call], *, isolate: bool = False) -> None:
+        """Take back calls that have no result, so that they are sent again."""
+        if isolate:
+            self.isolated.update(index for index, _ in calls)
+        self._returned = deque(sorted([*calls, *self._returned], key=lambda call: call[0]))
+
+    def post(self, index: int, result: Any) -> None:
+        """Give the queue the result of one call."""
+        self.isolated.discard(index)
+        self._queue.done.append((index, result))
+        self._queue.notify()
+
+    def end_isolation(self, calls: list[Call]) -> None:
+        """Take note that these calls have been answered. This is for results that do not go through `post`."""
+        if self.isolated:
+            self.isolated.difference_update(index for index, _ in calls)
+
+    def retire(self) -> None:
+        """Take no more calls from the queue. Those that are put back can still be taken."""
+        self.retired = True
+
+    def close(self) -> None:
+        self.retire()
+        self._returned.clear()
+
+    def _next_is_isolated(self) -> bool:
+        return bool(self._returned) and self._returned[0][0] in self.isolated
+
+    def _limit_to_first_batch(self, count: int) -> int:
+        """Reduce `count` so that the chunk ends with a batch, for as long as the first batch is unfinished.
+
+        The consumer is waiting for that batch, and a chunk that reached into the second would hold it up.
+        Raises `IndexError` if it needs the next call and there is none.
+        """
+        queue = self._queue
+        if queue.batch_layout is None:
+            return count
+        size, phase = queue.batch_layout
+        if queue.call_count >= size:
+            return count
+        next_index, _ = queue.todo[0]
+        return min(count, size - (next_index + phase) % size)

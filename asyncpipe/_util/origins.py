@@ -1,4 +1,7 @@
-"""Whether another process that imports a module by name gets the module that this process has."""
+"""Where a module comes from: whether it is installed or the user's own, and whether another process can import it.
+
+Worker processes import this module, so it must not import the rest of asyncpipe, asyncio or NumPy.
+"""
 
 import enum
 import functools
@@ -6,14 +9,46 @@ import os
 import site
 import sys
 import types
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec
+from typing import Any, TypeVar
 
-from asyncpipe._util import portable
+F = TypeVar("F", bound=Callable[..., Any])
 
-_STANDARD_LOADERS = {"_frozen_importlib_external", "importlib._bootstrap_external", "zipimport"}
+_STANDARD_LOADER_MODULES = {"_frozen_importlib_external", "importlib._bootstrap_external", "zipimport"}
+_PORTABLE_MODULE_NAME = "_asyncpipe_portable"
+_portable_module = sys.modules.setdefault(_PORTABLE_MODULE_NAME, types.ModuleType(_PORTABLE_MODULE_NAME))
+
+
+@functools.cache
+def installed_folders(*, broad: bool = False) -> tuple[str, ...]:
+    """The folders of the standard library and of installed packages, each with a trailing separator.
+
+    The broad list adds asyncpipe's own folder, the installation paths that `sysconfig` names and, on Windows, the
+    root of the environment. Fingerprints use that list, so the identities of stored caches depend on it.
+    """
+    site_folders = [*site.getsitepackages(), site.getusersitepackages()]
+    if broad:
+        import sysconfig  # here, because worker processes do not need it and should start quickly
+
+        folders = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+        folders += site_folders
+        folders.append(os.path.dirname(os.path.dirname(__file__)))
+    else:
+        # On Windows, `site` lists the environment's root too, and the user's project may lie under that.
+        candidates = [os.path.dirname(types.__file__), *site_folders]
+        folders = [folder for folder in candidates if folder and folder != sys.prefix]
+    return tuple(os.path.join(folder, "") for folder in folders)
+
+
+def is_installed(file: str, *, broad: bool = False) -> bool:
+    """Whether `file` lies inside one of the `installed_folders`. A file that does not is the user's own."""
+    return file.startswith(installed_folders(broad=broad))
 
 
 class Origin(enum.Enum):
+    """What another process would get if it imported a module by name."""
+
     INSTALLED = enum.auto()  # the standard library, an installed package, or asyncpipe
     LOCAL = enum.auto()  # the user's own, and importable
     HOOKED = enum.auto()  # the user's own and importable, but loaded by an import hook, as pytest loads tests
@@ -21,45 +56,58 @@ class Origin(enum.Enum):
 
 
 def origin_of(name: str) -> Origin:
+    """Classify the module that `sys.modules` holds under `name`, without importing anything."""
     module = sys.modules.get(name)
-    top = name.partition(".")[0]
-    if module is None or top in ("__main__", "__mp_main__"):
+    top_level = name.partition(".")[0]
+    if module is None or top_level in ("__main__", "__mp_main__"):
         return Origin.UNREACHABLE
-    if top in ("asyncpipe", portable.NAME):
+    if top_level in ("asyncpipe", _PORTABLE_MODULE_NAME):
         return Origin.INSTALLED
-    attributes = getattr(module, "__dict__", {})  # `getattr` of the names themselves would wake a lazy module
+
+    attributes = getattr(module, "__dict__", {})  # asking a lazy module for an attribute would make it load
     file = attributes.get("__file__")
     if not isinstance(file, str):
-        if top in sys.stdlib_module_names or top in sys.builtin_module_names:
+        if top_level in sys.stdlib_module_names or top_level in sys.builtin_module_names:
             return Origin.INSTALLED
-        if top != name and origin_of(top) is Origin.INSTALLED:  # made by its package, as extensions do
+        # Extension packages create submodules that have no file.
+        if top_level != name and origin_of(top_level) is Origin.INSTALLED:
             return Origin.INSTALLED
-        return Origin.LOCAL if _find(name) else Origin.UNREACHABLE
-    if file.startswith(installed_folders()) or not file.endswith((".py", ".pyc")):
+        return Origin.LOCAL if _find_spec(name) else Origin.UNREACHABLE
+
+    # A compiled extension counts as installed wherever it lies, since it can only be pickled by name.
+    if is_installed(file) or not file.endswith((".py", ".pyc")):
         return Origin.INSTALLED
-    found = _find(name)
-    if found is None or found.origin is None or os.path.realpath(found.origin) != os.path.realpath(file):
+    spec = _find_spec(name)
+    if spec is None or spec.origin is None or os.path.realpath(spec.origin) != os.path.realpath(file):
         return Origin.UNREACHABLE
-    return Origin.LOCAL if type(attributes.get("__loader__")).__module__ in _STANDARD_LOADERS else Origin.HOOKED
+    loader_class = type(attributes.get("__loader__"))
+    return Origin.LOCAL if loader_class.__module__ in _STANDARD_LOADER_MODULES else Origin.HOOKED
 
 
-@functools.cache
-def installed_folders() -> tuple[str, ...]:
-    folders = [os.path.dirname(types.__file__), *site.getsitepackages(), site.getusersitepackages()]
-    # On Windows the list holds the environment's root too, and a project may lie under that.
-    return tuple(os.path.join(folder, "") for folder in folders if folder and folder != sys.prefix)
-
-
-def _find(name: str) -> ModuleSpec | None:
-    """What a fresh import would find. `importlib.util.find_spec` would answer from `sys.modules`."""
-    parent = name.rpartition(".")[0]
+def _find_spec(name: str) -> ModuleSpec | None:
+    """What a fresh import would find. `importlib.util.find_spec` would answer from `sys.modules` instead."""
+    package_name = name.rpartition(".")[0]
     try:
-        path = None
-        if parent:
-            package = _find(parent)
+        search_path = None
+        if package_name:
+            package = _find_spec(package_name)
             if package is None or package.submodule_search_locations is None:
                 return None
-            path = list(package.submodule_search_locations)
-        return next(filter(None, (finder.find_spec(name, path) for finder in sys.meta_path)), None)
-    except Exception:  # finders are anybody's code
+            search_path = list(package.submodule_search_locations)
+        for finder in sys.meta_path:
+            if spec := finder.find_spec(name, search_path):
+                return spec
+    except Exception:  # a third party's finder may raise anything
         return None
+    return None
+
+
+def portable(fn: F) -> F:
+    """Make pickles refer to `fn` through a synthetic top-level module. Its name must be unique among such functions.
+
+    Unpickling a reference to `asyncpipe.x.y` imports the whole of `asyncpipe`, which a worker process avoids. The
+    receiver must have imported the module that defines `fn`.
+    """
+    fn.__module__ = _PORTABLE_MODULE_NAME
+    setattr(_portable_module, fn.__name__, fn)
+    return fn

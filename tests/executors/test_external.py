@@ -12,7 +12,7 @@ import pytest
 
 import asyncpipe as ap
 from asyncpipe._executors import external
-from tests.support.processes import kinds, outcomes, wait_until
+from tests.support.processes import file_barrier, kinds, outcomes, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork.*:DeprecationWarning")
 
@@ -22,16 +22,18 @@ def forked(workers=2):
 
 
 class Pickling(ThreadPoolExecutor):
-    """Sends tasks and results as a pool of processes does, and outlives what `deadly` tasks do to it."""
+    """Pickles tasks and results as a process pool does. It loses the tasks for which `loses` is true, and goes on."""
 
-    def __init__(self, deadly=lambda task: False):
+    def __init__(self, loses=lambda task: False):
         super().__init__(2)
-        self.sizes, self.deadly = [], deadly
+        self.sizes = []  # of the pickled tasks
+        self.loses = loses
 
     def submit(self, fn):
         def run():
-            self.sizes.append(len(data := pickle.dumps(fn)))
-            if self.deadly(fn):
+            data = pickle.dumps(fn)
+            self.sizes.append(len(data))
+            if self.loses(fn):
                 raise ConnectionError("the worker went away")
             return pickle.loads(pickle.dumps(pickle.loads(data)()))
 
@@ -39,6 +41,8 @@ class Pickling(ThreadPoolExecutor):
 
 
 class Immediate(Executor):
+    """Runs each task inside `submit`."""
+
     def submit(self, fn):
         future = Future()
         future.set_result(fn())
@@ -69,7 +73,10 @@ def test_order_errors_and_ownership(executor):
 
 
 def test_threads_get_the_function_as_it_is_within_the_limit():
-    barrier, lock, running, peaks = threading.Barrier(3), threading.Lock(), set(), []
+    barrier = threading.Barrier(3)
+    lock = threading.Lock()
+    running = set()
+    peaks = []
 
     def call(x):
         with lock:
@@ -100,20 +107,24 @@ def test_cheap_calls_travel_in_chunks_and_a_large_function_seldom():
     with Pickling() as executor:
         assert sum(ap.range(20_000).map(lambda x: table[x] + 1, executor=executor)) == 20_000
     assert len(executor.sizes) < 2000
-    assert sum(size > len(table) for size in executor.sizes) < 6
+    assert len([size for size in executor.sizes if size > len(table)]) < 6
 
 
-def test_forked_workers_draw_different_values():
-    np.random.random()
+def test_forked_workers_draw_different_values(tmp_path):
+    def draw(x):
+        file_barrier(tmp_path, x, 2)  # so that both workers draw
+        return np.random.random()
+
+    np.random.random()  # the workers inherit a generator that is already seeded
     with forked() as executor:
-        values = list(ap.range(8).map(lambda _: time.sleep(0.01) or np.random.random(), executor=executor))
+        values = list(ap.range(8).map(draw, executor=executor))
     assert len(set(values)) == 8
 
 
 @pytest.mark.parametrize("make", [lambda: ThreadPoolExecutor(1), lambda: forked(1)], ids=["thread", "fork"])
 def test_a_timeout_counts_from_the_start_of_the_call(make):
     with make() as executor:
-        dataset = ap.range(5).map(lambda x: time.sleep(0.9 * (x == 1)) or x, 4, executor=executor, timeout=0.4)
+        dataset = ap.range(5).map(lambda x: time.sleep(0.9 if x == 1 else 0) or x, 4, executor=executor, timeout=0.4)
         assert kinds(outcomes(dataset)) == [0, TimeoutError, 2, 3, 4]
 
 

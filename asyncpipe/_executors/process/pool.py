@@ -1,226 +1,367 @@
-"""The worker processes of one pass: keeps them fed, and deals with those that stall or die. It runs on the loop."""
+"""The worker processes of one pass. The package's docstring describes the design."""
 
 import asyncio
 import concurrent.futures
 import contextlib
+import math
+import select
+import socket
+import threading
+from collections.abc import Callable
 from functools import partial
 from time import monotonic
 from typing import Any
 
 from asyncpipe._engine.failures import Failure
-from asyncpipe._executors.chunker import Chunker
-from asyncpipe._executors.process import idle_workers
-from asyncpipe._executors.process.child import Child, cause_of_death
-from asyncpipe._executors.process.launcher import Launcher
-from asyncpipe._executors.process.results import problem
-from asyncpipe._executors.process.transport import Transport
-from asyncpipe._executors.process.watch import Watch
-from asyncpipe._executors.process.worker.channel import RECALLED, RESULTS
-from asyncpipe._executors.work_queue import WorkQueue
+from asyncpipe._executors.process.launcher import Launcher, registry
+from asyncpipe._executors.process.results import load_error, worker_failure
+from asyncpipe._executors.process.transport import Transport, WorkerProcess, describe_exit
+from asyncpipe._executors.process.worker import ipc
+from asyncpipe._executors.work_queue import Call, Chunker, WorkQueue
+from asyncpipe._util import threads
 from asyncpipe.errors import WorkerError
 
-_CHUNK_SECONDS = 0.025
-_LONG_CHUNK_SECONDS = 0.1
-_STALL = 0.03  # of silence beyond two chunks' time, after which a worker's other calls should no longer wait for it
-_BLAMELESS_DEATHS = 3  # in a row and for each worker, before giving up
+_CHUNK_SECONDS = 0.025  # of work in a chunk: long enough to hide the cost of sending it, short enough to feel prompt
+_MAX_CHUNK_SECONDS = 0.1
+_LOOKAHEAD_CHUNKS = 4  # for each worker: one running, one in its socket, one being read, and one to spare
+_STALL_MARGIN_SECONDS = 0.03  # a worker has stalled once it has been silent for this long beyond its two chunks' time
+_MAX_UNEXPLAINED_DEATHS = 3  # for each worker, with no result in between, before the pool gives up
+
+_POLL_SECONDS = 0.01  # how soon a polling thread notices that it should stop, or watch for writing too
+_CALLBACK_WAIT_SECONDS = 0.1  # how soon it notices that it should stop, if the loop never runs its callback
 
 
 class ProcessPool:
+    """`Workers` that make a queue's calls in worker processes, one call at a time in each.
+
+    Until the pool closes, every call that it has taken is in exactly one place: in the chunker, pending in a live or a
+    dying worker, or in the queue's `done`. The pool runs on the queue's loop and never blocks it. Starting a process
+    and waiting for one to end are done on threads, which the queue's owner waits for when it closes.
+    """
+
     kind = "process"
 
-    def __init__(self, board: WorkQueue, *, close_message: Any = None, close_timeout: float = 2.0) -> None:
+    def __init__(self, queue: WorkQueue, *, close_message: Any = None, close_timeout: float = 2.0) -> None:
         """On closing, each worker gets `close_message`, unless that is None, as the argument of one last call.
 
         `close_timeout` is the seconds allowed for that call.
         """
-        self._board = board
-        self._backlog = Chunker(board, _CHUNK_SECONDS)
-        self._courier = Transport(board, self._backlog)
-        self._hiring = Launcher(board, self.wake)
-        self._watches: dict[Child, Watch] = {}
-        self._dying: dict[Child, int | None] = {}  # the call for whose timeout it was killed
-        self._blameless = 0
-        self._timer: asyncio.TimerHandle | None = None
+        self._queue = queue
+        self._close_message = close_message
+        self._close_timeout = close_timeout
+        self._chunker = Chunker(queue)
+        self._chunk_seconds = _CHUNK_SECONDS
+        self._transport = Transport(queue, self._chunker)
+        self._launcher = Launcher(queue, self.wake)
+        self._workers: dict[WorkerProcess, _SocketWatcher] = {}
+        # The workers that are being reaped, each with the number of the call for whose timeout it was killed, if any.
+        self._dying: dict[WorkerProcess, int | None] = {}
+        self._unexplained_deaths = 0  # since the last result; deaths that no call can be blamed for
+        self._progress_timer: asyncio.TimerHandle | None = None
         self._closed = False
-        self.farewell = close_message  # if set, each worker gets it as the argument of a last call, on closing
-        self.patience = close_timeout  # seconds for that call, or for a worker that is still loading its function
 
     @property
     def lookahead(self) -> float:
-        return 4 * self._backlog.seconds
+        return _LOOKAHEAD_CHUNKS * self._chunk_seconds
 
     def wake(self) -> None:
         if self._closed:
             return
-        while self._hiring.arrivals:
-            child = self._hiring.arrivals.popleft()
-            self._watches[child] = Watch(self._board.loop, child.channel.socket, partial(self._hear, child))
-            self._watches[child].write(bool(child.channel.unsent))
-        if len(self._watches) != self._board.limit.value or self._backlog.retired:
+        while worker := self._launcher.take_worker():
+            on_readable = partial(self._on_readable, worker)
+            self._workers[worker] = _SocketWatcher(self._queue.loop, worker.socket, on_readable)
+            self._watch_for_writing(worker)
+        if len(self._workers) != self._queue.limit.value or self._chunker.retired:
             self._resize()
-        if self._backlog:
+        if self._chunker:
             self._feed()
 
     def retire(self) -> None:
-        self._backlog.retired = True
+        self._chunker.retire()
         self.wake()
 
     def close(self) -> None:
         if self._closed:
             return
         self._closed = True
-        if self._timer is not None:
-            self._timer.cancel()
-        children = list(self._watches)
-        for child in children:
-            self._watches.pop(child).stop()
-        self._backlog.clear()
-        self._courier.close()
-        busy = [child for child in children if child.pending or child.recalling or self.farewell is not None]
+        if self._progress_timer is not None:
+            self._progress_timer.cancel()
+        workers = list(self._workers)
+        for worker in workers:
+            self._remove(worker)
+        self._chunker.close()
+        self._transport.close()
+
+        has_close_message = self._close_message is not None
+        to_drain = [worker for worker in workers if worker.is_busy or has_close_message]
         try:
-            self._hiring.close()
-            for child in children:
-                if child.pending:
-                    child.recall(spare_one=False)
-                elif child not in busy:
-                    idle_workers.keep(child)
-            if busy:
-                recovery = idle_workers.errand(idle_workers.recover, busy, self.farewell, self.patience)
-                self._board.owner.linger(recovery, cut=self.farewell is not None)
+            self._launcher.close()
+            for worker in workers:
+                if worker.pending:
+                    worker.recall(keep_oldest=False)
+                elif worker not in to_drain:
+                    registry.release(worker)
+            if to_drain:
+                draining = registry.run_on_thread(registry.drain, to_drain, self._close_message, self._close_timeout)
+                self._queue.owner.linger(draining, cut=has_close_message)
         except RuntimeError:  # no thread can be started, as when the interpreter is exiting
-            for child in busy:
-                child.kill()
+            for worker in to_drain:
+                worker.kill()
+
+    def _remove(self, worker: WorkerProcess) -> None:
+        self._workers.pop(worker).stop()
+
+    def _fail(self, error: BaseException) -> None:
+        """Give up: no more calls can be made."""
+        self._queue.fatal_error = error
+        self._queue.notify()
+        self.close()
+
+    # Sending calls
 
     def _resize(self) -> None:
-        backlog, hiring, watches = self._backlog, self._hiring, self._watches
-        limit = 0 if backlog.retired and not backlog else self._board.limit.value
-        for child in [child for child in watches if not child.pending and not child.recalling]:
-            if len(watches) > limit:
-                watches.pop(child).stop()
-                idle_workers.keep(child)
-        calls = len(backlog) + sum(len(child.pending) for child in watches)
-        if (missing := min(limit, calls) - len(watches) - len(self._dying)) > 0:
-            hiring.hire(missing)
-            if hiring.error is not None and not (watches or self._dying or hiring.arrivals):
-                error, hiring.error = hiring.error, None
-                self._break(error)
+        """Release the free workers beyond the limit, and launch those that are missing and would have a call."""
+        chunker = self._chunker
+        launcher = self._launcher
+        workers = self._workers
+        limit = 0 if chunker.retired and not chunker else self._queue.limit.value
+        for worker in list(workers):
+            if len(workers) > limit and not worker.is_busy:
+                self._remove(worker)
+                registry.release(worker)
+
+        calls = len(chunker) + sum(len(worker.pending) for worker in workers)
+        missing = min(limit, calls) - len(workers) - len(self._dying)
+        if missing > 0:
+            launcher.launch(missing)
+            # A failure to launch ends the pass only when there is no worker left to carry on.
+            if launcher.error is not None and not (workers or self._dying or launcher.has_worker):
+                self._fail(launcher.take_error())
 
     def _feed(self) -> None:
-        self._backlog.seconds = self._chunk_seconds()
-        backlog, length = self._backlog, self._backlog.chunk_length()
-        team = list(self._watches)[: self._board.limit.value]
-        ready = [child for child in team if not child.unanswered and not child.recalling]
-        for child in ready:
-            # Short of work, as at the end, each takes its share of what is left, so that all finish together.
-            share = min(length, max(length // 8, -(-len(backlog) // len(team))))
-            while not child.pending and (calls := backlog.take(share)):
-                self._send(child, calls)
-        # The next chunk waits in the worker's socket. Only a whole one is worth sending ahead.
-        least = length * (2 * len(team) if self._board.input_ended else 1)
-        for child in ready if backlog.measured and not backlog.suspects else ():
-            queues = len(child.pending) <= length and least <= len(backlog) and not child.stalled
-            if queues and (calls := backlog.take(length)):
-                self._send(child, calls)
+        """Give each worker a chunk to run, and then a second one to wait in its socket."""
+        chunker = self._chunker
+        self._chunk_seconds = self._choose_chunk_seconds()
+        length = chunker.chunk_length(self._chunk_seconds)
+        within_limit = list(self._workers)[: self._queue.limit.value]
+        ready = [worker for worker in within_limit if not worker.is_loading and not worker.is_recalling]
 
-    def _chunk_seconds(self) -> float:
-        """Each chunk costs the loop most of a millisecond, which calls that compute would have had.
+        for worker in ready:
+            # When calls are short, as at the end, they are shared out evenly so that all workers finish together. A
+            # share is at least an eighth of a chunk, or messages would cost more than the calls in them.
+            even_share = math.ceil(len(chunker) / len(within_limit))
+            share = min(length, max(length // 8, even_share))
+            # This repeats only if a chunk could not be pickled.
+            while not worker.pending and (calls := chunker.take(share)):
+                self._send(worker, calls)
 
-        Their chunks grow as the pass lasts, if the results go into batches, where nobody waits for a single one.
+        # Nothing is sent ahead until the calls' duration is known, or while isolated calls need to run alone.
+        if not chunker.has_timing or chunker.isolated:
+            return
+        # Only a whole chunk is worth sending ahead, and the last two for each worker are kept for sharing out evenly.
+        minimum_waiting = 2 * len(within_limit) * length if self._queue.input_ended else length
+        for worker in ready:
+            wants_chunk = len(worker.pending) <= length and not worker.has_stalled
+            if wants_chunk and len(chunker) >= minimum_waiting and (calls := chunker.take(length)):
+                self._send(worker, calls)
+
+    def _choose_chunk_seconds(self) -> float:
+        """How much work to put in a chunk.
+
+        Sending a chunk costs the parent about 1 ms of CPU, which competes with the workers, so CPU-bound calls get
+        longer chunks. That is done only if the results go into batches, where nobody waits for a single one, and a
+        chunk is no longer than the pass so far, so that the first batches still come quickly.
         """
-        board = self._board
-        if board.batch_layout is None or board.cpu_time < board.call_time / 2:
+        queue = self._queue
+        cpu_bound = queue.cpu_time >= queue.call_time / 2
+        if queue.batch_layout is None or not cpu_bound:
             return _CHUNK_SECONDS
-        return min(max(board.call_time / board.limit.value, _CHUNK_SECONDS), _LONG_CHUNK_SECONDS)
+        seconds_so_far = queue.call_time / queue.limit.value
+        return min(max(seconds_so_far, _CHUNK_SECONDS), _MAX_CHUNK_SECONDS)
 
-    def _send(self, child: Child, calls: list[tuple[int, Any]]) -> None:
-        self._courier.send(child, calls)
-        self._watches[child].write(bool(child.channel.unsent))
-        if self._timer is None:
-            self._timer = self._board.loop.call_later(min(_CHUNK_SECONDS, self._board.timeout or 1.0), self._inspect)
+    def _send(self, worker: WorkerProcess, calls: list[Call]) -> None:
+        self._transport.send(worker, calls)
+        self._watch_for_writing(worker)
+        if self._progress_timer is None:
+            delay = min(_CHUNK_SECONDS, self._queue.timeout or _CHUNK_SECONDS)
+            self._progress_timer = self._queue.loop.call_later(delay, self._check_progress)
 
-    def _hear(self, child: Child) -> None:
-        if child not in self._watches:
+    def _watch_for_writing(self, worker: WorkerProcess) -> None:
+        self._workers[worker].watch_writable(enabled=worker.has_unsent)
+
+    # Receiving results
+
+    def _on_readable(self, worker: WorkerProcess) -> None:
+        """Called when the worker's socket can be read, or can take more of an unfinished message."""
+        if worker not in self._workers:
             return
         try:
-            self._read(child)
+            self._handle_messages(worker)
         except EOFError:
-            self._bury(child, None)
+            self._reap(worker, timed_out_call=None)
             return
-        self._watches[child].write(bool(child.channel.unsent))
-        if child.refusal is not None:
-            self._watches.pop(child).stop()
-            self._board.owner.linger(idle_workers.errand(idle_workers.end, child))
-            reason = f"{self._board.name}: the function cannot be loaded in a worker process:\n{child.refusal}"
-            self._break(WorkerError(reason))
+        self._watch_for_writing(worker)
+        if worker.load_error is not None:
+            self._remove(worker)
+            self._queue.owner.linger(registry.run_on_thread(registry.terminate, worker))
+            self._fail(load_error(self._queue.name, worker.load_error))
         self.wake()
 
-    def _read(self, child: Child) -> bool:
-        messages = child.messages()
+    def _handle_messages(self, worker: WorkerProcess) -> bool:
+        """Handle the messages that have arrived, and return whether there were any. Raises `EOFError` on a death."""
+        messages = worker.poll()
         for message in messages:
-            if message[0] == RESULTS:
-                self._blameless = 0
-                self._courier.receive(child, *message[1:])
-            elif message[0] == RECALLED:
-                self._backlog.put_back(self._courier.take_back(child, message[1]))
+            if message[0] == ipc.RESULTS:
+                _, outcomes, seconds, cpu_seconds = message
+                self._unexplained_deaths = 0
+                self._transport.receive(worker, outcomes, seconds, cpu_seconds)
+            elif message[0] == ipc.RECALLED:
+                _, last_kept = message
+                self._chunker.put_back(self._transport.take_back(worker, after=last_kept))
         return bool(messages)
 
-    def _inspect(self) -> None:
-        board, now, pause = self._board, monotonic(), self._backlog.seconds
-        busy = [child for child in self._watches if child.pending]
-        usual = board.call_time / board.call_count if board.call_count and len(busy) == len(self._watches) else 0.0
-        for child in busy:
-            number, since = child.running()
-            if board.timeout is not None:
-                if number > 0 and now - since >= board.timeout:
-                    self._bury(child, number)
-                    continue
-                pause = min(pause, since + board.timeout - now if number > 0 else board.timeout)
-            # Queued calls may as well stay while everyone is busy and this is how long calls take.
-            patience = _STALL + 2 * (self._backlog.seconds + (0.0 if number > child.oldest else usual))
-            if len(child.pending) > 1 and not child.stalled and now - child.heard > patience:
-                child.recall(spare_one=True)
-        self._timer = board.loop.call_later(pause, self._inspect) if busy else None
+    # Stalls, timeouts and deaths
 
-    def _bury(self, child: Child, overdue: int | None) -> None:
-        """Its calls go to others only once it has gone, for until then it may write to their shared memory."""
-        self._watches.pop(child).stop()
-        if overdue is not None:
-            child.kill()
+    def _check_progress(self) -> None:
+        """Kill the workers whose calls have timed out, and recall calls from those that have stalled.
+
+        This runs on a timer for as long as any call is pending.
+        """
+        queue = self._queue
+        now = monotonic()
+        delay = self._chunk_seconds
+        busy = [worker for worker in self._workers if worker.pending]
+        # With no free worker to take them, calls may as well wait behind one that takes no longer than calls do.
+        all_busy = len(busy) == len(self._workers)
+        usual_call_seconds = queue.call_time / queue.call_count if all_busy and queue.call_count else 0.0
+
+        for worker in busy:
+            number, started = worker.status()
+            if queue.timeout is not None:
+                in_call = number > 0
+                if in_call and now - started >= queue.timeout:
+                    self._reap(worker, timed_out_call=number)
+                    continue
+                delay = min(delay, started + queue.timeout - now if in_call else queue.timeout)
+
+            allowed_silence = _STALL_MARGIN_SECONDS + 2 * self._chunk_seconds
+            holds_unsent_outcomes = number > worker.oldest_number  # a recall makes it send them
+            if not holds_unsent_outcomes:
+                allowed_silence += 2 * usual_call_seconds
+            if len(worker.pending) > 1 and not worker.has_stalled and now - worker.silent_since > allowed_silence:
+                worker.recall(keep_oldest=True)
+        self._progress_timer = queue.loop.call_later(delay, self._check_progress) if busy else None
+
+    def _reap(self, worker: WorkerProcess, *, timed_out_call: int | None) -> None:
+        """Make sure on a thread that the worker's process has gone, and then call `_on_exit`.
+
+        Its calls cannot go to other workers any sooner, because it may still write to their shared memory.
+        """
+        self._remove(worker)
+        if timed_out_call is not None:
+            worker.kill()
             with contextlib.suppress(EOFError):
-                while self._read(child):
+                while self._handle_messages(worker):  # keep the results that it had already sent
                     continue
-        self._dying[child] = overdue
+        self._dying[worker] = timed_out_call
 
-        def gone(ending: concurrent.futures.Future[int]) -> None:
+        def on_terminated(future: concurrent.futures.Future[int]) -> None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._board.loop.call_soon_threadsafe(self._mourn, child, ending.result())
+                self._queue.loop.call_soon_threadsafe(self._on_exit, worker, future.result())
 
-        ending = idle_workers.errand(idle_workers.end, child)
-        ending.add_done_callback(gone)
-        self._board.owner.linger(ending)
+        termination = registry.run_on_thread(registry.terminate, worker)
+        termination.add_done_callback(on_terminated)
+        self._queue.owner.linger(termination)
 
-    def _mourn(self, child: Child, code: int) -> None:
-        overdue = self._dying.pop(child)
+    def _on_exit(self, worker: WorkerProcess, exit_code: int) -> None:
+        """Fail the call that the dead worker was making, and put its other pending calls back."""
+        timed_out_call = self._dying.pop(worker)
         if self._closed:
             return
-        board, number = self._board, overdue or child.running()[0]
-        position = abs(number) - child.oldest
-        calls = self._courier.take_back(child, 0)
+        queue = self._queue
+        number = timed_out_call or worker.status().call_number
+        was_unpickling = number < 0  # so any call of that chunk may be the cause
+        position = abs(number) - worker.oldest_number
+        calls = self._transport.take_back(worker, after=0)
+
         if not 0 <= position < len(calls):
-            self._blameless += 1
-            if self._blameless >= _BLAMELESS_DEATHS * board.limit.value:
-                when = "while starting or loading the function" if child.unanswered else "between calls"
-                self._break(WorkerError(f"{board.name}: worker processes keep dying {when} ({cause_of_death(code)})"))
-        elif overdue:
-            self._backlog.post(calls.pop(position)[0], Failure(board.timeout_error()))
-        elif number > 0 or len(calls) == 1:
-            death = problem(board.name, f"the worker process died on this element ({cause_of_death(code)})")
-            self._backlog.post(calls.pop(position)[0], death)
+            self._count_unexplained_death(worker, exit_code)
+        elif timed_out_call is not None:
+            index, _ = calls.pop(position)
+            self._chunker.post(index, Failure(queue.timeout_error()))
+        elif not was_unpickling or len(calls) == 1:
+            index, _ = calls.pop(position)
+            message = f"the worker process died on this element ({describe_exit(exit_code)})"
+            self._chunker.post(index, worker_failure(queue.name, message))
+
         if not self._closed:
-            self._backlog.put_back(calls, suspect=number < 0)
+            self._chunker.put_back(calls, isolate=was_unpickling)
             self.wake()
 
-    def _break(self, error: BaseException) -> None:
-        self._board.fatal_error = error
-        self._board.notify()
-        self.close()
+    def _count_unexplained_death(self, worker: WorkerProcess, exit_code: int) -> None:
+        """Give up if workers keep dying outside any call, since their replacements would die for ever too."""
+        queue = self._queue
+        self._unexplained_deaths += 1
+        if self._unexplained_deaths >= _MAX_UNEXPLAINED_DEATHS * queue.limit.value:
+            when = "while starting or loading the function" if worker.is_loading else "between calls"
+            self._fail(WorkerError(f"{queue.name}: worker processes keep dying {when} ({describe_exit(exit_code)})"))
+
+
+class _SocketWatcher:
+    """Calls `callback` on the loop whenever a socket can be read or, if asked, written, and never after `stop`.
+
+    It is used on the loop. If the loop cannot watch sockets, as the default one on Windows cannot, a thread polls.
+    """
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, sock: socket.socket, callback: Callable[[], None]) -> None:
+        self._loop = loop
+        self._descriptor = sock.fileno()
+        self._callback = callback
+        self._watching_writable = False
+        self._stopped = False
+        self._callback_done: threading.Event | None = None  # None unless a thread polls
+        try:
+            loop.add_reader(self._descriptor, callback)
+        except NotImplementedError:
+            self._callback_done = threading.Event()
+            threads.start(partial(self._poll, self._callback_done))
+
+    def watch_writable(self, *, enabled: bool) -> None:
+        if enabled == self._watching_writable or self._stopped:
+            return
+        self._watching_writable = enabled
+        if self._callback_done is not None:
+            return  # the polling thread reads the flag
+        if enabled:
+            self._loop.add_writer(self._descriptor, self._callback)
+        else:
+            self._loop.remove_writer(self._descriptor)
+
+    def stop(self) -> None:
+        """Stop watching. This must be called before the socket is closed."""
+        self._stopped = True
+        if self._callback_done is not None:
+            self._callback_done.set()
+        elif not self._loop.is_closed():
+            self._loop.remove_reader(self._descriptor)
+            if self._watching_writable:
+                self._loop.remove_writer(self._descriptor)
+
+    def _poll(self, callback_done: threading.Event) -> None:
+        def run_callback() -> None:
+            if not self._stopped:
+                self._callback()
+            callback_done.set()
+
+        watched = [self._descriptor]
+        with contextlib.suppress(OSError, RuntimeError):  # the socket, or the loop, has closed
+            while not self._stopped:
+                readable, writable, _ = select.select(
+                    watched, watched if self._watching_writable else [], [], _POLL_SECONDS
+                )
+                if readable or writable:
+                    # The socket stays ready until the callback has run, so polling before then would spin.
+                    callback_done.clear()
+                    self._loop.call_soon_threadsafe(run_callback)
+                    while not callback_done.wait(_CALLBACK_WAIT_SECONDS) and not self._stopped:
+                        continue

@@ -1,32 +1,35 @@
-"""What a process map gives, and what it can send."""
+"""How a process map schedules its calls, and what it does when a worker stalls or dies."""
 
 import asyncio
 import contextlib
-import dataclasses
-import enum
 import importlib
 import os
-import random
-import sys
-import threading
+import signal
 import time
-import traceback
 
-import numpy as np
 import pytest
 
 import asyncpipe as ap
-from tests.support.processes import kinds, meet, outcomes, run_script, wait_until
-
-
-def in_processes(source, fn, workers=2, **settings):
-    source = ap.range(source) if isinstance(source, int) else ap.from_items(source)
-    return source.map(fn, workers, executor="process", **settings)
+from asyncpipe._engine.limits import Limit
+from asyncpipe._executors.process.pool import ProcessPool
+from asyncpipe._executors.work_queue import WorkQueue
+from tests.support.helpers import until
+from tests.support.processes import (
+    NullOwner,
+    file_barrier,
+    first_time,
+    has_exited,
+    kinds,
+    outcomes,
+    process_map,
+    wait_until,
+    worker_statistics,
+)
 
 
 def test_order_and_statistics():
     offset = 7
-    with in_processes(5000, lambda x: (x + offset, os.getpid())).open() as iterator:
+    with process_map(5000, lambda x: (x + offset, os.getpid())).open() as iterator:
         values, processes = zip(*iterator, strict=True)
     assert values == tuple(range(7, 5007))
     assert os.getpid() not in processes
@@ -37,39 +40,36 @@ def test_order_and_statistics():
 
 def test_exactly_so_many_calls_run_at_once(tmp_path):
     def call(x):
-        meet(tmp_path, x, 3)
+        file_barrier(tmp_path, x, 3)
         return os.getpid()
 
-    assert len(set(in_processes(12, call, 3))) == 3
+    assert len(set(process_map(12, call, 3))) == 3
 
 
 def test_the_limit_can_be_raised_and_lowered_in_use(tmp_path):
-    from asyncpipe._engine.limits import Limit
-    from asyncpipe._executors.process.pool import ProcessPool
-    from asyncpipe._executors.work_queue import WorkQueue
-    from tests.support.helpers import until
-
-    class Owner:
-        def linger(self, cleanup):
-            pass
+    def call(x):
+        file_barrier(tmp_path, x, 2)
+        return os.getpid()
 
     async def main():
-        board = WorkQueue("m", lambda x: meet(tmp_path, x, 2) or os.getpid(), Limit(1), None, Owner(), lambda: None)
-        workers = ProcessPool(board)
-        board.todo.extend([(0, 0), (1, 1)])
+        queue = WorkQueue("m", call, Limit(1), None, NullOwner(), lambda: None)
+        workers = ProcessPool(queue)
+        queue.todo.extend([(0, 0), (1, 1)])
         workers.wake()
         await until((tmp_path / "0").exists)
         assert not (tmp_path / "1").exists()
-        board.limit.resize(2)
+        assert list(queue.todo) == [(1, 1)]
+        assert worker_statistics().busy == 1
+        queue.limit.resize(2)
         workers.wake()
-        await until(lambda: len(board.done) == 2)
-        board.limit.resize(1)
-        board.todo.extend((index, 0) for index in range(2, 30))
+        await until(lambda: len(queue.done) == 2)
+        queue.limit.resize(1)
+        queue.todo.extend((index, 0) for index in range(2, 30))
         workers.wake()
-        await until(lambda: len(board.done) == 30)
+        await until(lambda: len(queue.done) == 30)
         workers.close()
-        assert board.call_count == 30 and board.call_time > 0 and board.cpu_time > 0
-        return [process for _, process in board.done]
+        assert queue.call_count == 30 and queue.call_time > 0 and queue.cpu_time > 0
+        return [process for _, process in queue.done]
 
     processes = asyncio.run(main())
     assert (len(set(processes[:2])), len(set(processes[2:]))) == (2, 1)
@@ -81,207 +81,20 @@ def test_a_slow_call_holds_back_neither_results_before_it_nor_calls_after_it(tmp
             wait_until((tmp_path / "go").exists)
         return x
 
-    with in_processes(1000, call, sloppy=True).open() as iterator:
+    with process_map(1000, call, sloppy=True).open() as iterator:
         assert {next(iterator) for _ in range(999)} == set(range(1000)) - {700}
         (tmp_path / "go").touch()
         assert list(iterator) == [700]
 
 
-def test_a_function_is_kept_across_epochs_and_an_equal_one_starts_afresh():
-    class Counter:
-        calls = 0
-
-        def __call__(self, _):
-            self.calls += 1
-            return os.getpid(), self.calls
-
-    dataset = in_processes(2, Counter(), 1)
-    found = [*dataset, *dataset.repeat(2), *in_processes(1, Counter(), 1)]
-    assert found == [(found[0][0], calls) for calls in (1, 2, 3, 4, 5, 6, 1)]
-
-
-def test_kept_workers_follow_the_program(tmp_path, monkeypatch):
-    box = [1]
-    dataset = in_processes(1, lambda _: (box[0], os.getcwd(), os.environ.get("FLAVOUR")), 1)
-    assert list(dataset) == [(1, os.getcwd(), None)]
-    box[0] = 2
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("FLAVOUR", "mint")
-    assert list(dataset) == [(2, os.getcwd(), "mint")]
-
-
-def test_a_module_has_its_present_settings_and_code(tmp_path, monkeypatch):
-    source = """
-SCALE, LOADED = 1, False
-def load():
-    global LOADED, model
-    if not LOADED:
-        LOADED, model = True, object()
-    return model
-def scaled(x):
-    return x * SCALE
-def call(x):
-    return load() and scaled(x)
-"""
-    (tmp_path / "tunables.py").write_text(source)
-    monkeypatch.syspath_prepend(tmp_path)
-    module = importlib.import_module("tunables")
-    try:
-        module.load()
-        module.SCALE = 5
-        assert list(in_processes([2], module.call, 1)) == [10]
-        (tmp_path / "tunables.py").write_text(source.replace("x * SCALE", "x + SCALE + 100"))
-        importlib.reload(module)
-        assert list(in_processes([2], module.call, 1)) == [103]
-    finally:
-        del sys.modules["tunables"]
-
-
-def test_local_classes_come_back_as_themselves():
-    class Colour(enum.Enum):
-        RED = 1
-
-    @dataclasses.dataclass
-    class Point:
-        x: int
-        colour: Colour
-
-    method = Point.__eq__
-    found = list(in_processes([Point(1, Colour.RED)], lambda point: Point(point.x + 1, point.colour)))
-    assert found == [Point(2, Colour.RED)]
-    assert Point.__eq__ is method
-
-
-def test_a_script_needs_no_guard_and_its_workers_stay_light(tmp_path):
-    source = """
-        import sys
-        import asyncpipe as ap
-        print("top")
-
-        class Cell:
-            def __init__(self, modules):
-                self.modules = modules
-
-        def call(_):
-            return Cell({"asyncpipe", "asyncio", "numpy"} & sys.modules.keys())
-
-        print("cloudpickle" in sys.modules)
-        [cell] = ap.range(1).map(call, executor="process")
-        print(type(cell) is Cell, cell.modules)
-    """
-    assert run_script(tmp_path, source) == "top\nFalse\nTrue set()\n"
-
-
-def test_the_source_is_never_sent():
-    class Unsendable(list):
-        def __reduce__(self):
-            raise AssertionError
-
-    assert list(in_processes(Unsendable("abc"), str.upper)) == ["A", "B", "C"]
-
-
-def test_global_generators_differ_and_native_pools_are_capped(tmp_path, monkeypatch):
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    draw = random.random
-
-    def call(x):
-        meet(tmp_path, x, 2)
-        values = np.random.random(), draw(), os.environ["OMP_NUM_THREADS"]
-        np.random.seed(0)
-        random.seed(0)
-        return values
-
-    dataset = in_processes(2, call, buffer_size=0)
-    first = list(dataset)
-    for path in tmp_path.iterdir():
-        path.unlink()
-    from_numpy, from_python, threads = zip(*first, *dataset, strict=True)
-    assert (len(set(from_numpy)), len(set(from_python)), set(threads)) == (4, 4, {"1"})
-
-
-def test_random_map_gives_the_same_values_as_inline():
-    def draw(_, rng):
-        return rng.random()
-
-    there = ap.range(20).random_map(draw, 1, seed=3, executor="process", timeout=30)
-    assert list(there) == list(ap.range(20).random_map(draw, seed=3))
-
-
-def test_exceptions_come_back_as_themselves():
-    class Picky(Exception):
-        def __init__(self, *, code):
-            super().__init__(f"code {code}")
-            self.code, self.lock = code, threading.Lock()
-
-    def deep_inside(x):
-        raise Picky(code=x) from KeyError("why")
-
-    with pytest.raises(Picky, match="code 0") as caught:
-        list(in_processes(3, lambda x: deep_inside(x), 1))
-    error = caught.value
-    assert (error.code, type(error.__cause__)) == (0, KeyError)
-    assert "element 0" in error.__notes__[0]
-    assert "raise Picky(code=x)" in "".join(traceback.format_exception(error))
-
-
-def test_what_would_end_a_loop_is_an_error():
-    def call(kind):
-        raise kind
-
-    raised = [StopIteration, StopAsyncIteration, asyncio.CancelledError, SystemExit]
-    assert kinds(outcomes(in_processes(raised, call, 1))) == [RuntimeError] * 3 + [ap.WorkerError]
-
-
-def test_a_function_that_cannot_be_sent_is_named():
-    settings = {"guard": threading.Lock()}
-    with pytest.raises(ap.WorkerError, match=r"map\(<lambda>\).*settings\['guard'\], of type lock.*thread"):
-        list(in_processes(3, lambda x: settings))
-
-
-@pytest.mark.parametrize(("loader", "message"), [((int, ("x",)), "invalid literal"), ((os._exit, (4,)), "exit code 4")])
-def test_a_function_that_cannot_be_loaded_ends_the_pass(loader, message):
-    class Call:
-        def __call__(self, x):
-            return x
-
-        def __reduce__(self):
-            return loader
-
-    [error] = outcomes(in_processes(100, Call(), 1))
-    assert isinstance(error, ap.WorkerError) and message in str(error)
-
-
-def test_what_cannot_cross_fails_alone():
-    class Loads:
-        def __init__(self, *reduction):
-            self.reduction = reduction
-
-        def __reduce__(self):
-            return self.reduction
-
-    async def later():
-        pass
-
-    def call(x):
-        return {400: threading.Lock, 500: lambda: Loads(int, ("x",)), 600: later}.get(x, lambda: x)()
-
-    elements = list(range(800))
-    elements[100], elements[200], elements[300] = threading.Lock(), Loads(int, ("x",)), Loads(os._exit, (1,))
-    expected = [ap.WorkerError if x in (100, 200, 300, 400, 500) else x for x in range(800)]
-    expected[600] = TypeError
-    found = outcomes(in_processes(elements, call))
-    assert kinds(found) == expected
-    assert "element, of type lock" in str(found[100]) and "result, of type lock" in str(found[400])
-
-
 def test_large_values_cross_the_socket_both_ways():
     blobs = [os.urandom(3 << 20) for _ in range(6)]
-    assert list(in_processes(blobs, lambda blob: blob[::-1], 1)) == [blob[::-1] for blob in blobs]
+    assert list(process_map(blobs, lambda blob: blob[::-1], 1)) == [blob[::-1] for blob in blobs]
 
 
 @pytest.fixture(scope="module")
 def _libuv_started():
-    """Its first loop opens a pipe for signals, which the process keeps."""
+    """The first uvloop opens a pipe for signals that is never closed, and that must not count as a test's leak."""
     with contextlib.suppress(ImportError):
         importlib.import_module("uvloop").new_event_loop().close()
 
@@ -294,14 +107,19 @@ def test_other_loops(loop):
             raise NotImplementedError
 
     factory = pytest.importorskip("uvloop").new_event_loop if loop == "uvloop" else WithoutReaders
-    dataset = in_processes([bytes(size) for size in (1, 9 << 20, 3, 4)], lambda b: os._exit(1) if len(b) == 3 else b, 1)
+    dataset = process_map([bytes(size) for size in (1, 9 << 20, 3, 4)], lambda b: os._exit(1) if len(b) == 3 else b, 1)
     with asyncio.Runner(loop_factory=factory) as runner:
         assert list(map(len, runner.run(dataset.ignore_errors().to_list()))) == [1, 9 << 20, 4]
 
 
 def test_a_state_resumes_without_processes():
+    def sometimes_slow(x):
+        if x % 50 == 0:
+            time.sleep(0.001)
+        return x
+
     def build(**settings):
-        return ap.range(300).map(lambda x: time.sleep(0.001 * (x % 50 == 0)) or x, sloppy=True, **settings)
+        return ap.range(300).map(sometimes_slow, sloppy=True, **settings)
 
     with build(num_parallel_calls=2, executor="process").open() as iterator:
         before = [next(iterator) for _ in range(120)]
@@ -309,8 +127,47 @@ def test_a_state_resumes_without_processes():
     assert sorted(before + outcomes(build(num_parallel_calls=3), state=state)) == list(range(300))
 
 
-def test_a_function_with_a_constant_slice():
-    assert list(ap.from_items(["abc"]).map(lambda text: text[1:2], executor="process")) == ["b"]
+def test_a_death_takes_the_place_of_its_element_only():
+    def call(x):
+        if x in (0, 1500):
+            os._exit(7)
+        if x == 1501:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return x
+
+    found = outcomes(ap.range(3000).map(call, 2, executor="process"))
+    assert kinds(found) == [ap.WorkerError if x in (0, 1500, 1501) else x for x in range(3000)]
+    assert "exit code 7" in str(found[1500]) and "SIGKILL" in str(found[1501])
+
+
+def test_retries_cover_a_death(tmp_path):
+    def call(x):
+        return os._exit(1) if x == 5 and first_time(tmp_path / "died") else x
+
+    assert list(ap.range(9).map(call, 1, executor="process", retries=ap.Retry(1, backoff=0))) == list(range(9))
+
+
+def test_a_stuck_worker_is_killed_and_replaced(tmp_path):
+    def call(x):
+        if x == 300:
+            (tmp_path / "pid").write_text(str(os.getpid()))
+            sum(range(10**15))  # holds the GIL
+        return x
+
+    found = outcomes(ap.range(600).map(call, 1, executor="process", timeout=0.5))
+    assert kinds(found) == [TimeoutError if x == 300 else x for x in range(600)]
+    assert has_exited(int((tmp_path / "pid").read_text()))
+
+
+def test_starting_a_worker_is_not_timed():
+    class SlowToLoad:
+        def __reduce__(self):
+            return (lambda: time.sleep(0.8) or abs), ()
+
+        def __call__(self, x):
+            raise AssertionError
+
+    assert list(ap.from_items([-1]).map(SlowToLoad(), 1, executor="process", timeout=0.5)) == [1]
 
 
 def test_long_chunks_lose_nothing_when_a_call_stalls_fails_or_dies(tmp_path):
@@ -318,7 +175,7 @@ def test_long_chunks_lose_nothing_when_a_call_stalls_fails_or_dies(tmp_path):
         deadline = time.thread_time() + 0.0005
         while time.thread_time() < deadline:
             pass
-        if x == 1200:  # until a call that was queued behind this one has been made elsewhere
+        if x == 1200:  # this stalls until a call that was queued behind it has been made by another worker
             wait_until((tmp_path / "go").exists)
         if x == 1201:
             (tmp_path / "go").touch()
@@ -330,8 +187,9 @@ def test_long_chunks_lose_nothing_when_a_call_stalls_fails_or_dies(tmp_path):
 
     found = [
         type(batch) if isinstance(batch, Exception) else list(batch)
-        for batch in outcomes(in_processes(2000, call).batch(10))
+        for batch in outcomes(process_map(2000, call).batch(10))
     ]
     expected = [list(range(start, start + 10)) for start in range(0, 2000, 10)]
-    expected[150], expected[180] = ValueError, ap.WorkerError
+    expected[150] = ValueError
+    expected[180] = ap.WorkerError
     assert found == expected

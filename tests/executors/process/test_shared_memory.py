@@ -11,18 +11,19 @@ import pytest
 
 import asyncpipe as ap
 from asyncpipe._elements import shared_rows as rows
-from asyncpipe._executors.process import arena, stop_idle_workers
-from asyncpipe._executors.process.worker import memory
+from asyncpipe._executors.process import shared_memory, stop_idle_workers
+from asyncpipe._executors.process.shared_memory import Arena
+from asyncpipe._executors.process.worker.ipc import SharedMemory
 from tests.support.processes import first_time, outcomes, run_script
 
 LENGTH = 20_000
 
 
-def make(x):
+def make_row(x):
     return np.full(LENGTH, x, np.float32)
 
 
-def batches(count, fn=make, size=8, **settings):
+def batches(count, fn=make_row, size=8, **settings):
     return ap.range(count).map(fn, 2, executor="process", **settings).batch(size)
 
 
@@ -32,7 +33,8 @@ def is_shared(array):
     return isinstance(array, mmap.mmap)
 
 
-def check(batch, start):
+def check_batch(batch, start):
+    """Assert that `batch` is writable and holds the rows that `make_row` gives from `start` on."""
     assert batch.flags.writeable and batch.dtype == np.float32
     assert (batch == np.arange(start, start + len(batch))[:, None]).all()
 
@@ -40,8 +42,9 @@ def check(batch, start):
 def test_batches_are_built_in_place_and_their_memory_is_reused():
     addresses = []
     for number, batch in enumerate(batches(803, buffer_size=8)):
-        check(batch, 8 * number)
-        addresses += [batch.ctypes.data] * is_shared(batch)
+        check_batch(batch, 8 * number)
+        if is_shared(batch):
+            addresses.append(batch.ctypes.data)
         batch[:] = -1
     assert number == 100
     assert len(addresses) > 90 and len(set(addresses)) < 45
@@ -50,20 +53,20 @@ def test_batches_are_built_in_place_and_their_memory_is_reused():
 def test_kept_batches_are_never_overwritten_and_hold_no_descriptor():
     before = psutil.Process().num_fds()
     kept = [batch[2:] for batch in batches(80)]
-    assert sum(1 for _ in batches(400, lambda x: make(-1))) == 50
+    assert sum(1 for _ in batches(400, lambda x: make_row(-1))) == 50
     stop_idle_workers()
     assert psutil.Process().num_fds() == before
     for number, batch in enumerate(kept):
-        check(batch, 8 * number + 2)
+        check_batch(batch, 8 * number + 2)
 
 
 def test_structures_with_several_arrays():
     def call(x):
         mask = np.full((300, 200), x % 7, np.uint8)
-        return {"mask": mask.T, "image": make(x), "label": x, "pair": (mask, mask)}
+        return {"mask": mask.T, "image": make_row(x), "label": x, "pair": (mask, mask)}
 
     for number, batch in enumerate(batches(64, call)):
-        check(batch["image"], 8 * number)
+        check_batch(batch["image"], 8 * number)
         assert batch["mask"].shape == (8, 200, 300) and (batch["label"] % 7 == batch["mask"].T).all()
         assert not np.shares_memory(*batch["pair"]) and np.array_equal(*batch["pair"])
     assert is_shared(batch["image"]) and is_shared(batch["mask"])
@@ -71,14 +74,16 @@ def test_structures_with_several_arrays():
 
 def test_shapes_that_change_and_elements_that_fail(tmp_path):
     def call(x):
-        if x == 21 or (x == 43 and first_time(tmp_path / "died")):
-            return 1 / 0 if x == 21 else os._exit(1)
+        if x == 21:
+            raise ZeroDivisionError
+        if x == 43 and first_time(tmp_path / "died"):
+            os._exit(1)
         return np.full(LENGTH * (1 + x // 16 % 3), x, np.float32)
 
     found = outcomes(batches(96, call, retries=ap.Retry(1, backoff=0)))
     assert isinstance(found[2], ZeroDivisionError)
     for number in set(range(12)) - {2}:
-        check(found[number], 8 * number)
+        check_batch(found[number], 8 * number)
 
 
 def test_arrays_of_all_kinds_go_both_ways():
@@ -97,14 +102,15 @@ def test_arrays_of_all_kinds_go_both_ways():
 
 
 def test_a_function_may_keep_its_argument_and_reuse_its_result():
-    kept, out = [], np.empty(LENGTH, np.float32)
+    kept = []
+    out = np.empty(LENGTH, np.float32)
 
     def call(array):
         kept.append(array)
         return np.add(array, kept[0], out=out)
 
-    for number, batch in enumerate(ap.range(160).map(make).map(call, 1, executor="process").batch(8)):
-        check(batch, 8 * number)
+    for number, batch in enumerate(ap.range(160).map(make_row).map(call, 1, executor="process").batch(8)):
+        check_batch(batch, 8 * number)
 
 
 @pytest.mark.parametrize("shortage", ["small", "full", "none"])
@@ -113,12 +119,12 @@ def test_short_of_shared_memory_it_copies(monkeypatch, shortage):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     if shortage == "full":
-        monkeypatch.setattr(memory.Shared, "commit", refuse)
+        monkeypatch.setattr(SharedMemory, "commit", refuse)
     else:
-        monkeypatch.setattr(arena, "available_memory", lambda: 16 << 20 if shortage == "small" else 0)
+        monkeypatch.setattr(shared_memory, "available_memory", lambda: 16 << 20 if shortage == "small" else 0)
     kept = list(batches(200))
     for number, batch in enumerate(kept):
-        check(batch, 8 * number)
+        check_batch(batch, 8 * number)
     assert not is_shared(kept[-1])
 
 
@@ -139,14 +145,14 @@ def test_a_block_is_given_out_once_and_only_for_its_own_rows():
 
 
 def test_freed_blocks_join_up_again():
-    space = arena.Arena(1 << 20)
-    leases = [space.lease(1 << 16) for _ in range(16)]
-    assert space.lease(1) is None
+    arena = Arena(1 << 20)
+    leases = [arena.lease(1 << 16) for _ in range(16)]
+    assert arena.lease(1) is None
     del leases[::2]
-    assert space.lease(1 << 17) is None
+    assert arena.lease(1 << 17) is None
     del leases
-    assert space.lease(1 << 20) is not None
-    space.close()
+    assert arena.lease(1 << 20) is not None
+    arena.close()
 
 
 def test_a_forked_process_keeps_its_batch_and_gets_workers_of_its_own(tmp_path):
@@ -175,30 +181,29 @@ def test_a_forked_process_keeps_its_batch_and_gets_workers_of_its_own(tmp_path):
 
 def test_a_burst_of_blocks_is_kept_for_the_next_and_given_up_once_it_goes_unused(monkeypatch):
     now = [0.0]
-    monkeypatch.setattr(arena, "monotonic", lambda: now[0])
-    monkeypatch.setattr(arena, "_SPARE_BYTES", 1 << 17)
-    space, discarded = arena.Arena(1 << 22), []
-    monkeypatch.setattr(space.memory, "discard", lambda offset, size: discarded.append(offset))
+    arena = Arena(1 << 22, spare_bytes=1 << 17, clock=lambda: now[0])
+    discarded = []
+    monkeypatch.setattr(arena.memory, "discard", lambda offset, size: discarded.append(offset))
     for _ in range(20):
-        burst = [space.lease(1 << 16) for _ in range(16)]
+        burst = [arena.lease(1 << 16) for _ in range(16)]
         del burst
         now[0] += 30  # between two passes
     assert discarded == []
     for _ in range(40):
         now[0] += 0.05
-        space.lease(1 << 16)
+        arena.lease(1 << 16)
     assert len(discarded) == 13
-    space.close()
+    arena.close()
 
 
 @pytest.mark.parametrize("dtype", ["u1", ">f4", "c8", "M8[s]", "S3", [("a", "i1"), ("b", "f8")]])
 @pytest.mark.parametrize("order", "CF")
-def test_rows_of_any_dtype_and_order_equal_those_stacked_here(dtype, order):
+def test_rows_of_any_dtype_and_order_equal_those_stacked_inline(dtype, order):
     def row(x):
         return np.asarray((np.arange(40_000).reshape(200, 200) % 97 + x).astype(dtype), order=order)
 
-    for here, there in zip(ap.range(30).map(row).batch(4), batches(30, row, 4), strict=True):
-        assert np.array_equal(here, there) and there.flags.writeable
+    for inline, from_workers in zip(ap.range(30).map(row).batch(4), batches(30, row, 4), strict=True):
+        assert np.array_equal(inline, from_workers) and from_workers.flags.writeable
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, shared memory cannot be made private")

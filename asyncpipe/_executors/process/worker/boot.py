@@ -1,4 +1,4 @@
-"""The script that a worker process starts with. Its settings arrive on standard input."""
+"""The script that a worker process starts with. The parent writes its import path and handles to standard input."""
 
 import marshal
 import os
@@ -7,21 +7,33 @@ import types
 
 
 def boot() -> None:
-    path, handles = marshal.load(sys.stdin.buffer)
-    sys.path[:] = path
-    # Empty stand-ins for the packages above this one, which take far longer to import than a worker needs to start.
-    name, folder = "asyncpipe._executors.process", os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-    stand_ins = []
-    while name and name not in sys.modules:
-        sys.modules[name] = package = types.ModuleType(name)
-        package.__path__ = [folder]
-        stand_ins.append(name)
-        name, folder = name.rpartition(".")[0], os.path.dirname(folder)
+    import_path, handles = marshal.load(sys.stdin.buffer)
+    sys.path[:] = import_path
+    placeholders = _install_placeholder_packages()
     from asyncpipe._executors.process.worker.main import main
 
-    for name in stand_ins:
+    # The user's function may import asyncpipe, and must then get the real packages.
+    for name in placeholders:
         del sys.modules[name]
     main(*handles)
+
+
+def _install_placeholder_packages() -> list[str]:
+    """Put empty packages in the place of those above this one, and return their names.
+
+    Importing the real `asyncpipe` takes far longer than all the rest of a worker's start.
+    """
+    name = "asyncpipe._executors.process"
+    folder = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    installed = []
+    while name and name not in sys.modules:
+        package = types.ModuleType(name)
+        package.__path__ = [folder]
+        sys.modules[name] = package
+        installed.append(name)
+        name = name.rpartition(".")[0]
+        folder = os.path.dirname(folder)
+    return installed
 
 
 if __name__ == "__main__":

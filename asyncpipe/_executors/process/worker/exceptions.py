@@ -1,4 +1,8 @@
-"""Pickles an exception as itself: with its attributes, causes and traceback, and without calling its `__init__`."""
+"""Pickles an exception with its class, attributes, causes and traceback.
+
+Standard pickling drops the causes and the traceback, and rebuilds an exception by calling its class with its `args`,
+which fails for any class whose `__init__` takes other parameters. Here the class's own `__init__` is never called.
+"""
 
 import contextlib
 import traceback
@@ -6,42 +10,69 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from asyncpipe._util.portable import portable
+from asyncpipe._util.origins import portable
 
-_Frame = tuple[str, str, int]  # file, function, line
-
-
-def reduce(error: BaseException, salvage: Callable[[Any], Any] | None) -> tuple[Any, ...]:
-    """`salvage`, if given, replaces the parts that cannot be sent; the class's own `__reduce__` is then passed over."""
-    cls = type(error)
-    base: Any = next(c for c in cls.__mro__ if c.__module__ == "builtins" and issubclass(c, BaseException))
-    own_state = None
-    if salvage is None and (cls.__reduce__ is not base.__reduce__ or cls.__reduce_ex__ is not base.__reduce_ex__):
-        make, arguments, own_state = (*error.__reduce_ex__(5), None)[:3]
-        attributes = {"__notes__": error.__notes__} if hasattr(error, "__notes__") else {}
-    else:
-        _, values, state = (*base.__reduce__(error), None)[:3]
-        attributes = {**(state or {}), **dict(_slots(error))}
-        attributes.pop("obj" if isinstance(error, AttributeError) else "", None)  # only there for spelling hints
-        if isinstance(error, BaseExceptionGroup):
-            values = (error.message, list(error.exceptions))
-        elif salvage is not None:
-            values = tuple(map(salvage, values or ()))
-        if salvage is not None:
-            attributes = {name: salvage(value) for name, value in attributes.items()}
-        make, arguments = _make_error, (cls, base, values)
-    frames = [(f.f_code.co_filename, f.f_code.co_name, line or 0) for f, line in traceback.walk_tb(error.__traceback__)]
-    # In this order, because setting the cause also sets the last.
-    for name in ("__cause__", "__context__", "__suppress_context__"):
-        attributes[name] = getattr(error, name)
-    return make, arguments, (own_state, attributes, frames), None, None, _restore_error
+_Frame = tuple[str, str, int]  # the file, the function and the line
 
 
-def summary(error: BaseException) -> str:
+def summarize(error: BaseException) -> str:
+    """The exception's type and message, as the end of a traceback shows them."""
     return "".join(traceback.format_exception_only(error)).strip()
 
 
-def _slots(error: BaseException) -> Iterator[tuple[str, Any]]:
+def reduce_exception(error: BaseException, sanitize: Callable[[Any], Any] | None) -> tuple[Any, ...]:
+    """A reduction of `error`, in the form of `__reduce__`.
+
+    `sanitize`, if given, maps each argument and attribute to something that can be pickled. A `__reduce__` of the
+    exception's class is then ignored, as it may be the reason why a first attempt failed.
+    """
+    cls = type(error)
+    builtin_base: Any = next(c for c in cls.__mro__ if c.__module__ == "builtins" and issubclass(c, BaseException))
+    has_custom_reduce = (
+        cls.__reduce__ is not builtin_base.__reduce__ or cls.__reduce_ex__ is not builtin_base.__reduce_ex__
+    )
+    if has_custom_reduce and sanitize is None:
+        constructor, arguments, custom_state = _split_reduction(error.__reduce_ex__(5))
+        attributes = {"__notes__": error.__notes__} if hasattr(error, "__notes__") else {}
+    else:
+        args, attributes = _args_and_attributes(error, builtin_base, sanitize)
+        constructor = _new_exception
+        arguments = (cls, builtin_base, args)
+        custom_state = None
+    frames = [
+        (frame.f_code.co_filename, frame.f_code.co_name, line or 0)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    # `__suppress_context__` is restored last, because setting `__cause__` also sets it.
+    for name in ("__cause__", "__context__", "__suppress_context__"):
+        attributes[name] = getattr(error, name)
+    return constructor, arguments, (custom_state, attributes, frames), None, None, _restore_exception
+
+
+def _split_reduction(reduction: Any) -> tuple[Any, Any, Any]:
+    """The constructor, its arguments, and the state or None."""
+    constructor, arguments, *rest = reduction
+    return constructor, arguments, rest[0] if rest else None
+
+
+def _args_and_attributes(
+    error: BaseException, builtin_base: Any, sanitize: Callable[[Any], Any] | None
+) -> tuple[Any, dict[str, Any]]:
+    """The arguments from which `builtin_base` rebuilds `error`, and the attributes to set afterwards."""
+    _, args, state = _split_reduction(builtin_base.__reduce__(error))
+    attributes = {**(state or {}), **dict(_slot_values(error))}
+    if isinstance(error, AttributeError):
+        attributes.pop("obj", None)  # it only serves spelling hints, and may be large or unpicklable
+    if isinstance(error, BaseExceptionGroup):
+        args = (error.message, list(error.exceptions))
+    elif sanitize is not None:
+        args = tuple(map(sanitize, args or ()))
+    if sanitize is not None:
+        attributes = {name: sanitize(value) for name, value in attributes.items()}
+    return args, attributes
+
+
+def _slot_values(error: BaseException) -> Iterator[tuple[str, Any]]:
     for cls in type(error).__mro__:
         if "__slots__" in vars(cls):
             for name, member in vars(cls).items():
@@ -50,35 +81,41 @@ def _slots(error: BaseException) -> Iterator[tuple[str, Any]]:
 
 
 @portable
-def _make_error(cls: type, base: Any, values: tuple[Any, ...]) -> Any:
-    error = base.__new__(cls, *values)
+def _new_exception(cls: type, builtin_base: Any, args: tuple[Any, ...]) -> Any:
+    error = builtin_base.__new__(cls, *args)
     try:
-        base.__init__(error, *values)
+        builtin_base.__init__(error, *args)
     except TypeError:  # a subclass of, say, `UnicodeDecodeError` with arguments of its own
-        object.__setattr__(error, "args", values)
+        object.__setattr__(error, "args", args)
     return error
 
 
 @portable
-def _restore_error(error: BaseException, state: tuple[Any, dict[str, Any], list[_Frame]]) -> None:
-    own_state, attributes, frames = state
-    if own_state is not None:
-        error.__setstate__(own_state)
+def _restore_exception(error: BaseException, state: tuple[Any, dict[str, Any], list[_Frame]]) -> None:
+    custom_state, attributes, frames = state
+    if custom_state is not None:
+        error.__setstate__(custom_state)
     for name, value in attributes.items():
-        with contextlib.suppress(AttributeError):  # read-only
-            object.__setattr__(error, name, value)  # a frozen dataclass refuses `setattr`
-    BaseException.with_traceback(error, _traceback(frames))
+        with contextlib.suppress(AttributeError):  # the attribute is read-only
+            object.__setattr__(error, name, value)  # a frozen dataclass would refuse `setattr`
+    BaseException.with_traceback(error, _build_traceback(frames))
 
 
-def _stand_in() -> Iterator[None]:
+def _frame_template() -> Iterator[None]:
     yield
 
 
-def _traceback(frames: list[_Frame]) -> types.TracebackType | None:
-    """A real traceback, so that every tool shows it. An unstarted generator has a frame that holds no caller."""
+def _build_traceback(frames: list[_Frame]) -> types.TracebackType | None:
+    """A real traceback object, so that every tool can show it.
+
+    Python cannot create a frame directly, so each is taken from an unstarted generator whose code has been renamed.
+    Such a frame has no caller, and so keeps nothing alive.
+    """
     head = None
     for file, function, line in reversed(frames):
-        code = _stand_in.__code__.replace(co_filename=file, co_name=function, co_qualname=function, co_firstlineno=line)
+        code = _frame_template.__code__.replace(
+            co_filename=file, co_name=function, co_qualname=function, co_firstlineno=line
+        )
         frame = types.FunctionType(code, {"__file__": file})().gi_frame
         head = types.TracebackType(head, frame, -1, line)
     return head
