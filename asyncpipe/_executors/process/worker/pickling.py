@@ -209,8 +209,8 @@ def _new_cached_function(fn: Any, parameters: dict[str, Any]) -> Any:
 # cloudpickle's private interface
 #
 # Every use of it is in this section, and `test_pickling.py` checks each one. The only public way to force pickling by
-# value is `register_pickle_by_value`. That changes a setting of the whole process, so it would also change
-# what the user's own code, or Dask on another thread, pickles.
+# value is `register_pickle_by_value`. That changes a setting of the whole process, so it would also affect the pickles
+# that the user's own code, or Dask on another thread, makes at the same time.
 
 # A class pickled by value reduces to (constructor, arguments, (attributes, slots), None, None, set_state).
 _BY_VALUE_REDUCTION_LENGTH = 6
