@@ -7,8 +7,9 @@ import random
 import fsspec.asyn
 import pytest
 
-from asyncpipe._io.local import LocalFile
-from asyncpipe._io.remote import client, retry
+from asyncpipe._io.byte_reader import LocalFile
+from asyncpipe._io.remote.client import open_client_count, run_on_io_loop
+from asyncpipe._io.remote.retry import TIMING
 from tests.support.helpers import until
 from tests.support.http_server import Server, s3_options
 
@@ -57,17 +58,17 @@ def _io_loop():
 @pytest.fixture
 def remote(monkeypatch):
     """Shortens the pauses between attempts, and ends by waiting until the clients have closed themselves."""
-    monkeypatch.setattr(retry, "_FIRST_PAUSE", 0.001)
-    monkeypatch.setattr(client, "_LINGER_SECONDS", 0.05)
+    monkeypatch.setattr(TIMING, "backoff", TIMING.backoff._replace(first=0.001))
+    monkeypatch.setattr(TIMING, "client_linger", 0.05)
     yield
 
     async def settle():
-        await until(lambda: not client._shared, 20)  # an iterator that was dropped ends its pass a moment later
+        await until(lambda: open_client_count() == 0, 20)  # an iterator that was dropped ends its pass a moment later
         while others := asyncio.all_tasks() - {asyncio.current_task()}:
             await asyncio.wait(others)
 
-    client.start(settle()).result(40)
-    assert not client._shared
+    run_on_io_loop(settle()).result(40)
+    assert open_client_count() == 0
 
 
 @pytest.fixture(scope="module")

@@ -106,9 +106,9 @@ def test_a_listing_that_fails_anywhere_is_tried_again_or_raised(bucket, monkeypa
 
     monkeypatch.setattr(s3.S3Client, "_call", failing)
     dataset = ap.read_text(f"s3://data/days/{pattern}", storage_options={**options, "max_retries": 2})
-    left += [retry.Refused(503, "SlowDown")] * 2
+    left += [retry.StatusError(503, "SlowDown")] * 2
     assert list(dataset) == list("0123456") and not left
-    left.append(retry.Refused(403, "AccessDenied"))
+    left.append(retry.StatusError(403, "AccessDenied"))
     assert shapes(outcomes(dataset)) == [PermissionError]
 
 
@@ -153,12 +153,12 @@ def test_a_202_and_a_content_encoding(server):
 def test_a_pass_keeps_one_client_however_slow_its_consumer(server, monkeypatch):
     made, make = [], s3.S3Client.__init__
     monkeypatch.setattr(s3.S3Client, "__init__", lambda *args: made.append(make(*args)))
-    monkeypatch.setattr(client, "_LINGER_SECONDS", 0)
+    monkeypatch.setattr(retry.TIMING, "client_linger", 0)
     for number in range(3):
         server.add(f"data/{number}", b"x")
     urls = ap.from_items([f"s3://data/{number}" for number in range(3)])
     for _ in urls.flat_map(partial(ap.read_text, storage_options=s3_options(server.url))).with_options(
         max_run_length=1
     ):
-        client.start(asyncio.sleep(0.02)).result()
+        client.run_on_io_loop(asyncio.sleep(0.02)).result()
     assert len(made) == 1

@@ -1,29 +1,34 @@
-"""The store for every other fsspec filesystem, through its own file objects, which read ahead and time out."""
+"""The store for every fsspec filesystem other than HTTP and S3.
+
+It uses the filesystem's own file objects, which read ahead and time out as they see fit. It adds retries, and a check
+that a file has not changed.
+"""
 
 import contextlib
-import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from fsspec.core import url_to_fs
 
-from asyncpipe._io.cancel import CancelToken
-from asyncpipe._io.globbing import Entry, Kind, Listings, Tree
-from asyncpipe._io.names import File, UrlParts
-from asyncpipe._io.remote.retry import Attempts, changed, filesystem_options
+from asyncpipe._io.byte_reader import CancelToken
+from asyncpipe._io.paths import Entry, EntryKind, File, Listings, Tree, UrlParts
+from asyncpipe._io.remote.retry import Attempts, filesystem_options, object_changed_error
 from asyncpipe._util import threads
 
 T = TypeVar("T")
 
+# The keys under which filesystems give a file's version, the most reliable first.
 _VERSION_KEYS = ("generation", "etag", "ETag", "md5Hash", "mtime", "last_modified", "LastModified", "created")
-_LISTINGS_AT_ONCE = 32
+_MAX_CONCURRENT_LISTINGS = 32  # Each takes a thread.
 
 
 class GenericStore:
-    """Makes each call of the filesystem on the thread that asks, and tries it again if it fails."""
+    """A `RemoteStore` over any fsspec filesystem. It is immutable, and each call blocks the thread that makes it."""
 
-    def __init__(self, options: Mapping[str, Any], halt: CancelToken) -> None:
-        self._options, self._halt = options, halt
+    def __init__(self, options: Mapping[str, Any], cancel_token: CancelToken) -> None:
+        self._options = options
+        self._cancel_token = cancel_token
 
     def open(self, url: str) -> "GenericFile":
         return GenericFile(self, url)
@@ -32,101 +37,134 @@ class GenericStore:
         return GenericTree(self, UrlParts.of(url).end)
 
     def look_up(self, urls: Sequence[str]) -> list[File | None]:
-        return [self.retried(url, functools.partial(self.describe, url)) for url in urls]
+        return [self.with_retries(url, partial(self.look_up_once, url)) for url in urls]
 
-    def locate(self, url: str) -> tuple[Any, str]:
+    def resolve(self, url: str) -> tuple[Any, str]:
+        """The filesystem that `url` is in, and its path there."""
         fs, path = url_to_fs(url, **filesystem_options(self._options))
         return fs, path
 
-    def describe(self, url: str) -> File | None:
-        fs, path = self.locate(url)
+    def look_up_once(self, url: str) -> File | None:
+        """A description of the file that bypasses fsspec's cache, or None if it is not a file. It does not retry."""
+        fs, path = self.resolve(url)
         fs.invalidate_cache(path)
         try:
             info = fs.info(path)
         except (FileNotFoundError, NotADirectoryError):
             return None
-        return None if info["type"] == "directory" else _file(url, info)
+        if info["type"] == "directory":
+            return None
+        return File(url, info.get("size"), _version(info))
 
-    def retried(self, url: str, attempt: Callable[[], T], offset: int | None = None) -> T:
+    def with_retries(self, url: str, operation: Callable[[], T], offset: int | None = None) -> T:
+        """Call `operation` until it succeeds or the retry policy gives up. The error then names `url` and `offset`."""
         attempts = Attempts(url, self._options)
         while True:
-            self._halt.check()
+            self._cancel_token.check()
             try:
-                return attempt()
+                return operation()
             except Exception as error:
-                if (pause := attempts.pause_after(error)) is None:
-                    final = attempts.final(error, offset)
+                pause = attempts.pause_after(error)
+                if pause is None:
+                    final_error = attempts.final_error(error, offset)
                     break
-            self._halt.sleep(pause)
-        raise final
+            self._cancel_token.sleep(pause)
+        raise final_error
+
+
+class _Root(NamedTuple):
+    """A folder whose URL has been resolved to a filesystem and a path. Immutable."""
+
+    url: str
+    fs: Any
+    path: str
 
 
 class GenericTree(Tree):
-    """Lists folder by folder. A URL keeps the host and the account that its pattern had, and then `end`."""
+    """Lists an fsspec filesystem folder by folder, for one worker thread, which may share the work with pool threads.
 
-    def __init__(self, store: GenericStore, end: str) -> None:
-        self._store, self._end = store, end
-        # The first folder's URL, filesystem and path. An archive's filesystem is slow to make for each folder.
-        self._root: tuple[str, Any, str] | None = None
+    An entry's URL is its folder's URL and its name, so it keeps the host and the account that the pattern had, which
+    the filesystem's own paths lack. `url_end` is the pattern's `UrlParts.end`.
+    """
 
-    def listings(self, folders: Sequence[str], prefix: str, deep: bool) -> Listings:
-        found = [self._entries(folder) for folder in folders[:1]]
-        # A filesystem of one connection, such as SFTP's, must not be used by two threads.
-        width = _LISTINGS_AT_ONCE if self._root and self._root[1].async_impl else 1
-        for start in range(1, len(folders), width):
-            calls = [threads.submit(self._entries, folder) for folder in folders[start : start + width]]
-            found += [call.result() for call in calls]
-        return {folder: entries for folder, entries in zip(folders, found, strict=True) if entries is not None}
+    def __init__(self, store: GenericStore, url_end: str) -> None:
+        self._store = store
+        self._url_end = url_end
+        # Subfolders reuse the filesystem of the root, because that of an archive is slow to make.
+        self._root: _Root | None = None
 
-    def _entries(self, folder: str) -> list[Entry] | None:
-        return self._store.retried(folder + self._end, functools.partial(self._list, folder))
+    def list_folders(self, folders: Sequence[str], prefix: str, *, recursive: bool) -> Listings:
+        # The first folder is listed alone, which shows what kind of filesystem this is. One that is not asynchronous
+        # may have a single connection, as SFTP has, which two threads must not use at once.
+        results = [self._list_with_retries(folder) for folder in folders[:1]]
+        batch_size = _MAX_CONCURRENT_LISTINGS if self._root and self._root.fs.async_impl else 1
+        for start in range(1, len(folders), batch_size):
+            batch = folders[start : start + batch_size]
+            futures = [threads.submit(self._list_with_retries, folder) for folder in batch]
+            results += [future.result() for future in futures]
+        return {folder: entries for folder, entries in zip(folders, results, strict=True) if entries is not None}
 
-    def _list(self, folder: str) -> list[Entry] | None:
-        if self._root is None or not folder.startswith(self._root[0]):
-            self._root = folder, *self._store.locate(folder + self._end)
-            self._root[1].invalidate_cache()
-        root, fs, path = self._root
-        if inner := folder[len(root) : -1]:
-            path = f"{path.rstrip('/')}/{inner}" if path else inner
+    def _list_with_retries(self, folder: str) -> list[Entry] | None:
+        return self._store.with_retries(folder + self._url_end, partial(self._list_once, folder))
+
+    def _list_once(self, folder: str) -> list[Entry] | None:
+        """The entries of `folder`, or None if it does not exist."""
+        root = self._root
+        if root is None or not folder.startswith(root.url):
+            root = _Root(folder, *self._store.resolve(folder + self._url_end))
+            self._root = root
+            root.fs.invalidate_cache()
+        path = root.path
+        if subfolder := folder[len(root.url) : -1]:
+            path = f"{path.rstrip('/')}/{subfolder}" if path else subfolder
         try:
-            infos = fs.ls(path, detail=True)
+            infos = root.fs.ls(path, detail=True)
         except (FileNotFoundError, NotADirectoryError):
             return None
-        # A file lists itself, and so does the empty object that stands for a folder.
-        return [_entry(fs, folder, info) for info in infos if info["name"].strip("/") != path.strip("/")]
+        # A path is in its own listing if it is a file, or the empty object that stands for a folder.
+        return [_make_entry(root.fs, folder, info) for info in infos if info["name"].strip("/") != path.strip("/")]
 
 
-def _entry(fs: Any, folder: str, info: Mapping[str, Any]) -> Entry:
+def _make_entry(fs: Any, folder: str, info: Mapping[str, Any]) -> Entry:
+    """The entry for one item of fsspec's listing of `folder`. A link is followed."""
     name = info["name"].rstrip("/").rpartition("/")[2]
     if info.get("islink") or info["type"] == "link":
         try:
             info = fs.info(info["name"])
         except FileNotFoundError:
-            return Entry(name, folder + name, Kind.BROKEN_LINK)
+            return Entry(name, folder + name, EntryKind.BROKEN_LINK)
     if info["type"] == "directory" or info["name"].endswith("/"):
-        return Entry(name, f"{folder}{name}/", Kind.FOLDER)
-    file = _file(folder + name, info)
-    return Entry(name, file.path, Kind.FILE, file.size, file.version)
+        return Entry(name, f"{folder}{name}/", EntryKind.FOLDER)
+    return Entry(name, folder + name, EntryKind.FILE, info.get("size"), _version(info))
+
+
+def _version(info: Mapping[str, Any]) -> str | None:
+    return next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None)
 
 
 class GenericFile:
-    """Goes on from its offset after a broken read, unless the file has changed."""
+    """An `OpenFile` on any fsspec filesystem. One worker thread at a time uses it.
+
+    After a failed read it opens the file again and goes on from its offset. It checks then, and at the end of the
+    file, that the size and the version are still those that it first saw, and raises `DataError` if not.
+    """
 
     def __init__(self, store: GenericStore, url: str) -> None:
-        self._store, self._url = store, url
+        self._store = store
+        self._url = url
         self._file: Any = None
         self._offset = 0
-        self._broke = False
-        self._first = store.retried(url, self._describe)
+        self._last_read_failed = False
+        self._original = store.with_retries(url, self._look_up)
 
     def size(self) -> int | None:
-        return self._first.size
+        return self._original.size
 
     def content_encoding(self) -> str:
         return ""
 
     def read(self, count: int) -> bytes:
-        data = self._store.retried(self._url, lambda: self._read(count), self._offset)
+        data = self._store.with_retries(self._url, partial(self._read_once, count), self._offset)
         self._offset += len(data)
         return data
 
@@ -134,40 +172,38 @@ class GenericFile:
         self._offset = offset
 
     def close(self) -> None:
-        file, self._file = self._file, None
+        file = self._file
+        self._file = None
         if file is not None:
-            with contextlib.suppress(Exception):  # its connection may be what broke
+            with contextlib.suppress(Exception):  # Closing may fail on the connection that has just broken.
                 file.close()
 
-    def _describe(self) -> File:
-        if (file := self._store.describe(self._url)) is None:
+    def _look_up(self) -> File:
+        file = self._store.look_up_once(self._url)
+        if file is None:
             raise FileNotFoundError
         return file
 
-    def _read(self, count: int) -> bytes:
+    def _read_once(self, count: int) -> bytes:
         try:
             if self._file is None:
-                fs, path = self._store.locate(self._url)
+                fs, path = self._store.resolve(self._url)
                 self._file = fs.open(path, "rb")
             if self._file.tell() != self._offset:
                 self._file.seek(self._offset)
             data: bytes = self._file.read(count)
-            if not data and self._offset < (self._first.size or 0):
-                raise ConnectionError(f"the data ended before its {self._first.size} bytes")
+            if not data and self._offset < (self._original.size or 0):
+                raise ConnectionError(f"the data ended before its {self._original.size} bytes")
         except Exception:
             self.close()
-            self._broke = True
-            self._verify()
+            self._last_read_failed = True
+            self._check_unchanged()  # A change may be why the read failed, and is then the better error.
             raise
-        if self._broke or not data:
-            self._verify()
-            self._broke = False
+        if self._last_read_failed or not data:
+            self._check_unchanged()
+            self._last_read_failed = False
         return data
 
-    def _verify(self) -> None:
-        if self._store.describe(self._url) != self._first:
-            raise changed(self._url, self._offset)
-
-
-def _file(url: str, info: Mapping[str, Any]) -> File:
-    return File(url, info.get("size"), next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None))
+    def _check_unchanged(self) -> None:
+        if self._store.look_up_once(self._url) != self._original:
+            raise object_changed_error(self._url, self._offset)

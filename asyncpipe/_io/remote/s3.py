@@ -1,139 +1,173 @@
-"""S3, through s3fs's client: one streamed request for a file, where its file objects make one for each block."""
+"""The S3 client. s3fs turns `storage_options` into an aiobotocore client, and the requests go straight to that.
+
+s3fs's file objects are not used, because they make a request for each block where one for the whole file will do.
+"""
 
 import asyncio
 import contextlib
 from collections.abc import Iterator
+from http import HTTPStatus
 from typing import Any, ClassVar
 
-from asyncpipe._io.globbing import Entry, Kind, Listings, as_listings
-from asyncpipe._io.names import File, shown
-from asyncpipe._io.remote.client import Reply, extent
-from asyncpipe._io.remote.retry import Refused, is_the_file
-from asyncpipe._util import backoff
-from asyncpipe._util.extras import require
+import s3fs  # type: ignore[import-untyped]
+from botocore import exceptions as boto_errors  # type: ignore[import-untyped]
+
+from asyncpipe._io.paths import Entry, EntryKind, File, Listings, group_by_folder, redact
+from asyncpipe._io.remote.client import Response, parse_extent
+from asyncpipe._io.remote.retry import StatusError, is_file_status
+from asyncpipe._util.backoff import retry_after, retry_after_in_error
 from asyncpipe.errors import DataError
 
-_READ_BYTES = 1 << 20
-_CONNECTIONS = 10_000  # every open file holds one, so under the default of 10 a longer cycle would wait for itself
+_READ_BYTES = 1 << 20  # The most to read at once, and the length of the tail that waits for the checksum.
+# Every open file holds a connection, so under the default of 10 an interleave of more files would deadlock.
+_MAX_CONNECTIONS = 10_000
 
 
 class S3Client:
-    """One attempt at each request, with the credentials and settings that s3fs makes of `storage_options`."""
+    """The `Client` for S3, on the I/O loop. It uses only public names of s3fs."""
 
-    escapes: ClassVar[bool] = False
+    uses_percent_escapes: ClassVar[bool] = False
 
     def __init__(self, options: dict[str, Any]) -> None:
-        # Retries are ours alone: the layers' counts would multiply.
-        config = {"max_pool_connections": _CONNECTIONS, "retries": {"total_max_attempts": 1}}
+        # botocore's retries are turned off, because they would multiply with ours.
+        config = {"max_pool_connections": _MAX_CONNECTIONS, "retries": {"total_max_attempts": 1}}
         config.update(options.get("config_kwargs") or {})
-        ours = {"config_kwargs": config, "asynchronous": True, "skip_instance_cache": True, "version_aware": True}
-        self._fs = require("s3fs", "reading from S3").S3FileSystem(**{**options, **ours})
-        self._fs.retries = 1
+        overrides = {"config_kwargs": config, "asynchronous": True, "skip_instance_cache": True, "version_aware": True}
+        self._fs = s3fs.S3FileSystem(**{**options, **overrides})
+        self._connection: Any = None  # The aiobotocore client, once the first request has made it.
 
-    async def get(self, url: str, offset: int) -> Reply:
-        response = await self._about("get_object", url, **({"Range": f"bytes={offset}-"} if offset else {}))
-        start, size = extent(response.get("ContentRange"), response.get("ContentLength"))
-        read, encoding = _Body(url, response).read, response.get("ContentEncoding", "")
-        return Reply(start, size, response.get("ETag"), read, response["Body"].close, encoding=encoding)
+    async def get(self, url: str, offset: int) -> Response:
+        arguments = self._object_arguments(url)
+        if offset:
+            arguments["Range"] = f"bytes={offset}-"
+        response = await self._call("get_object", **arguments)
+        start, size = parse_extent(response.get("ContentRange"), response.get("ContentLength"))
+        return Response(
+            start=start,
+            size=size,
+            version=response.get("ETag"),
+            content_encoding=response.get("ContentEncoding", ""),
+            read=_CheckedBody(url, response).read,
+            close=response["Body"].close,
+        )
 
     async def look_up(self, url: str) -> File | None:
-        if not self._fs.split_path(url)[1]:
+        arguments = self._object_arguments(url)
+        if not arguments["Key"]:  # The URL names a bucket.
             return None
         try:
-            response = await self._about("head_object", url)
-        except Refused as refusal:
-            if refusal.status == 404:
+            response = await self._call("head_object", **arguments)
+        except StatusError as error:
+            if error.status == HTTPStatus.NOT_FOUND:
                 return None
             raise
         return File(url, response["ContentLength"], response.get("ETag"))
 
-    async def listings(self, folder: str, prefix: str, deep: bool, timeout: float | None) -> Listings:
-        bucket, key, _ = self._fs.split_path(folder)
-        question = {"Bucket": bucket, "Prefix": key + prefix, **({} if deep else {"Delimiter": "/"})}
-        found: list[Entry] = []
+    async def list_folder(self, folder: str, prefix: str, *, recursive: bool, timeout: float | None) -> Listings:
+        bucket, folder_key, _ = self._fs.split_path(folder)
+        arguments = {"Bucket": bucket, "Prefix": folder_key + prefix}
+        if not recursive:
+            arguments["Delimiter"] = "/"
+        objects: list[Entry] = []
         while True:
             async with asyncio.timeout(timeout):
-                page = await self._call("list_objects_v2", **question)
-            if "IsTruncated" not in page:
+                page = await self._call("list_objects_v2", **arguments)
+            if "IsTruncated" not in page:  # botocore parses any other page, such as a proxy's, as an empty listing.
                 raise ConnectionError("the reply is not a listing")
-            inner = [{"Key": common["Prefix"]} for common in page.get("CommonPrefixes", ())]
-            for item in [*page.get("Contents", ()), *inner]:
-                name = item["Key"].removeprefix(key)
-                found.append(Entry(name, folder + name, Kind.FILE, item.get("Size"), item.get("ETag")))
+            subfolders = [{"Key": common["Prefix"]} for common in page.get("CommonPrefixes", ())]
+            for item in [*page.get("Contents", ()), *subfolders]:
+                name = item["Key"].removeprefix(folder_key)
+                objects.append(Entry(name, folder + name, EntryKind.FILE, item.get("Size"), item.get("ETag")))
             if not page["IsTruncated"]:
                 break
-            question["ContinuationToken"] = page["NextContinuationToken"]
-        listings = as_listings(folder, found)
-        return listings if deep else {folder: listings[folder]}
+            arguments["ContinuationToken"] = page["NextContinuationToken"]
+        listings = group_by_folder(folder, objects)
+        return listings if recursive else {folder: listings[folder]}
 
     async def close(self) -> None:
-        if self._fs._s3 is not None:
-            await self._fs._s3.close()
+        if self._connection is not None:
+            await self._connection.close()
 
-    async def _about(self, method: str, url: str, **arguments: str) -> Any:
+    def _object_arguments(self, url: str) -> dict[str, str]:
         bucket, key, version = self._fs.split_path(url)
+        arguments = {"Bucket": bucket, "Key": key}
         if version:
             arguments["VersionId"] = version
-        return await self._call(method, Bucket=bucket, Key=key, **arguments)
+        return arguments
 
     async def _call(self, method: str, **arguments: str) -> Any:
-        with _statuses():
-            response = await self._fs._call_s3(method, **arguments, **self._fs.req_kw)
-        details = response["ResponseMetadata"]
-        if not is_the_file(details["HTTPStatusCode"]):
+        """Make one request with the aiobotocore method of that name. Raises `StatusError` unless it succeeds."""
+        with _translate_errors():
+            self._connection = await self._fs.set_session()
+            connection = await self._fs.get_s3(arguments["Bucket"])  # With `cache_regions`, each region has its own.
+            response = await getattr(connection, method)(**{**self._user_arguments(connection, method), **arguments})
+        metadata = response["ResponseMetadata"]
+        if not is_file_status(metadata["HTTPStatusCode"]):
             if "Body" in response:
                 response["Body"].close()
-            raise Refused(details["HTTPStatusCode"], "", backoff.retry_after(details["HTTPHeaders"]))
+            raise StatusError(metadata["HTTPStatusCode"], "", retry_after(metadata["HTTPHeaders"]))
         return response
 
+    def _user_arguments(self, connection: Any, method: str) -> dict[str, Any]:
+        """The arguments from the options `s3_additional_kwargs` and `requester_pays` that `method` accepts."""
+        operation = connection.meta.service_model.operation_model(connection.meta.method_to_api_mapping[method])
+        accepted = operation.input_shape.members
+        configured = {**self._fs.s3_additional_kwargs, **self._fs.req_kw}
+        return {name: value for name, value in configured.items() if name in accepted and value is not None}
 
-class _Body:
-    """botocore checks the object's stored checksum on the read after the last byte. The end is held back until then."""
+
+class _CheckedBody:
+    """The body of one response, read by one task on the I/O loop. Its tail is held back until its checksum is checked.
+
+    botocore checks an object's stored checksum only on the read after the last byte. A reader that knows the size never
+    makes that read, and would take a corrupt object for a complete one.
+    """
 
     def __init__(self, url: str, response: Any) -> None:
-        self._url, self._body = url, response["Body"]
-        self._left: int | None = response.get("ContentLength")
-        whole = "ContentRange" not in response  # some stores send the whole object's checksum with a part of it
-        self._checked = whole and any(name.startswith("Checksum") for name in response)
+        self._url = url
+        self._body = response["Body"]
+        self._remaining: int | None = response.get("ContentLength")
+        # Some stores send the checksum of the whole object with a part of it, and that check could only fail.
+        is_whole = "ContentRange" not in response
+        self._has_checksum = is_whole and any(name.startswith("Checksum") for name in response)
 
     async def read(self) -> bytes:
-        if self._left == 0:
+        if self._remaining == 0:
             return b""
-        pieces = [await self._piece()]
-        while self._checked and self._left is not None and self._left < _READ_BYTES and pieces[-1]:
-            pieces.append(await self._piece())
+        pieces = [await self._read_piece()]
+        while pieces[-1] and self._must_read_to_end():
+            pieces.append(await self._read_piece())
         return b"".join(pieces)
 
-    async def _piece(self) -> bytes:
+    def _must_read_to_end(self) -> bool:
+        return self._has_checksum and self._remaining is not None and self._remaining < _READ_BYTES
+
+    async def _read_piece(self) -> bytes:
         try:
             piece: bytes = await self._body.read(_READ_BYTES)
-        except Exception as error:
-            if type(error).__name__ != "FlexibleChecksumError":
-                raise
-            problem = (
-                f"the bytes that arrived fail the object's stored checksum ({error}); read it again, or replace it"
-            )
-            raise DataError(f"{shown(self._url)}: {problem}") from None
-        if self._left is not None:
-            self._left -= len(piece)
+        except boto_errors.FlexibleChecksumError as error:
+            raise DataError(
+                f"{redact(self._url)}: the bytes that arrived fail the object's stored checksum ({error}); "
+                "read it again, or replace it"
+            ) from None
+        if self._remaining is not None:
+            self._remaining -= len(piece)
         return piece
 
 
 @contextlib.contextmanager
-def _statuses() -> Iterator[None]:
-    """s3fs turns an error reply into an `OSError` whose cause has the status."""
+def _translate_errors() -> Iterator[None]:
+    """Turn botocore's errors into those that `Attempts` can classify."""
     try:
         yield
-    except Exception as error:
-        if type(error).__name__ in ("NoCredentialsError", "PartialCredentialsError"):
-            raise PermissionError(f"{error} (a public bucket needs 'anon': True)") from None
-        if type(error).__name__ == "ParamValidationError":
-            raise ValueError(error) from None
-        response = getattr(error.__cause__, "response", None)
-        if not isinstance(response, dict):
-            raise
-        code, status = response["Error"].get("Code", ""), response["ResponseMetadata"]["HTTPStatusCode"]
-        reason = "" if code == str(status) else code
-        raise Refused(
-            408 if code == "RequestTimeout" else status, reason, backoff.retry_after_in_error(error)
-        ) from None
+    except (boto_errors.NoCredentialsError, boto_errors.PartialCredentialsError) as error:
+        raise PermissionError(f"{error} (a public bucket needs 'anon': True)") from None
+    except boto_errors.ParamValidationError as error:
+        raise ValueError(error) from None
+    except boto_errors.ClientError as error:
+        code = error.response["Error"].get("Code", "")
+        status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+        reason = "" if code == str(status) else code  # For a response with no body, the code repeats the status.
+        if code == "RequestTimeout":  # S3 sends this transient error with the status 400.
+            status = HTTPStatus.REQUEST_TIMEOUT.value
+        raise StatusError(status, reason, retry_after_in_error(error)) from None
