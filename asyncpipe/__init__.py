@@ -26,11 +26,11 @@ from asyncpipe.readers import (
     read_fixed_length,
     read_jsonl,
     read_parquet,
+    read_remote,
     read_tar,
     read_text,
     read_tfrecord,
 )
-from asyncpipe.remote import read_remote
 
 __version__ = "0.1.0"
 

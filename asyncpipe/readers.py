@@ -1,16 +1,22 @@
-"""The sources that list and read files: their signatures, docstrings and argument checks."""
+"""The public functions that list files, read files and read from a service: their signatures and argument checks.
+
+The work is done in `_sources` and `_formats`. Each function imports what it needs when it is called, which keeps
+`import asyncpipe` fast.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, overload
+from urllib.parse import urlsplit
 
 from asyncpipe import _checks as checks
+from asyncpipe._util import extras
 from asyncpipe.dataset import Dataset
 
 if TYPE_CHECKING:
-    from asyncpipe._formats.reader import Format
+    from asyncpipe._formats.base import Format
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 StorageOptions = Mapping[str, Any] | None
@@ -18,11 +24,11 @@ StorageOptions = Mapping[str, Any] | None
 _MAX_RECORD_BYTES = 256 << 20
 
 
-class _Default(str):
-    """A default that can be told from the same value given on purpose."""
+class _DefaultStr(str):
+    """A default value that `is` can tell from an equal string that the user passed. Immutable."""
 
 
-_USUAL_QUOTE = _Default('"')
+_DEFAULT_QUOTE = _DefaultStr('"')
 
 
 def list_files(patterns: Paths, *, storage_options: StorageOptions = None) -> Dataset[str]:
@@ -41,8 +47,8 @@ def list_files(patterns: Paths, *, storage_options: StorageOptions = None) -> Da
     """
     from asyncpipe._sources.list_files import ListFiles
 
-    given = _patterns("patterns", patterns)
-    return Dataset(ListFiles(given, _storage_options(storage_options), name="list_files"))
+    patterns = _check_patterns("patterns", patterns)
+    return Dataset(ListFiles(patterns, _check_storage_options(storage_options), name="list_files"))
 
 
 @overload
@@ -90,12 +96,11 @@ def read_text(
     >>> list(ap.read_text(folder / "poem.txt"))
     ['roses', 'violets']
     """
-    from asyncpipe._formats.lines import encoding_name
-    from asyncpipe._formats.text import Text
+    from asyncpipe._formats.text import Text, check_encoding
 
     checks.choice("newline", newline, (None, "\n"))
-    format = Text(encoding_name(encoding, allow_bytes=True), _limit(max_record_bytes), newline)
-    return _read("read_text", paths, format, compression, storage_options)
+    format = Text(check_encoding(encoding, allow_bytes=True), _check_record_limit(max_record_bytes), newline)
+    return _read_files("read_text", paths, format, compression, storage_options)
 
 
 def read_jsonl(
@@ -113,10 +118,10 @@ def read_jsonl(
     [{'id': 1}, [2, None]]
     """
     from asyncpipe._formats.jsonl import JsonLines
-    from asyncpipe._formats.lines import encoding_name
+    from asyncpipe._formats.text import check_encoding
 
-    format = JsonLines(encoding_name(encoding), _limit(max_record_bytes))
-    return _read("read_jsonl", paths, format, compression, storage_options)
+    format = JsonLines(check_encoding(encoding), _check_record_limit(max_record_bytes))
+    return _read_files("read_jsonl", paths, format, compression, storage_options)
 
 
 def read_csv(
@@ -126,7 +131,7 @@ def read_csv(
     types: Mapping[str, Callable[[str], Any]] | None = None,
     nulls: Iterable[str] | None = None,
     delimiter: str = "auto",
-    quote: str | None = _USUAL_QUOTE,
+    quote: str | None = _DEFAULT_QUOTE,
     header: bool = True,
     skip_rows: int | Literal["auto"] = "auto",
     encoding: str = "auto",
@@ -155,25 +160,22 @@ def read_csv(
     """
     from asyncpipe._formats.csv.format import Csv
     from asyncpipe._formats.csv.layout import DELIMITERS
-    from asyncpipe._formats.lines import encoding_name
+    from asyncpipe._formats.text import check_encoding
 
-    if not isinstance(delimiter, str):
-        raise TypeError(f"delimiter must be 'auto' or one character, not {delimiter!r}")
-    if delimiter != "auto" and (len(delimiter) != 1 or delimiter in '"\r\n'):
-        raise ValueError(f"delimiter must be 'auto' or one character other than a quote or line end, not {delimiter!r}")
+    _check_delimiter(delimiter)
     format = Csv(
-        _columns(columns),
-        _types(types),
-        delimiter,
-        checks.flag("header", header),
-        "auto" if skip_rows == "auto" else checks.integer("skip_rows", skip_rows, 0, "'auto' or an integer"),
-        encoding_name(encoding),
-        _limit(max_record_bytes),
-        _quote(quote, DELIMITERS if delimiter == "auto" else delimiter),
-        quote is not _USUAL_QUOTE,
-        _nulls(nulls),
+        columns=_check_columns(columns),
+        types=_check_types(types),
+        delimiter=delimiter,
+        header=checks.flag("header", header),
+        skip_rows="auto" if skip_rows == "auto" else checks.integer("skip_rows", skip_rows, 0, "'auto' or an integer"),
+        encoding=check_encoding(encoding),
+        max_record_bytes=_check_record_limit(max_record_bytes),
+        quote=_check_quote(quote, DELIMITERS if delimiter == "auto" else delimiter),
+        surely_quoted=quote is not _DEFAULT_QUOTE,
+        nulls=_check_nulls(nulls),
     )
-    return _read("read_csv", paths, format, compression, storage_options)
+    return _read_files("read_csv", paths, format, compression, storage_options)
 
 
 def read_tfrecord(
@@ -195,8 +197,8 @@ def read_tfrecord(
     """
     from asyncpipe._formats.tfrecord import TFRecord
 
-    format = TFRecord(_limit(max_record_bytes))
-    return _read("read_tfrecord", paths, format, compression, storage_options)
+    format = TFRecord(_check_record_limit(max_record_bytes))
+    return _read_files("read_tfrecord", paths, format, compression, storage_options)
 
 
 def read_fixed_length(
@@ -224,9 +226,9 @@ def read_fixed_length(
         checks.integer("header_bytes", header_bytes, 0),
         checks.integer("footer_bytes", footer_bytes, 0),
     )
-    if record_bytes > _limit(max_record_bytes):
+    if record_bytes > _check_record_limit(max_record_bytes):
         raise ValueError(f"record_bytes ({record_bytes:,}) is over max_record_bytes ({max_record_bytes:,}); raise that")
-    return _read("read_fixed_length", paths, format, compression, storage_options)
+    return _read_files("read_fixed_length", paths, format, compression, storage_options)
 
 
 def read_tar(
@@ -251,7 +253,7 @@ def read_tar(
     """
     from asyncpipe._formats.tar import Tar
 
-    return _read("read_tar", paths, Tar(_limit(max_record_bytes)), compression, storage_options)
+    return _read_files("read_tar", paths, Tar(_check_record_limit(max_record_bytes)), compression, storage_options)
 
 
 def read_parquet(
@@ -273,23 +275,61 @@ def read_parquet(
     """
     from asyncpipe._formats.parquet import Parquet
 
-    format = Parquet(_columns(columns), _limit(max_record_bytes))
-    return _read("read_parquet", paths, format, None, storage_options)
+    format = Parquet(_check_columns(columns), _check_record_limit(max_record_bytes))
+    return _read_files("read_parquet", paths, format, None, storage_options)
 
 
-def _read(reader: str, paths: Paths, format: Format, compression: object, options: object) -> Dataset[Any]:
+def read_remote(
+    url: str, *, token: str | None = None, shard: tuple[int, int] | None = None, reconnect_timeout: float = 30.0
+) -> Dataset[Any]:
+    """The elements of a dataset that `asyncpipe.service` or `asyncpipe serve` serves. Needs aiohttp.
+
+    After a cut or a restart of the server it reconnects by itself, and no element is lost or repeated. An element that
+    fails on the server fails here, in its place.
+
+    Args:
+        url: Ends in `/datasets/NAME`.
+        token: The service's, if it has one.
+        shard: `(num_shards, index)`. The server computes and sends only that part.
+        reconnect_timeout: Seconds to keep trying while the server is away or full.
+
+    >>> ap.read_remote("http://127.0.0.1:8080/datasets/train", shard=(4, 0)).batch(32)
+    Dataset(read_remote(train).batch(32))
+    """
+    from asyncpipe._codec import wire
+    from asyncpipe._sources.service_client.stage import ReadRemote, RemoteShard
+
+    address = _check_service_url(url)
+    shard = _check_shard(shard)
+    reconnect_timeout = checks.seconds("reconnect_timeout", reconnect_timeout, zero=True)
+    token = wire.checked_token(token)
+    extras.require("aiohttp", "read_remote")
+    dataset_name = urlsplit(address).path.rpartition("/")[2]
+    node = ReadRemote(address, token, shard, reconnect_timeout, name=f"read_remote({dataset_name})")
+    return Dataset(node if shard is None else RemoteShard(node, *shard, name=node.name))
+
+
+def _read_files(name: str, paths: Paths, format: Format, compression: object, storage_options: object) -> Dataset[Any]:
+    """The dataset of the reader called `name`."""
     from asyncpipe._io.compression import compression_name
     from asyncpipe._sources.read_files import ReadFiles
 
-    patterns = _patterns("paths", paths)
-    return Dataset(ReadFiles(patterns, format, compression_name(compression), _storage_options(options), name=reader))
+    patterns = _check_patterns("paths", paths)
+    node = ReadFiles(
+        patterns, format, compression_name(compression), _check_storage_options(storage_options), name=name
+    )
+    return Dataset(node)
 
 
-def _limit(max_record_bytes: object) -> int:
+# Each check raises TypeError or ValueError, or returns the argument in the form that a node or a format keeps. The
+# order of a set differs from process to process, so sets are sorted.
+
+
+def _check_record_limit(max_record_bytes: object) -> int:
     return checks.integer("max_record_bytes", max_record_bytes, 1)
 
 
-def _patterns(argument: str, value: object) -> tuple[str, ...]:
+def _check_patterns(argument: str, value: object) -> tuple[str, ...]:
     from asyncpipe._io.names import shown
 
     if isinstance(value, Dataset):
@@ -301,16 +341,17 @@ def _patterns(argument: str, value: object) -> tuple[str, ...]:
         raise ValueError(f"{argument} is empty; pass at least one path or pattern")
     patterns = []
     for item in items:
-        if not isinstance(item, str | bytes | os.PathLike):  # its value stays out of the message: it may hold a URL
+        if not isinstance(item, str | bytes | os.PathLike):
+            # The message gives only the type, because the value may contain a URL with credentials.
             raise TypeError(f"{argument} must be a path, a pattern or a list of them, not {type(item).__name__}")
-        patterns.append(checks.path(argument, str(os.fsdecode(item))))
-        if "\0" in patterns[-1]:
-            raise ValueError(f"{argument} has {shown(patterns[-1])!r}, which cannot name a file")
-    # A set's order differs from process to process.
+        pattern = checks.path(argument, str(os.fsdecode(item)))
+        if "\0" in pattern:
+            raise ValueError(f"{argument} has {shown(pattern)!r}, which cannot name a file")
+        patterns.append(pattern)
     return tuple(sorted(patterns) if isinstance(value, set | frozenset) else patterns)
 
 
-def _storage_options(value: object) -> dict[str, Any]:
+def _check_storage_options(value: object) -> dict[str, Any]:
     if value is None:
         return {}
     if not isinstance(value, Mapping):
@@ -321,7 +362,7 @@ def _storage_options(value: object) -> dict[str, Any]:
     return dict(value)
 
 
-def _columns(value: object) -> tuple[str, ...] | None:
+def _check_columns(value: object) -> tuple[str, ...] | None:
     if value is None:
         return None
     names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else None
@@ -332,17 +373,26 @@ def _columns(value: object) -> tuple[str, ...] | None:
     return tuple(map(str, sorted(names) if isinstance(value, set | frozenset) else names))
 
 
-def _quote(value: object, delimiters: str) -> str | None:
-    if value is not None and not isinstance(value, str):
+def _check_delimiter(value: object) -> None:
+    if not isinstance(value, str):
+        raise TypeError(f"delimiter must be 'auto' or one character, not {value!r}")
+    if value != "auto" and (len(value) != 1 or value in '"\r\n'):
+        raise ValueError(f"delimiter must be 'auto' or one character other than a quote or line end, not {value!r}")
+
+
+def _check_quote(value: object, delimiters: str) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str):
         raise TypeError(f"quote must be one character or None, not {value!r}")
-    if value is not None and (len(value) != 1 or value in f"{delimiters} \r\n"):
+    if len(value) != 1 or value in f"{delimiters} \r\n":
         raise ValueError(
             f"quote must be None or one character other than a delimiter, space or line end, not {value!r}"
         )
-    return None if value is None else str(value)
+    return str(value)  # a plain `str`, also for the default
 
 
-def _nulls(value: object) -> tuple[str, ...] | None:
+def _check_nulls(value: object) -> tuple[str, ...] | None:
     if value is None:
         return None
     spellings = list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else None
@@ -351,9 +401,48 @@ def _nulls(value: object) -> tuple[str, ...] | None:
     return tuple(sorted({spelling.strip() for spelling in spellings}))
 
 
-def _types(value: object) -> tuple[tuple[str, Callable[[str], Any]], ...]:
+def _check_types(value: object) -> tuple[tuple[str, Callable[[str], Any]], ...]:
     if value is None:
         return ()
     if not isinstance(value, Mapping) or not all(isinstance(key, str) and callable(fn) for key, fn in value.items()):
         raise TypeError(f"types must be a dict from a column's name to a function, like {{'age': int}}, not {value!r}")
     return tuple(value.items())
+
+
+def _check_service_url(url: Any) -> str:
+    from asyncpipe._io.names import is_http, shown
+
+    # aiohttp hands out instances of `yarl.URL`. The class is recognized by its name, so that yarl need not be imported.
+    if not isinstance(url, str) and type(url).__name__ != "URL":
+        raise TypeError(f"url must be a str, not {type(url).__name__}")
+    address = str(url)
+    try:
+        parts = urlsplit(address)
+        is_valid = is_http(address) and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        # Credentials are not recognized in a malformed URL, so everything that could be one is cut off.
+        redacted = shown(address).rpartition("@")[2].partition("?")[0]
+        raise ValueError(f"url must be like http://HOST:PORT/datasets/NAME, not {redacted!r}")
+    if parts.username is not None or parts.query:
+        raise ValueError("url must have no credentials and no query; use the arguments token and shard")
+    return address
+
+
+def _check_shard(shard: Any) -> tuple[int, int] | None:
+    from asyncpipe._codec import wire
+
+    if shard is None:
+        return None
+    if not isinstance(shard, tuple | list):
+        raise TypeError(f"shard must be a pair (num_shards, index) or None, not {type(shard).__name__}")
+    if len(shard) != 2:
+        raise ValueError(f"shard must be a pair (num_shards, index), not {len(shard)} values")
+    num_shards = checks.integer("shard's num_shards", shard[0], 1)
+    index = checks.integer("shard's index", shard[1], 0)
+    if index >= num_shards:
+        raise ValueError(f"shard's index must be below its num_shards ({num_shards}), not {index}")
+    if num_shards > wire.MAX_SHARDS:
+        raise ValueError(f"shard's num_shards must be at most {wire.MAX_SHARDS}, not {num_shards}")
+    return num_shards, index

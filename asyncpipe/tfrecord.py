@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from asyncpipe import _checks as checks
 from asyncpipe._formats import tf_example
-from asyncpipe._formats.tfrecord import frame
+from asyncpipe._formats.tfrecord import frame_record
 from asyncpipe._io.compression import COMPRESSIONS, compression_name
 from asyncpipe._io.names import is_url, shown
 from asyncpipe.errors import DataError
@@ -30,9 +30,9 @@ def parse_example(record: bytes) -> dict[str, Any]:
     {'id': array([1, 2]), 'name': [b'Ann'], 'score': array([0.5], dtype=float32)}
     """
     try:
-        return tf_example.parse_features(tf_example.merged(_as_bytes(record), 1))
-    except tf_example.Malformed as error:
-        raise _not_a("Example", error) from None
+        return tf_example.parse_features(_as_bytes(record))
+    except tf_example.MalformedMessage as error:
+        raise _malformed_error("Example", error) from None
 
 
 def parse_sequence_example(record: bytes) -> tuple[dict[str, Any], dict[str, list[Any]]]:
@@ -43,10 +43,9 @@ def parse_sequence_example(record: bytes) -> tuple[dict[str, Any], dict[str, lis
     """
     record = _as_bytes(record)
     try:
-        context = tf_example.parse_features(tf_example.merged(record, 1))
-        return context, tf_example.parse_feature_lists(tf_example.merged(record, 2))
-    except tf_example.Malformed as error:
-        raise _not_a("SequenceExample", error) from None
+        return tf_example.parse_features(record), tf_example.parse_feature_lists(record)
+    except tf_example.MalformedMessage as error:
+        raise _malformed_error("SequenceExample", error) from None
 
 
 def encode_example(features: Mapping[str, Any]) -> bytes:
@@ -64,7 +63,9 @@ def encode_example(features: Mapping[str, Any]) -> bytes:
 
 
 class Writer:
-    """Writes a local TFRecord file, which is whole once the writer is closed. Its methods block.
+    """Writes a local TFRecord file, which is complete once the writer is closed.
+
+    Its methods block, and only one thread may use it at a time.
 
     `compression` is `None`, `"gzip"` or `"zlib"` for files that TensorFlow reads, or `"zstd"`, `"bzip2"` or `"xz"`.
 
@@ -75,10 +76,11 @@ class Writer:
     """
 
     def __init__(self, path: str | os.PathLike[str], *, compression: str | None = None) -> None:
-        name, path = compression_name(compression, auto=False), checks.path("path", path)
+        compression = compression_name(compression, auto=False)
+        path = checks.path("path", path)
         if is_url(path):
             raise ValueError(f"path must be local, not {shown(path)!r}; write the file, then upload it")
-        self._compressor = COMPRESSIONS[name].compressor() if name else None
+        self._compressor = COMPRESSIONS[compression].compressor() if compression else None
         self._file = open(os.path.expanduser(path), "wb")  # noqa: SIM115
 
     def write(self, record: bytes) -> None:
@@ -87,9 +89,7 @@ class Writer:
             raise ValueError("the Writer is closed")
         if not isinstance(record, bytes | bytearray | memoryview):
             raise TypeError(f"record must be bytes, not {type(record).__name__}; encode_example makes them of a dict")
-        record = bytes(record)
-        header, footer = frame(record)
-        data = b"".join((header, record, footer))
+        data = frame_record(bytes(record))
         self._file.write(self._compressor.compress(data) if self._compressor else data)
 
     def close(self) -> None:
@@ -112,5 +112,5 @@ def _as_bytes(record: object) -> bytes:
     return bytes(record)
 
 
-def _not_a(kind: str, error: Exception) -> DataError:
-    return DataError(f"the record is not a tf.train.{kind}: {error}; check what wrote the file")
+def _malformed_error(message_type: str, error: Exception) -> DataError:
+    return DataError(f"the record is not a tf.train.{message_type}: {error}; check what wrote the file")

@@ -13,7 +13,7 @@ LAYERS = [
     {"__main__", "cli"},
     {"service", "torch", "dask", "testing", "tfrecord"},
     {"__init__"},
-    {"constructors", "readers", "remote"},
+    {"constructors", "readers"},
     {"dataset"},
     {"_runtime"},
     {"_report"},

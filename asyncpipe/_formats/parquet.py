@@ -1,34 +1,110 @@
-"""Parquet rows, through pyarrow."""
+"""Parquet: the format, and finding the files of a table that is stored as a folder.
 
+`parquet_rows.py` reads the rows. It imports pyarrow, which is optional, so it is loaded only when a file is read.
+"""
+
+import contextlib
 import dataclasses
 import io
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
+from urllib.parse import unquote
 
 from asyncpipe._checkpoint.schemas import count
-from asyncpipe._engine.failures import Failure, as_run
-from asyncpipe._formats import parquet_tables
-from asyncpipe._formats.columns import find, missing
-from asyncpipe._formats.reader import Block, Cursor, Format
+from asyncpipe._formats.base import Block, Cursor, Format, Listing, listing_or_error
+from asyncpipe._io.listing import beneath, expand, look_up
 from asyncpipe._io.local import LocalFile
-from asyncpipe._io.names import File
+from asyncpipe._io.names import File, UrlParts, is_http, is_url
 from asyncpipe._io.storage import Storage
 from asyncpipe._io.stream import Stream
 from asyncpipe._util.extras import require
 from asyncpipe.errors import DataError
 
-_BLOCK_CELLS = 8192
-_BATCH_BYTES = 1 << 20
-_FIRST_ROWS = 16
+# How Hive, Spark and pyarrow spell a null in the name of a partition's folder.
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+# An integer as a writer would spell it, and short enough for int64. "01234" does not match, so it stays text.
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
-class _File(io.RawIOBase):
-    """`stream` as pyarrow wants it. Keeps the error of a failed read, which must not be taken for damage."""
+@dataclasses.dataclass(frozen=True)
+class Parquet(Format):
+    """The format of `read_parquet`: each row is a record. Immutable.
+
+    A cursor is `(0, row group, row within that group)`. The offset is 0 because a read always begins with the footer.
+    """
+
+    stored_name = "Parquet"
+    stored_fields = ("columns", "max_record_bytes", "partition")
+    cursor_schema = (count, count, count)
+    block_bytes = 1 << 16
+
+    columns: tuple[str, ...] | None
+    max_record_bytes: int
+    # The names and values of the partition columns of one file. Only `for_file` sets it.
+    partition: tuple[tuple[str, Any], ...] = ()
+
+    def files(self, patterns: Sequence[str], storage: Storage) -> list[Listing]:
+        """As for other formats, except that a pattern that names a folder stands for the table in it."""
+        known_files = _find_remote_files(patterns, storage)
+        listings = []
+        for pattern in patterns:
+            list_files = expand if pattern in known_files else _list_table_or_pattern
+            listings.append(listing_or_error(list_files, pattern, storage))
+        return listings
+
+    def for_file(self, file: File) -> Format:
+        return dataclasses.replace(self, partition=file.partition)
+
+    def blocks(self, stream: Stream, cursor: Cursor | None) -> Iterator[Block]:
+        require("pyarrow.parquet", "read_parquet")
+        from asyncpipe._formats.parquet_rows import ParquetFileReader
+
+        file = _StreamFile(stream, _file_size(stream))
+        _, first_group, first_row = cursor or (0, 0, 0)
+        part = "footer"  # what an error names
+        try:
+            # With buffering, pyarrow alternates between the columns a page at a time. For a remote file, each page
+            # would then cost a request.
+            buffered = isinstance(stream.raw, LocalFile)
+            reader = ParquetFileReader(
+                file, stream.name, self.columns, self.partition, self.max_record_bytes, buffered=buffered
+            )
+            for group in range(first_group, reader.group_count):
+                part = f"row group {group}"
+                for records, next_row in reader.read_group(group, first_row):
+                    yield records, (0, group, next_row)
+                first_row = 0
+        except DataError:
+            raise
+        except Exception as error:
+            raise file.read_error or DataError(
+                f"{stream.name}, {part}: the file is damaged, truncated or not Parquet ({str(error).strip()})"
+            ) from None
+
+
+def _file_size(stream: Stream) -> int:
+    size = stream.raw.size()
+    if size is None:
+        raise DataError(
+            f"{stream.name}: Parquet is read from its end, but this has no known size, or comes with a "
+            "Content-Encoding; download it first"
+        )
+    if size == 0:
+        raise DataError(f"{stream.name}: the file is empty, which no Parquet file is; write it again")
+    return size
+
+
+class _StreamFile(io.RawIOBase):
+    """A stream as the seekable file object that pyarrow reads from. It belongs to one read of a file, and blocks.
+
+    It keeps the error of a failed read in `read_error`, so that a network fault is not reported as a damaged file.
+    """
 
     def __init__(self, stream: Stream, size: int) -> None:
-        self._stream, self._size = stream, size
-        self.error: Exception | None = None
+        self._stream = stream
+        self._size = size
+        self.read_error: Exception | None = None
 
     def readable(self) -> bool:
         return True
@@ -40,156 +116,83 @@ class _File(io.RawIOBase):
         return self._stream.offset
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._stream.seek(offset + (0, self._stream.offset, self._size)[whence])
+        if whence == io.SEEK_CUR:
+            offset += self._stream.offset
+        elif whence == io.SEEK_END:
+            offset += self._size
+        self._stream.seek(offset)
         return self._stream.offset
 
     def read(self, size: int = -1) -> bytes:
-        left = max(0, self._size - self._stream.offset)
+        remaining = max(0, self._size - self._stream.offset)
         try:
-            return self._stream.take(left if size < 0 else min(size, left))
+            return self._stream.take(remaining if size < 0 else min(size, remaining))
         except Exception as error:
-            self.error = error
+            self.read_error = error
             raise
 
 
-@dataclasses.dataclass(frozen=True)
-class Parquet(Format):
-    """A cursor is 0, a row group, and a row in it."""
+# Tables that are stored as folders
 
-    stored_name = "Parquet"
-    stored_fields = ("columns", "max_record_bytes", "partition")
-    cursor_schema = (count, count, count)
 
-    columns: tuple[str, ...] | None
-    max_record_bytes: int
-    partition: tuple[tuple[str, Any], ...] = ()  # of the one file that it is for
+def _find_remote_files(patterns: Sequence[str], storage: Storage) -> set[str]:
+    """The patterns that are the URLs of single files. Asking about all of them at once saves listing each in turn."""
+    urls = [pattern for pattern in patterns if is_url(pattern) and not is_http(pattern) and "*" not in pattern]
+    # After an error, each pattern is listed by itself, and the error is then reported for the right one.
+    with contextlib.suppress(OSError):
+        return {file.path for file in look_up(urls, storage) if file is not None}
+    return set()
 
-    block_bytes = 1 << 16
 
-    def files(self, patterns: Sequence[str], storage: Storage) -> list[list[File] | Exception]:
-        return parquet_tables.files(patterns, storage)
-
-    def for_file(self, file: File) -> Format:
-        return dataclasses.replace(self, partition=file.partition)
-
-    def blocks(self, stream: Stream, cursor: Cursor | None) -> Iterator[Block]:
-        parquet = require("pyarrow.parquet", "read_parquet")
-        size = stream.raw.size()
-        if size is None:
-            raise DataError(
-                f"{stream.name}: Parquet is read from its end, but this has no known size, or comes with a "
-                "Content-Encoding; download it first"
-            )
-        if size == 0:
-            raise DataError(f"{stream.name}: the file is empty, which no Parquet file is; write it again")
-        file = _File(stream, size)
-        _, first_group, first_row = cursor or (0, 0, 0)
-        place = "footer"
-        try:
-            # Buffered, the columns are read in turns a page at a time, which would cost a remote file a request each.
-            buffer_size = _BATCH_BYTES if isinstance(stream.raw, LocalFile) else 0
-            settings = {"buffer_size": buffer_size, "pre_buffer": False, "page_checksum_verification": True}
-            reader = parquet.ParquetFile(file, **settings)
-            coarse = parquet.ParquetFile(file, metadata=reader.metadata, coerce_int96_timestamp_unit="us", **settings)
-            own = reader.schema_arrow.names
-            names = self._names(own + [key for key, _ in self.partition if key not in own], stream.name)
-            for group in range(first_group, reader.num_row_groups):
-                place = f"row group {group}"
-                for records, row in self._group(reader, coarse, group, first_row, names, f"{stream.name}, {place}"):
-                    yield records, (0, group, row)
-                first_row = 0
-        except DataError:
+def _list_table_or_pattern(pattern: str, storage: Storage) -> list[File]:
+    """The files of the table if `pattern` names a folder that has some, and otherwise the files that it matches."""
+    # A web server is asked for an index page only if the URL ends in a slash.
+    if "*" in pattern or (is_http(pattern) and not UrlParts.of(pattern).path.endswith("/")):
+        return expand(pattern, storage)
+    try:
+        found = beneath(pattern, storage, _is_part_of_table)
+    except PermissionError:
+        if not is_url(pattern) or pattern.endswith("/"):
             raise
-        except Exception as error:
-            raise file.error or DataError(
-                f"{stream.name}, {place}: the file is damaged, truncated or not Parquet ({str(error).strip()})"
-            ) from None
+        # A bucket may forbid listing and still allow reading, and the pattern may be a file or a range of names.
+        found = []
+    return _add_partition_columns(found) or expand(pattern, storage)
 
-    def _names(self, header: list[str], where: str) -> list[str]:
-        """The wanted columns, as the file spells them."""
-        names = []
-        for name in self.columns or header:
-            found = find(name, header)
-            if len(found) != 1:
-                problem = f"the file has {name!r} twice; leave it out of columns=" if found else None
-                raise DataError(f"{where}: {problem or missing(name, 'columns', header)}")
-            names.append(header[found[0]])
-        return names
 
-    def _group(
-        self, reader: Any, coarse: Any, group: int, first: int, names: list[str], where: str
-    ) -> Iterator[tuple[Any, int]]:
-        """Blocks of the group's rows from `first` on, each with the number of the row after it.
+def _is_part_of_table(name: str) -> bool:
+    """False for the files and folders that writers keep beside the data, such as `_SUCCESS` and `.part.crc`."""
+    return not name.startswith(("_", "."))
 
-        `coarse` reads the same file, with its INT96 times in microseconds.
-        """
-        import pyarrow
 
-        from asyncpipe._formats import parquet_times
+def _add_partition_columns(found: list[tuple[File, list[str]]]) -> list[File]:
+    """Set `partition` on each file, given the names of the folders between the table's root and the file.
 
-        details = reader.metadata.row_group(group)
-        if first >= details.num_rows:
-            return
-        chunks = [details.column(at) for at in range(details.num_columns)]
-        prefixes = tuple(f"{name}." for name in names)
-        chunks = [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)]
-        row_bytes = sum(chunk.total_uncompressed_size for chunk in chunks) // details.num_rows
-        if row_bytes > self.max_record_bytes + 1024 * len(chunks):  # pages have headers
-            raise DataError(f"{where}: {self._too_long()}")
-        row_cells = max(1, sum(chunk.num_values for chunk in chunks) // details.num_rows)
-        most = max(1, min(_BLOCK_CELLS // row_cells, _BATCH_BYTES // max(1, row_bytes)))
-        # A dictionary stores a repeated value once, so the size of strings shows only as they are read.
-        rows = min(most, _FIRST_ROWS) if any(chunk.physical_type.endswith("BYTE_ARRAY") for chunk in chunks) else most
-        end = 0
-        own = reader.schema_arrow.names
-        constants = {key: value for key, value in self.partition if key in names and key not in own}
-        wanted = [name for name in dict.fromkeys(names) if name in own] if self.columns else None
-        int96 = [f"{chunk.path_in_schema}." for chunk in chunks if chunk.physical_type == "INT96"]
-        dated = [name for name in wanted or own if any(path.startswith(f"{name}.") for path in int96)]
-        dates = coarse.read_row_group(group, dated, use_threads=False) if dated else None
+    Every file gets every column of the table, as None if its path lacks it. A column has ints if all of its values are
+    spelled like integers, and otherwise text.
+    """
+    partitions = [_parse_partition(folders) for _, folders in found]
+    converters: dict[str, type] = {}
+    for partition in partitions:
+        for column, value in partition.items():
+            converters.setdefault(column, int)
+            if value is not None and not _INTEGER.fullmatch(value):
+                converters[column] = str
 
-        def converted(batch: Any, start: int) -> list[Any]:
-            beside = {
-                at: dates[name].slice(start, batch.num_rows) for at, name in enumerate(names) if dates and name in dated
-            }
-            return parquet_times.rows(batch, beside)
+    files = []
+    for (file, _), partition in zip(found, partitions, strict=True):
+        values = []
+        for column, convert in converters.items():
+            value = partition.get(column)
+            values.append((column, None if value is None else convert(value)))
+        files.append(file._replace(partition=tuple(values)))
+    return files
 
-        for batch in reader.iter_batches(rows, row_groups=[group], columns=wanted, use_threads=False):
-            start, end = end, end + batch.num_rows
-            fit = _BATCH_BYTES * batch.num_rows // max(1, batch.get_total_buffer_size())
-            reader.reader.set_batch_size(max(1, min(most, fit)))
-            if end <= first:
-                continue
-            for key, value in constants.items():
-                batch = batch.append_column(key, pyarrow.repeat(value, batch.num_rows))
-            if self.columns:
-                batch = batch.select(names).rename_columns(list(self.columns))
-            start, batch = max(start, first), batch.slice(max(0, first - start))
-            if batch.get_total_buffer_size() <= self.max_record_bytes:
-                try:
-                    records = converted(batch, start)
-                except (ValueError, OverflowError):
-                    pass
-                else:
-                    yield records, end
-                    continue
-            singly = ((batch.slice(at - start, 1), at) for at in range(start, end))
-            yield (
-                as_run([self._row(row, partial(converted, row, at), f"{where}, row {at}") for row, at in singly]),
-                end,
-            )
-        if end != details.num_rows:
-            raise DataError(f"{where}: the file is damaged: it gives {end} of {details.num_rows} rows; replace it")
 
-    def _row(self, batch: Any, convert: Callable[[], list[Any]], where: str) -> Any:
-        if batch.nbytes > self.max_record_bytes:
-            return Failure(DataError(f"{where}: {self._too_long()}"))
-        try:
-            return convert()[0]
-        except (ValueError, OverflowError) as error:
-            return Failure(
-                DataError(f"{where}: a value has no Python form ({error}); leave its column out of columns=")
-            )
-
-    def _too_long(self) -> str:
-        return f"a row is longer than max_record_bytes ({self.max_record_bytes:,}); raise that limit"
+def _parse_partition(folders: list[str]) -> dict[str, str | None]:
+    """The columns and values of the folders that are named like `column=value`."""
+    partition = {}
+    for folder in folders:
+        if "=" in folder[1:]:
+            column, _, value = folder.partition("=")
+            partition[unquote(column)] = None if value == _NULL_PARTITION else unquote(value)
+    return partition

@@ -1,4 +1,9 @@
-"""WebDataset samples: neighbouring members of a tar file whose names agree up to the first dot."""
+"""Tar archives in the WebDataset convention. `tar_headers.py` parses the members, and this module groups them.
+
+Consecutive members whose names agree up to the first dot form one *sample*. The common part is the sample's *key*, and
+the rest of a name, the *extension*, names a field: `a/1.jpg` and `a/1.cls` become `{"__key__": "a/1", "jpg": ...,
+"cls": ...}`.
+"""
 
 import dataclasses
 from collections.abc import Iterator
@@ -6,164 +11,201 @@ from typing import Any
 
 from asyncpipe._checkpoint.schemas import count
 from asyncpipe._engine.failures import Failure, as_run
-from asyncpipe._formats.reader import Block, Cursor, Format
-from asyncpipe._formats.tar_members import BLOCK, ZEROS, Kind, Member, is_header, padded, read_member
+from asyncpipe._formats.base import Block, Cursor, Format
+from asyncpipe._formats.tar_headers import END_MARK, TAR_BLOCK_BYTES, Member, MemberType, is_header, padded, read_member
 from asyncpipe._io.stream import Stream
 
-_BLOCK_SAMPLES = 128
-_MAX_FIELDS = 100_000  # empty members add nothing to a sample's size
-_KEYS_REMEMBERED = 1 << 16
+Sample = dict[str, Any]
+
+# With small samples, this limit and not the size of a read keeps a block from holding the GIL for long.
+_MAX_BLOCK_SAMPLES = 128
+# Empty members do not count toward `max_record_bytes`, so their number needs a limit of its own.
+_MAX_FIELDS = 100_000
+# A member's headers usually take at most three tar blocks: an extension's header, its data, and the member's header.
+_USUAL_HEADER_BYTES = 3 * TAR_BLOCK_BYTES
+# Bounds the memory that `_IncompleteSampleWarner` uses for a large archive.
+_MAX_REMEMBERED_KEYS = 1 << 16
 
 
 @dataclasses.dataclass(frozen=True)
 class Tar(Format):
-    """A sample that cannot be given is one error, and the rest of the archive is still read."""
+    """The format of `read_tar`. Immutable. A bad sample is one failure, and the rest of the archive is still read.
+
+    A cursor is the offset of a sample's first header, and whether that sample has been reported as failed already.
+    """
 
     stored_name = "Tar"
     stored_fields = ("max_record_bytes",)
     cursor_schema = (count, bool)
+    block_bytes = 1 << 20
 
     max_record_bytes: int
 
-    block_bytes = 1 << 20
-
     def recognizes(self, stream: Stream) -> bool:
-        header = stream.peek(BLOCK)
-        return header == ZEROS or is_header(header)
+        block = stream.peek(TAR_BLOCK_BYTES)
+        return block == END_MARK or is_header(block)
 
     def blocks(self, stream: Stream, cursor: Cursor | None) -> Iterator[Block]:
-        """A cursor is the offset of a sample, and whether that sample has been refused already."""
-        after = cursor or (0, False)
-        stream.seek(after[0])
-        ready: list[Any] = []
+        cursor = cursor or (0, False)
+        offset, already_failed = cursor
+        stream.seek(offset)
+        samples: list[Any] = []
         try:
-            for step in self._samples(stream, after[1]):
-                if step is not None:
-                    ready.append(step[0])
-                    after = step[1]
-                if ready and (step is None or len(ready) == _BLOCK_SAMPLES):
-                    yield as_run(ready), after
-                    ready = []
+            for item in self._samples(stream, skip_first=already_failed):
+                if item is not None:
+                    sample, cursor = item
+                    samples.append(sample)
+                if samples and (item is None or len(samples) == _MAX_BLOCK_SAMPLES):
+                    yield as_run(samples), cursor
+                    samples = []
         except Exception:
-            yield as_run(ready), after
+            yield as_run(samples), cursor  # the samples before the damage come before its error
             raise
-        yield as_run(ready), after
+        yield as_run(samples), cursor
 
-    def _samples(self, stream: Stream, refused: bool) -> Iterator[tuple[Any, Cursor] | None]:
-        """Each sample with the cursor after it, and `None` before a read that may have to wait.
+    def _samples(self, stream: Stream, *, skip_first: bool) -> Iterator[tuple[Sample | Failure, Cursor] | None]:
+        """Yield each sample with the cursor after it. Yield None where the block should end, as before a slow read.
 
-        A sample is known to be whole only once the next header, or the archive's end mark, has been seen. One that is
-        refused fails at once, because passing over the rest of it may take long.
+        A good sample is known to be complete only once the next header or the end mark has been seen. A bad sample is
+        reported at once, because skipping the rest of it may take long.
         """
-        key: str | None = None
-        fields: dict[str, Any] = {}  # empty if the sample is refused
-        first = size = 0
-        ended, gaps = False, _Gaps(stream)
+        key: str | None = None  # the current sample's key; None at the start and after an end mark
+        sample: Sample = {}  # empty if there is no current sample, or if it has failed and is being skipped
+        sample_offset = 0
+        sample_bytes = 0
+        after_end_mark = False
+        warner = _IncompleteSampleWarner(stream)
         while True:
-            start = stream.offset
-            if stream.in_hand < 3 * BLOCK:
+            offset = stream.offset
+            if stream.in_hand < _USUAL_HEADER_BYTES:
                 yield None
-            header = stream.peek(BLOCK)
-            if header == ZEROS or (ended and not header.strip(b"\0")):
-                # Reading on finds archives that were joined, and lets a decompressor verify its checksum.
-                if fields:
-                    gaps.sample(fields)
-                    yield fields, (start, False)
+            header = stream.peek(TAR_BLOCK_BYTES)
+
+            # The padding after an end mark need not be a whole number of tar blocks.
+            if header == END_MARK or (after_end_mark and not header.strip(b"\0")):
+                if sample:
+                    warner.check_sample(sample)
+                    yield sample, (offset, False)
                 if not header:
                     return
-                key, fields, ended = None, {}, True
+                # Reading on finds archives that were concatenated, and lets a decompressor verify its checksum.
+                key = None
+                sample = {}
+                after_end_mark = True
                 stream.skip(len(header))
                 continue
             if not header:
-                if start == 0 or (key is not None and not fields):  # the second has had its error
+                # An empty file is an empty archive. A file that ends inside a failed sample has had its error.
+                if offset == 0 or (key is not None and not sample):
                     return
                 raise stream.damage("the file is truncated: the archive's end mark is missing; fetch it again")
-            member, ended = read_member(stream), False
-            stem, extension = _split(member)
-            if extension is not None and member.kind is Kind.SYMBOLIC_LINK:
-                gaps.link(member.name)
-                continue
-            if member.kind is Kind.HARD_LINK and member.link == member.name and stem == key and extension in fields:
-                continue  # tar was given this name twice
-            if extension is not None and stem != key:
-                if fields:
-                    gaps.sample(fields)
-                    yield fields, (start, False)
-                key, first, size = stem, start, 0
-                fields, refused = {} if refused else {"__key__": key}, False
+
+            after_end_mark = False
+            member = read_member(stream)
+            member_key, extension = _split_name(member)
             if extension is not None:
-                size += member.size if member.sparse is None else max(member.size, member.sparse.length)
-            if extension is not None and fields:
-                if not (problem := self._problem(member, fields, extension, size)):
-                    if (
-                        stream.in_hand < member.size or member.sparse
-                    ):  # a block of few bytes must not make many large ones
+                if member.type is MemberType.SYMBOLIC_LINK:
+                    warner.report_symbolic_link(member.name)
+                    continue
+                if member_key != key:
+                    if sample:
+                        warner.check_sample(sample)
+                        yield sample, (offset, False)
+                    key = member_key
+                    sample = {} if skip_first else {"__key__": key}
+                    sample_offset = offset
+                    sample_bytes = 0
+                    skip_first = False
+                elif extension in sample and _is_link_to_itself(member):
+                    continue
+
+            if extension is not None and sample:
+                sparse_map = member.sparse_map
+                sample_bytes += member.size if sparse_map is None else max(member.size, sparse_map.full_size)
+                problem = self._find_problem(sample, sample_bytes, member, extension)
+                if problem is None:
+                    # Sparse members take little room in the archive, so one read could expand to very many bytes.
+                    if stream.in_hand < member.size or sparse_map is not None:
                         yield None
                     data = stream.peek(member.size)
                     if len(data) < member.size:
-                        raise stream.damage(f"the file is truncated inside {member.name!r}; fetch it again", start)
+                        raise stream.damage(f"the file is truncated inside {member.name!r}; fetch it again", offset)
                     try:
-                        fields[extension] = data if member.sparse is None else member.sparse.expanded(data)
+                        sample[extension] = data if sparse_map is None else sparse_map.expand(data)
                     except ValueError as error:
                         problem = f"has the damaged sparse member {member.name!r} ({error}); replace the file"
-                if problem:
-                    yield Failure(stream.damage(f"the sample {key!r} {problem}", start)), (first, True)
-                    fields = {}
+                if problem is not None:
+                    yield Failure(stream.damage(f"the sample {key!r} {problem}", offset)), (sample_offset, True)
+                    sample = {}
+
             if stream.in_hand < member.size:
                 yield None
             stream.skip(padded(member.size))
 
-    def _problem(self, member: Member, fields: dict[str, Any], extension: str, size: int) -> str | None:
-        if size > self.max_record_bytes:
+    def _find_problem(self, sample: Sample, sample_bytes: int, member: Member, extension: str) -> str | None:
+        """Why `member` cannot be added to `sample`, worded to follow "the sample KEY", or None if it can."""
+        if sample_bytes > self.max_record_bytes:
             return f"is longer than max_record_bytes ({self.max_record_bytes:,}); raise that limit"
-        if member.kind is Kind.HARD_LINK:
+        if member.type is MemberType.HARD_LINK:
             return (
-                f"has {member.name!r} only as a hard link to {member.link!r}, which has gone by; "
+                f"has {member.name!r} only as a hard link to {member.link_target!r}, which has gone by; "
                 "make the archive with tar --hard-dereference"
             )
-        if extension in fields:
+        if extension in sample:
             return f"has two members with the extension {extension!r}; rename one"
-        if len(fields) > _MAX_FIELDS:
+        if len(sample) > _MAX_FIELDS:
             return f"has more than {_MAX_FIELDS:,} members; give them different names"
         return None
 
 
-class _Gaps:
-    """Warns of samples that lack a member. It shows too late for an error, when such a sample has been given."""
+def _split_name(member: Member) -> tuple[str, str | None]:
+    """The member's key and extension. The extension is None if the member belongs to no sample."""
+    folder, slash, file_name = member.name.rpartition("/")
+    stem, dot, extension = file_name.partition(".")
+    if member.type is MemberType.OTHER or not stem or not dot:  # not a file, hidden, or without an extension
+        return "", None
+    root = member.name.partition("/")[0]
+    if root.startswith("__") and root.endswith("__"):  # WebDataset reserves such names for metadata
+        return "", None
+    return folder + slash + stem, extension.lower()
+
+
+def _is_link_to_itself(member: Member) -> bool:
+    """True for what `tar` stores when it is given the same file a second time."""
+    return member.type is MemberType.HARD_LINK and member.link_target == member.name
+
+
+class _IncompleteSampleWarner:
+    """Warns, once for each read of an archive, that samples lack some of their members. It belongs to that read.
+
+    This cannot be an error, because the incomplete sample may have been delivered by the time the problem shows.
+    """
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
-        self._fields: dict[int, frozenset[str]] = {}  # of the first samples, by the hashes of their keys
-        self._usual: frozenset[str] = frozenset()
-        self._warned = False
+        self._fields_by_key_hash: dict[int, frozenset[str]] = {}
+        # Most samples have the same fields as the one before, and share this set to save memory.
+        self._last_fields: frozenset[str] = frozenset()
+        self._has_warned = False
 
-    def sample(self, fields: dict[str, Any]) -> None:
-        key = fields["__key__"]
-        # A key may come again with the same fields. With other fields, it is the rest of the same sample.
-        earlier = self._fields.get(hash(key))
-        if earlier is not None and len(earlier.intersection(fields)) == 1:
+    def check_sample(self, sample: Sample) -> None:
+        """Warn if `sample` looks like the rest of an earlier one: it has the same key and no other field in common."""
+        key = sample["__key__"]
+        earlier_fields = self._fields_by_key_hash.get(hash(key))
+        if earlier_fields is not None and earlier_fields.intersection(sample) == {"__key__"}:
             self._warn(
                 f"the members of the sample {key!r} lie apart, so it comes in pieces that each lack some fields, and "
                 "others may too; make the archive with tar --sort=name"
             )
-        if len(self._fields) < _KEYS_REMEMBERED:
-            self._usual = self._usual if self._usual == fields.keys() else frozenset(fields)
-            self._fields[hash(key)] = self._usual
+        if len(self._fields_by_key_hash) < _MAX_REMEMBERED_KEYS:
+            if self._last_fields != sample.keys():
+                self._last_fields = frozenset(sample)
+            self._fields_by_key_hash[hash(key)] = self._last_fields
 
-    def link(self, name: str) -> None:
+    def report_symbolic_link(self, name: str) -> None:
         self._warn(f"{name!r} is a symbolic link, so its data is missing; make the archive with tar --dereference")
 
     def _warn(self, problem: str) -> None:
-        if not self._warned:
-            self._warned = True
+        if not self._has_warned:
+            self._has_warned = True
             self._stream.warn(f"{self._stream.name}: {problem}")
-
-
-def _split(member: Member) -> tuple[str, str | None]:
-    """The key and the extension, which is `None` for what belongs to no sample: folders, devices, hidden files."""
-    folder, slash, name = member.name.rpartition("/")
-    stem, dot, extension = name.partition(".")
-    top = member.name.partition("/")[0]
-    if not (member.kind is not Kind.OTHER and stem and dot) or (top.startswith("__") and top.endswith("__")):
-        return "", None
-    return folder + slash + stem, extension.lower()

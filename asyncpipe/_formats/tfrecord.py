@@ -1,4 +1,8 @@
-"""TFRecord framing: a 64-bit length, its checksum, the payload, and the payload's checksum."""
+"""The framing of TFRecord files. `tf_example.py` handles what the records usually contain.
+
+Each record is stored as a header (its length in 8 bytes, and a checksum of those), the payload, and a footer (a
+checksum of the payload). All numbers are little-endian.
+"""
 
 import dataclasses
 import struct
@@ -9,105 +13,131 @@ from google_crc32c import value as crc32c
 
 from asyncpipe._checkpoint.schemas import count
 from asyncpipe._engine.failures import Failure, RunWithFailures
-from asyncpipe._formats.reader import Block, Cursor, Format
+from asyncpipe._formats.base import Block, Cursor, Format
 from asyncpipe._io.stream import Stream
 
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
-_FRAME_BYTES = _HEADER.size + _FOOTER.size
-_BLOCK_RECORDS = 2048
-_KNOWN_HEADERS = 4096
-_MASK = 0xA282EAD8
-
-
-def _checksum(data: bytes) -> int:
-    crc: int = crc32c(data)
-    return ((crc >> 15 | crc << 17) + _MASK) & 0xFFFFFFFF
-
-
-def frame(payload: bytes) -> tuple[bytes, bytes]:
-    """What is written before and after `payload`."""
-    return _HEADER.pack(len(payload), _checksum(len(payload).to_bytes(8, "little"))), _FOOTER.pack(_checksum(payload))
-
-
-def _length(header: bytes) -> int | None:
-    """The length in `header`, if its checksum holds."""
-    length, checksum = _HEADER.unpack(header)
-    return int(length) if checksum == _checksum(header[:8]) else None
+_FRAMING_BYTES = _HEADER.size + _FOOTER.size
+_CRC_MASK = 0xA282EAD8  # from TensorFlow's definition of the format
+# With small records, this limit and not the size of a read keeps a block from holding the GIL for long.
+_MAX_BLOCK_RECORDS = 2048
+_MAX_CACHED_HEADERS = 4096
+# A cursor cannot hold a larger offset, and no file is as long.
+_MAX_OFFSET = 2**62
 
 
 @dataclasses.dataclass(frozen=True)
 class TFRecord(Format):
-    """The format of `read_tfrecord`. No record is given unless both its checksums hold."""
+    """The format of `read_tfrecord`. Immutable. A cursor is the offset of the next record.
+
+    No record is delivered unless both of its checksums are right. A damaged payload fails one record. A damaged header
+    ends the file, since the next record cannot be found.
+    """
 
     stored_name = "TFRecord"
     stored_fields = ("max_record_bytes",)
     cursor_schema = (count,)
+    block_bytes = 1 << 20
 
     max_record_bytes: int
 
-    block_bytes = 1 << 20
-
     def recognizes(self, stream: Stream) -> bool:
         header = stream.peek(_HEADER.size)
-        return len(header) == _HEADER.size and _length(header) is not None
+        return len(header) == _HEADER.size and _verified_length(header) is not None
 
     def blocks(self, stream: Stream, cursor: Cursor | None) -> Iterator[Block]:
         if cursor is not None:
             stream.seek(cursor[0])
-        lengths: dict[bytes, int] = {}  # of headers that were verified: lengths repeat, and a look-up is quicker
+        # Lengths repeat, and looking a header up is faster than verifying its checksum again.
+        length_by_header: dict[bytes, int] = {}
         while stream.fill(1):
-            start, length = stream.offset, self._next_length(stream)
+            length = _peek_length(stream)
             if length > self.max_record_bytes:
                 error = stream.damage(
                     f"the record of {length:,} bytes is longer than max_record_bytes ({self.max_record_bytes:,}); "
                     "raise that limit"
                 )
-                end, size = start + length + _FRAME_BYTES, stream.raw.size()
-                if end > (2**62 if size is None else size):
+                end = stream.offset + length + _FRAMING_BYTES
+                file_size = stream.raw.size()
+                if end > (_MAX_OFFSET if file_size is None else file_size):  # no record can follow this one
                     raise error
                 yield RunWithFailures([Failure(error)]), (end,)
                 stream.seek(end)
-            elif stream.fill(length + _FRAME_BYTES):
-                if len(lengths) > _KNOWN_HEADERS:
-                    lengths.clear()
-                yield self._records_in_hand(stream, lengths), (stream.offset,)
+            elif stream.fill(length + _FRAMING_BYTES):
+                if len(length_by_header) > _MAX_CACHED_HEADERS:
+                    length_by_header.clear()
+                yield self._take_buffered_records(stream, length_by_header), (stream.offset,)
             else:
                 raise stream.damage(f"the file is truncated inside a record of {length:,} bytes; fetch it again")
 
-    def _next_length(self, stream: Stream) -> int:
-        header = stream.peek(_HEADER.size)
-        if len(header) < _HEADER.size:
-            raise stream.damage("the file is truncated inside a record's header; fetch it again")
-        if (length := _length(header)) is None:
-            if stream.offset == 0:
-                raise stream.damage("the first checksum is wrong; is this a TFRecord file, and is compression right?")
-            raise stream.damage("a record's length fails its checksum, so the rest is unreadable; replace the file")
-        return length
+    def _take_buffered_records(self, stream: Stream, length_by_header: dict[bytes, int]) -> list[Any]:
+        """Consume the whole records in the stream's buffer. It stops before a bad header, which `blocks` reports.
 
-    def _records_in_hand(self, stream: Stream, lengths: dict[bytes, int]) -> list[Any]:
-        data, at, last = stream.data, stream.start, len(stream.data) - _FOOTER.size
-        known, footer = lengths.get, _FOOTER.unpack_from
+        This loop runs for every record, so it looks its attributes up beforehand and has `_checksum` inlined.
+        """
+        data = stream.data
+        index = stream.start
+        header_bytes = _HEADER.size
+        footer_bytes = _FOOTER.size
+        last_payload_end = len(data) - footer_bytes
+        cached_length = length_by_header.get
+        unpack_footer = _FOOTER.unpack_from
         records: list[Any] = []
-        for _ in range(_BLOCK_RECORDS):
-            start = at + 12
-            header = data[at:start]
-            length = known(header)
+        for _ in range(_MAX_BLOCK_RECORDS):
+            start = index + header_bytes
+            header = data[index:start]
+            length = cached_length(header)
             if length is None:
-                if start > last or (length := _length(header)) is None or length > self.max_record_bytes:
+                if start > last_payload_end:
                     break
-                lengths[header] = length
+                length = _verified_length(header)
+                if length is None or length > self.max_record_bytes:
+                    break
+                length_by_header[header] = length
             end = start + length
-            if end > last:
+            if end > last_payload_end:
                 break
             payload = data[start:end]
             crc = crc32c(payload)
-            if ((crc >> 15 | crc << 17) + _MASK) & 0xFFFFFFFF == footer(data, end)[0]:
+            if ((crc >> 15 | crc << 17) + _CRC_MASK) & 0xFFFFFFFF == unpack_footer(data, end)[0]:
                 records.append(payload)
             else:
-                offset = stream.offset + at - stream.start
-                records = records if type(records) is RunWithFailures else RunWithFailures(records)
+                if type(records) is not RunWithFailures:
+                    records = RunWithFailures(records)
+                offset = stream.offset + index - stream.start
                 records.append(Failure(stream.damage("the record fails its checksum; replace the file", offset)))
-            at = end + 4
-        stream.skip(at - stream.start)
+            index = end + footer_bytes
+        stream.skip(index - stream.start)
         return records
+
+
+def frame_record(payload: bytes) -> bytes:
+    """`payload` with its header and footer, as it is written to a file."""
+    header = _HEADER.pack(len(payload), _checksum(len(payload).to_bytes(8, "little")))
+    return b"".join((header, payload, _FOOTER.pack(_checksum(payload))))
+
+
+def _peek_length(stream: Stream) -> int:
+    """The length of the next record. Raises `DataError` if its header is damaged."""
+    header = stream.peek(_HEADER.size)
+    if len(header) < _HEADER.size:
+        raise stream.damage("the file is truncated inside a record's header; fetch it again")
+    length = _verified_length(header)
+    if length is not None:
+        return length
+    if stream.offset == 0:
+        raise stream.damage("the first checksum is wrong; is this a TFRecord file, and is compression right?")
+    raise stream.damage("a record's length fails its checksum, so the rest is unreadable; replace the file")
+
+
+def _verified_length(header: bytes) -> int | None:
+    """The length in `header`, or None if it fails its checksum."""
+    length, checksum = _HEADER.unpack(header)
+    return int(length) if checksum == _checksum(header[:8]) else None
+
+
+def _checksum(data: bytes) -> int:
+    """TensorFlow's "masked" CRC-32C: the CRC rotated right by 15 bits, plus a constant."""
+    crc: int = crc32c(data)
+    return ((crc >> 15 | crc << 17) + _CRC_MASK) & 0xFFFFFFFF

@@ -1,45 +1,265 @@
-"""Converters for CSV cells that read numbers and truth values as people write them."""
+"""Converting CSV cells for `read_csv(types=...)`: missing values, truth values, and numbers as people write them.
 
-from collections.abc import Callable, Collection
+A point or a comma in a number may be the *decimal mark* or may separate thousands. Most cells settle that themselves:
+"2,5" and "1.234,5" can only have a decimal comma. A cell like "1,234" or "1.234" is *ambiguous*, and is read by a rule
+that `choose_decimal_rules` picks for its column from the sample.
+"""
+
+import decimal
+import enum
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from asyncpipe._formats.csv import numbers
-from asyncpipe._formats.csv.numbers import Marking
+from asyncpipe._formats.csv.sample import is_placeholder
 
 Converter = Callable[[str], Any]
 
-_USUAL_NULLS = frozenset({"NA", "N/A", "n/a", "NULL", "null", "#N/A"})
-_TRUTH = dict.fromkeys(["true", "t", "yes", "y", "1"], True) | dict.fromkeys(["false", "f", "no", "n", "0"], False)
+_DEFAULT_NULLS = frozenset({"NA", "N/A", "n/a", "NULL", "null", "#N/A"})
+_TRUTH_VALUES = {
+    **dict.fromkeys(["true", "t", "yes", "y", "1"], True),
+    **dict.fromkeys(["false", "f", "no", "n", "0"], False),
+}
+
+# Spaces and apostrophes separate thousands whichever the decimal mark is.
+_SEPARATORS = " \u00a0\u202f'’"
+# For each decimal mark: the numbers that can be read with it, and a table that rewrites them in Python's notation.
+_NUMBER_PATTERNS = {
+    ",": re.compile(rf"[-+]?(\d*|[1-9]\d{{0,2}}([.{_SEPARATORS}]\d{{3}})+)(,\d+)?([eE][-+]?\d+)?"),
+    ".": re.compile(rf"[-+]?(\d*|[1-9]\d{{0,2}}([,{_SEPARATORS}]\d{{3}})+)(\.\d+)?([eE][-+]?\d+)?"),
+}
+_TO_PYTHON_NOTATION = {
+    ",": str.maketrans(",", ".", "." + _SEPARATORS),
+    ".": str.maketrans("", "", "," + _SEPARATORS),
+}
+# Full-width punctuation and the minus sign. Python accepts full-width digits by itself.
+_TO_ASCII = str.maketrans("．，＋－−", ".,+--")
+_UNIT_CHARACTERS = " \u00a0\u202f%$€£"
+_INTEGER_PAIR = re.compile(r"(0|[1-9]\d*),([1-9]\d*)")
 
 
-def tolerant(convert: Converter, marking: Marking, nulls: Collection[str] | None) -> Converter:
-    """`convert` for any cell. An empty one is `None`, and so are `nulls`, or else the usual ones that it rejects."""
-    spell = numbers.real if numbers.is_real(convert) else numbers.whole if numbers.is_whole(convert) else None
-    inner = _truth if convert is bool else convert
-    always, if_rejected = {"", *(nulls or ())}, _USUAL_NULLS if nulls is None else ()
+class DecimalRule(enum.Enum):
+    """How the ambiguous cells of a column are read."""
 
-    def converted(cell: str) -> Any:
-        if cell.strip() in always:
+    # The sample shows which character is the decimal mark.
+    POINT = enum.auto()
+    COMMA = enum.auto()
+    # The sample shows nothing. "1.234" is read as Python reads it, and "1,234" is an error.
+    UNKNOWN = enum.auto()
+    # Like UNKNOWN, but the sample has a cell like "1.234". A decimal comma further down would prove that this cell was
+    # misread, so that is an error too.
+    POINT_ASSUMED = enum.auto()
+    # The sample has signs of both. Every ambiguous cell is an error.
+    CONFLICTING = enum.auto()
+
+
+_RULE_BY_MARK = {".": DecimalRule.POINT, ",": DecimalRule.COMMA}
+_MARK_BY_RULE = {rule: mark for mark, rule in _RULE_BY_MARK.items()}
+_RULES_WITHOUT_EVIDENCE = (DecimalRule.UNKNOWN, DecimalRule.POINT_ASSUMED)
+
+
+def full_converter(convert: Converter, rule: DecimalRule, nulls: Collection[str] | None) -> Converter:
+    """Wrap the user's `convert` so that it handles missing values, and any notation if it is a number type or `bool`.
+
+    An empty cell and each of `nulls` become None. If `nulls` is None, the default spellings do, but only if `convert`
+    rejects them: to `str.upper`, "NA" is a value.
+    """
+    normalize = None
+    if _is_float_type(convert):
+        normalize = _normalize_float
+    elif _is_integer_type(convert):
+        normalize = _normalize_integer
+    elif convert is bool:
+        convert = _parse_bool
+    always_null = {"", *(nulls or ())}
+    null_if_rejected = _DEFAULT_NULLS if nulls is None else ()
+
+    def convert_cell(cell: str) -> Any:
+        if cell.strip() in always_null:
             return None
         try:
-            return inner(cell if spell is None else spell(cell, marking))
+            return convert(cell if normalize is None else normalize(cell, rule))
         except Exception:
-            if cell.strip() in if_rejected:
+            if cell.strip() in null_if_rejected:
                 return None
             raise
 
-    return converted
+    return convert_cell
 
 
-def strict(convert: Converter, marking: Marking) -> Converter | None:
-    """`convert` itself, if it agrees with `tolerant` on every cell that it accepts. That saves a call a cell."""
-    point = marking not in (Marking.COMMA, Marking.DOUBTFUL)
-    return convert if convert is int or (convert is float and point) else None
+def fast_converter(convert: Converter, rule: DecimalRule, nulls: Collection[str] | None) -> Converter | None:
+    """`convert` itself if it agrees with `full_converter` on each cell that it accepts, and otherwise None.
+
+    Trying it first saves a Python call for each cell of an ordinary column of numbers.
+    """
+    if nulls:  # a null such as "-999" may be a valid number
+        return None
+    if convert is int or (convert is float and rule not in (DecimalRule.COMMA, DecimalRule.CONFLICTING)):
+        return convert
+    return None
 
 
-def _truth(cell: str) -> bool:
-    """`bool("false")` is true."""
+def _is_float_type(convert: Any) -> bool:
+    return convert is float or convert is decimal.Decimal or _is_numpy_type(convert, "float")
+
+
+def _is_integer_type(convert: Any) -> bool:
+    return convert is int or _is_numpy_type(convert, "int", "uint")
+
+
+def _is_numpy_type(convert: Any, *prefixes: str) -> bool:
+    return getattr(convert, "__module__", "") == "numpy" and getattr(convert, "__name__", "").startswith(prefixes)
+
+
+# Reading one cell
+
+
+def _parse_bool(cell: str) -> bool:
+    """Stands for the converter `bool`, since `bool("false")` is true."""
     try:
-        return _TRUTH[cell.strip().lower()]
+        return _TRUTH_VALUES[cell.strip().lower()]
     except KeyError:
         raise ValueError("it is neither true nor false") from None
+
+
+def _normalize_float(cell: str, rule: DecimalRule) -> str:
+    """The number in Python's notation. Raises `ValueError` if `rule` does not settle how to read it."""
+    cell = cell.strip().translate(_TO_ASCII)
+    if rule is DecimalRule.POINT_ASSUMED and _possible_marks(cell) == [","]:
+        raise ValueError("its comma marks decimals, but the points in the first rows were taken for decimal points")
+    if rule in _RULES_WITHOUT_EVIDENCE and "," not in cell:
+        rule = DecimalRule.POINT
+    return _to_python_notation(cell, rule)
+
+
+def _normalize_integer(cell: str, rule: DecimalRule) -> str:
+    """The integer in Python's notation. It drops a fraction of zeros, and raises `ValueError` for any other."""
+    cell = cell.strip().translate(_TO_ASCII)
+    if rule in _RULES_WITHOUT_EVIDENCE and _mark_that_makes_integer(cell) == ".":
+        rule = DecimalRule.POINT
+    digits, _, fraction = _to_python_notation(cell, rule).partition(".")
+    if fraction.strip("0 "):
+        raise ValueError("it is not a whole number")
+    return digits
+
+
+def _to_python_notation(cell: str, rule: DecimalRule) -> str:
+    marks = _possible_marks(cell)
+    if not marks:  # the converter may still accept it, as `float` does "inf"
+        return cell
+    mark = marks[0]
+    if len(marks) == 2 and ("," in cell or "." in cell):
+        if rule not in _MARK_BY_RULE:
+            raise ValueError(f"the {'comma' if ',' in cell else 'point'} may mark decimals or thousands")
+        mark = _MARK_BY_RULE[rule]
+    return cell.translate(_TO_PYTHON_NOTATION[mark])
+
+
+def _possible_marks(cell: str) -> list[str]:
+    """The decimal marks with which `cell` is a valid number: none, one or both."""
+    return [mark for mark, pattern in _NUMBER_PATTERNS.items() if pattern.fullmatch(cell.strip())]
+
+
+def _is_ambiguous(cell: str) -> bool:
+    return ("," in cell or "." in cell) and len(_possible_marks(cell)) == 2
+
+
+def _mark_that_makes_integer(cell: str) -> str | None:
+    """For an ambiguous cell that is an integer with only one of the decimal marks, that mark.
+
+    >>> [_mark_that_makes_integer(cell) for cell in ("12,426", "12.426", "12,000", "12")]
+    ['.', ',', None, None]
+    """
+    if not _is_ambiguous(cell):
+        return None
+    last_digits = cell.strip()[-3:]
+    if not last_digits.isdecimal() or last_digits == "000":
+        return None
+    return "." if "," in cell else ","
+
+
+# Choosing a column's rule
+
+
+def choose_decimal_rules(
+    columns: Sequence[list[str]], converters: Mapping[int, Converter], delimiter: str
+) -> dict[int, DecimalRule]:
+    """The rule for each column index in `converters`, given the sample's cells by column.
+
+    The first of these that shows a decimal mark decides: the column's own cells, the other columns that are converted
+    to numbers, the remaining columns, and (for a column of integers) the assumption that integers have no fraction.
+    """
+    numeric_columns = {
+        index: columns[index]
+        for index, convert in converters.items()
+        if index < len(columns) and (_is_float_type(convert) or _is_integer_type(convert))
+    }
+    own_marks = {index: _proven_marks(cells) for index, cells in numeric_columns.items()}
+
+    file_marks = {mark for marks in own_marks.values() for mark in marks}
+    if numeric_columns and not file_marks:
+        for index, cells in enumerate(columns):
+            if index not in numeric_columns:
+                file_marks |= _suggested_marks(cells, delimiter)
+
+    integer_marks: set[str] = set()
+    for index, cells in numeric_columns.items():
+        if _is_integer_type(converters[index]):
+            integer_marks |= _marks_implied_by_integers(cells, delimiter)
+
+    rules = {}
+    for index, convert in converters.items():
+        marks = own_marks.get(index) or file_marks
+        if not marks and _is_integer_type(convert):
+            marks = integer_marks
+        if len(marks) == 1:
+            (mark,) = marks
+            rules[index] = _RULE_BY_MARK[mark]
+        elif marks or "," in integer_marks:
+            # If points separate thousands in a column of integers, they must not be decimal points in the next one.
+            rules[index] = DecimalRule.CONFLICTING
+        elif any("." in cell and _is_ambiguous(cell) for cell in numeric_columns.get(index, ())):
+            rules[index] = DecimalRule.POINT_ASSUMED
+        else:
+            rules[index] = DecimalRule.UNKNOWN
+    return rules
+
+
+def _proven_marks(cells: Iterable[str]) -> set[str]:
+    """The decimal marks of the cells that can be read in only one way."""
+    return {marks[0] for marks in map(_possible_marks, cells) if len(marks) == 1}
+
+
+def _marks_implied_by_integers(cells: Iterable[str], delimiter: str) -> set[str]:
+    """The decimal marks that follow if the ambiguous `cells` are integers.
+
+    "12.426" counts only in a file with semicolons. Elsewhere it is more likely a fraction in the wrong column.
+    """
+    accepted = (".", ",") if delimiter == ";" else (".",)
+    return {mark for mark in map(_mark_that_makes_integer, cells) if mark is not None and mark in accepted}
+
+
+def _suggested_marks(cells: list[str], delimiter: str) -> set[str]:
+    """The decimal marks that a column suggests although it is not converted to numbers; both if it casts doubt.
+
+    Such a column is weaker evidence, because its "1.2" may be a version, and its "1,2" a list.
+    """
+    filled = [cell.strip(_UNIT_CHARACTERS) for cell in cells if not is_placeholder(cell)]
+    numbers = [cell for cell in filled if any(map(str.isdigit, cell))]
+    is_mostly_words = 2 * len(numbers) < len(filled)
+    if is_mostly_words or not any(all(map(pattern.fullmatch, numbers)) for pattern in _NUMBER_PATTERNS.values()):
+        return set()
+    marks = _proven_marks(numbers)
+    if delimiter == ";":  # files usually have semicolons because their decimal mark is the comma
+        return marks - {"."}
+    may_be_lists = delimiter == "," or all(_is_sorted_pair(cell) for cell in numbers if "," in cell)
+    return {",", "."} if "," in marks and may_be_lists else marks
+
+
+def _is_sorted_pair(cell: str) -> bool:
+    """True for two integers in order, like "3,14". They are compared as text, since `int` refuses very long ones."""
+    match = _INTEGER_PAIR.fullmatch(cell)
+    if match is None:
+        return False
+    first, second = match.groups()
+    return (len(first), first) <= (len(second), second)

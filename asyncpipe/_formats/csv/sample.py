@@ -1,87 +1,155 @@
-"""The first rows of a CSV file, under one delimiter, and what each looks like."""
+"""Splitting CSV lines into cells, and describing the first rows of a file so that its layout can be judged.
 
+A *figure* is a cell that is made of digits and their punctuation: a number, a date, a time or an amount of money. Such
+a cell is almost always data, and not the name of a column.
+"""
+
+import importlib.util
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
-
-from asyncpipe._formats.csv import syntax
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 _FIGURE = re.compile(r"\s*[-+(]?[$€£]?\d[-\d.,:/ eE+]*[%)]?\s*")
 _YEAR = re.compile(r"\s*(19|20)\d\d\s*")
-_NO_VALUE = {"", "-", "?", "n/a", "#n/a", "na", "nan", "none", "null", "unknown", "missing"}
+# These cells say nothing about the type of their column. Which cells become None is decided in `converters.py`.
+_PLACEHOLDERS = {"", "-", "?", "n/a", "#n/a", "na", "nan", "none", "null", "unknown", "missing"}
 
 
-class Row(NamedTuple):
-    """One sampled row and the lines that it spans, with the signs by which titles, headers and data differ."""
+def _load_private_csv_module() -> Any:
+    """A separate instance of the standard library's CSV parser, without its limit on the length of a cell.
 
-    cells: list[str] | None  # None if its quotes are wrong
-    start: int  # indexes of lines
-    end: int
-    after_blank: bool
-
-    @property
-    def width(self) -> int:
-        return len(self.cells or ())
-
-    @property
-    def filled(self) -> int:
-        return sum(bool(cell.strip()) for cell in self.cells or ())
-
-    @property
-    def has_figure(self) -> bool:
-        """A year does not count: it may be a column's name."""
-        return any(is_figure(cell) and not _YEAR.fullmatch(cell) for cell in self.cells or ())
-
-    @property
-    def like_names(self) -> bool:
-        """All distinct words. The first may be empty, as an index column's name is."""
-        names = [cell.strip().lower() for cell in self.cells or ()]
-        names = names[1:] if len(names) > 1 and not names[0] else names
-        return len(set(names) - _NO_VALUE) == len(names) > 0 and not any(map(is_figure, names))
-
-    @property
-    def like_prose(self) -> bool:
-        """Its delimiters are punctuation: each has a space after it."""
-        return self.width > 1 and all(cell.startswith(" ") for cell in (self.cells or [])[1:])
-
-    @property
-    def like_one_name(self) -> bool:
-        """One cell that is spelled as columns are, and titles are not: `text`, `user_id`, `URL`."""
-        name = "".join(self.cells or ()).strip()
-        return self.filled == 1 and name.isidentifier() and (not name.istitle() or "_" in name)
-
-    @property
-    def wordy(self) -> bool:
-        return " " in "".join(self.cells or ()).strip()
+    The limit is a global of the module, so raising it in the shared instance would affect the user's own code.
+    """
+    spec = importlib.util.find_spec("_csv")
+    assert spec is not None and spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.field_size_limit(2**31 - 1)  # the largest C long on every platform
+    return module
 
 
-def is_figure(cell: str) -> bool:
+_csv = _load_private_csv_module()
+CsvError: type[Exception] = _csv.Error
+
+
+class Dialect(NamedTuple):
+    """How the cells of a file are written. Immutable."""
+
+    delimiter: str
+    quote: str | None
+    space_after_delimiter: bool = False
+
+    def parser(self, lines: Iterable[str]) -> Any:
+        """A `csv.reader`. After a `CsvError` it goes on at the next line. Its `line_num` counts the lines consumed."""
+        return _csv.reader(
+            lines,
+            delimiter=self.delimiter,
+            quotechar=self.quote,
+            quoting=_csv.QUOTE_NONE if self.quote is None else _csv.QUOTE_MINIMAL,
+            skipinitialspace=self.space_after_delimiter,
+            strict=True,
+        )
+
+    def parse_ignoring_quotes(self, lines: Iterable[str]) -> list[list[str]]:
+        """The rows that are not blank, with quotes taken as ordinary characters."""
+        return [cells for cells in self._replace(quote=None).parser(lines) if not is_blank(cells)]
+
+
+def is_unclosed_quote(error: Exception) -> bool:
+    """True if a `CsvError` means that the lines ran out inside a quoted cell."""
+    return "unexpected end of data" in str(error)
+
+
+def is_blank(cells: list[str]) -> bool:
+    return not "".join(cells).strip()
+
+
+def is_placeholder(cell: str) -> bool:
+    return cell.strip().lower() in _PLACEHOLDERS
+
+
+def _is_figure(cell: str) -> bool:
     return _FIGURE.fullmatch(cell) is not None
 
 
-def is_no_value(cell: str) -> bool:
-    return cell.strip().lower() in _NO_VALUE
+class SampleRow(NamedTuple):
+    """A row of the sample that is not blank, with the features that tell titles, headers and data apart. Immutable."""
+
+    cells: list[str]  # empty if a misplaced quote kept the row from being parsed
+    start: int  # the row is `lines[start:end]` of the sample
+    end: int
+    follows_blank: bool
+
+    @property
+    def width(self) -> int:
+        return len(self.cells)
+
+    @property
+    def filled_cells(self) -> int:
+        return len([cell for cell in self.cells if cell.strip()])
+
+    @property
+    def text(self) -> str:
+        """All the cells, joined without delimiters."""
+        return "".join(self.cells).strip()
+
+    @property
+    def has_several_words(self) -> bool:
+        return " " in self.text
+
+    @property
+    def has_figure(self) -> bool:
+        """True if a cell is a figure other than a year. A year may well be the name of a column."""
+        return any(_is_figure(cell) and not _YEAR.fullmatch(cell) for cell in self.cells)
+
+    @property
+    def looks_like_header(self) -> bool:
+        """True if the cells are distinct words. The first may be empty, as the name of an index column often is."""
+        names = [cell.strip().lower() for cell in self.cells]
+        if len(names) > 1 and not names[0]:
+            del names[0]
+        distinct_words = set(names) - _PLACEHOLDERS
+        return len(names) > 0 and len(distinct_words) == len(names) and not any(map(_is_figure, names))
+
+    @property
+    def looks_like_prose(self) -> bool:
+        """True if a space follows each delimiter, which suggests that the delimiters are punctuation."""
+        return self.width > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
+
+    @property
+    def looks_like_column_name(self) -> bool:
+        """True for a single cell that is spelled as columns are and titles are not: `text`, `user_id`, `URL`."""
+        text = self.text
+        return self.filled_cells == 1 and text.isidentifier() and (not text.istitle() or "_" in text)
 
 
-def figure_columns(rows: Sequence[Row], width: int) -> set[int]:
-    """The columns whose values, in the rows of that width, are all figures."""
-    columns = zip(*(row.cells for row in rows if row.cells and row.width == width), strict=True)
-    values = ([cell for cell in column if not is_no_value(cell)] for column in columns)
-    return {at for at, cells in enumerate(values) if cells and all(map(is_figure, cells))}
-
-
-def parse(lines: Sequence[str], dialect: syntax.Dialect) -> list[Row]:
-    """The rows that are not blank."""
-    rows: list[Row] = []
-    parser, after_blank = dialect.parser(lines), False
+def parse_sample(lines: Sequence[str], dialect: Dialect) -> list[SampleRow]:
+    """The rows of `lines` that are not blank."""
+    rows: list[SampleRow] = []
+    parser = dialect.parser(lines)
+    follows_blank = False
     while (start := parser.line_num) < len(lines):
         try:
             cells = next(parser)
-        except syntax.Error as error:
-            if syntax.is_unclosed(error) and rows:  # the sample ends inside a cell
+        except CsvError as error:
+            if is_unclosed_quote(error) and rows:  # the sample ends inside a cell, which is no fault of the file
                 break
-            cells = None
-        if cells is None or not syntax.is_blank(cells):
-            rows.append(Row(cells, start, parser.line_num, after_blank))
-        after_blank = cells is not None and syntax.is_blank(cells)
+            cells = []
+        else:
+            if is_blank(cells):
+                follows_blank = True
+                continue
+        rows.append(SampleRow(cells, start, parser.line_num, follows_blank))
+        follows_blank = False
     return rows
+
+
+def figure_columns(rows: Sequence[SampleRow], width: int) -> set[int]:
+    """The indexes of the columns that have figures and nothing else but placeholders, in the rows of that `width`."""
+    indexes = set()
+    columns = zip(*(row.cells for row in rows if row.width == width), strict=True)
+    for index, column in enumerate(columns):
+        values = [cell for cell in column if not is_placeholder(cell)]
+        if values and all(map(_is_figure, values)):
+            indexes.add(index)
+    return indexes

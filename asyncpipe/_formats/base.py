@@ -1,0 +1,137 @@
+"""The interface that every file format implements, and the types of what it returns."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+from asyncpipe._io.listing import expand
+from asyncpipe._io.names import File
+from asyncpipe._io.storage import Storage
+from asyncpipe._io.stream import Stream
+
+# `LazyLines` splits this many characters at a time: a few hundred lines, which do not hold up the event loop.
+_SPLIT_LENGTH = 1 << 15
+
+
+class LazyLines:
+    """A block of text that is split into lines only as they are asked for. Slices must be taken in increasing order.
+
+    A reading thread creates it and hands it to the event loop, which then owns it. Splitting holds the GIL, so if
+    many reading threads split their own blocks, the loop would wait for each of them in turn. The loop splits a little
+    at a time, because blocks are made long to save trips to a thread.
+    """
+
+    def __init__(self, text: Any, newlines: int, split_length: int = _SPLIT_LENGTH) -> None:
+        """`text` is a non-empty `str` or `bytes` that contains `newlines` LFs and no other kind of line end."""
+        self._text = text
+        self._newline = "\n" if type(text) is str else b"\n"
+        self._count = newlines if text.endswith(self._newline) else newlines + 1
+        self._split_length = split_length
+        self._lines: list[Any] = []  # the lines that have been split off and not yet discarded
+        self._first_index = 0  # the index of `_lines[0]` among all the lines
+        self._offset = 0  # where the part of the text that is not yet split begins
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, span: slice) -> list[Any]:
+        """The lines from `span.start` to `span.stop`. Lines before `span.start` may be discarded."""
+        text = self._text
+        lines = self._lines
+        while self._first_index + len(lines) < span.stop:
+            discarded = min(span.start - self._first_index, len(lines))
+            del lines[:discarded]
+            self._first_index += discarded
+            end = text.find(self._newline, self._offset + self._split_length)
+            if end < 0:
+                end = len(text)
+            lines += text[self._offset : end].split(self._newline)
+            self._offset = end + 1
+        return lines[span.start - self._first_index : span.stop - self._first_index]
+
+    def split(self) -> list[Any]:
+        """All the lines at once."""
+        lines: list[Any] = self._text.split(self._newline)
+        del lines[self._count :]  # the empty string after a final line end
+        return lines
+
+
+# A cursor becomes part of a mark, so it is a plain tuple and never a NamedTuple.
+Cursor = tuple[Any, ...]
+Records = list[Any] | LazyLines
+Block = tuple[Records, Cursor]
+# The files that one pattern matches, or the error that listing them raised.
+Listing = list[File] | Exception
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """How to split the bytes of a file into records. The fields of a subclass are the arguments of its reader.
+
+    A format is immutable and shared by all the threads that read with it. The state of one read lives in `blocks`.
+
+    Saved states and cache identities contain the stored name and the stored fields. A cache identity also contains the
+    name of the class, so neither a released class nor its fields may be renamed. A new field needs a default: it is
+    left out of stored data while it has that value, so older states and caches stay valid.
+    """
+
+    stored_name: ClassVar[str]
+    # Every dataclass field, in order. Only these are pickled.
+    stored_fields: ClassVar[tuple[str, ...]]
+    # The shape that a cursor from a saved state must have, in the notation of `_checkpoint/schemas.py`.
+    cursor_schema: ClassVar[tuple[Any, ...]]
+
+    # How much to read at a time. Each format chooses it so that parsing a block holds the GIL for 1 or 2 ms.
+    block_bytes: ClassVar[int] = 1 << 18
+    # False if the format leaves the splitting to the event loop, by returning `LazyLines`.
+    splits_on_thread: ClassVar[bool] = True
+
+    name = property(lambda self: self.stored_name)  # SHIM
+    cut_on_thread = property(lambda self: self.splits_on_thread)  # SHIM
+
+    def blocks(self, stream: Stream, cursor: Cursor | None) -> Iterator[Block]:
+        """Yield the blocks of `stream`, from `cursor` on, or from the start if that is None.
+
+        - Yield records as soon as their bytes have arrived, since the stream may be slow. A block may be empty.
+        - If one record is bad, put a `Failure` in its position, in a `RunWithFailures`, and go on.
+        - If the rest of the file cannot be read, yield the records before the damage and then raise `DataError`.
+        - Neither the records nor the errors may depend on where blocks end. A restore skips a number of records from a
+          cursor, and its reads may have other sizes than the original ones.
+        """
+        raise NotImplementedError
+
+    def recognizes(self, stream: Stream) -> bool:
+        """True if `stream` is certainly this format, uncompressed, even if it begins like a compressed file."""
+        return False
+
+    def files(self, patterns: Sequence[str], storage: Storage) -> list[Listing]:
+        """One listing for each of the reader's patterns."""
+        return [listing_or_error(expand, pattern, storage) for pattern in patterns]
+
+    def for_file(self, file: File) -> "Format":
+        """The format to read `file` with, for a format whose records depend on the file's path."""
+        return self
+
+    def arguments(self) -> dict[str, Any]:
+        """The arguments that a restored pipeline must share with the one that saved the state."""
+        arguments = self.__getstate__()
+        # A user may raise this limit and restore, to get past a record that was too long.
+        arguments.pop("max_record_bytes", None)
+        return arguments
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The fields that differ from their defaults. A cache's identity is computed from these."""
+        fields = self.__dataclass_fields__
+        return {name: getattr(self, name) for name in self.stored_fields if getattr(self, name) != fields[name].default}
+
+
+def listing_or_error(list_files: Callable[[str, Storage], list[File]], pattern: str, storage: Storage) -> Listing:
+    """Call `list_files`, and return an error instead of raising it, so that it can be delivered in its turn."""
+    storage.halt.check()
+    try:
+        return list_files(pattern, storage)
+    except (OSError, ValueError) as error:
+        return error.with_traceback(None)
+
+
+listed = listing_or_error  # SHIM
