@@ -1,3 +1,5 @@
+"""The argument checks of the readers, and their optional dependencies."""
+
 import io
 import subprocess
 import sys

@@ -1,3 +1,5 @@
+"""`asyncpipe.tfrecord`, checked against files that TensorFlow wrote."""
+
 import base64
 import contextlib
 import gzip
@@ -17,14 +19,16 @@ RECORDS = Path(__file__).parent / "file_formats" / "records"
 EXPECTED = json.loads((RECORDS / "expected.json").read_text(encoding="utf-8"))
 
 
-def recorded_form(feature):
+def comparable_parsed(feature):
+    """A parsed feature in a form that compares exactly, NaNs included."""
     if isinstance(feature, list):
         return [base64.b64encode(item).decode() for item in feature]
     assert feature.flags.writeable
     return {f"{'int64' if feature.dtype == np.int64 else 'float'}_list": feature.tobytes()}
 
 
-def comparable(recorded):
+def comparable_expected(recorded):
+    """A feature of expected.json in the same form."""
     for kind, dtype in (("int64_list", np.int64), ("float_list", np.float32)):
         if kind in recorded:
             return {kind: np.array(recorded[kind], dtype).tobytes()}
@@ -32,14 +36,15 @@ def comparable(recorded):
 
 
 def assert_same(features, recorded):
-    assert {name: recorded_form(feature) for name, feature in features.items()} == {
-        name: comparable(feature) for name, feature in recorded.items()
+    assert {name: comparable_parsed(feature) for name, feature in features.items()} == {
+        name: comparable_expected(feature) for name, feature in recorded.items()
     }
 
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_what_tensorflow_wrote(name):
-    kind, expected = EXPECTED[name]["kind"], EXPECTED[name]["records"]
+    kind = EXPECTED[name]["kind"]
+    expected = EXPECTED[name]["records"]
     records = list(ap.read_tfrecord(RECORDS / name))
     assert records == list(ap.read_tfrecord(RECORDS / name, compression=EXPECTED[name]["compression"]))
     assert [hashlib.sha256(record).hexdigest() for record in records] == [entry["sha256"] for entry in expected]
@@ -114,12 +119,13 @@ def test_what_may_be_encoded():
 
 
 @pytest.mark.parametrize("value", [None, 2**63, [-1, 2**63], 2**70, [1, "a"], [[1], [2, 3]], {"a": 1}, 1j])
-def test_what_may_not_is_named(value):
+def test_a_value_that_cannot_be_encoded_names_its_feature(value):
     with pytest.raises((TypeError, ValueError), match="'bad'"):
         encode_example({"bad": value})
 
 
 def field(number, data):
+    """A length-delimited protobuf field of fewer than 128 bytes."""
     return bytes([number << 3 | 2, len(data)]) + data
 
 

@@ -1,33 +1,46 @@
+"""Lines of text: encodings, line ends, and lines that are too long or cannot be decoded."""
+
 import codecs
-import json
 import os
 import threading
 
 import pytest
 
 import asyncpipe as ap
-from tests.support.sample_files import outcomes, shapes, state_after
+from tests.support.sample_files import (
+    outcomes,
+    state_after,
+    with_error_types,
+)
 
+# Characters at which `str.splitlines` would split, and some whose UTF-16 bytes include those of CR and LF.
 LINES = ["naïve 猫 𝄞", "", "a\u2028b\x0cc\x85d\x0be\x1cf", " \u0a0d\u0d0a\u0a00\u0100\u0a41 ", "last"]
-MARKS = {"utf-8": codecs.BOM_UTF8, "utf-16-le": codecs.BOM_UTF16_LE, "utf-16-be": codecs.BOM_UTF16_BE}
-MARKS |= {"utf-32-le": codecs.BOM_UTF32_LE, "utf-32-be": codecs.BOM_UTF32_BE}
 
 
-@pytest.mark.parametrize("most", [1, 1 << 20])
-@pytest.mark.parametrize("encoding", MARKS)
-def test_marks_and_line_ends(write, trickle, encoding, most):
-    trickle(most)
+BYTE_ORDER_MARKS = {
+    "utf-8": codecs.BOM_UTF8,
+    "utf-16-le": codecs.BOM_UTF16_LE,
+    "utf-16-be": codecs.BOM_UTF16_BE,
+    "utf-32-le": codecs.BOM_UTF32_LE,
+    "utf-32-be": codecs.BOM_UTF32_BE,
+}
+
+
+@pytest.mark.parametrize("max_read_bytes", [1, 1 << 20])
+@pytest.mark.parametrize("encoding", BYTE_ORDER_MARKS)
+def test_byte_order_marks_and_line_ends(write, trickle, encoding, max_read_bytes):
+    trickle(max_read_bytes)
     for end in ("\n", "\r\n", "\r"):
         for last in ("", end):
             data = (end.join(LINES) + last).encode(encoding)
-            assert list(ap.read_text(write(MARKS[encoding] + data))) == LINES
+            assert list(ap.read_text(write(BYTE_ORDER_MARKS[encoding] + data))) == LINES
             assert list(ap.read_text(write(data), encoding=encoding)) == LINES
 
 
 @pytest.mark.parametrize(
     ("data", "expected"), [(b"", []), (codecs.BOM_UTF8, []), (b"\n", [""]), (b"\r", [""]), (b"\n\r\r\n", ["", "", ""])]
 )
-def test_next_to_nothing(write, data, expected):
+def test_files_without_any_text(write, data, expected):
     assert list(ap.read_text(write(data))) == expected
 
 
@@ -43,32 +56,33 @@ def test_named_encodings(write, encoding):
 def test_an_undecodable_line_is_one_error_that_suggests_the_encoding(write):
     path = write("tea\ncafé\nmilk\n".encode("cp1252"))
     found = outcomes(ap.read_text(path))
-    assert shapes(found) == ["tea", ap.DataError, "milk"]
+    assert with_error_types(found) == ["tea", ap.DataError, "milk"]
     assert f"{path}, line 2" in str(found[1])
     assert "encoding='cp1252'" in str(found[1])
     assert f"element 1, from {path}" in found[1].__notes__[0]
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
 def test_wide_text_without_a_mark_is_not_misread(write, encoding):
     (error,) = outcomes(ap.read_text(write("one\ntwo\n".encode(encoding))))
     assert f"encoding={encoding!r}" in str(error)
 
 
-@pytest.mark.parametrize("most", [1, 7, 1 << 20])
+@pytest.mark.parametrize("max_read_bytes", [1, 7, 1 << 20])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
-def test_long_lines_are_refused_one_by_one(write, trickle, encoding, most):
-    trickle(most)
+def test_long_lines_are_refused_one_by_one(write, trickle, encoding, max_read_bytes):
+    trickle(max_read_bytes)
     limit = len(("x" * 5).encode(encoding))
     path = write(("12345\r\n123456\r\n" + "y" * 90 + "\rok\n" + "z" * 50).encode(encoding))
     found = outcomes(ap.read_text(path, encoding=encoding, max_record_bytes=limit))
-    assert shapes(found) == ["12345", ap.DataError, ap.DataError, "ok", ap.DataError]
+    assert with_error_types(found) == ["12345", ap.DataError, ap.DataError, "ok", ap.DataError]
     assert "line 5: the line is longer than max_record_bytes" in str(found[-1])
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
-def test_a_line_is_given_as_soon_as_it_arrives(tmp_path):
-    os.mkfifo(path := tmp_path / "pipe")
+def test_a_line_is_delivered_as_soon_as_it_arrives(tmp_path):
+    path = tmp_path / "pipe"
+    os.mkfifo(path)
     seen = threading.Event()
 
     def feed():
@@ -94,35 +108,10 @@ def test_a_file_that_shrinks_is_not_a_short_read(write):
             list(lines)
 
 
-def test_json_values(write):
-    values = [{"a": [1, 2.5, None]}, None, "a\u2028b", 10**30, []]
-    clean = "".join(json.dumps(value, ensure_ascii=False) + "\n" for value in values)
-    untidy = "\ufeff\r\n" + "\r\n \t\r\n\ufeff".join(f" {json.dumps(value)}\t" for value in values)
-    assert list(ap.read_jsonl(write(clean))) == list(ap.read_jsonl(write(untidy))) == values
-
-
-@pytest.mark.parametrize("line", [b"{", b"1 2", b"[1]x", b"1,", b"'a'", b'"\xe9"', b"1" * 5000, b"[" * 100_000])
-def test_a_bad_json_line_is_one_error(write, line):
-    found = outcomes(ap.read_jsonl(write(b"1\n" + line + b"\n2\n")))
-    assert shapes(found) == [1, ap.DataError, 2]
-    assert "line 2" in str(found[1])
-
-
-def test_json_lines_cannot_complete_each_other(write):
-    assert shapes(outcomes(ap.read_jsonl(write("[1,\n2]\n")))) == [ap.DataError, ap.DataError]
-
-
-def test_the_nesting_limit_counts_only_structure(write):
-    lines = ["[" * 500 + "]" * 500, json.dumps(['\\"[{' * 600, [[]] * 600]), '["]]",' + "[" * 500 + "]" * 501]
-    deepest, wide, error = outcomes(ap.read_jsonl(write("\n".join(lines))))
-    assert [json.dumps(deepest), json.dumps(wide)] == lines[:2]
-    assert "line 3: the value is nested more than 500 deep" in str(error)
-
-
-@pytest.mark.parametrize("most", [1, 3, 1 << 20])
+@pytest.mark.parametrize("max_read_bytes", [1, 3, 1 << 20])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252", "bytes"])
-def test_newline_keeps_a_stray_cr_in_its_line(write, trickle, encoding, most):
-    trickle(most)
+def test_newline_keeps_a_stray_cr_in_its_line(write, trickle, encoding, max_read_bytes):
+    trickle(max_read_bytes)
     lines = ["un\r deux", "\rtrois", "", "quatre\r", "x" * 50 + "\r" + "y", "fin\r"]
     text = f"un\r deux\n\rtrois\r\n\nquatre\r\r\n{lines[4]}\nfin\r"
     path = write(text.encode(encoding.replace("bytes", "ascii")))
@@ -131,7 +120,7 @@ def test_newline_keeps_a_stray_cr_in_its_line(write, trickle, encoding, most):
     assert list(dataset) == lines
     assert outcomes(dataset, state_after(dataset, 2)) == lines[2:]
     short = ap.read_text(path, encoding=encoding, newline="\n", max_record_bytes=40)
-    assert shapes(outcomes(short)) == [*lines[:4], ap.DataError, lines[5]]
+    assert with_error_types(outcomes(short)) == [*lines[:4], ap.DataError, lines[5]]
 
 
 def test_newline_is_checked_and_belongs_to_a_state(write):

@@ -1,4 +1,4 @@
-"""Sample files in every format, and ways to read them that keep the errors."""
+"""Sample files in every format, and helpers that read a dataset and keep its errors as values."""
 
 import bz2
 import csv
@@ -35,7 +35,7 @@ COMPRESS = {
 
 
 def drain(iterator) -> list[Any]:
-    """The elements, with each error in its place."""
+    """The elements, with each error in the position of the element that failed."""
     found = []
     while len(found) < 1_000_000:
         try:
@@ -48,21 +48,23 @@ def drain(iterator) -> list[Any]:
 
 
 def outcomes(dataset, state=None) -> list[Any]:
+    """The elements and errors of one pass, from `state` if it is given."""
     with dataset.open(state=state, epoch=None if state else 0) as iterator:
         return drain(iterator)
 
 
-def told(found: list[Any]) -> list[Any]:
-    """`found`, comparable: each error is its message."""
+def with_error_messages(found: list[Any]) -> list[Any]:
+    """`found` with each error replaced by its class name and message, so that two passes can be compared."""
     return [f"{type(item).__name__}: {item}" if isinstance(item, Exception) else item for item in found]
 
 
-def shapes(found: list[Any]) -> list[Any]:
+def with_error_types(found: list[Any]) -> list[Any]:
     """`found` with each error replaced by its class."""
     return [type(item) if isinstance(item, Exception) else item for item in found]
 
 
 def state_after(dataset, count: int) -> bytes:
+    """The state after `count` elements or errors."""
     with dataset.open() as iterator:
         for _ in range(count):
             try:
@@ -73,6 +75,8 @@ def state_after(dataset, count: int) -> bytes:
 
 
 def tfrecords(records) -> bytes:
+    """A TFRecord file, written without the package's own writer."""
+
     def checksum(data):
         crc = google_crc32c.value(data)
         return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) % 2**32)
@@ -82,6 +86,7 @@ def tfrecords(records) -> bytes:
 
 
 def tar(members, format=tarfile.USTAR_FORMAT) -> bytes:
+    """An archive of `members`: pairs of a name or a `TarInfo`, and the data."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", format=format) as archive:
         for name, data in members:
@@ -98,12 +103,15 @@ def parquet(rows, **options) -> bytes:
 
 
 class Sample(NamedTuple):
+    """A reader, the bytes of a file, and the records that the reader must find in them."""
+
     read: Callable[..., Any]
     data: bytes
     records: list[Any]
 
 
 def sample(kind: str, count: int, seed: int = 0) -> Sample:
+    """A file with `count` random records. `kind` is one of `KINDS`."""
     rng = random.Random(seed)
     words = ["".join(rng.choices('ab é猫𝄞,;"', k=rng.randrange(1, 30))) + str(at) for at in range(count)]
     rows = [{"id": at, "word": word} for at, word in enumerate(words)]
@@ -138,5 +146,9 @@ def sample(kind: str, count: int, seed: int = 0) -> Sample:
     return Sample(ap.read_parquet, parquet(rows, row_group_size=count // 3 + 1, write_page_checksum=True), rows)
 
 
+# The kinds that are read from front to back, and so may be compressed.
 STREAMED = ["text", "utf-16", "jsonl", "csv", "tfrecord", "fixed", "tar"]
 KINDS = [*STREAMED, "parquet"]
+
+shapes = with_error_types  # SHIM
+told = with_error_messages  # SHIM

@@ -1,4 +1,4 @@
-"""Tables as Spark and pyarrow write them: folders, partition columns and times."""
+"""Parquet: single files, tables that are folders with partition columns, and times."""
 
 import datetime
 import importlib.util
@@ -10,7 +10,47 @@ import pyarrow.parquet as pq
 import pytest
 
 import asyncpipe as ap
-from tests.support.sample_files import outcomes, parquet, shapes, state_after
+from tests.support.sample_files import outcomes, parquet, state_after, with_error_types
+
+
+def test_parquet_values_and_columns(write):
+    rows = [{"Id": at, "when": datetime.date(2020, 1, at + 1), "deep": {"xs": [at, None]}} for at in range(9)]
+    path = write(parquet(rows, row_group_size=4))
+    assert list(ap.read_parquet(path)) == rows
+    chosen = list(ap.read_parquet(path, columns=["deep", "id"]))
+    assert [list(row.items()) for row in chosen] == [[("deep", row["deep"]), ("id", row["Id"])] for row in rows]
+    with pytest.raises(ap.DataError, match="columns names 'what'.*'Id', 'when', 'deep'"):
+        list(ap.read_parquet(path, columns=["what"]))
+
+
+def test_parquet_without_rows(tmp_path):
+    pq.write_table(pa.table({"a": pa.array([], "int8")}), tmp_path / "a")
+    assert list(ap.read_parquet(tmp_path / "a")) == []
+
+
+def test_a_long_repeated_parquet_value_is_not_unpacked_for_all_rows_at_once(tmp_path):
+    column = pa.DictionaryArray.from_arrays([0] * 2000, ["x" * 100_000])
+    pq.write_table(pa.table({"text": column}), tmp_path / "a", store_schema=False)
+    before = pa.total_allocated_bytes()
+    held = [pa.total_allocated_bytes() - before for _ in ap.read_parquet(tmp_path / "a")]
+    assert len(held) == 2000
+    assert max(held) < 20 << 20
+
+
+def test_a_bad_parquet_row_is_one_error(write, tmp_path):
+    path = write(parquet([{"s": "a"}, {"s": "b" * 500}, {"s": "c"}]))
+    assert with_error_types(outcomes(ap.read_parquet(path, max_record_bytes=100))) == [
+        {"s": "a"},
+        ap.DataError,
+        {"s": "c"},
+    ]
+    days = pa.array([0, 2**30], "int32").cast(pa.date32())
+    pq.write_table(pa.table({"day": days}), tmp_path / "far")
+    assert with_error_types(outcomes(ap.read_parquet(tmp_path / "far"))) == [
+        {"day": datetime.date(1970, 1, 1)},
+        ap.DataError,
+    ]
+
 
 ROWS = [
     {"x": 0, "year": 2023, "city": "a b/c=d%", "zip": "01234"},
@@ -33,19 +73,21 @@ def table(tmp_path, write):
     return tmp_path / "t [1].parquet"
 
 
-@pytest.mark.parametrize("way", ["path", "slash", "file URL", "memory", "http"])
-def test_a_folder_is_its_table(table, way, request):
-    path = {"path": table, "slash": f"{table}/", "file URL": table.as_uri()}.get(way)
+@pytest.mark.parametrize("spelling", ["path", "slash", "file URL", "memory", "http"])
+def test_a_folder_is_its_table(table, spelling, request):
+    path = {"path": table, "slash": f"{table}/", "file URL": table.as_uri()}.get(spelling)
     stored = {file.relative_to(table).as_posix(): file.read_bytes() for file in table.rglob("*") if file.is_file()}
-    if way == "memory":
-        memory, path = fsspec.filesystem("memory"), "memory://tables/t [1]"
+    if spelling == "memory":
+        memory = fsspec.filesystem("memory")
+        path = "memory://tables/t [1]"
         memory.pipe({f"/tables/t [1]/{name}": data for name, data in stored.items()})
         request.addfinalizer(lambda: memory.rm("/tables", recursive=True))
-    elif way == "http":
+    elif spelling == "http":
         server = request.getfixturevalue("server")
         server.files.update({f"t/{name}": data for name, data in stored.items()})
         path = f"{server.url}/t/"
-    rows = list(dataset := ap.read_parquet(path))
+    dataset = ap.read_parquet(path)
+    rows = list(dataset)
     assert [list(row.items()) for row in ordered(rows)] == [list(row.items()) for row in ROWS]
     for count in range(len(ROWS) + 1):
         assert outcomes(dataset, state_after(dataset, count)) == rows[count:]
@@ -67,9 +109,9 @@ def test_patterns_and_files_get_no_columns_and_a_subfolder_only_its_own(table):
 def test_a_column_in_the_file_wins_and_other_files_are_errors(write, tmp_path):
     write(parquet([{"day": "Monday"}]), "t/day=1/a")
     write("notes", "t/notes.txt")
-    assert shapes(outcomes(ap.read_parquet(tmp_path / "t"))) == [{"day": "Monday"}, ap.DataError]
+    assert with_error_types(outcomes(ap.read_parquet(tmp_path / "t"))) == [{"day": "Monday"}, ap.DataError]
     write("", "empty/_SUCCESS")
-    assert shapes(outcomes(ap.read_parquet(tmp_path / "empty"))) == [IsADirectoryError]
+    assert with_error_types(outcomes(ap.read_parquet(tmp_path / "empty"))) == [IsADirectoryError]
 
 
 def test_a_cache_notices_a_new_partition(table, write, tmp_path):
@@ -80,7 +122,7 @@ def test_a_cache_notices_a_new_partition(table, write, tmp_path):
         assert len(list(dataset)) == 6
 
 
-FAR = [
+EXTREME_TIMES = [
     datetime.datetime(9999, 12, 31, 23, 59, 59, 999999),
     None,
     datetime.datetime(1, 1, 2),
@@ -91,7 +133,7 @@ FAR = [
 @pytest.mark.parametrize("schema", [False, True])
 @pytest.mark.parametrize("columns", [None, ["deep", "T"]])
 def test_int96_dates_do_not_wrap_around(write, schema, columns):
-    times = FAR * 9
+    times = EXTREME_TIMES * 9
     rows = [{"t": time, "deep": {"all": [time, times[3]]}} for time in times]
     path = write(parquet(rows, use_deprecated_int96_timestamps=True, store_schema=schema, row_group_size=25))
     dataset = ap.read_parquet(path, columns=columns).map(lambda row: {key.lower(): row[key] for key in row})
@@ -102,7 +144,8 @@ def test_int96_dates_do_not_wrap_around(write, schema, columns):
 @pytest.mark.skipif(importlib.util.find_spec("pandas") is not None, reason="with pandas, they are its types")
 @pytest.mark.parametrize("int96", [False, True])
 def test_nanoseconds_need_no_pandas_and_are_not_rounded(tmp_path, int96):
-    ns, count = pa.timestamp("ns"), 1_700_000_000_123_456_789
+    ns = pa.timestamp("ns")
+    count = 1_700_000_000_123_456_789
     columns = {
         "at": pa.array([count, 2000, None], ns),
         "took": pa.array([1, 1000, None], pa.duration("ns")),
@@ -113,7 +156,8 @@ def test_nanoseconds_need_no_pandas_and_are_not_rounded(tmp_path, int96):
     }
     pq.write_table(pa.table(columns), tmp_path / "a", use_deprecated_int96_timestamps=int96)
     fine, whole, empty = ap.read_parquet(tmp_path / "a")
-    instant, one = np.datetime64(count, "ns"), np.timedelta64(1, "ns")
+    instant = np.datetime64(count, "ns")
+    one = np.timedelta64(1, "ns")
     assert fine == {
         "at": instant,
         "took": one,

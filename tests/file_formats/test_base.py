@@ -1,7 +1,25 @@
+"""What all formats share: their stored names, and lazily split lines."""
+
+import dataclasses
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from asyncpipe._formats.base import LazyLines
+from asyncpipe._formats.csv.format import Csv
+from asyncpipe._formats.fixed import FixedLength
+from asyncpipe._formats.jsonl import JsonLines
+from asyncpipe._formats.parquet import Parquet
+from asyncpipe._formats.tar import Tar
+from asyncpipe._formats.text import Text
+from asyncpipe._formats.tfrecord import TFRecord
+
+
+@pytest.mark.parametrize("format", [Csv, FixedLength, JsonLines, Parquet, Tar, Text, TFRecord])
+def test_a_format_keeps_the_names_that_stored_data_has(format):
+    assert format.stored_name == format.__name__
+    assert format.stored_fields == tuple(field.name for field in dataclasses.fields(format))
 
 
 @given(st.text("ab\n", min_size=1, max_size=60), st.booleans(), st.integers(0, 9), st.data())
