@@ -1,22 +1,23 @@
+"""Fixtures for the tests that read files: local ones, a web server and an S3 server, both on 127.0.0.1."""
+
 import asyncio
 import concurrent.futures
 import itertools
 import logging
 import random
+import types
 
 import fsspec.asyn
 import pytest
 
 from asyncpipe._io.byte_reader import LocalFile
-from asyncpipe._io.remote.client import open_client_count, run_on_io_loop
 from asyncpipe._io.remote.retry import TIMING
-from tests.support.helpers import until
-from tests.support.http_server import Server, s3_options
+from tests.support.http_server import Server, s3_options, wait_for_clients_to_close
 
 
 @pytest.fixture
 def write(tmp_path):
-    """Writes bytes, or a str as UTF-8, to a new file."""
+    """`write(data, name=None)` writes bytes, or a str as UTF-8, to a new file, and returns its path."""
     numbers = itertools.count()
 
     def write(data, name=None):
@@ -31,12 +32,46 @@ def write(tmp_path):
 @pytest.fixture
 def trickle(monkeypatch):
     """After `trickle(n)`, each read of a local file gives from 1 to `n` bytes, as a slow stream would."""
-    read, rng = LocalFile.read, random.Random(0)
+    read = LocalFile.read
+    rng = random.Random(0)
 
     def trickle(most):
         monkeypatch.setattr(LocalFile, "read", lambda file, count: read(file, min(count, rng.randint(1, most))))
 
     return trickle
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _io_loop():
+    """Starts fsspec's loop and its executor, which last as long as the process, so that no test seems to leak them."""
+    # Without this, the virtual clock's plugin makes a default loop inside the first synchronous test.
+    asyncio.set_event_loop(None)
+    executor = concurrent.futures.ThreadPoolExecutor(1)
+    executor.submit(int).result()  # The first call starts the executor's thread.
+    fsspec.asyn.get_loop().set_default_executor(executor)
+
+
+@pytest.fixture
+def remote(monkeypatch):
+    """Shortens the waits of remote storage. After the test, it checks that every client closes itself."""
+    monkeypatch.setattr(TIMING, "backoff", TIMING.backoff._replace(first=0.001))
+    monkeypatch.setattr(TIMING, "client_linger", 0.05)
+    yield
+    wait_for_clients_to_close()
+
+
+@pytest.fixture
+def retry_pauses(remote, monkeypatch):
+    """A list of the pauses before the retries of remote storage, which are recorded and not waited for."""
+    backoff = TIMING.backoff
+    pauses = []
+
+    def record(failures, *, at_least):
+        pauses.append(backoff.pause(failures, at_least=at_least))
+        return 0
+
+    monkeypatch.setattr(TIMING, "backoff", types.SimpleNamespace(pause=record))
+    return pauses
 
 
 @pytest.fixture
@@ -46,45 +81,25 @@ def server(remote):
     server.close()
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _io_loop():
-    """fsspec's loop and its executor last as long as the process. Started here, they are taken for no test's leak."""
-    asyncio.set_event_loop(None)  # or the virtual clock's plugin makes a default loop inside the first plain test
-    executor = concurrent.futures.ThreadPoolExecutor(1)
-    executor.submit(int).result()
-    fsspec.asyn.get_loop().set_default_executor(executor)
-
-
-@pytest.fixture
-def remote(monkeypatch):
-    """Shortens the pauses between attempts, and ends by waiting until the clients have closed themselves."""
-    monkeypatch.setattr(TIMING, "backoff", TIMING.backoff._replace(first=0.001))
-    monkeypatch.setattr(TIMING, "client_linger", 0.05)
-    yield
-
-    async def settle():
-        await until(lambda: open_client_count() == 0, 20)  # an iterator that was dropped ends its pass a moment later
-        while others := asyncio.all_tasks() - {asyncio.current_task()}:
-            await asyncio.wait(others)
-
-    run_on_io_loop(settle()).result(40)
-    assert open_client_count() == 0
-
-
 @pytest.fixture(scope="module")
 def _loopback_only():
-    """Without these, a client may ask a cloud's metadata address for credentials or its region."""
+    """Keeps an S3 client from asking a cloud's metadata address for its credentials or its region."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("AWS_DEFAULTS_MODE", "legacy")
-        patch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "5")  # so that listings have pages
+        patch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "5")  # Even short listings then have several pages.
         patch.setattr(logging.getLogger("werkzeug"), "disabled", True)
         yield
 
 
 @pytest.fixture(scope="module")
 def bucket(_loopback_only):
-    import boto3  # slow to import
+    """An S3 server with the bucket "data". Gives `put(key, data)`, which returns the URL, and the storage options.
+
+    `put.client` is a boto3 client of that server.
+    """
+    # These are imported late, because they are slow to import.
+    import boto3
     from moto.server import ThreadedMotoServer
 
     moto = ThreadedMotoServer(ip_address="127.0.0.1", port=0, verbose=False)

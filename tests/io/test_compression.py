@@ -1,9 +1,12 @@
+"""Compressed files: detection, several members, damage, and bounded memory."""
+
+import random
 import tracemalloc
 
 import pytest
 
 import asyncpipe as ap
-from tests.support.sample_files import COMPRESS, STREAMED, outcomes, sample, shapes, zstd
+from tests.support.sample_files import COMPRESS, STREAMED, outcomes, sample, shapes, told, zstd
 
 
 @pytest.mark.parametrize("compression", COMPRESS)
@@ -39,8 +42,36 @@ def test_all_lines_before_a_wrong_checksum_are_given(write):
     assert shapes(outcomes(ap.read_text(write(data)))) == [*lines, ap.DataError]
 
 
-def test_rubbish_after_the_data_is_an_error(write):
-    assert shapes(outcomes(ap.read_text(write(COMPRESS["gzip"](b"a\n") + b"rubbish")))) == ["a", ap.DataError]
+@pytest.mark.parametrize("compression", COMPRESS)
+def test_other_bytes_after_the_data_are_an_error(write, compression):
+    path = write(COMPRESS[compression](b"a\n") + b"these bytes are not compressed")
+    assert shapes(outcomes(ap.read_text(path))) == ["a", ap.DataError]
+
+
+# The next three tests show why the libraries' own file objects are not used: each test fails with some of them.
+@pytest.mark.parametrize("compression", COMPRESS)
+def test_a_later_member_with_a_damaged_start_is_an_error(write, compression):
+    member = COMPRESS[compression](b"a\n")
+    assert shapes(outcomes(ap.read_text(write(member + b"?" + member[1:])))) == ["a", ap.DataError]
+
+
+@pytest.mark.parametrize("compression", COMPRESS)
+def test_members_after_padding_are_read(write, compression):
+    member = COMPRESS[compression](b"a\n")
+    assert list(ap.read_text(write(member + bytes(10_000) + member))) == ["a", "a"]
+
+
+@pytest.mark.parametrize("compression", COMPRESS)
+def test_the_records_before_damage_do_not_depend_on_the_size_of_reads(write, trickle, compression):
+    rng = random.Random(0)
+    data = bytearray(COMPRESS[compression](b"".join(b"%d\n" % rng.getrandbits(40) for _ in range(3000))))
+    middle = len(data) // 2
+    data[middle : middle + 40] = b"\xff" * 40
+    dataset = ap.read_text(write(data), encoding="bytes")
+    with_long_reads = outcomes(dataset)
+    assert isinstance(with_long_reads[-1], ap.DataError)
+    trickle(100)
+    assert told(outcomes(dataset)) == told(with_long_reads)
 
 
 @pytest.mark.parametrize("text", ["x^2 + y^2", "x^", "BZh9 is a name", "HK", "(S)", "80 days", "hbar"])
@@ -49,7 +80,7 @@ def test_text_that_begins_like_a_compressed_file(write, text):
     assert list(ap.read_text(write((text + "\n") * 2000))) == [text] * 2000
 
 
-def test_suffixes_yield_to_contents(write):
+def test_a_suffix_matters_only_if_the_signature_is_damaged(write):
     assert list(ap.read_text(write("unpacked\n", "a.gz"))) == ["unpacked"]
     assert list(ap.read_text(write(COMPRESS["xz"](b"a\n"), "b.gz"))) == ["a"]
     assert list(ap.read_text(write(b"", "c.gz"))) == list(ap.read_text(write(b""), compression="gzip")) == []
@@ -84,6 +115,6 @@ def test_a_long_zstd_window_is_read_and_a_longer_one_names_the_limit(write):
     packer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
     data = bytearray(packer.compress(b"a\nb\n") + packer.flush())
     assert list(ap.read_text(write(bytes(data)))) == ["a", "b"]
-    data[5] += 1  # the window's size, by an eighth
+    data[5] += 1  # This byte gives the window's size, which now grows by an eighth.
     (error,) = outcomes(ap.read_text(write(bytes(data))))
     assert isinstance(error, ap.DataError) and "2 GiB" in str(error)

@@ -1,3 +1,5 @@
+"""Reading from fsspec filesystems other than HTTP and S3."""
+
 import io
 import zipfile
 
@@ -49,6 +51,8 @@ def test_a_broken_read_goes_on_from_its_offset(memory, monkeypatch, new, expecte
     broken = []
 
     class Flaky(io.BytesIO):
+        """Gives two bytes at a time, and fails once after the first two."""
+
         def read(self, count):
             if self.tell() == 2 and not broken:
                 broken.append(True)

@@ -1,15 +1,17 @@
-import asyncio
+"""Reading from S3: listings, versions, retries, checksums and the options that reach each request."""
+
 import base64
 import traceback
 import zlib
 from functools import partial
 
 import pytest
+from aiohttp import web
 
 import asyncpipe as ap
 from asyncpipe._checkpoint.envelope import unseal
-from asyncpipe._io.remote import client, retry, s3
-from tests.support.http_server import cut, s3_options, send
+from asyncpipe._io.remote import retry, s3
+from tests.support.http_server import cut, s3_options, send, wait_for_idle_io_loop
 from tests.support.sample_files import COMPRESS, outcomes, parquet, sample, shapes, state_after
 
 pytestmark = pytest.mark.usefixtures("remote", "_loopback_only")
@@ -50,7 +52,7 @@ def test_what_is_missing(bucket):
         list(ap.list_files("s3://data/no", storage_options=options))
 
 
-# To a GET, the misbehaving web server is as good as S3.
+# A GET from S3 is a plain HTTP request, so the tests that need faults use the web server in its place.
 def test_cuts_and_throttling(server):
     server.add("data/a", b"0123456789\n" * 100)
     server.faults += [503, cut(100), 429, cut(100)]
@@ -97,18 +99,20 @@ def test_a_listing_that_fails_anywhere_is_tried_again_or_raised(bucket, monkeypa
     put, options = bucket
     for day in range(7):
         put(f"days/{day}/part", b"%d" % day)
-    call, left = s3.S3Client._call, []
+    call = s3.S3Client._call
+    faults = []
 
     async def failing(self, method, **arguments):
-        if left and (arguments.get("Prefix", "").startswith("days/3") or "ContinuationToken" in arguments):
-            raise left.pop()
+        if faults and (arguments.get("Prefix", "").startswith("days/3") or "ContinuationToken" in arguments):
+            raise faults.pop()
         return await call(self, method, **arguments)
 
     monkeypatch.setattr(s3.S3Client, "_call", failing)
     dataset = ap.read_text(f"s3://data/days/{pattern}", storage_options={**options, "max_retries": 2})
-    left += [retry.StatusError(503, "SlowDown")] * 2
-    assert list(dataset) == list("0123456") and not left
-    left.append(retry.StatusError(403, "AccessDenied"))
+    faults += [retry.StatusError(503, "SlowDown")] * 2
+    assert list(dataset) == list("0123456")
+    assert not faults
+    faults.append(retry.StatusError(403, "AccessDenied"))
     assert shapes(outcomes(dataset)) == [PermissionError]
 
 
@@ -116,23 +120,24 @@ def test_braces_and_tables_need_no_listing(server):
     server.missing = 403
     for number in range(2):
         server.add(f"data/[v1]/a-{number}", parquet([{"x": number}]))
-    pattern, options = "s3://data/[v1]/a-{0..1}", s3_options(server.url)
+    pattern = "s3://data/[v1]/a-{0..1}"
+    options = s3_options(server.url)
     assert len(list(ap.list_files(pattern, storage_options=options))) == 2
     assert list(ap.read_parquet(pattern, storage_options=options)) == [{"x": 0}, {"x": 1}]
     assert shapes(outcomes(ap.read_text("s3://data/*", storage_options=options))) == [PermissionError]
 
 
 @pytest.mark.parametrize("lines", [3, 400_000])
-@pytest.mark.parametrize("sound", [True, False])
-def test_a_stored_checksum_is_checked_before_the_end_is_given(server, lines, sound):
+@pytest.mark.parametrize("intact", [True, False])
+def test_a_stored_checksum_is_checked_before_the_end_is_given(server, lines, intact):
     async def with_checksum(request, response, data):
         response.headers["x-amz-checksum-crc32"] = base64.b64encode(zlib.crc32(data).to_bytes(4)).decode()
-        await send(request, response, data if sound else data.replace(b"100", b"900", 1))
+        await send(request, response, data if intact else data.replace(b"100", b"900", 1))
 
     server.add("data/a", b"price 100\n" * lines)
     server.faults.append(with_checksum)
     found = outcomes(ap.read_text("s3://data/a", storage_options=s3_options(server.url)))
-    if sound:
+    if intact:
         assert found == ["price 100"] * lines
     else:
         assert isinstance(found[-1], ap.DataError) and "stored checksum" in str(found[-1])
@@ -151,14 +156,41 @@ def test_a_202_and_a_content_encoding(server):
 
 
 def test_a_pass_keeps_one_client_however_slow_its_consumer(server, monkeypatch):
-    made, make = [], s3.S3Client.__init__
-    monkeypatch.setattr(s3.S3Client, "__init__", lambda *args: made.append(make(*args)))
+    clients = []
+    initialize = s3.S3Client.__init__
+
+    def recording_init(client, options):
+        clients.append(client)
+        initialize(client, options)
+
+    monkeypatch.setattr(s3.S3Client, "__init__", recording_init)
     monkeypatch.setattr(retry.TIMING, "client_linger", 0)
     for number in range(3):
         server.add(f"data/{number}", b"x")
     urls = ap.from_items([f"s3://data/{number}" for number in range(3)])
-    for _ in urls.flat_map(partial(ap.read_text, storage_options=s3_options(server.url))).with_options(
-        max_run_length=1
-    ):
-        client.run_on_io_loop(asyncio.sleep(0.02)).result()
-    assert len(made) == 1
+    lines = urls.flat_map(partial(ap.read_text, storage_options=s3_options(server.url)))
+    for _ in lines.with_options(max_run_length=1):
+        wait_for_idle_io_loop()  # A client that the pass did not keep open would have closed by now.
+    assert len(clients) == 1
+
+
+def test_options_for_requests_are_sent_with_those_that_accept_them(server):
+    # A GET accepts no ACL, and botocore would refuse the request if it were given one.
+    extra = {"ExpectedBucketOwner": "123", "ACL": "private"}
+    options = {**s3_options(server.url), "requester_pays": True, "s3_additional_kwargs": extra}
+    server.add("data/a", b"x")
+    assert list(ap.list_files("s3://data/a", storage_options=options)) == ["s3://data/a"]
+    assert list(ap.read_text("s3://data/a", storage_options=options)) == ["x"]
+    assert [request.method for request in server.requests] == ["HEAD", "GET"]
+    for request in server.requests:
+        assert request.headers["x-amz-request-payer"] == "requester"
+        assert request.headers["x-amz-expected-bucket-owner"] == "123"
+
+
+def test_s3s_own_request_timeout_is_retried(server):
+    async def request_timeout(request, response, data):
+        return web.Response(status=400, text="<Error><Code>RequestTimeout</Code></Error>")
+
+    server.add("data/a", b"x")
+    server.faults.append(request_timeout)
+    assert list(ap.read_text("s3://data/a", storage_options=s3_options(server.url))) == ["x"]

@@ -14,7 +14,6 @@ from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.spec import AbstractFileSystem
 
 import asyncpipe as ap
-from asyncpipe._io.remote import retry
 from tests.support.sample_files import outcomes, shapes
 
 pytestmark = pytest.mark.usefixtures("remote")
@@ -47,7 +46,7 @@ PATTERNS = {
 
 
 class Accounts(MemoryFileSystem):
-    """Its URLs are shaped like Azure's: the path is the container and the rest, without the account."""
+    """A filesystem with URLs like Azure's, `container@account/name`, whose own paths lack the account."""
 
     protocol = "accounts"
 
@@ -65,7 +64,7 @@ class Accounts(MemoryFileSystem):
 
 
 class Linked(LocalFileSystem):
-    """A remote disk with links, as SFTP's is."""
+    """A remote filesystem that has links, as SFTP has."""
 
     protocol = "linked"
 
@@ -75,12 +74,14 @@ fsspec.register_implementation("linked", Linked)
 
 
 class Index(http.server.SimpleHTTPRequestHandler):
+    """Serves a local folder with index pages, and logs nothing."""
+
     def log_message(self, *_):
         pass
 
 
 @pytest.fixture
-def place(request, write, tmp_path):
+def storage(request, write, tmp_path):
     """The start of the URLs of a storage that holds `NAMES`, and its options. Each file holds its name."""
     kind = request.param
     for name in NAMES:
@@ -93,7 +94,8 @@ def place(request, write, tmp_path):
         yield "s3://data/box/", options
     elif kind == "http":
         with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Index, directory=tmp_path)) as server:
-            (thread := threading.Thread(target=server.serve_forever, args=(0.01,))).start()
+            thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+            thread.start()
             yield f"http://127.0.0.1:{server.server_port}/box/", {}
             server.shutdown()
             thread.join()
@@ -106,28 +108,27 @@ def place(request, write, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "place", ["", "file://", "linked://", "memory://box/", "accounts://box@mine/", "s3", "http"], indirect=True
+    "storage", ["", "file://", "linked://", "memory://box/", "accounts://box@mine/", "s3", "http"], indirect=True
 )
-def test_every_storage_gives_the_same_files(bucket, place):
-    start, options = place
+def test_every_storage_gives_the_same_files(bucket, storage):
+    start, options = storage
     is_web = start.startswith("http")
     for pattern, expected in PATTERNS.items():
-        if is_web and "y{" in pattern:  # a web server may answer any URL, so braces are always spelled out
+        if is_web and "y{" in pattern:  # A web server may answer any URL, so braces are always expanded.
             continue
         found = list(ap.read_text(start + pattern, storage_options=options))
-        assert found == expected or (is_web and sorted(found) == expected), pattern  # URLs sort with their escapes
+        assert found == expected or (is_web and sorted(found) == expected), pattern  # URLs sort with their escapes.
         listed = list(ap.list_files(start + pattern, storage_options=options))
         assert sorted(map(unquote if is_web else str, listed)) == sorted(start + name for name in expected), pattern
         assert sorted(ap.read_text(listed, storage_options=options)) == sorted(expected), pattern
-    assert (
-        shapes(outcomes(ap.read_text([start + "no/*", start + "a.txt/*"], storage_options=options)))
-        == [FileNotFoundError] * 2
-    )
+    no_matches = ap.read_text([start + "no/*", start + "a.txt/*"], storage_options=options)
+    assert shapes(outcomes(no_matches)) == [FileNotFoundError] * 2
 
 
-@pytest.mark.parametrize("place", ["file://", "http"], indirect=True)
-def test_percent_escapes(place):
-    assert list(ap.read_text([place[0] + "%5Bold%5D/*.txt", place[0] + "a%20b*"])) == ["[old]/a.txt", "a b&é.txt"]
+@pytest.mark.parametrize("storage", ["file://", "http"], indirect=True)
+def test_percent_escapes(storage):
+    start, _ = storage
+    assert list(ap.read_text([start + "%5Bold%5D/*.txt", start + "a%20b*"])) == ["[old]/a.txt", "a b&é.txt"]
 
 
 @pytest.mark.parametrize("scheme", ["", "file://", "linked://"])
@@ -142,7 +143,7 @@ def test_links_are_followed_and_a_broken_one_is_an_error(write, tmp_path, scheme
         return shapes(outcomes(ap.read_text(f"{scheme}{tmp_path}/data/{pattern}")))
 
     assert read("*/*.txt") == ["more", "1", "2"]
-    assert read("**/*.txt") == ["more", "1", FileNotFoundError, "2"]  # that one may have been a folder
+    assert read("**/*.txt") == ["more", "1", FileNotFoundError, "2"]  # The broken link may have been a folder.
     (tmp_path / "blob").unlink()
     (tmp_path / "elsewhere").rename(tmp_path / "unmounted")
     assert read("day1/*.txt") == [FileNotFoundError, "1"]
@@ -174,15 +175,20 @@ def test_a_local_folder_that_cannot_be_listed_is_an_error(write, tmp_path, monke
 
 
 class Busy(Exception):
+    """A library's error that carries a response with a Retry-After header."""
+
     response = type("Response", (), {"headers": {"retry-after": "7"}})
 
 
 @pytest.mark.parametrize("pattern", ["*/part.txt", "**/*.txt"])
-def test_a_failed_listing_of_any_store_is_tried_again_or_raised(monkeypatch, pattern):
-    faults, pauses, pause_after = [], [], retry.Attempts.pause_after
+def test_a_failed_listing_of_any_store_is_tried_again_or_raised(retry_pauses, pattern):
+    faults = []
 
     class Flaky(MemoryFileSystem):
-        protocol, find = "flaky", AbstractFileSystem.find
+        """Raises the next of `faults` when the folder "day2" is listed."""
+
+        protocol = "flaky"
+        find = AbstractFileSystem.find
         _strip_protocol = classmethod(lambda cls, url: "/" + url.removeprefix("flaky://").strip("/"))
 
         def ls(self, path, detail=True, **options):
@@ -191,14 +197,11 @@ def test_a_failed_listing_of_any_store_is_tried_again_or_raised(monkeypatch, pat
             return super().ls(path, detail, **options)
 
     fsspec.register_implementation("flaky", Flaky, clobber=True)
-    monkeypatch.setattr(
-        retry.Attempts, "pause_after", lambda *args: (p := pause_after(*args)) and (pauses.append(p) or 0)
-    )
     Flaky().pipe({f"/days/day{day}/part.txt": day.encode() for day in "123"})
     dataset = ap.read_text(f"flaky://days/{pattern}", storage_options={"max_retries": 2})
     faults += [Busy(), ConnectionResetError()]
     assert list(dataset) == ["1", "2", "3"]
-    assert pauses[1] == 7
+    assert retry_pauses[1] == 7
     faults += [ConnectionResetError()] * 3
     assert shapes(outcomes(dataset)) == [ConnectionError]
     faults.append(PermissionError())
@@ -216,7 +219,7 @@ def test_a_failed_listing_of_any_store_is_tried_again_or_raised(monkeypatch, pat
         ([404] * 2, [OSError]),
     ],
 )
-def test_so_is_a_failed_index_page(server, faults, expected):
+def test_a_failed_index_page_is_tried_again_or_raised(server, faults, expected):
     async def index(request, response, data):
         return web.Response(
             text='<a href="day1/"> <a href=day2/> <a href="../"> <a href="?C=N">', content_type="text/html"
@@ -224,8 +227,8 @@ def test_so_is_a_failed_index_page(server, faults, expected):
 
     server.files.update({"days/": b"", "days/day1/part.txt": b"1", "days/day2/part.txt": b"2"})
     server.faults += [index, *faults]
-    one = ap.read_text(f"{server.url}/days/*1/*.txt", storage_options={"max_retries": 1})
-    assert shapes(outcomes(one)) == expected
+    dataset = ap.read_text(f"{server.url}/days/*1/*.txt", storage_options={"max_retries": 1})
+    assert shapes(outcomes(dataset)) == expected
 
 
 @pytest.mark.parametrize(
@@ -241,15 +244,15 @@ def test_so_is_a_failed_index_page(server, faults, expected):
         lambda: ap.read_text("*.txt").cache("cache").with_options(trace="trace.json"),
     ],
 )
-@pytest.mark.parametrize("read", [0, 1])
-def test_a_relative_path_is_fixed_when_the_pass_starts(write, tmp_path, monkeypatch, build, read):
+@pytest.mark.parametrize("lines_before", [0, 1])
+def test_a_relative_path_is_fixed_when_the_pass_starts(write, tmp_path, monkeypatch, build, lines_before):
     for folder in ("train", "test"):
         for number in range(9):
             write(folder, f"{folder}/{number}.txt")
     dataset = build().with_options(max_run_length=1)
     monkeypatch.chdir(tmp_path / "train")
     with dataset.open() as iterator:
-        lines = [next(iterator) for _ in range(read)]
+        lines = [next(iterator) for _ in range(lines_before)]
         monkeypatch.chdir(tmp_path / "test")
         assert [*lines, *iterator] == ["train"] * 9
     assert len(os.listdir()) == 9

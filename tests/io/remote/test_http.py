@@ -1,3 +1,5 @@
+"""Reading over HTTP: retries, resumed downloads, timeouts, content encodings, listings and credentials."""
+
 import asyncio
 import functools
 import subprocess
@@ -5,17 +7,45 @@ import sys
 import threading
 import traceback
 
+import fsspec.asyn
 import pytest
 from aiohttp import web
 
 import asyncpipe as ap
 from asyncpipe._checkpoint.envelope import unseal
-from asyncpipe._io.remote import retry
-from tests.support.http_server import Server, cut, send, stall
+from asyncpipe._io.remote import streaming
+from asyncpipe._io.remote.client import run_on_io_loop
+from tests.support.helpers import until
+from tests.support.http_server import HANG_TIMEOUT, Server, cut, send, stall, wait_for_clients_to_close
 from tests.support.sample_files import COMPRESS, KINDS, outcomes, sample, shapes, state_after
 
 LINES = [f"line {number:04}" for number in range(1000)]
 DATA = "".join(line + "\n" for line in LINES).encode()
+GZIP = COMPRESS["gzip"]
+IDLE_TIMEOUT = 1000  # Seconds, so many that only `advance_io_clock` can make them pass.
+TIMEOUT_OPTIONS = {"idle_timeout": IDLE_TIMEOUT, "max_retries": 0}
+
+
+@pytest.fixture
+def advance_io_clock(remote):
+    """`advance_io_clock(seconds, when=...)` moves the I/O loop's clock forward, at a moment when `when()` is true."""
+    loop = fsspec.asyn.get_loop()
+    if not isinstance(loop, asyncio.BaseEventLoop):
+        pytest.skip("uvloop's clock cannot be moved")
+    real_time = loop.time
+    skipped = 0
+
+    async def advance(seconds, when):
+        nonlocal skipped
+        await until(when, HANG_TIMEOUT)
+        skipped += seconds
+
+    loop.time = lambda: real_time() + skipped
+    yield lambda seconds, when=lambda: True: run_on_io_loop(advance(seconds, when)).result()
+    try:
+        wait_for_clients_to_close()  # Their timers would be far in the future once the clock is put back.
+    finally:
+        del loop.time
 
 
 @pytest.mark.parametrize("ranges", [True, False])
@@ -52,27 +82,26 @@ def test_restoring_asks_for_the_rest_only(server):
 
 
 @pytest.mark.parametrize("status", [202, 408, 429, 500, 502, 503, 504, 520, 521, 522, 523, 524])
-def test_passing_refusals_are_tried_again(server, status):
+def test_a_transient_status_is_retried(server, status):
     server.faults += [status] * 3
     assert list(ap.read_text(server.add("a", DATA))) == LINES
 
 
-def test_retry_after_is_obeyed(server, monkeypatch):
+@pytest.mark.parametrize(("header", "pause"), [("7", 7), ("86400", 120)])
+def test_retry_after_is_obeyed_up_to_two_minutes(server, retry_pauses, header, pause):
     async def busy(request, response, data):
-        return web.Response(status=429, headers={"Retry-After": "7"})
+        return web.Response(status=429, headers={"Retry-After": header})
 
-    pauses, pause_after = [], retry.Attempts.pause_after
-    monkeypatch.setattr(retry.Attempts, "pause_after", lambda *args: pauses.append(pause_after(*args)) or 0)
     server.faults.append(busy)
     assert list(ap.read_text(server.add("a", DATA))) == LINES
-    assert pauses == [7]
+    assert retry_pauses == [pause]
 
 
 @pytest.mark.parametrize(
     ("status", "error"),
     [(404, FileNotFoundError), (403, PermissionError), (400, OSError), (203, OSError), (204, OSError)],
 )
-def test_lasting_refusals_are_not(server, status, error):
+def test_a_permanent_status_is_not_retried(server, status, error):
     server.faults.append(status)
     urls = [server.add("a", DATA), server.add("b", b"next\n")]
     assert shapes(outcomes(ap.read_text(urls))) == [error, "next"]
@@ -95,7 +124,8 @@ def test_an_outage_is_an_error_and_the_state_tries_again(server):
     ids=["tag", "size", "contents", "shorter"],
 )
 def test_an_object_that_changes_in_mid_read(server, new, tags, ranges):
-    server.tags, server.ranges = tags, ranges
+    server.tags = tags
+    server.ranges = ranges
     server.faults.append(cut(55, then=lambda: server.add("a", new)))
     found = outcomes(ap.read_text(server.add("a", DATA)))
     assert shapes(found) == [*LINES[:5], ap.DataError]
@@ -150,9 +180,6 @@ def encoded_as(coding):
     return encoded
 
 
-GZIP = COMPRESS["gzip"]
-
-
 @pytest.mark.parametrize(
     ("name", "coding", "pack", "compression"),
     [
@@ -176,13 +203,13 @@ def test_a_content_encoding_is_undone_whatever_compression_says(server, name, co
 
 
 @pytest.mark.parametrize(("read", "coding"), [(ap.read_text, "br"), (ap.read_parquet, "gzip")])
-def test_one_that_cannot_be_undone_is_named(server, read, coding):
+def test_a_content_encoding_that_cannot_be_undone_is_named(server, read, coding):
     server.faults.append(encoded_as(coding))
     with pytest.raises(ap.DataError, match="Content-Encoding"):
         list(read(server.add("a", GZIP(DATA))))
 
 
-def test_a_part_of_an_unknown_whole_is_not_taken_for_it(server):
+def test_a_partial_response_of_unknown_total_size_is_not_taken_for_the_whole_file(server):
     async def part(request, response, data):
         return web.Response(status=206, body=data[:100], headers={"Content-Range": "bytes 0-99/*"})
 
@@ -223,51 +250,75 @@ def test_the_proxy_variables_are_obeyed_and_netrc_is_not_read(server, monkeypatc
     assert request.headers.get("Proxy-Authorization") == (None if bypass else "Basic YW5uOnB3")
 
 
-def test_only_silence_times_out(server):
-    async def steady(request, response, data):
+def test_a_slow_download_does_not_time_out(server, advance_io_clock):
+    acknowledgements = asyncio.Queue()
+
+    async def line_by_line(request, response, data):
         await response.prepare(request)
-        for at in range(0, len(data), 250):
-            await response.write(data[at : at + 250])
-            await asyncio.sleep(0.02)
+        for line in data.splitlines(keepends=True):
+            await response.write(line)
+            await acknowledgements.get()
 
-    dataset = ap.read_text(server.add("a", DATA), storage_options={"idle_timeout": 0.5, "max_retries": 0})
-    server.faults += [steady, stall(25)]
-    assert list(dataset) == LINES
-    assert shapes(outcomes(dataset)) == [*LINES[:2], TimeoutError]
+    server.faults.append(line_by_line)
+    lines = []
+    for line in ap.read_text(server.add("a", DATA[:100]), storage_options=TIMEOUT_OPTIONS):
+        lines.append(line)
+        advance_io_clock(0.6 * IDLE_TIMEOUT)
+        server.run(acknowledgements.put(None))
+    assert lines == LINES[:10]
 
 
-async def test_a_consumer_may_pause_and_the_download_pauses_too(server):
+def test_silence_times_out(server, advance_io_clock):
+    server.faults.append(stall(25))
+    with ap.read_text(server.add("a", DATA), storage_options=TIMEOUT_OPTIONS).open() as lines:
+        assert [next(lines), next(lines)] == LINES[:2]
+        advance_io_clock(IDLE_TIMEOUT)
+        with pytest.raises(TimeoutError, match="went silent"):
+            next(lines)
+        assert list(lines) == []
+
+
+def test_a_consumer_may_pause_and_the_download_pauses_too(server, advance_io_clock, monkeypatch):
+    mebibyte = 1 << 20
     sent = []
+    full_queues = set()
+    put = streaming._ReadAheadQueue.put
 
     async def counted(request, response, data):
         await response.prepare(request)
-        for at in range(0, len(data), 1 << 20):
-            await response.write(data[at : at + (1 << 20)])
+        for at in range(0, len(data), mebibyte):
+            await response.write(data[at : at + mebibyte])
             sent.append(at)
 
+    async def watched_put(queue, piece):
+        # `put` suspends only while the queue is full, so only then can another task see the queue in the set.
+        full_queues.add(queue)
+        await put(queue, piece)
+        full_queues.remove(queue)
+
+    monkeypatch.setattr(streaming._ReadAheadQueue, "put", watched_put)
     server.faults.append(counted)
-    options = {"idle_timeout": 0.5, "max_retries": 0}
-    async with ap.read_fixed_length(
-        server.add("a", bytes(96 << 20)), 1 << 20, storage_options=options
-    ).open() as blocks:
-        await anext(blocks)
-        await asyncio.sleep(0.8)
-        assert len(sent) < 64
-        assert sum([1 async for _ in blocks]) == 95
+    url = server.add("a", bytes(96 * mebibyte))
+    with ap.read_fixed_length(url, mebibyte, storage_options=TIMEOUT_OPTIONS).open() as blocks:
+        next(blocks)
+        advance_io_clock(2 * IDLE_TIMEOUT, when=lambda: full_queues)
+        assert len(sent) < 64  # The sockets' buffers hold several mebibytes too.
+        assert sum(1 for _ in blocks) == 95
 
 
 async def test_lines_come_as_they_arrive_and_closing_hangs_up(server):
-    server.faults.append(stall(25, left := threading.Event()))
+    disconnected = threading.Event()
+    server.faults.append(stall(25, disconnected))
     async with ap.read_text(server.add("a", DATA)).open() as lines:
         assert [await anext(lines), await anext(lines)] == LINES[:2]
-    assert left.wait(20)
+    await until(disconnected.is_set, HANG_TIMEOUT)
 
 
 def test_a_long_cycle_has_all_its_requests_open_at_once(server):
-    everyone = asyncio.Barrier(120)
+    all_requests = asyncio.Barrier(120)
 
     async def together(request, response, data):
-        await everyone.wait()
+        await all_requests.wait()
         await send(request, response, data)
 
     server.faults += [together] * 120
@@ -322,10 +373,10 @@ def test_credentials_reach_nothing_else(server, fault):
         with pytest.raises((OSError, ap.DataError)) as raised:
             list(iterator)
         error = raised.value
-        said = [traceback.format_exception(error), error, error.__context__, dataset, iterator.stats()]
-        said.append(unseal(iterator.save()))
+        visible = [traceback.format_exception(error), error, error.__context__, dataset, iterator.stats()]
+        visible.append(unseal(iterator.save()))
     assert "/a" in str(error)
-    assert "SECRET" not in repr(said)
+    assert "SECRET" not in repr(visible)
 
 
 def test_credentials_stay_out_of_the_stages_around_a_reader(server):
@@ -345,5 +396,5 @@ def test_a_program_that_ends_in_mid_download_prints_nothing(server):
     server.faults.append(stall(25))
     code = "import asyncpipe, sys; lines = iter(asyncpipe.read_text(sys.argv[1])); print(next(lines))"
     command = [sys.executable, "-X", "dev", "-c", code, server.add("a", DATA)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    result = subprocess.run(command, capture_output=True, text=True, timeout=HANG_TIMEOUT)
     assert (result.returncode, result.stdout, result.stderr) == (0, LINES[0] + "\n", "")
