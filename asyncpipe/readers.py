@@ -311,12 +311,12 @@ def read_remote(
 
 def _read_files(name: str, paths: Paths, format: Format, compression: object, storage_options: object) -> Dataset[Any]:
     """The dataset of the reader called `name`."""
-    from asyncpipe._io.compression import compression_name
+    from asyncpipe._io.compression import normalize_compression
     from asyncpipe._sources.read_files import ReadFiles
 
     patterns = _check_patterns("paths", paths)
     node = ReadFiles(
-        patterns, format, compression_name(compression), _check_storage_options(storage_options), name=name
+        patterns, format, normalize_compression(compression), _check_storage_options(storage_options), name=name
     )
     return Dataset(node)
 
@@ -330,7 +330,7 @@ def _check_record_limit(max_record_bytes: object) -> int:
 
 
 def _check_patterns(argument: str, value: object) -> tuple[str, ...]:
-    from asyncpipe._io.names import shown
+    from asyncpipe._io.paths import redact
 
     if isinstance(value, Dataset):
         raise TypeError(f"{argument} must be paths, not a dataset; use dataset.interleave(reader, cycle_length)")
@@ -346,7 +346,7 @@ def _check_patterns(argument: str, value: object) -> tuple[str, ...]:
             raise TypeError(f"{argument} must be a path, a pattern or a list of them, not {type(item).__name__}")
         pattern = checks.path(argument, str(os.fsdecode(item)))
         if "\0" in pattern:
-            raise ValueError(f"{argument} has {shown(pattern)!r}, which cannot name a file")
+            raise ValueError(f"{argument} has {redact(pattern)!r}, which cannot name a file")
         patterns.append(pattern)
     return tuple(sorted(patterns) if isinstance(value, set | frozenset) else patterns)
 
@@ -410,7 +410,7 @@ def _check_types(value: object) -> tuple[tuple[str, Callable[[str], Any]], ...]:
 
 
 def _check_service_url(url: Any) -> str:
-    from asyncpipe._io.names import is_http, shown
+    from asyncpipe._io.paths import is_http, redact
 
     # aiohttp hands out instances of `yarl.URL`. The class is recognized by its name, so that yarl need not be imported.
     if not isinstance(url, str) and type(url).__name__ != "URL":
@@ -423,7 +423,7 @@ def _check_service_url(url: Any) -> str:
         is_valid = False
     if not is_valid:
         # Credentials are not recognized in a malformed URL, so everything that could be one is cut off.
-        redacted = shown(address).rpartition("@")[2].partition("?")[0]
+        redacted = redact(address).rpartition("@")[2].partition("?")[0]
         raise ValueError(f"url must be like http://HOST:PORT/datasets/NAME, not {redacted!r}")
     if parts.username is not None or parts.query:
         raise ValueError("url must have no credentials and no query; use the arguments token and shard")

@@ -14,8 +14,8 @@ from typing import Any, Self
 from asyncpipe import _checks as checks
 from asyncpipe._formats import tf_example
 from asyncpipe._formats.tfrecord import frame_record
-from asyncpipe._io.compression import COMPRESSIONS, compression_name
-from asyncpipe._io.names import is_url, shown
+from asyncpipe._io.compression import COMPRESSIONS, normalize_compression
+from asyncpipe._io.paths import is_url, redact
 from asyncpipe.errors import DataError
 
 __all__ = ["Writer", "encode_example", "parse_example", "parse_sequence_example"]
@@ -76,10 +76,10 @@ class Writer:
     """
 
     def __init__(self, path: str | os.PathLike[str], *, compression: str | None = None) -> None:
-        compression = compression_name(compression, auto=False)
+        compression = normalize_compression(compression, auto=False)
         path = checks.path("path", path)
         if is_url(path):
-            raise ValueError(f"path must be local, not {shown(path)!r}; write the file, then upload it")
+            raise ValueError(f"path must be local, not {redact(path)!r}; write the file, then upload it")
         self._compressor = COMPRESSIONS[compression].compressor() if compression else None
         self._file = open(os.path.expanduser(path), "wb")  # noqa: SIM115
 

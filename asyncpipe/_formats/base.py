@@ -4,10 +4,9 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
-from asyncpipe._io.listing import expand
-from asyncpipe._io.names import File
-from asyncpipe._io.storage import Storage
-from asyncpipe._io.stream import Stream
+from asyncpipe._io.byte_reader import ByteReader
+from asyncpipe._io.paths import File
+from asyncpipe._io.storage import Storage, expand
 
 # `LazyLines` splits this many characters at a time: a few hundred lines, which do not hold up the event loop.
 _SPLIT_LENGTH = 1 << 15
@@ -89,7 +88,7 @@ class Format:
     name = property(lambda self: self.stored_name)  # SHIM
     cut_on_thread = property(lambda self: self.splits_on_thread)  # SHIM
 
-    def blocks(self, stream: Stream, cursor: Cursor | None) -> Iterator[Block]:
+    def blocks(self, stream: ByteReader, cursor: Cursor | None) -> Iterator[Block]:
         """Yield the blocks of `stream`, from `cursor` on, or from the start if that is None.
 
         - Yield records as soon as their bytes have arrived, since the stream may be slow. A block may be empty.
@@ -100,7 +99,7 @@ class Format:
         """
         raise NotImplementedError
 
-    def recognizes(self, stream: Stream) -> bool:
+    def recognizes(self, stream: ByteReader) -> bool:
         """True if `stream` is certainly this format, uncompressed, even if it begins like a compressed file."""
         return False
 
@@ -127,7 +126,7 @@ class Format:
 
 def listing_or_error(list_files: Callable[[str, Storage], list[File]], pattern: str, storage: Storage) -> Listing:
     """Call `list_files`, and return an error instead of raising it, so that it can be delivered in its turn."""
-    storage.halt.check()
+    storage.cancel_token.check()
     try:
         return list_files(pattern, storage)
     except (OSError, ValueError) as error:

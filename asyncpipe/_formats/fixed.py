@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from asyncpipe._checkpoint.schemas import count
 from asyncpipe._formats.base import Block, Cursor, Format
-from asyncpipe._io.stream import Stream
+from asyncpipe._io.byte_reader import ByteReader
 
 # With tiny records, this limit and not the size of a read keeps a block from holding the GIL for long.
 _MAX_BLOCK_RECORDS = 16_384
@@ -23,7 +23,7 @@ class FixedLength(Format):
     header_bytes: int
     footer_bytes: int
 
-    def blocks(self, stream: Stream, cursor: Cursor | None) -> Iterator[Block]:
+    def blocks(self, stream: ByteReader, cursor: Cursor | None) -> Iterator[Block]:
         size = self.record_bytes
         footer = self.footer_bytes
         if cursor is not None:
@@ -32,16 +32,16 @@ class FixedLength(Format):
             # Seeking past the end is not an error, so the header's last byte is read to prove that it exists.
             stream.seek(self.header_bytes - 1)
             if not stream.take(1):
-                raise stream.damage(f"the file is shorter than header_bytes ({self.header_bytes})", 0)
+                raise stream.data_error(f"the file is shorter than header_bytes ({self.header_bytes})", 0)
         # The length of a compressed file is unknown, so the last `footer` bytes of the buffer are always held back.
         while stream.fill(size + footer):
             data = stream.data
             start = stream.start
-            length = min((stream.in_hand - footer) // size, _MAX_BLOCK_RECORDS) * size
+            length = min((stream.buffered - footer) // size, _MAX_BLOCK_RECORDS) * size
             stream.skip(length)
             yield [data[index : index + size] for index in range(start, start + length, size)], (stream.offset,)
-        if stream.in_hand != footer:
-            raise stream.damage(
-                f"the last {stream.in_hand} bytes are neither a record of {size} nor a footer of {footer}; "
+        if stream.buffered != footer:
+            raise stream.data_error(
+                f"the last {stream.buffered} bytes are neither a record of {size} nor a footer of {footer}; "
                 "the file is truncated, or record_bytes, header_bytes or footer_bytes is wrong"
             )

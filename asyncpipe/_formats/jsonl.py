@@ -9,7 +9,7 @@ from typing import Any
 from asyncpipe._engine.failures import Failure, RunWithFailures, as_run
 from asyncpipe._formats.base import Block, Cursor, Format, LazyLines
 from asyncpipe._formats.text import LINE_CURSOR_SCHEMA, LineReader
-from asyncpipe._io.stream import Stream
+from asyncpipe._io.byte_reader import ByteReader
 
 # Python's parser is recursive, and the depth at which it gives up differs between versions. A lower limit of our own
 # makes the same lines fail everywhere.
@@ -35,7 +35,7 @@ class JsonLines(Format):
     encoding: str
     max_record_bytes: int
 
-    def blocks(self, stream: Stream, cursor: Cursor | None) -> Iterator[Block]:
+    def blocks(self, stream: ByteReader, cursor: Cursor | None) -> Iterator[Block]:
         reader = LineReader(stream, self.encoding, self.max_record_bytes, cursor)
         for lines in reader.decoded_blocks():
             if isinstance(lines, LazyLines):

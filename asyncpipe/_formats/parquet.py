@@ -13,11 +13,9 @@ from urllib.parse import unquote
 
 from asyncpipe._checkpoint.schemas import count
 from asyncpipe._formats.base import Block, Cursor, Format, Listing, listing_or_error
-from asyncpipe._io.listing import beneath, expand, look_up
-from asyncpipe._io.local import LocalFile
-from asyncpipe._io.names import File, UrlParts, is_http, is_url
-from asyncpipe._io.storage import Storage
-from asyncpipe._io.stream import Stream
+from asyncpipe._io.byte_reader import ByteReader, LocalFile
+from asyncpipe._io.paths import File, UrlParts, is_http, is_url
+from asyncpipe._io.storage import Storage, expand, list_recursively, look_up
 from asyncpipe._util.extras import require
 from asyncpipe.errors import DataError
 
@@ -56,7 +54,7 @@ class Parquet(Format):
     def for_file(self, file: File) -> Format:
         return dataclasses.replace(self, partition=file.partition)
 
-    def blocks(self, stream: Stream, cursor: Cursor | None) -> Iterator[Block]:
+    def blocks(self, stream: ByteReader, cursor: Cursor | None) -> Iterator[Block]:
         require("pyarrow.parquet", "read_parquet")
         from asyncpipe._formats.parquet_rows import ParquetFileReader
 
@@ -83,7 +81,7 @@ class Parquet(Format):
             ) from None
 
 
-def _file_size(stream: Stream) -> int:
+def _file_size(stream: ByteReader) -> int:
     size = stream.raw.size()
     if size is None:
         raise DataError(
@@ -101,7 +99,7 @@ class _StreamFile(io.RawIOBase):
     It keeps the error of a failed read in `read_error`, so that a network fault is not reported as a damaged file.
     """
 
-    def __init__(self, stream: Stream, size: int) -> None:
+    def __init__(self, stream: ByteReader, size: int) -> None:
         self._stream = stream
         self._size = size
         self.read_error: Exception | None = None
@@ -150,7 +148,7 @@ def _list_table_or_pattern(pattern: str, storage: Storage) -> list[File]:
     if "*" in pattern or (is_http(pattern) and not UrlParts.of(pattern).path.endswith("/")):
         return expand(pattern, storage)
     try:
-        found = beneath(pattern, storage, _is_part_of_table)
+        found = list_recursively(pattern, storage, _is_part_of_table)
     except PermissionError:
         if not is_url(pattern) or pattern.endswith("/"):
             raise

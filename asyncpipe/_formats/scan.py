@@ -18,13 +18,15 @@ from asyncpipe._checkpoint.marks import Deferred, RestoreFailed, SaveOptions, ch
 from asyncpipe._checkpoint.schemas import count, fits
 from asyncpipe._engine.failures import Failure, RunWithFailures
 from asyncpipe._formats.base import Block, Cursor, Format, Listing, Records
-from asyncpipe._io.cancel import ReadCancelled
-from asyncpipe._io.compression import content_codings, detect, signed
-from asyncpipe._io.decompressed import Decompressed
-from asyncpipe._io.listing import not_a_file
-from asyncpipe._io.names import File, is_url, shown
-from asyncpipe._io.storage import Storage
-from asyncpipe._io.stream import Stream
+from asyncpipe._io.byte_reader import ByteReader, ReadCancelled
+from asyncpipe._io.compression import (
+    DecompressedSource,
+    detect_by_signature,
+    detect_compression,
+    parse_content_encoding,
+)
+from asyncpipe._io.paths import File, is_url, redact
+from asyncpipe._io.storage import Storage, not_a_file_error
 from asyncpipe.errors import CheckpointError
 
 E = TypeVar("E", bound=BaseException)
@@ -141,7 +143,7 @@ class FileScanner:
         for index, listing in enumerate(listings):
             if isinstance(listing, Exception) and index not in ignored:
                 if isinstance(listing, FileNotFoundError):
-                    raise changed(self._stage_name, f"no file matches {shown(self._patterns[index])!r} any more")
+                    raise changed(self._stage_name, f"no file matches {redact(self._patterns[index])!r} any more")
                 raise RestoreFailed(_copy_error(listing))
         if problem := describe_change(saved, _files_except(listings, incomplete)):
             raise changed(self._stage_name, problem)
@@ -232,24 +234,24 @@ def read_file(
     Its cursors, which states store, are `(the file's size or None, its compression, the format's own cursor)`.
     """
     format = options.format.for_file(file)
-    name = shown(file.path)
+    name = redact(file.path)
     try:
         raw = storage.open(file.path)
     except OSError as error:
-        raise not_a_file(file.path, storage) or error from None
+        raise not_a_file_error(file.path, storage) or error from None
     try:
-        stream = Stream(raw, name, options.block_bytes, storage.halt, storage.session.warn)
+        stream = ByteReader(raw, name, options.block_bytes, storage.cancel_token, storage.session.warn)
         saved_size, compression, format_cursor = cursor or (None, options.compression, None)
         if format_cursor is not None and compression is None:
             # Asking for the size starts a download, so seek first to make it start at the right byte.
             stream.seek(format_cursor[0])
         size = raw.size()
-        if codings := content_codings(raw.content_encoding(), stream):
+        if codings := parse_content_encoding(raw.content_encoding(), stream):
             stream, compression = _undo_content_encoding(stream, codings, options)
         elif compression == "auto":
-            compression = None if format.recognizes(stream) else detect(stream)
+            compression = None if format.recognizes(stream) else detect_compression(stream)
         if compression is not None:
-            stream = stream.through(Decompressed(stream, compression))
+            stream = stream.decompressed_by(DecompressedSource(stream, compression))
         if size is not None and saved_size is not None and size != saved_size:
             raise CheckpointError(
                 f"{name} has {size:,} bytes, but had {saved_size:,} when the state was saved; "
@@ -268,7 +270,9 @@ def _is_at_end(cursor: Cursor) -> bool:
     return compression is None and size is not None and format_cursor[0] == size
 
 
-def _undo_content_encoding(stream: Stream, codings: list[str], options: ReadOptions) -> tuple[Stream, str | None]:
+def _undo_content_encoding(
+    stream: ByteReader, codings: list[str], options: ReadOptions
+) -> tuple[ByteReader, str | None]:
     """Return the stream without its HTTP Content-Encoding, and the compression that remains to be undone.
 
     Servers often send a `.gz` file as it is, with `Content-Encoding: gzip`. The file's suffix or the user's
@@ -277,13 +281,13 @@ def _undo_content_encoding(stream: Stream, codings: list[str], options: ReadOpti
     stream.seek(0)
     for coding in codings:
         # The header may be wrong, so it is checked against the first bytes, except for zlib, which has no signature.
-        if coding == "zlib" or signed(stream) == coding:
-            stream = stream.through(Decompressed(stream, coding))
+        if coding == "zlib" or detect_by_signature(stream) == coding:
+            stream = stream.decompressed_by(DecompressedSource(stream, coding))
     if options.compression not in ("auto", *codings):
         return stream, options.compression
     if options.format.recognizes(stream):
         return stream, None
-    return stream, signed(stream)
+    return stream, detect_by_signature(stream)
 
 
 # The summary of a listing
@@ -334,13 +338,13 @@ def _name_changed_file(group: Sequence[File], sum_change: int, weighted_sum_chan
         index = weighted_sum_change * pow(sum_change, -1, _PRIME) % _PRIME
         # If several files changed, the quotient is as good as random, and almost certainly too large.
         if index < len(group):
-            return shown(group[index].path)
-    return f"more than one file from {shown(group[0].path)} to {shown(group[-1].path)}"
+            return redact(group[index].path)
+    return f"more than one file from {redact(group[0].path)} to {redact(group[-1].path)}"
 
 
 def _checksums(group: Sequence[File]) -> tuple[int, int]:
     """The plain and the weighted sum of the files' hashes."""
-    descriptions = (f"{_FOLDER.sub('', shown(file.path))}\0{file.size}".encode(errors="replace") for file in group)
+    descriptions = (f"{_FOLDER.sub('', redact(file.path))}\0{file.size}".encode(errors="replace") for file in group)
     hashes = list(map(xxhash.xxh3_64_intdigest, descriptions))
     weighted_sum = sum(index * value for index, value in enumerate(hashes))
     return sum(hashes) % _PRIME, weighted_sum % _PRIME

@@ -13,7 +13,7 @@ from asyncpipe._checkpoint.schemas import count
 from asyncpipe._engine.failures import Failure, as_run
 from asyncpipe._formats.base import Block, Cursor, Format
 from asyncpipe._formats.tar_headers import END_MARK, TAR_BLOCK_BYTES, Member, MemberType, is_header, padded, read_member
-from asyncpipe._io.stream import Stream
+from asyncpipe._io.byte_reader import ByteReader
 
 Sample = dict[str, Any]
 
@@ -41,11 +41,11 @@ class Tar(Format):
 
     max_record_bytes: int
 
-    def recognizes(self, stream: Stream) -> bool:
+    def recognizes(self, stream: ByteReader) -> bool:
         block = stream.peek(TAR_BLOCK_BYTES)
         return block == END_MARK or is_header(block)
 
-    def blocks(self, stream: Stream, cursor: Cursor | None) -> Iterator[Block]:
+    def blocks(self, stream: ByteReader, cursor: Cursor | None) -> Iterator[Block]:
         cursor = cursor or (0, False)
         offset, already_failed = cursor
         stream.seek(offset)
@@ -63,7 +63,7 @@ class Tar(Format):
             raise
         yield as_run(samples), cursor
 
-    def _samples(self, stream: Stream, *, skip_first: bool) -> Iterator[tuple[Sample | Failure, Cursor] | None]:
+    def _samples(self, stream: ByteReader, *, skip_first: bool) -> Iterator[tuple[Sample | Failure, Cursor] | None]:
         """Yield each sample with the cursor after it. Yield None where the block should end, as before a slow read.
 
         A good sample is known to be complete only once the next header or the end mark has been seen. A bad sample is
@@ -77,7 +77,7 @@ class Tar(Format):
         warner = _IncompleteSampleWarner(stream)
         while True:
             offset = stream.offset
-            if stream.in_hand < _USUAL_HEADER_BYTES:
+            if stream.buffered < _USUAL_HEADER_BYTES:
                 yield None
             header = stream.peek(TAR_BLOCK_BYTES)
 
@@ -98,7 +98,7 @@ class Tar(Format):
                 # An empty file is an empty archive. A file that ends inside a failed sample has had its error.
                 if offset == 0 or (key is not None and not sample):
                     return
-                raise stream.damage("the file is truncated: the archive's end mark is missing; fetch it again")
+                raise stream.data_error("the file is truncated: the archive's end mark is missing; fetch it again")
 
             after_end_mark = False
             member = read_member(stream)
@@ -125,20 +125,20 @@ class Tar(Format):
                 problem = self._find_problem(sample, sample_bytes, member, extension)
                 if problem is None:
                     # Sparse members take little room in the archive, so one read could expand to very many bytes.
-                    if stream.in_hand < member.size or sparse_map is not None:
+                    if stream.buffered < member.size or sparse_map is not None:
                         yield None
                     data = stream.peek(member.size)
                     if len(data) < member.size:
-                        raise stream.damage(f"the file is truncated inside {member.name!r}; fetch it again", offset)
+                        raise stream.data_error(f"the file is truncated inside {member.name!r}; fetch it again", offset)
                     try:
                         sample[extension] = data if sparse_map is None else sparse_map.expand(data)
                     except ValueError as error:
                         problem = f"has the damaged sparse member {member.name!r} ({error}); replace the file"
                 if problem is not None:
-                    yield Failure(stream.damage(f"the sample {key!r} {problem}", offset)), (sample_offset, True)
+                    yield Failure(stream.data_error(f"the sample {key!r} {problem}", offset)), (sample_offset, True)
                     sample = {}
 
-            if stream.in_hand < member.size:
+            if stream.buffered < member.size:
                 yield None
             stream.skip(padded(member.size))
 
@@ -181,7 +181,7 @@ class _IncompleteSampleWarner:
     This cannot be an error, because the incomplete sample may have been delivered by the time the problem shows.
     """
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: ByteReader) -> None:
         self._stream = stream
         self._fields_by_key_hash: dict[int, frozenset[str]] = {}
         # Most samples have the same fields as the one before, and share this set to save memory.

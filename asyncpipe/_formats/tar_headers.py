@@ -12,7 +12,7 @@ import enum
 import zlib
 from typing import NamedTuple
 
-from asyncpipe._io.stream import Stream
+from asyncpipe._io.byte_reader import ByteReader
 
 TAR_BLOCK_BYTES = 512
 END_MARK = bytes(TAR_BLOCK_BYTES)
@@ -121,7 +121,7 @@ def is_header(block: bytes) -> bool:
     return sum(memoryview(block).cast("b")) == expected_sum
 
 
-def read_member(stream: Stream) -> Member:
+def read_member(stream: ByteReader) -> Member:
     """Consume the next member's extensions and header, which leaves `stream` at its data. Raises `DataError`."""
     overrides: dict[bytes, bytes] = {}  # what the extensions say, under pax's keywords
     while True:
@@ -129,10 +129,12 @@ def read_member(stream: Stream) -> Member:
         header = stream.take(TAR_BLOCK_BYTES)
         if not is_header(header):
             if offset == 0:
-                raise stream.damage("there is no tar header; is this a whole tar file, and is compression right?", 0)
+                raise stream.data_error(
+                    "there is no tar header; is this a whole tar file, and is compression right?", 0
+                )
             is_cut_short = len(header) < TAR_BLOCK_BYTES
             problem = "the file is truncated" if is_cut_short else "a member's header fails its checksum"
-            raise stream.damage(f"{problem}; fetch or write the file again", offset)
+            raise stream.data_error(f"{problem}; fetch or write the file again", offset)
         flag = header[_TYPE_FLAG]
         sparse_map = None
         try:
@@ -147,7 +149,7 @@ def read_member(stream: Stream) -> Member:
             elif overrides:
                 sparse_map = _pax_sparse_map(overrides)
         except ValueError as error:
-            raise stream.damage(f"a member's header is damaged ({error}); replace the file", offset) from None
+            raise stream.data_error(f"a member's header is damaged ({error}); replace the file", offset) from None
         break
 
     raw_name = header[_NAME].partition(b"\0")[0]
@@ -166,7 +168,7 @@ def read_member(stream: Stream) -> Member:
     return Member(name, size, member_type, "", sparse_map)
 
 
-def _read_extension(stream: Stream, flag: int, size: int) -> dict[bytes, bytes]:
+def _read_extension(stream: ByteReader, flag: int, size: int) -> dict[bytes, bytes]:
     """Consume an extension's data, and return what it says about the next member, under pax's keywords."""
     if size > _MAX_EXTENSION_BYTES:
         raise ValueError(f"an extension of {size:,} bytes")
@@ -202,7 +204,7 @@ def _parse_pax_records(data: bytes) -> dict[bytes, bytes]:
     return values
 
 
-def _read_gnu_sparse_map(stream: Stream, header: bytes) -> SparseMap:
+def _read_gnu_sparse_map(stream: ByteReader, header: bytes) -> SparseMap:
     """The map in the GNU dialect: 4 regions in the header, and 21 in each further block for as long as a flag says."""
     fields = header[_SPARSE_MAP]
     continues = header[_SPARSE_MAP_CONTINUES]

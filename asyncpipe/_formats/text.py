@@ -17,7 +17,7 @@ import numpy as np
 from asyncpipe._checkpoint.schemas import count
 from asyncpipe._engine.failures import Failure, RunWithFailures, as_run
 from asyncpipe._formats.base import Block, Cursor, Format, LazyLines, Records
-from asyncpipe._io.stream import Stream
+from asyncpipe._io.byte_reader import ByteReader
 from asyncpipe.errors import DataError
 
 # The little-endian mark of UTF-32 begins with that of UTF-16, so it must be tried first.
@@ -87,7 +87,7 @@ class Text(Format):
     max_record_bytes: int
     newline: str | None = None
 
-    def blocks(self, stream: Stream, cursor: Cursor | None) -> Iterator[Block]:
+    def blocks(self, stream: ByteReader, cursor: Cursor | None) -> Iterator[Block]:
         reader = LineReader(stream, self.encoding, self.max_record_bytes, cursor, cr_ends_line=self.newline is None)
         for lines in reader.decoded_blocks():
             yield lines, reader.cursor
@@ -106,7 +106,7 @@ class LineReader:
     """
 
     def __init__(
-        self, stream: Stream, encoding: str, max_bytes: int, cursor: Cursor | None, *, cr_ends_line: bool = True
+        self, stream: ByteReader, encoding: str, max_bytes: int, cursor: Cursor | None, *, cr_ends_line: bool = True
     ) -> None:
         self._stream = stream
         self._cr_ends_line = cr_ends_line

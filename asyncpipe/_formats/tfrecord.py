@@ -14,7 +14,7 @@ from google_crc32c import value as crc32c
 from asyncpipe._checkpoint.schemas import count
 from asyncpipe._engine.failures import Failure, RunWithFailures
 from asyncpipe._formats.base import Block, Cursor, Format
-from asyncpipe._io.stream import Stream
+from asyncpipe._io.byte_reader import ByteReader
 
 _HEADER = struct.Struct("<QI")
 _FOOTER = struct.Struct("<I")
@@ -42,11 +42,11 @@ class TFRecord(Format):
 
     max_record_bytes: int
 
-    def recognizes(self, stream: Stream) -> bool:
+    def recognizes(self, stream: ByteReader) -> bool:
         header = stream.peek(_HEADER.size)
         return len(header) == _HEADER.size and _verified_length(header) is not None
 
-    def blocks(self, stream: Stream, cursor: Cursor | None) -> Iterator[Block]:
+    def blocks(self, stream: ByteReader, cursor: Cursor | None) -> Iterator[Block]:
         if cursor is not None:
             stream.seek(cursor[0])
         # Lengths repeat, and looking a header up is faster than verifying its checksum again.
@@ -54,7 +54,7 @@ class TFRecord(Format):
         while stream.fill(1):
             length = _peek_length(stream)
             if length > self.max_record_bytes:
-                error = stream.damage(
+                error = stream.data_error(
                     f"the record of {length:,} bytes is longer than max_record_bytes ({self.max_record_bytes:,}); "
                     "raise that limit"
                 )
@@ -69,9 +69,9 @@ class TFRecord(Format):
                     length_by_header.clear()
                 yield self._take_buffered_records(stream, length_by_header), (stream.offset,)
             else:
-                raise stream.damage(f"the file is truncated inside a record of {length:,} bytes; fetch it again")
+                raise stream.data_error(f"the file is truncated inside a record of {length:,} bytes; fetch it again")
 
-    def _take_buffered_records(self, stream: Stream, length_by_header: dict[bytes, int]) -> list[Any]:
+    def _take_buffered_records(self, stream: ByteReader, length_by_header: dict[bytes, int]) -> list[Any]:
         """Consume the whole records in the stream's buffer. It stops before a bad header, which `blocks` reports.
 
         This loop runs for every record, so it looks its attributes up beforehand and has `_checksum` inlined.
@@ -106,7 +106,7 @@ class TFRecord(Format):
                 if type(records) is not RunWithFailures:
                     records = RunWithFailures(records)
                 offset = stream.offset + index - stream.start
-                records.append(Failure(stream.damage("the record fails its checksum; replace the file", offset)))
+                records.append(Failure(stream.data_error("the record fails its checksum; replace the file", offset)))
             index = end + footer_bytes
         stream.skip(index - stream.start)
         return records
@@ -118,17 +118,17 @@ def frame_record(payload: bytes) -> bytes:
     return b"".join((header, payload, _FOOTER.pack(_checksum(payload))))
 
 
-def _peek_length(stream: Stream) -> int:
+def _peek_length(stream: ByteReader) -> int:
     """The length of the next record. Raises `DataError` if its header is damaged."""
     header = stream.peek(_HEADER.size)
     if len(header) < _HEADER.size:
-        raise stream.damage("the file is truncated inside a record's header; fetch it again")
+        raise stream.data_error("the file is truncated inside a record's header; fetch it again")
     length = _verified_length(header)
     if length is not None:
         return length
     if stream.offset == 0:
-        raise stream.damage("the first checksum is wrong; is this a TFRecord file, and is compression right?")
-    raise stream.damage("a record's length fails its checksum, so the rest is unreadable; replace the file")
+        raise stream.data_error("the first checksum is wrong; is this a TFRecord file, and is compression right?")
+    raise stream.data_error("a record's length fails its checksum, so the rest is unreadable; replace the file")
 
 
 def _verified_length(header: bytes) -> int | None:

@@ -9,7 +9,7 @@ import tarfile
 import pytest
 
 import asyncpipe as ap
-from asyncpipe._io.decompressed import Decompressed
+from asyncpipe._io.compression import DecompressedSource
 from tests.support.sample_files import COMPRESS, outcomes, state_after, tar, with_error_messages, with_error_types
 
 
@@ -46,14 +46,14 @@ def test_tar_dialects_and_members_that_belong_to_no_sample(write, format):
 def test_a_long_sample_is_refused_before_it_is_unpacked(write, monkeypatch):
     path = write(COMPRESS["gzip"](tar([("a.x", bytes(8 << 20)), ("b.x", b"1")])))
     decompressed_sizes = []
-    decompress = Decompressed._next
+    decompress = DecompressedSource._next
 
     def decompress_and_count(*args):
         data = decompress(*args)
         decompressed_sizes.append(len(data))
         return data
 
-    monkeypatch.setattr(Decompressed, "_next", decompress_and_count)
+    monkeypatch.setattr(DecompressedSource, "_next", decompress_and_count)
     with ap.read_tar(path, max_record_bytes=100).with_options(max_run_length=1).open() as samples:
         with pytest.raises(ap.DataError, match="max_record_bytes"):
             next(samples)

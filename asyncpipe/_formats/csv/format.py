@@ -11,7 +11,7 @@ from asyncpipe._formats.csv.converters import Converter
 from asyncpipe._formats.csv.layout import AmbiguousLayout, TableLayout, declared_delimiter, find_layout
 from asyncpipe._formats.csv.rows import RecordBuilder, RowParser, describe_ambiguous_quotes
 from asyncpipe._formats.text import LineFragment, LineReader
-from asyncpipe._io.stream import Stream
+from asyncpipe._io.byte_reader import ByteReader
 from asyncpipe.errors import DataError
 
 # A sample has 100 lines. If they are long, it ends after 1 MiB, but not before a title, a header and one row could fit.
@@ -154,7 +154,7 @@ class Csv(Format):
         arguments.pop("nulls", None)
         return arguments
 
-    def blocks(self, stream: Stream, cursor: Cursor | None) -> Iterator[Block]:
+    def blocks(self, stream: ByteReader, cursor: Cursor | None) -> Iterator[Block]:
         # A restore reads the first lines again, so that a state need not contain the header or the layout.
         stream.seek(0)
         reader = LineReader(stream, self.encoding, self.max_record_bytes, None)
