@@ -8,50 +8,61 @@ from typing import Any
 import numpy as np
 
 # Only this much of NumPy's dtype language is parsed from stored data. It cannot spell `object`.
-_SIMPLE = re.compile(r"[<>|](?:[biufcSUV]\d{1,10}|[mM]8(?:\[(?:[1-9]\d{0,9})?[a-zA-Z]{1,2}\])?|[iIlLqQdgDG])")
+_SIMPLE_DTYPE = re.compile(r"[<>|](?:[biufcSUV]\d{1,10}|[mM]8(?:\[(?:[1-9]\d{0,9})?[a-zA-Z]{1,2}\])?|[iIlLqQdgDG])")
+_MAX_DIMENSIONS = 64  # This is NumPy's own limit.
 
 
-def describe(dtype: np.dtype[Any]) -> Any:
-    """A plain value from which `_dtype` makes an equal dtype, or None if raw bytes cannot hold its items."""
+def describe_dtype(dtype: np.dtype[Any]) -> Any:
+    """`dtype` as a plain value, or None if raw bytes cannot hold its items. The three forms are a stored format.
+
+    A simple dtype is its name, a subarray is `[base, shape]`, and a structured dtype is a dict in which each field is
+    `[name, dtype, offset]`, followed by its title if it has one.
+    """
     if dtype.hasobject:
         return None
     if dtype.subdtype is not None:
-        base = describe(dtype.subdtype[0])
-        return base and [base, list(dtype.subdtype[1])]
+        base, shape = dtype.subdtype
+        description = describe_dtype(base)
+        return None if description is None else [description, list(shape)]
     if dtype.fields is None or dtype.names is None:
-        return _name(dtype, dtype.char)
-    fields = [[name, describe(dtype.fields[name][0]), *dtype.fields[name][1:]] for name in dtype.names]
-    if any(field[1] is None for field in fields):
-        return None
+        return _simple_dtype_name(dtype, dtype.char)
+    fields = []
+    for name in dtype.names:
+        field = dtype.fields[name]
+        description = describe_dtype(field[0])
+        if description is None:
+            return None
+        fields.append([name, description, *field[1:]])
     return {"fields": fields, "itemsize": dtype.itemsize, "aligned": dtype.isalignedstruct}
 
 
 @functools.lru_cache(256)
-def _name(dtype: np.dtype[Any], letter: str) -> str | None:
-    # `long` and `long long` are equal dtypes of one name but with different scalar types; the letter tells them apart.
+def _simple_dtype_name(dtype: np.dtype[Any], letter: str) -> str | None:
+    # `long` and `long long` are equal dtypes with one name, but their scalar types differ. Only the letter tells them
+    # apart, so it is an argument, and therefore part of the cache's key.
     for name in dtype.str, dtype.str[0] + letter:
-        if _SIMPLE.fullmatch(name) and np.dtype(name).type is dtype.type:
+        if _SIMPLE_DTYPE.fullmatch(name) and np.dtype(name).type is dtype.type:
             return name
     return None
 
 
 @functools.lru_cache(256)
-def _simple(name: str) -> np.dtype[Any]:
-    if not _SIMPLE.fullmatch(name):
+def _parse_simple_dtype(name: str) -> np.dtype[Any]:
+    if not _SIMPLE_DTYPE.fullmatch(name):
         raise ValueError(f"{name[:40]!r} is not a dtype that can be stored")
     return np.dtype(name)
 
 
-def _dtype(description: Any) -> np.dtype[Any]:
+def _rebuild_dtype(description: Any) -> np.dtype[Any]:
     if type(description) is str:
-        return _simple(description)
+        return _parse_simple_dtype(description)
     if type(description) is list:
         base, shape = description
-        return np.dtype((_dtype(base), tuple(shape)))
+        return np.dtype((_rebuild_dtype(base), tuple(shape)))
     fields = description["fields"]
     layout: Any = {
         "names": [field[0] for field in fields],
-        "formats": [_dtype(field[1]) for field in fields],
+        "formats": [_rebuild_dtype(field[1]) for field in fields],
         "offsets": [field[2] for field in fields],
         "titles": [field[3] if len(field) > 3 else None for field in fields],
         "itemsize": description["itemsize"],
@@ -60,17 +71,18 @@ def _dtype(description: Any) -> np.dtype[Any]:
     return dtype
 
 
-def raw(array: np.ndarray[Any, Any]) -> memoryview:
-    """The bytes of `array` in C order, copied only if they do not already lie so."""
+def raw_bytes(array: np.ndarray[Any, Any]) -> memoryview:
+    """The bytes of `array` in C order, copied only if it is not C-contiguous."""
     if not array.nbytes:
         return memoryview(b"")
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def rebuild(description: Any, shape: list[int], data: Any, aligned: bool = True) -> np.ndarray[Any, Any]:
-    """A writable array, `aligned` if asked. It takes `data` over if that will do, and copies it otherwise."""
-    dtype = _dtype(description)
-    if type(shape) is not list or len(shape) > 64 or set(map(type, shape)) - {int} or dtype.subdtype is not None:
+def rebuild(description: Any, shape: list[int], data: Any, *, aligned: bool = True) -> np.ndarray[Any, Any]:
+    """A writable array. It uses the memory of `data` if that is writable and, if asked, `aligned`; else it copies."""
+    dtype = _rebuild_dtype(description)
+    is_shape = type(shape) is list and len(shape) <= _MAX_DIMENSIONS and set(map(type, shape)) <= {int}
+    if not is_shape or dtype.subdtype is not None:  # A subarray dtype would add dimensions of its own.
         raise ValueError("an array has no valid shape")
     if math.prod(shape) * dtype.itemsize != len(data):
         raise ValueError(f"an array of shape {tuple(shape)} and dtype {dtype} has {len(data)} bytes")
@@ -83,7 +95,7 @@ def rebuild(description: Any, shape: list[int], data: Any, aligned: bool = True)
 
 
 def describe_strings(array: np.ndarray[Any, Any]) -> list[Any]:
-    """An array of NumPy 2's variable-width strings, whose text lies outside its own bytes."""
+    """The options, shape and items of an array of NumPy 2's variable-width strings, which has no raw bytes."""
     options = {name: getattr(array.dtype, name) for name in ("coerce", "na_object") if hasattr(array.dtype, name)}
     return [options, list(array.shape), array.ravel().tolist()]
 

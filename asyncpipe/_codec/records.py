@@ -1,4 +1,4 @@
-"""Named tuples and dataclasses, for the codec: stored by name, and rebuilt without running their code."""
+"""Records (named tuples and dataclasses) for the codec: stored by name, and rebuilt without running their code."""
 
 import contextlib
 import sys
@@ -6,16 +6,17 @@ import types
 import weakref
 from typing import Any
 
-# Classes that their name does not lead to, such as those defined in a function.
-_unlisted: weakref.WeakValueDictionary[tuple[str, str, tuple[str, ...]], type] = weakref.WeakValueDictionary()
+# Classes that cannot be reached by their names, such as those defined in a function. The key is the module, the name
+# and the fields.
+_local_classes: weakref.WeakValueDictionary[tuple[str, str, tuple[str, ...]], type] = weakref.WeakValueDictionary()
 
 
-def fields_of(cls: type) -> tuple[str, ...] | None:
+def _record_fields(cls: type) -> tuple[str, ...] | None:
     """The field names of a named tuple or dataclass that can be rebuilt from its attributes alone, else None."""
     members: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
         members.update(vars(base))
-    if "__del__" in members:  # it would run on values that the data chose
+    if "__del__" in members:  # It would run on attributes that the data chose.
         return None
     if issubclass(cls, tuple):
         names = members.get("_fields")
@@ -24,17 +25,18 @@ def fields_of(cls: type) -> tuple[str, ...] | None:
         return None
     try:
         object.__new__(cls)
-    except TypeError:  # it is abstract, or also a dict, an exception or the like
+    except TypeError:  # The class is abstract, or also derives from a built-in type such as dict.
         return None
     return tuple(members["__dataclass_fields__"])
 
 
 class Layout:
-    """How the instances of one class are taken apart and put together."""
+    """How the instances of one record class are taken apart and put together. It does not change once it is made."""
 
     def __init__(self, cls: type[Any], fields: tuple[str, ...]) -> None:
         self.cls = cls
         self.fields = fields
+        # This is stored with each record, and `find_layout` takes it back.
         self.label = [str(cls.__module__), cls.__qualname__, " ".join(fields)]
         self._slots = {
             name: member
@@ -44,12 +46,12 @@ class Layout:
         }
 
     def attributes(self, record: Any) -> dict[str, Any]:
-        """Everything that `record` holds, with what `__post_init__` added."""
+        """Everything that `record` holds, including what `__post_init__` added."""
         found = dict(zip(self.fields, record, strict=True)) if isinstance(record, tuple) else {}
         found.update(getattr(record, "__dict__", ()))
-        found.pop("__orig_class__", None)  # left by `Pair[int](...)`, for type checkers only
+        found.pop("__orig_class__", None)  # `Pair[int](...)` leaves this, and it cannot be stored.
         for name, slot in self._slots.items():
-            with contextlib.suppress(AttributeError):  # never assigned
+            with contextlib.suppress(AttributeError):  # The slot was never assigned.
                 found[name] = slot.__get__(record)
         return found
 
@@ -69,33 +71,34 @@ class Layout:
 
 def layout_of(cls: type) -> Layout | None:
     """The layout of `cls`, or None if it is not a record."""
-    fields = fields_of(cls)
+    fields = _record_fields(cls)
     if fields is None:
         return None
-    if _listed(str(cls.__module__), cls.__qualname__) is not cls:
-        _unlisted[str(cls.__module__), cls.__qualname__, fields] = cls
+    if find_imported(str(cls.__module__), cls.__qualname__) is not cls:
+        _local_classes[str(cls.__module__), cls.__qualname__, fields] = cls
     return Layout(cls, fields)
 
 
-def find(module: str, name: str, field_names: str) -> Layout:
+def find_layout(module: str, name: str, field_names: str) -> Layout:
     """The layout with this label, among the classes that exist already. Raises LookupError."""
     fields = tuple(field_names.split())
-    listed = _listed(module, name)
-    if isinstance(listed, type) and fields_of(listed) == fields:
-        return Layout(listed, fields)
-    cls = _unlisted.get((module, name, fields)) or _search(module, name, fields)
+    imported = find_imported(module, name)
+    if isinstance(imported, type) and _record_fields(imported) == fields:
+        return Layout(imported, fields)
+    cls = _local_classes.get((module, name, fields)) or _search_all_classes(module, name, fields)
     if cls is not None:
-        _unlisted[module, name, fields] = cls
+        _local_classes[module, name, fields] = cls
         return Layout(cls, fields)
-    if listed is None:
+    if imported is None:
         raise LookupError(f"it holds a {module}.{name}, and that class is not imported; import it first")
     raise LookupError(f"it holds a {module}.{name} with the fields {fields}, which is not what that name means now")
 
 
-def _listed(module: str, name: str) -> object:
+def find_imported(module: str, name: str) -> object:
+    """What has the qualified `name` in `module` if that is already imported, else None. No code runs to find it."""
     found: object = sys.modules.get(module)
     for part in name.split("."):
-        # Not `getattr` or `vars`: a lazy module would import what the data names.
+        # With `getattr` or `vars`, a lazy module would import what the data names.
         if issubclass(type(found), types.ModuleType):
             found = object.__getattribute__(found, "__dict__").get(part)
         elif issubclass(type(found), type):
@@ -105,15 +108,16 @@ def _listed(module: str, name: str) -> object:
     return found
 
 
-def _search(module: str, name: str, fields: tuple[str, ...]) -> type | None:
+def _search_all_classes(module: str, name: str, fields: tuple[str, ...]) -> type | None:
+    """The most recently defined class that matches, among all the classes in the process."""
     found = None
     seen: set[int] = set()
     classes: list[type] = [object]
-    for cls in classes:
-        if cls.__qualname__ == name and cls.__module__ == module and fields_of(cls) == fields:
-            found = cls  # the last is the most recently defined
+    for cls in classes:  # The list grows as the loop runs.
+        if cls.__qualname__ == name and cls.__module__ == module and _record_fields(cls) == fields:
+            found = cls
         subclasses: list[type] = type.__subclasses__(cls)
-        fresh = [sub for sub in subclasses if id(sub) not in seen]
-        seen.update(map(id, fresh))
-        classes += fresh
+        unseen = [subclass for subclass in subclasses if id(subclass) not in seen]
+        seen.update(map(id, unseen))
+        classes += unseen
     return found

@@ -6,12 +6,20 @@ import functools
 import pathlib
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 
-def has_plain_zone(value: datetime.datetime | datetime.time) -> bool:
+class ScalarType(NamedTuple):
+    """The immutable rules for storing one type. The tag and the order of the parts are a stored format."""
+
+    tag: int
+    to_parts: Callable[[Any], list[Any]]
+    from_parts: Callable[..., Any]  # It gets the parts as arguments, and they are untrusted.
+
+
+def has_storable_zone(value: datetime.datetime | datetime.time) -> bool:
     """Whether the time zone, if any, is a fixed offset or a named `ZoneInfo`."""
     zone: Any = value.tzinfo
     if zone is None or type(zone) is datetime.timezone:
@@ -21,68 +29,78 @@ def has_plain_zone(value: datetime.datetime | datetime.time) -> bool:
 
 @functools.cache
 def _zone_names() -> set[str]:
-    import zoneinfo  # slow to import, and rarely needed
+    import zoneinfo  # It is slow to import, and rarely needed.
 
     return zoneinfo.available_timezones()
 
 
-def _clock(value: Any) -> list[Any]:
+def _time_parts(value: Any) -> list[Any]:
+    """A time, or the time of a datetime. Its zone is None, a `ZoneInfo`'s key, or the arguments of a `timezone`."""
     zone = value.tzinfo
     if zone is not None:
         zone = zone.key if hasattr(zone, "key") else list(zone.__getinitargs__())
     return [zone, value.fold, value.hour, value.minute, value.second, value.microsecond]
 
 
-def _zone(stored: Any) -> datetime.tzinfo | None:
+def _date_parts(value: datetime.date) -> list[Any]:
+    return [value.year, value.month, value.day]
+
+
+def _text_parts(value: Any) -> list[str]:
+    return [str(value)]
+
+
+def _int_parts(value: int) -> list[bytes]:
+    return [value.to_bytes(value.bit_length() // 8 + 1, "big", signed=True)]
+
+
+def _build_zone(stored: Any) -> datetime.tzinfo | None:
     if stored is None:
         return None
     if type(stored) is list:
         return datetime.timezone(*stored)
-    if stored not in _zone_names():  # `ZoneInfo` would open whichever file the data names
+    if stored not in _zone_names():  # `ZoneInfo` would open whichever file the data names.
         raise LookupError(f"the time zone {stored!r} is unknown here; install the tzdata package")
     return sys.modules["zoneinfo"].ZoneInfo(stored)  # type: ignore[no-any-return]
 
 
-def _time(zone: Any, fold: int, hour: int, minute: int, second: int, microsecond: int) -> datetime.time:
-    return datetime.time(hour, minute, second, microsecond, _zone(zone), fold=fold)
+def _build_time(zone: Any, fold: int, hour: int, minute: int, second: int, microsecond: int) -> datetime.time:
+    return datetime.time(hour, minute, second, microsecond, _build_zone(zone), fold=fold)
 
 
-def _datetime(year: int, month: int, day: int, *clock: Any) -> datetime.datetime:
-    return datetime.datetime.combine(datetime.date(year, month, day), _time(*clock))
+def _build_date(year: int, month: int, day: int) -> datetime.date:
+    return datetime.date(year, month, day)
 
 
-def _from(kind: type, make: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    # These constructors also take other arguments: `bytearray(10**12)` is not a short piece of data.
-    def checked(stored: Any) -> Any:
-        if type(stored) is not kind:
-            raise ValueError(f"expected {kind.__name__}, found {type(stored).__name__}")
-        return make(stored)
-
-    return checked
+def _build_datetime(year: int, month: int, day: int, *time_parts: Any) -> datetime.datetime:
+    return datetime.datetime.combine(datetime.date(year, month, day), _build_time(*time_parts))
 
 
-def _text(value: Any) -> list[str]:
-    return [str(value)]
+def _only_from(expected: type, constructor: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """`constructor`, restricted to one type of argument. Otherwise a few bytes could ask for `bytearray(10**12)`."""
+
+    def build(stored: Any) -> Any:
+        if type(stored) is not expected:
+            raise ValueError(f"expected {expected.__name__}, found {type(stored).__name__}")
+        return constructor(stored)
+
+    return build
 
 
-# For each type: its tag, which is part of the stored format, how to take it apart and how to put it together.
-TYPES: dict[type, tuple[int, Callable[[Any], list[Any]], Callable[..., Any]]] = {
-    int: (
-        16,
-        lambda n: [n.to_bytes(n.bit_length() // 8 + 1, "big", signed=True)],
-        _from(bytes, lambda data: int.from_bytes(data, "big", signed=True)),
-    ),
-    complex: (17, lambda z: [z.real, z.imag], complex),
-    bytearray: (18, lambda data: [bytes(data)], _from(bytes, bytearray)),
-    decimal.Decimal: (19, _text, _from(str, decimal.Decimal)),
-    datetime.date: (20, lambda day: [day.year, day.month, day.day], lambda y, m, d: datetime.date(y, m, d)),
-    datetime.time: (21, _clock, _time),
-    datetime.datetime: (22, lambda when: [when.year, when.month, when.day, *_clock(when)], _datetime),
-    datetime.timedelta: (23, lambda span: [span.days, span.seconds, span.microseconds], datetime.timedelta),
-    type(pathlib.Path()): (24, _text, _from(str, pathlib.Path)),
-    pathlib.PurePosixPath: (25, _text, _from(str, pathlib.PurePosixPath)),
-    pathlib.PureWindowsPath: (26, _text, _from(str, pathlib.PureWindowsPath)),
-    # As arrays, these two would lose their trailing zeros.
-    np.str_: (27, lambda text: ["".join(text)], _from(str, np.str_)),
-    np.bytes_: (28, lambda data: [bytes(memoryview(data))], _from(bytes, np.bytes_)),
+TYPES: dict[type, ScalarType] = {
+    # msgpack packs an int of up to 64 bits itself.
+    int: ScalarType(16, _int_parts, _only_from(bytes, lambda data: int.from_bytes(data, "big", signed=True))),
+    complex: ScalarType(17, lambda number: [number.real, number.imag], complex),
+    bytearray: ScalarType(18, lambda data: [bytes(data)], _only_from(bytes, bytearray)),
+    decimal.Decimal: ScalarType(19, _text_parts, _only_from(str, decimal.Decimal)),
+    datetime.date: ScalarType(20, _date_parts, _build_date),
+    datetime.time: ScalarType(21, _time_parts, _build_time),
+    datetime.datetime: ScalarType(22, lambda value: _date_parts(value) + _time_parts(value), _build_datetime),
+    datetime.timedelta: ScalarType(23, lambda span: [span.days, span.seconds, span.microseconds], datetime.timedelta),
+    type(pathlib.Path()): ScalarType(24, _text_parts, _only_from(str, pathlib.Path)),
+    pathlib.PurePosixPath: ScalarType(25, _text_parts, _only_from(str, pathlib.PurePosixPath)),
+    pathlib.PureWindowsPath: ScalarType(26, _text_parts, _only_from(str, pathlib.PureWindowsPath)),
+    # Stored like other NumPy scalars, or converted by `str` and `bytes`, these two would lose their trailing NULs.
+    np.str_: ScalarType(27, lambda text: ["".join(text)], _only_from(str, np.str_)),
+    np.bytes_: ScalarType(28, lambda data: [bytes(memoryview(data))], _only_from(bytes, np.bytes_)),
 }

@@ -1,350 +1,454 @@
-"""What a function's bytecode says: its logic without its layout, and which outside values it reads and changes.
+"""Which outside values a function reads, assigns and calls, found from its bytecode alone.
 
-Bytecode, because a function from a prompt or from `exec` has no source. An instruction that this file does not know
-only makes the answer coarser: a whole variable counts as read, and nothing as changed.
+The code is interpreted once, from top to bottom, with symbols on the stack in place of values. An instruction that is
+not known here only makes the answer coarser: a whole variable counts as read, and nothing counts as changed.
 """
 
-import bisect
-import dis
+import enum
 import functools
-import inspect
 import types
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-# A variable, then the way into it: (("global", "config"), ("attr", "sizes"), ("item", 0)). A root is "global" or
-# "local" (parameters and closed-over variables too). ANY is an item under a key that is not a constant.
-Step = tuple[str, Any]
-Path = tuple[Step, ...]
-ANY: Step = ("any", None)
+from asyncpipe._fingerprint.instructions import Instruction, disassemble
 
-_PADDING = {"NOP", "EXTENDED_ARG", "RESUME", "NOT_TAKEN", "PRECALL"}
-_JUMPS = {*dis.hasjrel, *dis.hasjabs}
-_PUSHES_NOTHING = ("POP_", "STORE_", "DELETE_", "JUMP", "KW_NAMES", "MAKE_CELL", "COPY_FREE_VARS")
-# The methods of a container that change it, and give nothing of what it holds.
-WRITERS = frozenset(
+# The methods of a container that change it, and return nothing of what it holds.
+WRITE_ONLY_METHODS = frozenset(
     {
         *("append", "appendleft", "extend", "extendleft", "insert", "add", "update", "subtract"),
         *("remove", "discard", "clear", "move_to_end", "__setitem__", "__delitem__"),
     }
 )
-_CLOCKS = {"time", "monotonic", "perf_counter"}
-_ENDS_BLOCK = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
+_CLOCK_FUNCTIONS = {"time", "monotonic", "perf_counter"}
+
+# These two hold prefixes of the names of instructions.
+_PUSHES_NOTHING = ("POP_", "STORE_", "DELETE_", "JUMP", "KW_NAMES", "MAKE_CELL", "COPY_FREE_VARS")
+_NEVER_FALLS_THROUGH = ("JUMP_FORWARD", "JUMP_BACKWARD", "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
+_MAX_OPERANDS = 4  # STORE_SLICE reaches deepest into the stack.
 
 
-class _Op(NamedTuple):
-    name: str
-    value: Any
-    effect: int  # on the depth of the stack, when it does not jump
-    target: int | None = None  # the index of the operation it may jump to
-    jump_effect: int = 0
+class StepKind(enum.StrEnum):
+    """How a step of a path gets its value. "attr" and "item" are hashed, so they are part of the stored format."""
+
+    GLOBAL = "global"
+    LOCAL = "local"  # Parameters and closed-over variables count as local too.
+    ATTRIBUTE = "attr"
+    ITEM = "item"  # The key is a constant.
+    ANY_ITEM = "any"  # The key is computed.
 
 
-class Flow(NamedTuple):
-    """A read whose value may reach a result. The read in `count += 1` is none: it only goes back where it was."""
+class Step(NamedTuple):
+    """One immutable step of a path: a variable, an attribute or an item, with its name or key."""
+
+    kind: StepKind
+    key: Any
+
+
+# A variable, then the steps into its value. `config.sizes[0]` is a GLOBAL, an ATTRIBUTE and an ITEM.
+Path = tuple[Step, ...]
+ANY_ITEM = Step(StepKind.ANY_ITEM, None)
+
+
+class Call(NamedTuple):
+    """An immutable record of one call in the code."""
+
+    callee: Path
+    arguments: dict[int | str, Path]  # By position or keyword. Those that are not plain paths are left out.
+
+
+class Dependency(NamedTuple):
+    """An immutable record of a read whose value may reach the function's result.
+
+    The read in `count += 1` is not a dependency, because the value only goes back where it came from.
+    """
 
     path: Path
-    callee: Path | None = None  # if it is only handed to a function
+    passed_to: Path | None = None  # The function that gets the value as an argument, if that is its only use.
     called: bool = False
-    discarded: bool = False  # the call's result is dropped, or only added to
-    told_from_none: bool = False  # as in `if seed is None`
+    result_unused: bool = False  # It is called, and the result is dropped or only written to.
+    compared_to_none: bool = False  # As in `if seed is None`.
 
 
-@dataclass
-class Uses:
-    """What a function, with the functions nested in it, does to values that it did not make."""
+class Accesses(NamedTuple):
+    """What a function, with the functions nested in it, does to outside values. It is cached: do not change it."""
 
-    reads: dict[Path, None] = field(default_factory=dict)  # an ordered set
-    writes: list[Path] = field(default_factory=list)  # variables, attributes and items that it assigns
-    calls: list[tuple[Path, dict[int | str, Path]]] = field(default_factory=list)  # callee, arguments
-    flows: list[Flow] = field(default_factory=list)
-    stamps: list[Path] = field(default_factory=list)  # those of `writes` that get a clock's reading
-
-
-def logic(code: types.CodeType) -> list[Any]:
-    """All that decides what `code` does, but no line numbers, docstring or names of its own variables."""
-    ops, handlers = _operations(code)
-    numbers = {name: n for n, name in enumerate(dict.fromkeys(code.co_varnames + code.co_cellvars + code.co_freevars))}
-    steps = [(op.name, numbers.get(op.value) if _is_variable(op) else op.value, op.target) for op in ops]
-    flags = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_COROUTINE | inspect.CO_GENERATOR)
-    keywords = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]  # callers may pass these by name
-    return [steps, handlers, code.co_argcount, keywords, flags]
-
-
-def _is_variable(op: _Op) -> bool:
-    return op.name.endswith(("_FAST", "_DEREF", "_CLOSURE", "MAKE_CELL", "_AND_CLEAR"))
-
-
-def _operations(code: types.CodeType) -> tuple[list[_Op], list[tuple[int, ...]]]:
-    ops: list[_Op] = []
-    offsets: list[int] = []
-    bytecode = dis.Bytecode(code)
-    for instruction in bytecode:
-        name, opcode, arg, value = instruction.opname, instruction.opcode, instruction.arg, instruction.argval
-        name = name.replace("_BORROW", "").replace("_FAST_CHECK", "_FAST")
-        if name in _PADDING:
-            continue
-        effect = dis.stack_effect(opcode, arg, jump=False)
-        if name.count("_FAST") == 2:  # two operations, fused because they share a line
-            names = name[: name.index("_FAST") + 5], name[name.index("_FAST") + 6 :]
-            ops += [_Op(one, variable, 1 if "LOAD" in one else -1) for one, variable in zip(names, value, strict=True)]
-        elif opcode in _JUMPS:
-            ops.append(_Op(name, None, effect, value, dis.stack_effect(opcode, arg, jump=True)))
-        elif name == "CALL":  # Python 3.11 books most of its effect on PRECALL
-            ops.append(_Op(name, value, -value - 1))
-        elif name == "BINARY_OP" and instruction.argrepr == "[]":
-            ops.append(_Op("BINARY_SUBSCR", None, effect))
-        elif name == "KW_NAMES":
-            ops.append(_Op(name, code.co_consts[arg or 0], effect))
-        else:
-            by_value = opcode in dis.hasconst or opcode in dis.hasname or _is_variable(_Op(name, None, 0))
-            ops.append(_Op(name, value if by_value else arg, effect))
-        offsets += [instruction.offset] * (len(ops) - len(offsets))
-    index = functools.partial(bisect.bisect_left, offsets)
-    entries = getattr(bytecode, "exception_entries", ())
-    handlers = [(index(entry.start), index(entry.end), index(entry.target)) for entry in entries]
-    ops = [op if op.target is None else op._replace(target=index(op.target)) for op in ops]
-    return ops, [handler for handler in handlers if handler[0] < handler[1]]
+    reads: list[Path]  # Each appears once, in the order of the code.
+    writes: list[Path]  # The variables, attributes and items that it assigns or deletes.
+    clock_writes: list[Path]  # Those of its own writes that store the time, as `last = time.time()` does.
+    calls: list[Call]
+    dependencies: list[Dependency]
 
 
 @functools.lru_cache(1024)
-def uses(code: types.CodeType) -> Uses:
-    """The paths that `code` reads, assigns and calls. The result is shared: do not change it."""
-    scan = _Scan(code)
-    found = Uses(dict.fromkeys(load.path for load in scan.loads if not load.used_up), scan.writes, scan.calls)
-    found.flows, found.stamps = scan.flows(), list(filter(None, map(scan.origin, scan.stamps)))
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            inner, outside = uses(constant), functools.partial(_is_outside, constant)
-            found.reads.update(dict.fromkeys(filter(outside, inner.reads)))
-            found.writes += filter(outside, inner.writes)
-            found.flows += [
-                flow if flow.callee is None or outside(flow.callee) else Flow(flow.path)
-                for flow in inner.flows
-                if outside(flow.path)
-            ]
-            found.calls += [
-                (callee, {key: path for key, path in arguments.items() if outside(path)})
-                for callee, arguments in inner.calls
-                if outside(callee)
-            ]
-    found.writes = [path for path in map(scan.origin, found.writes) if path]
-    found.calls = [
-        (origin, {key: source for key, path in arguments.items() if (source := scan.origin(path))})
-        for callee, arguments in found.calls
-        if (origin := scan.origin(callee))
-    ]
-    found.flows = [
-        flow._replace(path=origin, callee=flow.callee and scan.origin(flow.callee))
-        if (origin := scan.origin(flow.path))
-        else Flow(flow.path)
-        for flow in found.flows
-    ]
-    return found
+def accesses_of(code: types.CodeType) -> Accesses:
+    """The paths that `code` reads, assigns and calls.
+
+    >>> def count(word):
+    ...     totals.words += 1
+    ...     return table["ids"][word]
+    >>> accesses = accesses_of(count.__code__)
+    >>> [format_path(path) for path in accesses.writes]
+    ['totals.words']
+    >>> [format_path(dependency.path) for dependency in accesses.dependencies]
+    ['word', "table['ids'][None]"]
+    """
+    interpreter = _Interpreter(code)
+    own = interpreter.run()
+    nested = [_outside_accesses(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    parts = [own, *nested]
+    # A nested function may use this function's aliases, so those are expanded only after the merge.
+    expand = interpreter.expand_aliases
+    return Accesses(
+        reads=list(dict.fromkeys(path for part in parts for path in part.reads)),
+        writes=list(filter(None, (expand(path) for part in parts for path in part.writes))),
+        clock_writes=list(filter(None, map(expand, own.clock_writes))),
+        calls=list(filter(None, (interpreter.expand_call(call) for part in parts for call in part.calls))),
+        dependencies=[interpreter.expand_dependency(each) for part in parts for each in part.dependencies],
+    )
 
 
-def spelled(path: Path) -> str:
-    """`path` as the code has it."""
-    return str(path[0][1]) + "".join(f".{key}" if kind == "attr" else f"[{key!r}]" for kind, key in path[1:])
+uses = accesses_of  # SHIM
 
 
-def _is_outside(code: types.CodeType, path: Path) -> bool:
-    return path[0][0] == "global" or path[0][1] in code.co_freevars
+def format_path(path: Path) -> str:
+    """`path` as source code, for a message."""
+    steps = [f".{key}" if kind is StepKind.ATTRIBUTE else f"[{key!r}]" for kind, key in path[1:]]
+    return str(path[0].key) + "".join(steps)
 
 
-@dataclass
+def _outside_accesses(code: types.CodeType) -> Accesses:
+    """The accesses of a nested function that concern the function around it: not those to its own variables."""
+
+    def is_outside(path: Path) -> bool:
+        return path[0].kind is StepKind.GLOBAL or path[0].key in code.co_freevars
+
+    accesses = accesses_of(code)
+    calls = []
+    for callee, arguments in accesses.calls:
+        if is_outside(callee):
+            calls.append(Call(callee, {key: path for key, path in arguments.items() if is_outside(path)}))
+    dependencies = []
+    for dependency in accesses.dependencies:
+        if not is_outside(dependency.path):
+            continue
+        if dependency.passed_to is not None and not is_outside(dependency.passed_to):
+            dependency = Dependency(dependency.path)
+        dependencies.append(dependency)
+    return Accesses(
+        reads=list(filter(is_outside, accesses.reads)),
+        writes=list(filter(is_outside, accesses.writes)),
+        clock_writes=[],
+        calls=calls,
+        dependencies=dependencies,
+    )
+
+
+@dataclass(eq=False)
 class _Load:
+    """The symbol for the value at a path. The interpreter that owns it fills in how the value is then used."""
+
     path: Path
-    used_up: bool = False  # only a step on the way to a longer path
-    returned: bool = False  # what is computed from it is stored where it was read, and nowhere else
-    alias: str | None = None  # the local variable that it is assigned to
-    callee: Path | None = None
+    extended: bool = False  # It was only a step toward a longer path.
+    stored_back: bool = False  # What is computed from it is stored where it was read, and nowhere else.
+    alias: str | None = None  # The local variable that it is assigned to.
+    # The rest are as in `Dependency`.
+    passed_to: Path | None = None
     called: bool = False
-    discarded: bool = False
-    told_from_none: bool = False
+    result_unused: bool = False
+    compared_to_none: bool = False
+
+
+class _Operand(NamedTuple):
+    """An immutable pair of a load and the path that it read. For `counts.get("a")`, that path is `counts["a"]`."""
+
+    load: _Load
+    path: Path
 
 
 class _Computed(NamedTuple):
-    """The result of arithmetic or of `get`: the loads that it was made from, each with the place that it read."""
+    """The immutable symbol for the result of arithmetic or of a `get`."""
 
-    sources: list[tuple[_Load, Path]]
+    operands: list[_Operand]
 
 
-class _Result(NamedTuple):
-    """What a call returned or, if `writer`, one of its `WRITERS`."""
+class _CallResult(NamedTuple):
+    """The immutable symbol for what a call returned."""
 
     callee: _Load
-    writer: bool = False
+
+
+class _WriteMethod(NamedTuple):
+    """The immutable symbol for a write-only method of a call's result, as in `groups.setdefault(key, []).append`."""
+
+    callee: _Load
 
 
 class _Constant(NamedTuple):
+    """The immutable symbol for a literal."""
+
     value: Any
 
 
-class _Scan:
-    """One walk through the operations, with paths on the stack in the place of values."""
+# None is a value of which nothing is known.
+_Symbol = _Load | _Computed | _CallResult | _WriteMethod | _Constant | None
+
+
+class _Interpreter:
+    """One run through a code object with symbols for values. It is used once, by the thread that made it.
+
+    Each instruction is visited once, so loops are not repeated. Where two branches meet, the stack keeps only the
+    symbols on which both agree.
+    """
 
     def __init__(self, code: types.CodeType) -> None:
-        self.loads: list[_Load] = []
-        self.writes: list[Path] = []
-        self.calls: list[tuple[Path, dict[int | str, Path]]] = []
-        self.stamps: list[Path] = []
-        self._times: set[Path] = set()  # local variables that hold a clock's reading
-        self._free = code.co_freevars
-        self._assigned = Counter(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
-        self._aliases: dict[str, Path] = {}
-        self._keywords: tuple[str, ...] = ()
-        self._stack: list[Any] = []
-        floor = [None] * (code.co_stacksize + 4)  # an exception handler starts at a depth that we do not know
-        arriving: dict[int, list[Any]] = {}
-        reachable = False
-        for index, op in enumerate(_operations(code)[0]):
-            if not reachable:
-                self._stack = arriving.get(index, [])
-            elif index in arriving:  # two ways meet: keep what they agree on
-                pairs = zip(reversed(self._stack), reversed(arriving[index]), strict=False)
-                self._stack = [ours if ours is theirs else None for ours, theirs in pairs][::-1]
-            self._stack[:0] = floor[len(self._stack) :]
-            if op.target is not None:
-                arriving[op.target] = (self._stack + floor)[: len(self._stack) + op.jump_effect]
-            self._run(op)
-            reachable = not op.name.startswith(_ENDS_BLOCK)
+        self._code = code
+        self._stack: list[_Symbol] = []
+        self._loads: list[_Load] = []
+        self._writes: list[Path] = []
+        self._clock_writes: list[Path] = []
+        self._calls: list[Call] = []
+        self._clock_variables: set[Path] = set()  # The local variables that hold a time.
+        # How often each local variable is assigned. A parameter is assigned once by the caller.
+        self._assignments = Counter(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount])
+        self._aliases: dict[str, Path] = {}  # After `sizes = config.sizes`, "sizes" maps to that path.
+        self._keyword_names: tuple[str, ...] = ()  # Those of the next call.
 
-    def origin(self, path: Path) -> Path | None:
-        """`path` without local aliases, or None if its variable stands for several things in turn."""
-        for _ in range(len(self._aliases) + 1):
-            scope, name = path[0]
-            if scope == "local" and self._assigned[name] > 1:
+    def run(self) -> Accesses:
+        """The code's own accesses, without those of nested functions and with aliases not yet expanded."""
+        # An exception handler starts at a depth that is not known here, so the stack is kept padded from below.
+        padding: list[_Symbol] = [None] * (self._code.co_stacksize + _MAX_OPERANDS)
+        stack_at_target: dict[int, list[_Symbol]] = {}
+        falls_through = False
+        instructions, _ = disassemble(self._code)
+        for index, instruction in enumerate(instructions):
+            if not falls_through:
+                self._stack = stack_at_target.get(index, [])
+            elif index in stack_at_target:
+                self._stack = _merge_stacks(self._stack, stack_at_target[index])
+            self._stack[:0] = padding[len(self._stack) :]
+            if instruction.jump_target is not None:
+                depth = len(self._stack) + instruction.jump_stack_effect
+                stack_at_target[instruction.jump_target] = (self._stack + padding)[:depth]
+            self._execute(instruction)
+            falls_through = not instruction.name.startswith(_NEVER_FALLS_THROUGH)
+        reads = [load.path for load in self._loads if not load.extended]
+        return Accesses(reads, self._writes, self._clock_writes, self._calls, self._dependencies())
+
+    def expand_aliases(self, path: Path) -> Path | None:
+        """`path` without local aliases, or None if its variable is assigned more than once and so is ambiguous."""
+        for _ in range(len(self._aliases) + 1):  # The bound ends a cycle of aliases.
+            kind, name = path[0]
+            if kind is StepKind.LOCAL and self._assignments[name] > 1:
                 return None
-            if scope == "global" or name not in self._aliases:
+            if kind is StepKind.GLOBAL or name not in self._aliases:
                 return path
             path = self._aliases[name] + path[1:]
         return None
 
-    def flows(self) -> list[Flow]:
-        """What is read under another name counts where that name is used."""
-        kept = [load for load in self.loads if not (load.used_up or load.returned)]
-        kept = [load for load in kept if load.alias is None or self._assigned[load.alias] > 1]
-        return [Flow(load.path, load.callee, load.called, load.discarded, load.told_from_none) for load in kept]
+    def expand_call(self, call: Call) -> Call | None:
+        """`call` without aliases or ambiguous arguments, or None if the callee is ambiguous."""
+        callee = self.expand_aliases(call.callee)
+        if callee is None:
+            return None
+        arguments = {key: self.expand_aliases(path) for key, path in call.arguments.items()}
+        return Call(callee, {key: path for key, path in arguments.items() if path is not None})
 
-    def _run(self, op: _Op) -> None:
-        stack, name = self._stack, op.name
-        result: Any = None
-        if name in ("LOAD_GLOBAL", "LOAD_NAME"):
-            result = self._load((("global", op.value),))
-        elif name in ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"):
-            result = self._load((("local", op.value),))
-        elif name in ("LOAD_CONST", "LOAD_SMALL_INT"):
-            result = _Constant(op.value)
-        elif name in ("LOAD_ATTR", "LOAD_METHOD"):
-            result = self._extend(stack[-1], ("attr", op.value))
-            if isinstance(stack[-1], _Result) and op.value in WRITERS:
-                result = _Result(stack[-1].callee, writer=True)
-            stack[-1] = None
-        elif name == "BINARY_OP":
-            result = _Computed(_sources(stack[-2]) + _sources(stack[-1]))
-        elif name == "POP_TOP" and isinstance(stack[-1], _Result):
-            stack[-1].callee.discarded = True
-        elif name == "BINARY_SUBSCR":
-            result = self._extend(stack[-2], _item(stack[-1]))
-        elif name.endswith("_NONE") or name == "IS_OP":
-            for load, _ in _sources(stack[-2 if name == "IS_OP" else -1]):
-                load.told_from_none = True
-        elif name == "COPY":
-            if isinstance(stack[-op.value], _Computed | _Result):  # it now goes two ways
-                stack[-op.value] = None
-            copied = stack[-op.value]
-            result = self._load(copied.path) if isinstance(copied, _Load) else copied
-        elif name == "SWAP":
-            stack[-1], stack[-op.value] = stack[-op.value], stack[-1]
+    def expand_dependency(self, dependency: Dependency) -> Dependency:
+        """`dependency` without aliases. An ambiguous one stays, but nothing is assumed about how it is used."""
+        path = self.expand_aliases(dependency.path)
+        if path is None:
+            return Dependency(dependency.path)
+        passed_to = None if dependency.passed_to is None else self.expand_aliases(dependency.passed_to)
+        return dependency._replace(path=path, passed_to=passed_to)
+
+    def _dependencies(self) -> list[Dependency]:
+        found = []
+        for load in self._loads:
+            if load.extended or load.stored_back:
+                continue
+            if load.alias is not None and self._assignments[load.alias] <= 1:
+                continue  # The value counts wherever the alias is used.
+            found.append(Dependency(load.path, load.passed_to, load.called, load.result_unused, load.compared_to_none))
+        return found
+
+    def _execute(self, instruction: Instruction) -> None:
+        stack = self._stack
+        if instruction.name == "SWAP":
+            other = -instruction.argument
+            stack[-1], stack[other] = stack[other], stack[-1]
             return
-        elif name == "KW_NAMES":
-            self._keywords = op.value
-        elif name in ("CALL", "CALL_KW"):
-            result = self._call(op)
-        elif name.startswith(("STORE_", "DELETE_")):
-            self._store(op)
-        depth = max(len(stack) + op.effect, 1)
-        stack[depth:] = []
+        result = self._evaluate(instruction)
+        depth = max(len(stack) + instruction.stack_effect, 1)
+        del stack[depth:]
         stack += [None] * (depth - len(stack))
-        if not name.startswith(_PUSHES_NOTHING):
-            stack[-1] = result
-            if name.startswith("UNPACK_") and depth > op.effect:
-                stack[-1 - op.effect] = None
+        if instruction.name.startswith(_PUSHES_NOTHING):
+            return
+        stack[-1] = result
+        if instruction.name.startswith("UNPACK_") and depth > instruction.stack_effect:
+            stack[-1 - instruction.stack_effect] = None  # One of the items has replaced the sequence.
+
+    def _evaluate(self, instruction: Instruction) -> _Symbol:
+        """Record what the instruction does with its operands, and return the symbol that it leaves on top."""
+        stack = self._stack
+        name = instruction.name
+        argument = instruction.argument
+        if name in ("LOAD_GLOBAL", "LOAD_NAME"):
+            return self._load(_global(argument))
+        if name in ("LOAD_FAST", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF"):
+            return self._load(_local(argument))
+        if name in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            return _Constant(argument)
+        if name in ("LOAD_ATTR", "LOAD_METHOD"):
+            return self._load_attribute(argument)
+        if name == "BINARY_SUBSCR":
+            return self._extend(stack[-2], _item_step(stack[-1]))
+        if name == "BINARY_OP":
+            return _Computed(_operands(stack[-2]) + _operands(stack[-1]))
+        if name == "COPY":
+            return self._copy(-argument)
+        if name in ("CALL", "CALL_KW"):
+            return self._call(instruction)
+
+        if name == "POP_TOP":
+            if isinstance(stack[-1], _CallResult | _WriteMethod):
+                stack[-1].callee.result_unused = True
+        elif name.endswith("_NONE") or name == "IS_OP":
+            tested = stack[-2] if name == "IS_OP" else stack[-1]
+            for operand in _operands(tested):
+                operand.load.compared_to_none = True
+        elif name == "KW_NAMES":
+            self._keyword_names = argument
+        elif name.startswith(("STORE_", "DELETE_")):
+            self._store(instruction)
+        return None
 
     def _load(self, path: Path) -> _Load:
-        self.loads.append(_Load(path))
-        return self.loads[-1]
+        load = _Load(path)
+        self._loads.append(load)
+        return load
 
-    def _extend(self, base: Any, step: Step) -> _Load | None:
-        if not isinstance(base, _Load):
+    def _extend(self, owner: _Symbol, step: Step) -> _Load | None:
+        if not isinstance(owner, _Load):
             return None
-        base.used_up = True
-        return self._load((*base.path, step))
+        owner.extended = True
+        return self._load((*owner.path, step))
 
-    def _store(self, op: _Op) -> None:
-        stack, what = self._stack, op.name.partition("_")[2]
-        if what == "GLOBAL":
-            self._write((("global", op.value),), stack[-1])
-        elif what == "DEREF" and op.value in self._free:
-            self._write((("local", op.value),), stack[-1])
-        elif what in ("FAST", "DEREF"):
-            self._assigned[op.value] += 1
-            if self._is_time(stack[-1]):
-                self._times.add((("local", op.value),))
-            if op.name.startswith("STORE") and isinstance(stack[-1], _Load) and ANY not in stack[-1].path:
-                self._aliases[op.value] = stack[-1].path
-                stack[-1].alias = op.value
-        elif what in ("ATTR", "SUBSCR", "SLICE"):
-            depth = {"ATTR": 1, "SUBSCR": 2, "SLICE": 3}[what]
-            owner = stack[-depth]
-            step = ("attr", op.value) if what == "ATTR" else _item(stack[-1]) if what == "SUBSCR" else ANY
-            if isinstance(owner, _Load):
-                owner.used_up = True
-                self._write((*owner.path, step), stack[-depth - 1] if op.name.startswith("STORE") else None)
+    def _load_attribute(self, name: str) -> _Symbol:
+        owner = self._stack[-1]
+        self._stack[-1] = None  # Loading a method leaves two entries, and the lower one must not look like a callee.
+        if isinstance(owner, _CallResult | _WriteMethod) and name in WRITE_ONLY_METHODS:
+            return _WriteMethod(owner.callee)
+        return self._extend(owner, Step(StepKind.ATTRIBUTE, name))
 
-    def _write(self, path: Path, value: Any) -> None:
-        self.writes.append(path)
-        if self._is_time(value):
-            self.stamps.append(path)
-        for load, source in _sources(value):
-            load.returned = source == path
+    def _copy(self, index: int) -> _Symbol:
+        original = self._stack[index]
+        if isinstance(original, _Load):
+            return self._load(original.path)  # The copy has uses of its own.
+        if isinstance(original, _Constant):
+            return original
+        # A result that is used twice is neither dropped nor only stored back, so forget where it came from.
+        self._stack[index] = None
+        return None
 
-    def _is_time(self, value: Any) -> bool:
-        if isinstance(value, _Result):
-            return value.callee.path[-1][1] in _CLOCKS
-        return isinstance(value, _Load) and value.path in self._times
+    def _store(self, instruction: Instruction) -> None:
+        """Record a STORE_ or a DELETE_ instruction."""
+        stack = self._stack
+        action, _, target = instruction.name.partition("_")
+        name = instruction.argument
+        if target == "GLOBAL":
+            self._write(_global(name), stack[-1])
+        elif target == "DEREF" and name in self._code.co_freevars:
+            self._write(_local(name), stack[-1])
+        elif target in ("FAST", "DEREF"):
+            self._assign_local(action, name, stack[-1])
+        elif target == "ATTR":
+            self._store_into(action, -1, Step(StepKind.ATTRIBUTE, name))
+        elif target == "SUBSCR":
+            self._store_into(action, -2, _item_step(stack[-1]))
+        elif target == "SLICE":
+            self._store_into(action, -3, ANY_ITEM)
 
-    def _call(self, op: _Op) -> _Computed | _Result | None:
-        slots = self._stack[op.effect - 1 :]
-        keywords, self._keywords = self._keywords, ()
-        if op.name == "CALL_KW":
-            names = slots.pop()
+    def _assign_local(self, action: str, name: str, value: _Symbol) -> None:
+        self._assignments[name] += 1
+        if self._is_clock_reading(value):
+            self._clock_variables.add(_local(name))
+        if action == "STORE" and isinstance(value, _Load) and ANY_ITEM not in value.path:
+            self._aliases[name] = value.path
+            value.alias = name
+
+    def _store_into(self, action: str, owner_index: int, step: Step) -> None:
+        """Record a change to an attribute or an item. On the stack, the value to store lies just below its owner."""
+        owner = self._stack[owner_index]
+        if isinstance(owner, _Load):
+            owner.extended = True
+            value = self._stack[owner_index - 1] if action == "STORE" else None
+            self._write((*owner.path, step), value)
+
+    def _write(self, path: Path, value: _Symbol) -> None:
+        self._writes.append(path)
+        if self._is_clock_reading(value):
+            self._clock_writes.append(path)
+        for operand in _operands(value):
+            operand.load.stored_back = operand.path == path
+
+    def _is_clock_reading(self, value: _Symbol) -> bool:
+        if isinstance(value, _CallResult | _WriteMethod):
+            return value.callee.path[-1].key in _CLOCK_FUNCTIONS
+        return isinstance(value, _Load) and value.path in self._clock_variables
+
+    def _call(self, instruction: Instruction) -> _Symbol:
+        entries = self._stack[instruction.stack_effect - 1 :]
+        keywords = self._keyword_names
+        self._keyword_names = ()
+        if instruction.name == "CALL_KW":
+            names = entries.pop()
             keywords = names.value if isinstance(names, _Constant) else ()
-        callee = slots[1] if len(slots) > 1 and isinstance(slots[1], _Load) else slots[0]  # versions differ
-        keys: list[int | str] = [*range(op.value - len(keywords)), *keywords]
+        # Two entries lie below the arguments. Which of them is the callee depends on the version of Python.
+        below = entries[:2]
+        arguments = entries[2:]
+        callee = below[-1] if isinstance(below[-1], _Load) else below[0]
         if not isinstance(callee, _Load):
-            for slot in slots[:2]:
-                if isinstance(slot, _Result) and slot.writer:
-                    slot.callee.discarded = True
+            for entry in below:
+                if isinstance(entry, _WriteMethod):
+                    entry.callee.result_unused = True
             return None
-        given = {key: slot for key, slot in zip(keys, slots[2:], strict=False) if isinstance(slot, _Load)}
-        given = {key: load for key, load in given.items() if ANY not in load.path}
-        self.calls.append((callee.path, {key: load.path for key, load in given.items()}))
+
         callee.called = True
-        for load in given.values():
-            load.callee = callee.path
-        if callee.path[-1] == ("attr", "get") and len(slots) > 2:
-            return _Computed([(callee, (*callee.path[:-1], _item(slots[2])))])
-        return _Result(callee)
+        keys: list[int | str] = [*range(instruction.argument - len(keywords)), *keywords]
+        paths = {}
+        for key, argument in zip(keys, arguments, strict=False):
+            if isinstance(argument, _Load) and ANY_ITEM not in argument.path:
+                argument.passed_to = callee.path
+                paths[key] = argument.path
+        self._calls.append(Call(callee.path, paths))
+        if callee.path[-1] == Step(StepKind.ATTRIBUTE, "get") and arguments:
+            # This reads an item, so that `counts["a"] = counts.get("a", 0) + 1` is seen to store it back.
+            return _Computed([_Operand(callee, (*callee.path[:-1], _item_step(arguments[0])))])
+        return _CallResult(callee)
 
 
-def _sources(value: Any) -> list[tuple[_Load, Path]]:
+def _merge_stacks(one: list[_Symbol], other: list[_Symbol]) -> list[_Symbol]:
+    """The symbols on which two stacks agree, aligned at their tops."""
+    pairs = zip(reversed(one), reversed(other), strict=False)
+    return [first if first is second else None for first, second in pairs][::-1]
+
+
+def _operands(value: _Symbol) -> list[_Operand]:
     if isinstance(value, _Load):
-        return [(value, value.path)]
-    return value.sources if isinstance(value, _Computed) else []
+        return [_Operand(value, value.path)]
+    return value.operands if isinstance(value, _Computed) else []
 
 
-def _item(key: Any) -> Step:
-    return ("item", key.value) if isinstance(key, _Constant) and type(key.value) in (str, int, bytes) else ANY
+def _global(name: str) -> Path:
+    return (Step(StepKind.GLOBAL, name),)
+
+
+def _local(name: str) -> Path:
+    return (Step(StepKind.LOCAL, name),)
+
+
+def _item_step(key: _Symbol) -> Step:
+    if isinstance(key, _Constant) and type(key.value) in (str, int, bytes):
+        return Step(StepKind.ITEM, key.value)
+    return ANY_ITEM

@@ -11,18 +11,18 @@ _PACKAGE = "asyncpipe"
 _FORMATS = "asyncpipe.sources.files.formats"
 
 
-class Stable(NamedTuple):
-    """The name of one of our functions or classes, and what stands for the text of its module."""
+class StableName(NamedTuple):
+    """The immutable name of one of our functions or classes, and the digest that replaces that of its module's text."""
 
     name: str
     module_digest: bytes
 
 
 class _Module(NamedTuple):
-    """A module of release 0.1.0: the names that it defined, and the digest of its text if any is a function."""
+    """An immutable record of a module of release 0.1.0, whose path need not exist any more."""
 
-    names: str
-    digest: str = ""
+    names: str  # Those that it defined, separated by spaces.
+    digest: str = ""  # That of its text, in hex. Only a module with functions needs one.
 
 
 _RELEASED = {
@@ -66,19 +66,22 @@ _RELEASED = {
     f"{_FORMATS}.text": _Module("Text"),
     f"{_FORMATS}.tfrecord": _Module("TFRecord"),
 }
-_HOMES = {name: path for path, module in _RELEASED.items() for name in module.names.split()}
+_RELEASED_PATHS = {name: path for path, module in _RELEASED.items() for name in module.names.split()}
 
 
-def stable(thing: Any) -> Stable | None:
-    """None unless `thing` is a function or a class of this package. What came after 0.1.0 is named without a path.
+def stable_name(thing: Any) -> StableName | None:
+    """The fixed name of a function or a class of this package, or None for anything else.
 
-    >>> stable(ap.read_text).name, stable(len)
+    The look-up is by `__qualname__`, so what is listed above may move to another module but must keep its name. What is
+    not listed is named without a module's path.
+
+    >>> stable_name(ap.read_text).name, stable_name(len)
     ('asyncpipe.readers.read_text', None)
     """
     if str(getattr(thing, "__module__", "")).partition(".")[0] != _PACKAGE:
         return None
     name = thing.__qualname__
-    home = _HOMES.get(name.partition(".")[0])
-    if home is None:
-        return Stable(f"{_PACKAGE}.{name}", b"")
-    return Stable(f"{home}.{name}", bytes.fromhex(_RELEASED[home].digest))
+    path = _RELEASED_PATHS.get(name.partition(".")[0])
+    if path is None:
+        return StableName(f"{_PACKAGE}.{name}", b"")
+    return StableName(f"{path}.{name}", bytes.fromhex(_RELEASED[path].digest))

@@ -215,7 +215,7 @@ def test_a_class_defined_in_a_function_is_found():
 
     data = encode(Local(1))
     assert type(decode(data)) is Local
-    records._unlisted.clear()  # as in a process that only reads
+    records._local_classes.clear()  # as in a process that only reads
     assert type(decode(data)) is Local
 
 

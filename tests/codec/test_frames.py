@@ -10,13 +10,13 @@ PARTS = [b"head", b"", bytes(range(40))]
 FRAME = b"".join(frames.pack(PARTS, seed=7))
 
 
-class Trickle(io.BytesIO):
+class ShortReads(io.BytesIO):
     def readinto(self, buffer):
         return super().readinto(buffer[:3])
 
 
 def test_frames_are_read_one_after_another_from_short_reads():
-    file = Trickle(FRAME + b"".join(frames.pack([])))
+    file = ShortReads(FRAME + b"".join(frames.pack([])))
     parts = frames.read(file, len(FRAME), seed=7)
     assert [bytes(part) for part in parts] == PARTS
     assert not any(part.readonly for part in parts)
@@ -38,7 +38,7 @@ def test_every_cut_is_noticed():
             frames.read(io.BytesIO(FRAME[:end]), 1000, seed=7)
 
 
-def test_a_frame_from_another_place_is_refused():
+def test_a_frame_with_another_seed_is_refused():
     with pytest.raises(frames.FrameError, match="checksum"):
         frames.read(io.BytesIO(FRAME), 1000, seed=8)
 

@@ -1,3 +1,5 @@
+"""Which edits change a digest and which do not. Each case is a small module that defines `f`."""
+
 import os
 import subprocess
 import sys
@@ -18,16 +20,16 @@ import numpy as np
 
 def load(source):
     """The variables of a module that holds `source`, in which `;;` is a line end."""
-    space = {"__name__": "script"}
-    exec(compile(PRELUDE + textwrap.dedent(source).replace(";;", "\n"), "script.py", "exec"), space)
-    return space
+    variables = {"__name__": "script"}
+    exec(compile(PRELUDE + textwrap.dedent(source).replace(";;", "\n"), "script.py", "exec"), variables)
+    return variables
 
 
 def digest(value):
     return fingerprints([value])[0].digest
 
 
-# `@` is replaced by 1 and by 2. Each `f` can be called with a small int.
+# `@` is replaced by 1 and by 2, and `@@` is a decorator's `@`. Each `f` can be called with a small int.
 SENSITIVE = [
     "f = lambda x: x + @",
     "def f(x, k=@): return x * k",
@@ -92,7 +94,7 @@ SENSITIVE = [
 ]
 
 # Calling `f` changes something that it refers to.
-SCRATCH = [
+MUTATING = [
     "log = [];;f = lambda x: log.append(x) or len(log)",
     "log = [];;f = log.append",
     "log = [];;note = log.append;;f = lambda x: note(x)",
@@ -150,19 +152,20 @@ def test_a_change_that_matters_changes_the_digest(template):
     assert before == digest(first)
 
 
-@pytest.mark.parametrize("source", SCRATCH)
+@pytest.mark.parametrize("source", MUTATING)
 def test_what_a_function_changes_is_left_out(source):
     f = load(source)["f"]
     before = digest(f)
-    f(1), f(2)
+    f(1)
+    f(2)
     assert digest(f) == before == digest(load(source)["f"])
 
 
 def test_one_functions_log_is_left_out_of_the_others():
-    space = load("log = [];;f = lambda x: len(log);;g = lambda x: log.append(x)")
-    before = fingerprints([space["f"], space["g"]])
-    space["g"](1)
-    assert fingerprints([space["f"], space["g"]]) == before
+    variables = load("log = [];;f = lambda x: len(log);;g = lambda x: log.append(x)")
+    before = fingerprints([variables["f"], variables["g"]])
+    variables["g"](1)
+    assert fingerprints([variables["f"], variables["g"]]) == before
 
 
 @pytest.mark.parametrize(
@@ -243,7 +246,7 @@ def test_digests_are_equal_in_other_processes():
     script = f"""
 import runpy
 tests = runpy.run_path({__file__!r})
-for template in tests["SENSITIVE"] + tests["SCRATCH"]:
+for template in tests["SENSITIVE"] + tests["MUTATING"]:
     print(tests["digest"](tests["variant"](template, 1)).hex(), template)
 """
     outputs = [
@@ -251,4 +254,4 @@ for template in tests["SENSITIVE"] + tests["SCRATCH"]:
         for seed in ("1", "2")
     ]
     assert outputs[0].splitlines() == outputs[1].splitlines()
-    assert len(outputs[0].splitlines()) == len(SENSITIVE + SCRATCH)
+    assert len(outputs[0].splitlines()) == len(SENSITIVE + MUTATING)
