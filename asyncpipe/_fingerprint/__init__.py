@@ -4,6 +4,7 @@ A digest must be equal in every process, change when the results might, and not 
 run. Data is simply hashed. Functions are the hard part:
 
 >>> from asyncpipe._fingerprint.digest import fingerprints
+>>> __name__ = "__main__"  # Only the user's own code is analysed, so this example poses as a script.
 >>> config = {"scale": 2, "title": "first try"}
 >>> log = []
 >>> def scaled(x):
