@@ -1,4 +1,7 @@
-"""Dicts, tuples, named tuples and dataclasses, taken apart field by field and put together again."""
+"""Structures (dicts, tuples, named tuples and dataclasses), taken apart field by field and put together again.
+
+Anything else is a *leaf*. A list is a leaf too, because it usually holds a sequence of values and not a set of fields.
+"""
 
 import dataclasses
 import sys
@@ -7,9 +10,11 @@ from typing import Any
 
 import numpy as np
 
+FieldPath = tuple[Any, ...]  # The keys, names and indices that lead from an element to one of its fields.
+
 
 def fields_of(value: Any) -> Mapping[Any, Any] | None:
-    """A structure's fields by key, name or index. None for a leaf; lists are leaves."""
+    """A structure's fields by key, name or index. None for a leaf."""
     if isinstance(value, Mapping):
         return value
     if isinstance(value, tuple):
@@ -19,70 +24,98 @@ def fields_of(value: Any) -> Mapping[Any, Any] | None:
     return None
 
 
-def rebuilt(model: Any, keys: Sequence[Any], values: Sequence[Any]) -> Any:
-    """A structure of `model`'s kind with other values."""
-    if isinstance(model, Mapping):
+def rebuild_like(template: Any, keys: Sequence[Any], values: Sequence[Any]) -> Any:
+    """A structure of the same class as `template`, with other values. Any mapping becomes a plain dict."""
+    if isinstance(template, Mapping):
         return dict(zip(keys, values, strict=True))
-    if isinstance(model, tuple):
-        return tuple.__new__(type(model), values) if hasattr(model, "_fields") else tuple(values)
-    instance = object.__new__(type(model))  # its __post_init__ expects one element, not a batch
+    if isinstance(template, tuple):
+        return tuple.__new__(type(template), values) if hasattr(template, "_fields") else tuple(values)
+    # The constructor is bypassed, because a `__post_init__` expects one element's values and these may be a batch's.
+    instance = object.__new__(type(template))
     for key, value in zip(keys, values, strict=True):
         object.__setattr__(instance, key, value)
     return instance
 
 
-def describe(path: tuple[Any, ...]) -> str:
+def describe_field(path: FieldPath) -> str:
     """A field as messages name it."""
     return f'field "{".".join(map(str, path))}"' if path else "the value"
 
 
 def is_tensor(value: Any) -> bool:
-    torch = sys.modules.get("torch")  # whoever holds a tensor has imported it
+    """Whether `value` is a torch tensor. This never imports torch: if a tensor exists, torch is already imported."""
+    torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, getattr(torch, "Tensor", ()))
 
 
 class Rows:
-    """The rows of an array, a list, or a structure of those. Raises unless all have one length."""
+    """A view by rows of a column (an array or a list), or of a structure of columns, such as a batch.
 
-    def __init__(self, value: Any, path: tuple[Any, ...] = ()) -> None:
+    Every column has `count` rows, or the constructor raises. It copies no data and does not change once it is made, so
+    any thread may use it.
+
+    >>> Rows({"x": [1, 2, 3], "y": ["a", "b", "c"]}).at([2, 0])
+    [{'x': 3, 'y': 'c'}, {'x': 1, 'y': 'a'}]
+    """
+
+    def __init__(self, value: Any, path: FieldPath = ()) -> None:
         self._path = path
-        self._columns: list[Rows] | None = None
+        self._value = value
+        self._keys: list[Any] = []
+        self._fields: list[Rows] = []  # It is empty if `value` is a single column.
         fields = fields_of(value)
         if fields is None:
-            self._value = value = np.asarray(value) if hasattr(value, "iloc") else value  # pandas indexes by label
-            indexable = hasattr(value, "__getitem__") and hasattr(value, "__len__")
-            if not indexable or isinstance(value, (str, bytes, np.generic)) or getattr(value, "ndim", 1) == 0:
-                raise TypeError(f"{describe(path)} has no rows: it is {type(value).__name__}, not an array or a list")
-            self.count = len(value)
+            self._value = _checked_column(value, path)
+            self.count: int = len(self._value)
             return
         if not fields:
-            raise ValueError(f"{describe(path)} has no rows: it is an empty {type(value).__name__}")
-        self._value, self._keys = value, list(fields)
-        self._columns = first, *others = [Rows(field, (*path, key)) for key, field in fields.items()]
+            raise ValueError(f"{describe_field(path)} has no rows: it is an empty {type(value).__name__}")
+        self._keys = list(fields)
+        self._fields = [Rows(field, (*path, key)) for key, field in fields.items()]
+        first = self._fields[0]
         self.count = first.count
-        for other in others:
+        for other in self._fields:
             if other.count != self.count:
                 raise ValueError(
-                    f"{describe(first._path)} has {self.count} rows and {describe(other._path)} has {other.count}; "
-                    "all must have one length"
+                    f"{describe_field(first._path)} has {self.count} rows and {describe_field(other._path)} has "
+                    f"{other.count}; all must have one length"
                 )
 
     def columns(self) -> list[Any]:
-        return [self._value] if self._columns is None else [leaf for part in self._columns for leaf in part.columns()]
+        """All the columns, however deeply they are nested."""
+        if not self._fields:
+            return [self._value]
+        return [column for field in self._fields for column in field.columns()]
 
-    def mapped(self, fn: Callable[[Any, tuple[Any, ...]], Any]) -> Any:
-        """The structure, with `fn(column, path)` in the place of each column."""
-        if self._columns is None:
+    def is_in_memory(self) -> bool:
+        """Whether any row can be read at any time without running the user's code."""
+        plain_classes = list, np.ndarray, np.memmap, getattr(sys.modules.get("torch"), "Tensor", None)
+        return all(type(column) in plain_classes for column in self.columns())
+
+    def map_columns(self, fn: Callable[[Any, FieldPath], Any]) -> Any:
+        """The same structure, with each column replaced by `fn(column, path)`."""
+        if not self._fields:
             return fn(self._value, self._path)
-        return rebuilt(self._value, self._keys, [part.mapped(fn) for part in self._columns])
+        return rebuild_like(self._value, self._keys, [field.map_columns(fn) for field in self._fields])
 
     def at(self, positions: Sequence[int]) -> list[Any]:
-        if self._columns is not None:
-            rows = zip(*[column.at(positions) for column in self._columns], strict=True)
-            if type(self._value) is tuple:
-                return list(rows)
-            return [rebuilt(self._value, self._keys, row) for row in rows]
+        """The rows at `positions`, each with the structure of the whole."""
         value = self._value
+        if self._fields:
+            rows = zip(*[field.at(positions) for field in self._fields], strict=True)
+            if type(value) is tuple:
+                return list(rows)
+            return [rebuild_like(value, self._keys, row) for row in rows]
         if isinstance(positions, range) and isinstance(value, (list, np.ndarray)):
             return list(value[positions.start : positions.stop : positions.step])
         return [value[position] for position in positions]
+
+
+def _checked_column(value: Any, path: FieldPath) -> Any:
+    """`value` as something that can be indexed by position. Raises `TypeError` for a scalar or a string."""
+    if hasattr(value, "iloc"):  # A pandas object would be indexed by label.
+        value = np.asarray(value)
+    is_sequence = hasattr(value, "__getitem__") and hasattr(value, "__len__")
+    if not is_sequence or isinstance(value, (str, bytes, np.generic)) or getattr(value, "ndim", 1) == 0:
+        raise TypeError(f"{describe_field(path)} has no rows: it is {type(value).__name__}, not an array or a list")
+    return value

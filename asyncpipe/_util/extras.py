@@ -8,18 +8,19 @@ from typing import Any
 
 
 def require(module: str, purpose: str, *packages: str) -> Any:
-    """Import `module`, or say how to install `packages` (by default, the one named like the module).
+    """Import `module`, or raise an error that says how to install `packages` (by default, the module's own).
 
-    >>> require("not_installed", "reading runes")  # doctest: +ELLIPSIS
+    >>> require("not_installed", "reading Avro")  # doctest: +ELLIPSIS
     Traceback (most recent call last):
-    ModuleNotFoundError: reading runes needs not_installed; install it with: ... -m pip install not_installed
+    ModuleNotFoundError: reading Avro needs not_installed; install it with: ... -m pip install not_installed
     """
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):  # it is there, and one of its own imports is broken
+        # If what is missing is neither the module nor a package above it, then one of its own imports is broken.
+        if not f"{module}.".startswith(f"{error.name}."):
             raise
     packages = packages or (module.partition(".")[0],)
-    words = [sys.executable or "python", "-m", "pip", "install", *packages]
-    command = subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+    arguments = [sys.executable or "python", "-m", "pip", "install", *packages]
+    command = subprocess.list2cmdline(arguments) if sys.platform == "win32" else shlex.join(arguments)
     raise ModuleNotFoundError(f"{purpose} needs {' and '.join(packages)}; install it with: {command}", name=module)

@@ -1,7 +1,8 @@
-"""Memory for large arrays, used again once every view of it has gone.
+"""Memory for large arrays, which is used again once every view of it has gone.
 
-The allocator hands large blocks back to the system, and touching fresh pages takes longer than filling them. A block
-is kept only while a pass runs, and is given up for one of another size, so this does not raise the peak of memory.
+The allocator returns large blocks to the system, and faulting in fresh pages takes longer than filling them with data.
+So freed blocks are kept here, but only while a pass runs. Making a block of a new size first drops as many bytes of
+free ones, so recycling does not raise the peak of memory.
 """
 
 import contextlib
@@ -12,17 +13,19 @@ from typing import Any
 
 import numpy as np
 
-SMALLEST = 96 << 10
-_MOST_SPARE = 128 << 20
-_MOST_BLOCKS = 256
+MIN_BYTES = 96 << 10  # The allocator itself reuses smaller blocks.
+SMALLEST = MIN_BYTES  # SHIM
+_MAX_FREE_BYTES = 128 << 20
+_MAX_FREE_BLOCKS = 256  # This bounds the search for a block of the right size.
 
-# A block may come back on any thread, at any moment, so every step is one operation on a deque.
-_spare: deque[Any] = deque(maxlen=_MOST_BLOCKS)
-_passes: deque[None] = deque()
+# A finalizer may return a block on any thread, even in the middle of a function of this module, where a lock would
+# deadlock. So each change to this state is a single, atomic operation on a deque.
+_free_blocks: deque[Any] = deque(maxlen=_MAX_FREE_BLOCKS)  # The most recently freed is last.
+_running_passes: deque[None] = deque()  # It is a counter: only its length matters.
 
 
-class _Loan:
-    """The base of every array over a block."""
+class _BlockOwner:
+    """The `base` of every array over one block. When the last of them goes, on any thread, it frees the block."""
 
     __slots__ = ("__array_interface__", "_block")
 
@@ -30,38 +33,50 @@ class _Loan:
         self._block = block
         self.__array_interface__ = block.__array_interface__
 
-    def __del__(self, spare: deque[Any] = _spare, passes: deque[None] = _passes, most: int = _MOST_SPARE) -> None:
-        if passes and len(spare) * self._block.size < most:
-            spare.append(self._block)
+    # The globals are bound as defaults, because the interpreter may have cleared them by the time this runs at exit.
+    def __del__(
+        self,
+        free_blocks: deque[Any] = _free_blocks,
+        running_passes: deque[None] = _running_passes,
+        max_bytes: int = _MAX_FREE_BYTES,
+    ) -> None:
+        # Blocks tend to have one size, so this estimates their total without a loop.
+        if running_passes and len(free_blocks) * self._block.size < max_bytes:
+            free_blocks.append(self._block)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-    """As `numpy.empty`, for a dtype that holds no objects."""
+    """Like `numpy.empty`, but a large array may reuse memory. The dtype must hold no objects."""
     size = math.prod(shape) * dtype.itemsize
-    if not SMALLEST <= size <= _MOST_SPARE:
+    if not MIN_BYTES <= size <= _MAX_FREE_BYTES:
         return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, np.asarray(_Loan(_block(size))))
+    return np.ndarray(shape, dtype, np.asarray(_BlockOwner(_take_block(size))))
 
 
-def _block(size: int) -> Any:
-    with contextlib.suppress(IndexError, RuntimeError):  # another thread has changed it
-        for index, block in enumerate(reversed(_spare)):  # the latest is likeliest to be in the processor's cache
+def _take_block(size: int) -> Any:
+    """A free block of exactly `size` bytes, or else a new one."""
+    # These errors mean that the deque is empty, or that something else has changed it. A new block is then right too.
+    with contextlib.suppress(IndexError, RuntimeError):
+        # The most recently freed block is the likeliest to be in the processor's cache.
+        for index, block in enumerate(reversed(_free_blocks)):
             if block.size == size:
-                _spare.rotate(index)
-                if (block := _spare.pop()).size == size:
+                _free_blocks.rotate(index)
+                block = _free_blocks.pop()
+                if block.size == size:  # It may be another one, if the deque changed in between.
                     return block
                 break
-        freed = 0
-        while freed < size:
-            freed += _spare.popleft().size
+        dropped = 0
+        while dropped < size:
+            dropped += _free_blocks.popleft().size
     return np.empty(size, np.uint8)
 
 
 @contextlib.contextmanager
 def during_a_pass() -> Iterator[None]:
-    _passes.append(None)
+    """Keep freed blocks for reuse until the `with` block ends. Passes may overlap, on any threads."""
+    _running_passes.append(None)
     try:
         yield
     finally:
-        _passes.pop()
-        _spare.clear()
+        _running_passes.pop()
+        _free_blocks.clear()

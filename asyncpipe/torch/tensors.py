@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncpipe._elements.structure import fields_of, rebuilt
+from asyncpipe._elements.structure import fields_of, rebuild_like
 from asyncpipe._util.extras import require
 
 torch = require("torch", "asyncpipe.torch")
@@ -33,7 +33,7 @@ def map_leaves(fn: Callable[[Any], Any], value: Any, whole: Callable[[Any], bool
         twin = copy.copy(value)  # keeps the class, as of a tokenizer's output
         twin.update(new)
         return twin
-    return rebuilt(value, list(new), list(new.values()))
+    return rebuild_like(value, list(new), list(new.values()))
 
 
 def to_tensors(batch: Any) -> Any:

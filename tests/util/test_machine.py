@@ -7,6 +7,7 @@ from asyncpipe._util.machine import available_memory, usable_cores
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
+    """Given `/proc/self/cgroup` and the cgroup files, it returns the usable cores and memory of a 16-core machine."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)), raising=False)
 
     def build(cgroup, files):

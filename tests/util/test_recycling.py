@@ -6,19 +6,21 @@ import pytest
 import asyncpipe as ap
 from asyncpipe._util import recycling
 
-BYTE, SIZE = np.dtype(np.uint8), 1 << 20
+BYTE = np.dtype(np.uint8)
+SIZE = 1 << 20
 
 
 @pytest.mark.parametrize("keep", [lambda a: a, lambda a: a[5:][::2].T, memoryview, lambda a: np.frombuffer(a[1:].data)])
 def test_a_block_is_used_again_only_when_every_view_has_gone(keep):
     with recycling.during_a_pass():
         array = recycling.empty((SIZE + 1,), BYTE)
-        address, kept = array.ctypes.data, keep(array)
+        address = array.ctypes.data
+        kept = keep(array)
         del array
         other = recycling.empty((SIZE + 1,), BYTE)
         assert other.ctypes.data != address
         del kept
-        assert [block.ctypes.data for block in recycling._spare] == [address]
+        assert [block.ctypes.data for block in recycling._free_blocks] == [address]
         assert recycling.empty((SIZE + 1,), BYTE).ctypes.data == address
 
 
