@@ -1,4 +1,4 @@
-"""The model as a whole: its figures, optimising it, and its file."""
+"""`Model`, the public face of a tree of nodes: its predictions, optimising it, saving it and showing it."""
 
 from __future__ import annotations
 
@@ -13,12 +13,8 @@ from typing import Any
 from asyncpipe._util.machine import usable_cores
 from asyncpipe._util.units import printable, show_bytes, show_seconds
 from asyncpipe.autotune import saved
-from asyncpipe.autotune.gradient_descent import gradient_descent
-from asyncpipe.autotune.hill_climb import hill_climb
-from asyncpipe.autotune.nodes import Node, Parameter
-from asyncpipe.autotune.search import Goal, Reason
-from asyncpipe.autotune.snapshot import Snapshot
-from asyncpipe.autotune.work import total_work
+from asyncpipe.autotune.nodes import Node, Parameter, total_work
+from asyncpipe.autotune.optimizers import Goal, Reason, Snapshot, gradient_descent, hill_climb
 
 _ALGORITHMS = {"hill_climb": hill_climb, "gradient_descent": gradient_descent}
 
@@ -29,7 +25,7 @@ class Result:
 
     `settings` has a key like `"decode.parallelism"` for each tuned parameter; a repeated node name gets `#2`, `#3` and
     so on. `reason` is `"cpu_budget"`, `"gil"`, `"ram_budget"`, `"good_enough"`, `"no_gain"`, `"maximum"` or
-    `"step_limit"`.
+    `"step_limit"`. A result is immutable.
 
     >>> from asyncpipe.autotune import Model, Parameter, Source
     >>> read = Source("read", parallelism=Parameter(maximum=2), elements=1, processing_time=1.0)
@@ -51,7 +47,7 @@ class Model:
     """A tree of nodes that mirrors a pipeline, and the time that its consumer spends on each element.
 
     Optimisers stop early once the output time is below `good_enough`. `result` is the last answer of `optimize`, and
-    `notes` is any JSON that should be saved along.
+    `notes` is any JSON that should be saved along. A model has no lock, so use it from one thread at a time.
 
     >>> from asyncpipe.autotune import AsyncKnownRatio, Model, Parameter, Source
     >>> urls = Source("urls", elements=100, processing_time=0.0001)
@@ -84,14 +80,14 @@ class Model:
     def input_time(self, node: Node | None = None) -> float:
         """Seconds between two requests from `node` (by default the root) to each of its inputs."""
         snapshot = self._snapshot()
-        return snapshot.input_times(snapshot.values)[self._row(snapshot, node or self.root)]
+        return snapshot.input_times(snapshot.values)[_row_of(snapshot, node or self.root)]
 
     def output_time(self, node: Node | None = None) -> float:
         """Seconds that a request to `node` (by default the root) takes."""
         snapshot = self._snapshot()
         if node is None:
             return snapshot.output_time(snapshot.values)
-        return snapshot.output_times(snapshot.values)[self._row(snapshot, node)]
+        return snapshot.output_times(snapshot.values)[_row_of(snapshot, node)]
 
     def total_processing_time(self) -> float:
         """Seconds of work in one output element, with no parallelism."""
@@ -106,7 +102,7 @@ class Model:
         """The derivative of the output time in every parameter."""
         snapshot = self._snapshot()
         _, gradient = snapshot.gradient(snapshot.values)
-        return {slot.parameter: gradient[i] for i, slot in snapshot.slots.items()}
+        return {setting.parameter: gradient[index] for index, setting in snapshot.settings.items()}
 
     def optimize(
         self, algorithm: str | None = None, *, cpu_budget: float | None = None, ram_budget: float | None = None
@@ -116,7 +112,7 @@ class Model:
         What is left out is as in the last `result`, so a loaded model gives the answer that it gave online. Without
         one, the defaults are hill climbing, this machine's cores and no bound on memory.
         """
-        steps = self._optimize_in_steps(algorithm, cpu_budget, ram_budget)
+        steps = optimize_in_steps(self, algorithm, cpu_budget, ram_budget)
         while True:
             try:
                 next(steps)
@@ -124,42 +120,17 @@ class Model:
                 result: Result = end.value
                 return result
 
-    def _optimize_in_steps(
-        self, algorithm: str | None, cpu_budget: float | None, ram_budget: float | None
-    ) -> Generator[None, None, Result]:
-        last = self.result
-        if algorithm is None:
-            algorithm = last.algorithm if last else "hill_climb"
-        if cpu_budget is None:
-            cpu_budget = last.cpu_budget if last else usable_cores()
-        if ram_budget is None and last:
-            ram_budget = last.ram_budget
-        if algorithm not in _ALGORITHMS:
-            raise ValueError(f'optimize: algorithm must be "hill_climb" or "gradient_descent", got {algorithm!r}')
-        if not cpu_budget > 0:
-            raise ValueError(f"optimize: cpu_budget must be a positive number of cores, got {cpu_budget!r}")
-        if ram_budget is not None and not ram_budget >= 0:
-            raise ValueError(f"optimize: ram_budget must be a number of bytes, got {ram_budget!r}")
-
-        snapshot = self._snapshot()
-        goal = Goal(cpu_budget, math.inf if ram_budget is None else ram_budget, self.good_enough)
-        values, reason = yield from _ALGORITHMS[algorithm](snapshot, goal)
-        labels = self._labels()
-        settings = {}
-        for i, slot in snapshot.free.items():
-            slot.parameter.value = settings[f"{labels[slot.node]}.{slot.kind}"] = int(values[i])
-        time, size = snapshot.output_time(values), snapshot.buffered_bytes(values)
-        self.result = Result(algorithm, cpu_budget, ram_budget, settings, time, size, reason)
-        return self.result
+    def _optimize_in_steps(self, *arguments: Any) -> Generator[None, None, Result]:  # SHIM
+        return optimize_in_steps(self, *arguments)  # SHIM
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model and its last result to the file `path`, atomically."""
         body = {
-            "consumer_time": self.consumer_time,
-            "good_enough": self.good_enough,
-            "result": self.result and dataclasses.asdict(self.result),
-            "notes": self.notes,
-            "nodes": saved.encode_nodes(self.root),
+            saved.CONSUMER_TIME: self.consumer_time,
+            saved.GOOD_ENOUGH: self.good_enough,
+            saved.RESULT: None if self.result is None else saved.encode_result(self.result),
+            saved.NOTES: self.notes,
+            saved.NODES: saved.encode_nodes(self.root),
         }
         saved.write(Path(path).expanduser(), body)
 
@@ -174,12 +145,12 @@ class Model:
             file = max(found, key=lambda each: each.stat().st_mtime_ns)
         body = saved.read(file)
         try:
-            root = saved.decode_nodes(body["nodes"])
-            model = cls(root, consumer_time=body["consumer_time"], good_enough=body["good_enough"])
-            model.result = body["result"] and Result(**body["result"])
-            model.notes = dict(body["notes"])
+            root = saved.decode_nodes(body[saved.NODES])
+            model = cls(root, consumer_time=body[saved.CONSUMER_TIME], good_enough=body[saved.GOOD_ENOUGH])
+            model.result = body[saved.RESULT] and Result(**body[saved.RESULT])
+            model.notes = dict(body[saved.NOTES])
         except (LookupError, TypeError, ValueError) as error:
-            raise saved.damaged(file, f"{type(error).__name__}: {error}") from error
+            raise saved.damage_error(file, f"{type(error).__name__}: {error}") from error
         return model
 
     def __str__(self) -> str:
@@ -200,22 +171,67 @@ class Model:
     def _snapshot(self) -> Snapshot:
         return Snapshot(self.root, self.consumer_time)
 
-    def _labels(self) -> dict[Node, str]:
-        seen: Counter[str] = Counter()
-        labels = {}
-        for node in self.root.walk():
-            seen[node.name] += 1
-            labels[node] = node.name if seen[node.name] == 1 else f"{node.name}#{seen[node.name]}"
-        return labels
 
-    @staticmethod
-    def _row(snapshot: Snapshot, node: Node) -> int:
-        if node not in snapshot.nodes:
-            raise ValueError(f"{node.name} is not in this model, or is left out as not tunable")
-        return snapshot.nodes.index(node)
+def optimize_in_steps(
+    model: Model, algorithm: str | None, cpu_budget: float | None, ram_budget: float | None
+) -> Generator[None, None, Result]:
+    """`Model.optimize` as a generator that yields between steps, for the tuner on an event loop.
+
+    The search works on a snapshot, and the model's parameters and `result` change only at its end.
+    """
+    last = model.result
+    if algorithm is None:
+        algorithm = last.algorithm if last else "hill_climb"
+    if cpu_budget is None:
+        cpu_budget = last.cpu_budget if last else usable_cores()
+    if ram_budget is None and last:
+        ram_budget = last.ram_budget
+    if algorithm not in _ALGORITHMS:
+        raise ValueError(f'optimize: algorithm must be "hill_climb" or "gradient_descent", got {algorithm!r}')
+    if not cpu_budget > 0:  # Written this way, it refuses NaN too.
+        raise ValueError(f"optimize: cpu_budget must be a positive number of cores, got {cpu_budget!r}")
+    if ram_budget is not None and not ram_budget >= 0:
+        raise ValueError(f"optimize: ram_budget must be a number of bytes, got {ram_budget!r}")
+
+    snapshot = Snapshot(model.root, model.consumer_time)
+    goal = Goal(cpu_budget, math.inf if ram_budget is None else ram_budget, model.good_enough)
+    values, reason = yield from _ALGORITHMS[algorithm](snapshot, goal)
+    labels = _unique_labels(model.root)
+    settings = {}
+    for index, setting in snapshot.tunable.items():
+        value = int(values[index])
+        setting.parameter.value = value
+        settings[f"{labels[setting.node]}.{setting.kind}"] = value
+    model.result = Result(
+        algorithm=algorithm,
+        cpu_budget=cpu_budget,
+        ram_budget=ram_budget,
+        settings=settings,
+        output_time=snapshot.output_time(values),
+        buffered_bytes=snapshot.buffered_bytes(values),
+        reason=reason,
+    )
+    return model.result
+
+
+def _unique_labels(root: Node) -> dict[Node, str]:
+    """Each node's name, with `#2`, `#3` and so on where it repeats."""
+    seen: Counter[str] = Counter()
+    labels = {}
+    for node in root.walk():
+        seen[node.name] += 1
+        labels[node] = node.name if seen[node.name] == 1 else f"{node.name}#{seen[node.name]}"
+    return labels
+
+
+def _row_of(snapshot: Snapshot, node: Node) -> int:
+    if node not in snapshot.nodes:
+        raise ValueError(f"{node.name} is not in this model, or is left out as not tunable")
+    return snapshot.nodes.index(node)
 
 
 def _describe(node: Node, output_time: float | None) -> str:
+    """One line of `str(model)`. `output_time` is None for a node that is left out as not tunable."""
     facts = [f"{node.elements:,.0f} elements", f"own time {show_seconds(node.self_time)}"]
     facts.append("left out" if output_time is None else f"output time {show_seconds(output_time)}")
     if node.element_size:

@@ -1,13 +1,20 @@
-"""The model's nodes: what was measured of each stage, and which formula it follows."""
+"""The model's nodes: what was measured of each stage, which formula it follows, and the work in one element.
+
+Nodes and parameters are plain mutable data without locks. They belong to whoever built the model.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, field
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
-from asyncpipe.autotune.formulas import Formula, ParallelCalls, ParallelInputs, Serial
+from asyncpipe.autotune.waiting import Formula, ParallelCalls, ParallelInputs, Serial
+
+# An inner input's own measurements are trusted after this many elements, and the mean of earlier inputs once there are
+# this many trusted ones. It is tf.data's value.
+_ENOUGH_SAMPLES = 30
 
 
 @dataclass(eq=False)
@@ -33,6 +40,21 @@ class Parameter:
             )
 
 
+class WeightedInput(NamedTuple):
+    """An immutable edge from a node to one of its inputs."""
+
+    node: Node
+    weight: float  # The elements taken from the input for each output.
+    bypasses_formula: bool = False  # Its time adds straight to the output time, and no buffer hides it.
+
+
+class BufferCost(NamedTuple):
+    """The immutable memory cost of a node's buffers."""
+
+    sized_by: Parameter | None
+    size: float  # The bytes for each unit of that parameter, or in all if there is none.
+
+
 @dataclass(eq=False)
 class Node:
     """The base of all nodes: one stage's totals, and the nodes that it reads from.
@@ -47,7 +69,7 @@ class Node:
     0.5
     """
 
-    _AMOUNTS: ClassVar[tuple[str, ...]] = (
+    _NONNEGATIVE_FIELDS: ClassVar[tuple[str, ...]] = (
         "elements",
         "processing_time",
         "gil_time",
@@ -75,7 +97,10 @@ class Node:
         self.inputs = list(self.inputs)
         if not all(isinstance(node, Node) for node in self.inputs):
             raise TypeError(f"{self.name}: inputs must be a list of nodes, got {self.inputs!r}")
-        for name in self._AMOUNTS if self.cpu_time is None else (*self._AMOUNTS, "cpu_time"):
+        amounts = list(self._NONNEGATIVE_FIELDS)
+        if self.cpu_time is not None:
+            amounts.append("cpu_time")
+        for name in amounts:
             if not 0 <= getattr(self, name) < math.inf:
                 raise ValueError(f"{self.name}: {name} must be finite and not negative, got {getattr(self, name)!r}")
         if self.copies < 1:
@@ -103,7 +128,8 @@ class Node:
     @property
     def parameters(self) -> dict[str, Parameter]:
         """This node's `parallelism` and `buffer_size`, where it has them."""
-        return {name: found for name in ("parallelism", "buffer_size") if (found := getattr(self, name, None))}
+        candidates = {name: getattr(self, name, None) for name in ("parallelism", "buffer_size")}
+        return {name: parameter for name, parameter in candidates.items() if parameter}
 
     def walk(self) -> Iterator[Node]:
         """This node and all below it, each before its inputs."""
@@ -113,28 +139,34 @@ class Node:
             yield node
             pending.extend(reversed(node.inputs))
 
+    # Each kind of node overrides the next three methods, and this package's other modules call them. Their underscores
+    # only keep them out of the public interface.
+
     def _formula(self) -> Formula:
+        """The node's timing, as of its current measurements."""
         raise TypeError(f"{self.name}: Node is only a base class; use Source, KnownRatio or another kind")
 
-    def _feeds(self) -> list[tuple[Node, float, bool]]:
-        """Each input that counts, the elements taken from it per output, and whether it bypasses the formula."""
-        return self._each_input(0.0)
+    def _weighted_inputs(self) -> list[WeightedInput]:
+        """The inputs that count, which are the tunable ones."""
+        return self._inputs_with_weight(0.0)
 
-    def _memory(self) -> tuple[Parameter | None, float]:
-        """The parameter that sizes this node's buffers, and the bytes for each unit of it (or in all, for `None`)."""
-        return None, 0.0
+    def _buffer_cost(self) -> BufferCost:
+        return BufferCost(None, 0.0)
 
-    def _each_input(self, ratio: float) -> list[tuple[Node, float, bool]]:
-        return [(node, ratio, False) for node in self.inputs if node.tunable]
+    def _inputs_with_weight(self, weight: float) -> list[WeightedInput]:
+        return [WeightedInput(node, weight) for node in self.inputs if node.tunable]
 
 
-def _serial(own: float, ratio: float) -> Formula:
-    return Serial(own, own, 1 / ratio) if ratio else Serial(own)
+def _serial_formula(own_time: float, ratio: float) -> Formula:
+    """`ratio` is the inputs for each output. With 0, the node is a source."""
+    if not ratio:
+        return Serial(own_time)
+    return Serial(own_time, input_delay=own_time, outputs_per_input=1 / ratio)
 
 
 @dataclass(eq=False, kw_only=True)
 class Source(Node):
-    """Makes elements out of nothing; with a `parallelism`, that many at once.
+    """Has no inputs and produces elements itself; with a `parallelism`, that many at once.
 
     >>> from asyncpipe.autotune import Model, Parameter, Source
     >>> Model(Source("read", parallelism=Parameter(4), elements=10, processing_time=20.0)).output_time()
@@ -144,10 +176,12 @@ class Source(Node):
     parallelism: Parameter | None = None
 
     def _formula(self) -> Formula:
-        return ParallelCalls(self.self_time, 1.0, False) if self.parallelism else Serial(self.self_time)
+        if self.parallelism:
+            return ParallelCalls(self.self_time, outputs_per_input=1.0, has_buffer_size=False)
+        return Serial(self.self_time)
 
-    def _memory(self) -> tuple[Parameter | None, float]:
-        return self.parallelism, self.element_size if self.parallelism else 0.0
+    def _buffer_cost(self) -> BufferCost:
+        return BufferCost(self.parallelism, self.element_size if self.parallelism else 0.0)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -160,15 +194,15 @@ class KnownRatio(Node):
     9.0
     """
 
-    _AMOUNTS = (*Node._AMOUNTS, "ratio")
+    _NONNEGATIVE_FIELDS = (*Node._NONNEGATIVE_FIELDS, "ratio")
 
     ratio: float = 1
 
     def _formula(self) -> Formula:
-        return _serial(self.self_time, self.ratio)
+        return _serial_formula(self.self_time, self.ratio)
 
-    def _feeds(self) -> list[tuple[Node, float, bool]]:
-        return self._each_input(self.ratio)
+    def _weighted_inputs(self) -> list[WeightedInput]:
+        return self._inputs_with_weight(self.ratio)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -186,10 +220,10 @@ class UnknownRatio(Node):
         return self.inputs[0].elements / self.elements if self.inputs and self.elements else 0.0
 
     def _formula(self) -> Formula:
-        return _serial(self.self_time, self.ratio)
+        return _serial_formula(self.self_time, self.ratio)
 
-    def _feeds(self) -> list[tuple[Node, float, bool]]:
-        return self._each_input(self.ratio)
+    def _weighted_inputs(self) -> list[WeightedInput]:
+        return self._inputs_with_weight(self.ratio)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -205,7 +239,7 @@ class AsyncKnownRatio(Node):
     2.0
     """
 
-    _AMOUNTS = (*Node._AMOUNTS, "ratio", "elements_per_item")
+    _NONNEGATIVE_FIELDS = (*Node._NONNEGATIVE_FIELDS, "ratio", "elements_per_item")
 
     ratio: float = 1
     parallelism: Parameter | None = None
@@ -213,13 +247,14 @@ class AsyncKnownRatio(Node):
     elements_per_item: float = 1
 
     def _formula(self) -> Formula:
-        return ParallelCalls(self.self_time, 1 / self.ratio if self.ratio else 1.0, self.buffer_size is not None)
+        outputs_per_input = 1 / self.ratio if self.ratio else 1.0
+        return ParallelCalls(self.self_time, outputs_per_input, has_buffer_size=self.buffer_size is not None)
 
-    def _feeds(self) -> list[tuple[Node, float, bool]]:
-        return self._each_input(self.ratio)
+    def _weighted_inputs(self) -> list[WeightedInput]:
+        return self._inputs_with_weight(self.ratio)
 
-    def _memory(self) -> tuple[Parameter | None, float]:
-        return self.buffer_size or self.parallelism, self.element_size / (self.elements_per_item or 1)
+    def _buffer_cost(self) -> BufferCost:
+        return BufferCost(self.buffer_size or self.parallelism, self.element_size / (self.elements_per_item or 1))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -246,18 +281,24 @@ class Interleave(Node):
 
     @property
     def open_inputs(self) -> int:
-        """How many inner inputs count."""
+        """How many tunable inner inputs are open, with their copies."""
         return sum(node.copies for node in self.inputs[1:] if node.tunable)
 
     def _formula(self) -> Formula:
-        own, count = self.self_time, self.open_inputs
-        return Serial(own, own, count) if count else Serial(own)
-
-    def _feeds(self) -> list[tuple[Node, float, bool]]:
         count = self.open_inputs
-        outer = [(node, node.elements / self.elements if self.elements else 0.0, True) for node in self.inputs[:1]]
-        inner = [(node, node.copies / count, False) for node in self.inputs[1:] if node.tunable]
-        return [feed for feed in outer if feed[0].tunable] + inner
+        if not count:
+            return Serial(self.self_time)
+        return Serial(self.self_time, input_delay=self.self_time, outputs_per_input=count)
+
+    def _weighted_inputs(self) -> list[WeightedInput]:
+        count = self.open_inputs
+        inner = [WeightedInput(node, node.copies / count) for node in self.inputs[1:] if node.tunable]
+        if not self.inputs or not self.inputs[0].tunable:
+            return inner
+        # tf.data leaves the outer input out, with the result that nothing before an interleave is ever tuned.
+        outer = self.inputs[0]
+        weight = outer.elements / self.elements if self.elements else 0.0
+        return [WeightedInput(outer, weight, bypasses_formula=True), *inner]
 
 
 @dataclass(eq=False, kw_only=True)
@@ -277,8 +318,8 @@ class AsyncInterleave(Interleave):
         count = self.open_inputs
         return ParallelInputs(self.self_time, count) if count else Serial(self.self_time)
 
-    def _memory(self) -> tuple[Parameter | None, float]:
-        return self.buffer_size, self.open_inputs * self.element_size
+    def _buffer_cost(self) -> BufferCost:
+        return BufferCost(self.buffer_size, self.open_inputs * self.element_size)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -293,5 +334,61 @@ class Unknown(Node):
     def _formula(self) -> Formula:
         return Serial(0.0)
 
-    def _feeds(self) -> list[tuple[Node, float, bool]]:
-        return self._each_input(1.0)
+    def _weighted_inputs(self) -> list[WeightedInput]:
+        return self._inputs_with_weight(1.0)
+
+
+class Work(NamedTuple):
+    """Immutable seconds of work for one element: in all, on a core, and holding the GIL."""
+
+    time: float = 0.0
+    cpu: float = 0.0
+    gil: float = 0.0
+
+    def plus(self, other: Work, weight: float) -> Work:
+        """This work, and `weight` times the other."""
+        return Work(self.time + weight * other.time, self.cpu + weight * other.cpu, self.gil + weight * other.gil)
+
+
+_NO_WORK = Work()
+
+
+def own_work(node: Node) -> Work:
+    """The node's work for one of its outputs, without its inputs' work."""
+    if not node.elements or isinstance(node, Unknown):
+        return _NO_WORK
+    cpu_time = node.processing_time if node.cpu_time is None else node.cpu_time
+    return Work(node.self_time, cpu_time / node.elements, node.gil_time / node.elements)
+
+
+def total_work(root: Node) -> Work:
+    """The work in one of the root's outputs, with no parallelism and no waiting at buffers."""
+    totals: dict[Node, Work] = {}
+    for node in reversed(list(root.walk())):
+        total = own_work(node)
+        if isinstance(node, Interleave):
+            _blend_new_inputs(node, totals)
+        for edge in node._weighted_inputs():
+            total = total.plus(totals[edge.node], edge.weight)
+        totals[node] = total
+    return totals[root] if root.tunable else _NO_WORK
+
+
+def _blend_new_inputs(node: Interleave, totals: dict[Node, Work]) -> None:
+    """In `totals`, blend the work of each inner input that has few elements with the mean of the inputs before it."""
+    trusted_sum = _NO_WORK
+    trusted_count = 0
+    for inner in node.finished:
+        if inner.tunable and inner.elements >= _ENOUGH_SAMPLES:
+            trusted_sum = trusted_sum.plus(total_work(inner), inner.copies)
+            trusted_count += inner.copies
+    for inner in node.inputs[1:]:
+        if not inner.tunable:
+            continue
+        if inner.elements >= _ENOUGH_SAMPLES:
+            trusted_sum = trusted_sum.plus(totals[inner], inner.copies)
+            trusted_count += inner.copies
+        elif trusted_count >= _ENOUGH_SAMPLES:
+            prior_weight = 0.5 ** (inner.elements + 1)  # Each element of its own halves the weight of the others.
+            own_part = _NO_WORK.plus(totals[inner], 1 - prior_weight)
+            totals[inner] = own_part.plus(trusted_sum, prior_weight / trusted_count)

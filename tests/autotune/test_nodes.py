@@ -26,6 +26,7 @@ def source(each, elements=100, **more):
 
 
 def figures(node, consumer_time=10):
+    """The input time, the output time and the total processing time."""
     model = Model(node, consumer_time=consumer_time)
     return pytest.approx((model.input_time(), model.output_time(), model.total_processing_time()))
 
@@ -101,7 +102,8 @@ def test_copies_equal_separate_inputs():
     def model(inners):
         return Model(AsyncInterleave("i", [source(1), source(9), *inners], parallelism=Parameter(3), **timed(1)))
 
-    one, many = model([inner(copies=5)]), model([inner() for _ in range(5)])
+    one = model([inner(copies=5)])
+    many = model([inner() for _ in range(5)])
     assert (many.input_time(), many.output_time(), many.total_processing_time()) == figures(one.root, 0)
     assert one.maximum_buffered_bytes() == many.maximum_buffered_bytes() == 5 * 2 * 7
 
@@ -110,7 +112,7 @@ def test_copies_equal_separate_inputs():
     ("earlier", "their_elements", "elements", "expected"),
     [(30, 30, 0, 4), (30, 30, 1, 14), (30, 30, 2, 15), (30, 30, 30, 16), (29, 30, 1, 16), (30, 29, 1, 16)],
 )
-def test_a_young_input_leans_on_finished_ones(earlier, their_elements, elements, expected):
+def test_a_new_input_is_blended_with_finished_ones(earlier, their_elements, elements, expected):
     old = [source(8, their_elements) for _ in range(earlier)]
     node = Interleave("i", [source(0), *old, source(16, elements)])
     for inner in old:
@@ -118,7 +120,7 @@ def test_a_young_input_leans_on_finished_ones(earlier, their_elements, elements,
     assert Model(node).total_processing_time() == pytest.approx(expected)
 
 
-def test_a_young_input_leans_on_earlier_open_ones():
+def test_a_new_input_is_blended_with_earlier_open_ones():
     node = Interleave("i", [source(0), *(source(8) for _ in range(31)), source(16, 1)])
     assert Model(node).total_processing_time() == pytest.approx((31 * 8 + 14) / 32)
 
@@ -173,7 +175,8 @@ def test_the_gradient_matches_finite_differences():
             below = model.output_time()
             parameter.value += 1e-5
             assert slope == pytest.approx((above - below) / 2e-5, rel=1e-5, abs=1e-7), seed
-            sloped += abs(slope) > 1e-3
+            if abs(slope) > 1e-3:
+                sloped += 1
     assert sloped > 500
 
 

@@ -3,16 +3,17 @@ import random
 import pytest
 
 from asyncpipe.autotune import AsyncInterleave, AsyncKnownRatio, KnownRatio, Model, Parameter, Source
-from asyncpipe.autotune.snapshot import Snapshot
+from asyncpipe.autotune.model import optimize_in_steps
+from asyncpipe.autotune.optimizers import Snapshot
 
-both = pytest.mark.parametrize("algorithm", ["hill_climb", "gradient_descent"])
+each_algorithm = pytest.mark.parametrize("algorithm", ["hill_climb", "gradient_descent"])
 
 
 def source(each=0.0):
     return Source("source", elements=100, processing_time=100 * each)
 
 
-def calls(name, upstream, each, *, cpu=None, gil=0.0, size=0, **bounds):
+def parallel_map(name, upstream, each, *, cpu=None, gil=0.0, size=0, **bounds):
     return AsyncKnownRatio(
         name,
         [upstream],
@@ -31,7 +32,8 @@ def prefetch(upstream, size=0, **bounds):
     )
 
 
-def climb_by_the_book(model, cpu_budget, ram_budget):
+def climb_in_steps_of_one(model, cpu_budget, ram_budget):
+    """The reference: hill climbing with none of the shortcuts. It returns the parameters' values."""
     parameters = [(kind, each) for node in model.nodes for kind, each in node.parameters.items()]
     for _, parameter in parameters:
         parameter.value = parameter.minimum
@@ -59,10 +61,10 @@ def test_hill_climbing_takes_the_best_step_each_time():
         rng = random.Random(seed)
         node = source(rng.uniform(0, 0.002))
         for stage in range(rng.randrange(1, 4)):
-            node = calls(f"map{stage}", node, rng.uniform(0.001, 0.02), size=rng.randrange(100), maximum=8)
+            node = parallel_map(f"map{stage}", node, rng.uniform(0.001, 0.02), size=rng.randrange(100), maximum=8)
         model = Model(prefetch(node, 50, maximum=8), consumer_time=rng.choice([0, 0.004]))
         budgets = {"cpu_budget": rng.choice([2, 5, 64]), "ram_budget": rng.choice([600, 1e9])}
-        expected = climb_by_the_book(model, **budgets)
+        expected = climb_in_steps_of_one(model, **budgets)
         result = model.optimize("hill_climb", **budgets)
         assert list(result.settings.values()) == expected, seed
         reasons.add(result.reason)
@@ -71,102 +73,104 @@ def test_hill_climbing_takes_the_best_step_each_time():
 
 @pytest.mark.parametrize(("algorithm", "expected"), [("hill_climb", 7), ("gradient_descent", 6)])
 def test_the_cpu_budget_bounds_cpu_work(algorithm, expected):
-    result = Model(calls("decode", source(), 0.012)).optimize(algorithm, cpu_budget=6.2)
+    result = Model(parallel_map("decode", source(), 0.012)).optimize(algorithm, cpu_budget=6.2)
     assert (result.settings, result.reason) == ({"decode.parallelism": expected}, "cpu_budget")
 
 
-@both
-def test_the_dearer_stage_gets_more(algorithm):
-    model = Model(calls("dear", calls("cheap", source(), 0.002), 0.02))
+@each_algorithm
+def test_the_slower_stage_gets_more(algorithm):
+    model = Model(parallel_map("slow", parallel_map("fast", source(), 0.002), 0.02))
     settings = model.optimize(algorithm, cpu_budget=8).settings
-    assert settings["dear.parallelism"] >= 4 * settings["cheap.parallelism"]
+    assert settings["slow.parallelism"] >= 4 * settings["fast.parallelism"]
     assert 8 <= sum(settings.values()) <= 10
 
 
-@both
+@each_algorithm
 @pytest.mark.parametrize(("gil", "expected", "reason"), [(0, 4000, "cpu_budget"), (20e-6, 1000, "gil")])
 def test_waiting_is_free_and_the_gil_is_one_core(algorithm, gil, expected, reason):
-    result = Model(calls("fetch", source(), 0.02, cpu=20e-6, gil=gil)).optimize(algorithm, cpu_budget=4)
+    result = Model(parallel_map("fetch", source(), 0.02, cpu=20e-6, gil=gil)).optimize(algorithm, cpu_budget=4)
     assert 0.99 * expected <= result.settings["fetch.parallelism"] <= 1.1 * expected
     assert result.reason == reason
 
 
-@both
+@each_algorithm
 @pytest.mark.parametrize("budget", [2_000, 3_600, 7_999, 25_500, 333_333])
 def test_the_ram_budget_is_used_but_never_passed(algorithm, budget):
-    model = Model(prefetch(calls("fetch", source(), 0.5, cpu=0, size=1000), 1000), consumer_time=1e-4)
+    model = Model(prefetch(parallel_map("fetch", source(), 0.5, cpu=0, size=1000), 1000), consumer_time=1e-4)
     result = model.optimize(algorithm, cpu_budget=1, ram_budget=budget)
     assert result.reason == "ram_budget"
     assert 0.9 * budget - 2000 <= result.buffered_bytes == model.maximum_buffered_bytes() <= budget
 
 
-@both
-def test_minimums_stand_even_over_the_budget(algorithm):
-    model = Model(calls("map", source(), 0.01, size=1000, value=7, minimum=2))
+@each_algorithm
+def test_minimums_hold_even_over_the_budget(algorithm):
+    model = Model(parallel_map("map", source(), 0.01, size=1000, value=7, minimum=2))
     assert model.optimize(algorithm, cpu_budget=9, ram_budget=10).settings == {"map.parallelism": 2}
 
 
-@both
+@each_algorithm
 def test_only_tunable_parameters_with_measurements_move(algorithm):
-    fixed = calls("fixed", source(), 0.01, value=3, tunable=False)
+    fixed = parallel_map("fixed", source(), 0.01, value=3, tunable=False)
     unseen = AsyncKnownRatio("unseen", [fixed], buffer_size=Parameter(5))
-    result = Model(calls("map", unseen, 0.5, maximum=4)).optimize(algorithm, cpu_budget=64)
+    result = Model(parallel_map("map", unseen, 0.5, maximum=4)).optimize(algorithm, cpu_budget=64)
     assert (result.settings, result.reason) == ({"map.parallelism": 4}, "maximum")
     assert (fixed.parallelism.value, unseen.buffer_size.value) == (3, 5)
 
 
-@both
+@each_algorithm
 def test_a_buffer_that_gains_nothing_stays_small(algorithm):
     result = Model(prefetch(source(0.01))).optimize(algorithm, cpu_budget=4)
     assert (result.settings, result.reason) == ({"prefetch.buffer_size": 1}, "no_gain")
 
 
 def test_buffers_go_on_once_the_cores_are_spent():
-    model = Model(prefetch(calls("map", source(), 0.02)), consumer_time=0.01)
+    model = Model(prefetch(parallel_map("map", source(), 0.02)), consumer_time=0.01)
     settings = model.optimize("gradient_descent", cpu_budget=2).settings
     assert settings["map.parallelism"] == 2
     assert settings["prefetch.buffer_size"] > 10
 
 
 def test_a_light_stage_is_not_essential():
-    model = Model(calls("heavy", calls("light", source(), 0.0001, value=3, minimum=3), 0.02))
+    model = Model(parallel_map("heavy", parallel_map("light", source(), 0.0001, value=3, minimum=3), 0.02))
     assert model.optimize("gradient_descent", cpu_budget=4).settings["heavy.parallelism"] == 4
 
 
-@both
+@each_algorithm
 def test_good_enough_stops_the_search(algorithm):
-    result = Model(calls("fetch", source(), 0.02, cpu=0), good_enough=0.00101).optimize(algorithm, cpu_budget=1)
+    result = Model(parallel_map("fetch", source(), 0.02, cpu=0), good_enough=0.00101).optimize(algorithm, cpu_budget=1)
     assert result.reason == "good_enough"
     assert 20 <= result.settings["fetch.parallelism"] <= 22
 
 
-@both
+@each_algorithm
 def test_a_stage_before_an_interleave_is_tuned(algorithm):
-    node = AsyncInterleave("i", [calls("outer", source(), 1.0), source(1e-4)], parallelism=Parameter(), elements=1000)
+    node = AsyncInterleave(
+        "i", [parallel_map("outer", source(), 1.0), source(1e-4)], parallelism=Parameter(), elements=1000
+    )
     assert Model(node).optimize(algorithm, cpu_budget=4).settings["outer.parallelism"] >= 4
 
 
 def test_values_are_published_only_at_the_end():
-    node = calls("map", source(), 0.01, value=50)
-    for _ in Model(node)._optimize_in_steps("hill_climb", 4.5, None):
+    node = parallel_map("map", source(), 0.01, value=50)
+    for _ in optimize_in_steps(Model(node), "hill_climb", 4.5, None):
         assert node.parallelism.value == 50
     assert node.parallelism.value == 5
 
 
-def chain():
+def long_chain():
     node = source(1e-6)
     for stage in range(25):
-        node = KnownRatio("tidy", [calls("map", node, 0.001 * (stage + 1), cpu=1e-5)], elements=100)
+        node = KnownRatio("tidy", [parallel_map("map", node, 0.001 * (stage + 1), cpu=1e-5)], elements=100)
     return node
 
 
-def fan():
-    inners = [calls("map", source(1e-6), 0.001 * (1 + inner % 9), cpu=1e-5, size=10) for inner in range(256)]
+def wide_interleave():
+    inners = [parallel_map("map", source(1e-6), 0.001 * (1 + inner % 9), cpu=1e-5, size=10) for inner in range(256)]
     return AsyncInterleave("i", [source(), *inners], parallelism=Parameter(maximum=4), elements=25_600)
 
 
-@both
-@pytest.mark.parametrize("build", [chain, fan])
+@each_algorithm
+@pytest.mark.parametrize("build", [long_chain, wide_interleave])
 def test_large_models_need_few_sweeps(algorithm, build, monkeypatch):
     sweeps = []
     sweep = Snapshot._sweep

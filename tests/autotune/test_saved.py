@@ -1,10 +1,10 @@
-import json
+import dataclasses
 import os
 from pathlib import Path
 
 import pytest
 
-from asyncpipe.autotune import Model, Source, saved
+from asyncpipe.autotune import Model, Parameter, Result, Source, saved
 from asyncpipe.errors import DataError
 
 SAMPLE = Path(__file__).with_name("model-v1.json")
@@ -22,8 +22,18 @@ def test_the_first_format_still_loads_and_gives_its_answer():
 
 def test_saving_loses_nothing(tmp_path):
     Model.load(SAMPLE).save(tmp_path / "new" / "model.json")
-    assert json.loads((tmp_path / "new" / "model.json").read_text()) == json.loads(SAMPLE.read_text())
+    assert (tmp_path / "new" / "model.json").read_text() == SAMPLE.read_text()
     assert os.listdir(tmp_path / "new") == ["model.json"]
+
+
+def test_every_field_of_every_class_is_listed_as_stored():
+    def names(cls):
+        return {field.name for field in dataclasses.fields(cls)}
+
+    assert names(Result) == set(saved._RESULT_FIELDS)
+    assert names(Parameter) == set(saved._PARAMETER_FIELDS)
+    for kind in saved._KINDS.values():
+        assert names(kind.cls) == {*saved._NODE_FIELDS, *kind.extra_fields}
 
 
 def test_str_shows_every_node():
@@ -70,12 +80,11 @@ def test_nonsense_under_a_right_checksum_is_damage(tmp_path, change):
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path, monkeypatch):
-    def full(path, text, encoding):
-        path.write_bytes(b"{")
+    def full(temporary, target):
         raise OSError("no space left")
 
     Model(Source("old")).save(tmp_path / "model.json")
-    monkeypatch.setattr(Path, "write_text", full)
+    monkeypatch.setattr(os, "replace", full)
     with pytest.raises(OSError, match="no space"):
         Model(Source("new")).save(tmp_path / "model.json")
     assert os.listdir(tmp_path) == ["model.json"]

@@ -43,7 +43,8 @@ def test_a_bad_argument_is_named(bad):
 def test_slopes_match_finite_differences(consumer, size):
     point = [1.0, consumer, size]
     for axis, slope in enumerate(wait_slopes(*point)):
-        above, below = list(point), list(point)
+        above = list(point)
+        below = list(point)
         above[axis] += 1e-6
         below[axis] -= 1e-6
         assert slope == pytest.approx((wait_time(*above) - wait_time(*below)) / 2e-6, rel=1e-5, abs=1e-9)
