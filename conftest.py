@@ -18,6 +18,7 @@ os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_DEFAULTS_MODE="legacy")
 
 import asyncpipe
 from asyncpipe._executors.process import stop_idle_workers
+from asyncpipe._util import clock
 from asyncpipe._util import threads as pool
 
 PATIENCE = 10
@@ -71,6 +72,27 @@ async def _open_what_libuv_keeps():
 def _doctest_names(request, doctest_namespace):
     if isinstance(request.node, pytest.DoctestItem):
         doctest_namespace.update(ap=asyncpipe, np=np, asyncio=asyncio, folder=request.getfixturevalue("tmp_path"))
+
+
+class Stopwatch:
+    """The clock by which a pass judges that user code holds the loop. It stands still until a test moves it."""
+
+    def __init__(self):
+        self.now = 0.0
+
+    def __call__(self):
+        return self.now
+
+    def advance(self, seconds):
+        self.now += seconds
+
+
+@pytest.fixture(autouse=True)
+def stopwatch():
+    """With this, a stall of a busy machine cannot bring a warning. To seem slow, a function calls `advance`."""
+    stopwatch = Stopwatch()
+    with clock.injected(stopwatch):
+        yield stopwatch
 
 
 def _resources():

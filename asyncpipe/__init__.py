@@ -4,6 +4,8 @@
 [array([0, 1, 4]), array([ 9, 16, 25])]
 """
 
+import sys as _sys
+
 from asyncpipe._engine.limits import AUTOTUNE, Autotune
 from asyncpipe._engine.metrics import StageStats
 from asyncpipe._executors.retry import Retry
@@ -33,6 +35,11 @@ from asyncpipe.readers import (
 )
 
 __version__ = "0.1.0"
+
+# A pickle names the module that defined a class, and users keep these values in their own checkpoints and configs.
+_sys.modules[f"{__name__}.engine.limit"] = _sys.modules[Autotune.__module__]
+_sys.modules[f"{__name__}.engine.meter"] = _sys.modules[StageStats.__module__]
+_sys.modules[f"{__name__}.executors.retry"] = _sys.modules[Retry.__module__]
 
 __all__ = [
     "AUTOTUNE",

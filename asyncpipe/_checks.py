@@ -135,7 +135,7 @@ def named(name: Any, default: str) -> str:
 
 def stage_name(name: Any, operator_name: str, fn: Callable[..., Any]) -> str:
     """The user's `name=`, or one like `map(decode)`. It also checks `fn`."""
-    inner = getattr(function("fn", fn), "func", fn)  # a partial
+    inner = getattr(function("fn", fn), "func", fn)  # A partial is named after its function.
     return named(name, f"{operator_name}({getattr(inner, '__name__', type(inner).__name__)})")
 
 

@@ -26,7 +26,7 @@ def missing(owner: object, name: str, hints: dict[str, str]) -> AttributeError:
 
 
 class DatasetType(type):
-    """tf.data's sources are attributes of its class."""
+    """The metaclass of `Dataset`. In tf.data, sources are attributes of the class, so these get a hint too."""
 
     if not TYPE_CHECKING:
 

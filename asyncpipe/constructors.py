@@ -7,8 +7,7 @@ from typing import Any, Literal, Protocol, TypeVar, overload
 from asyncpipe import _checks as checks
 from asyncpipe._elements.structure import Rows
 from asyncpipe._engine.calls import is_async
-from asyncpipe._engine.node import Node
-from asyncpipe._engine.seeding import Seeding
+from asyncpipe._engine.node import Node, seeding_after
 from asyncpipe.dataset import Dataset, nodes_of
 
 T = TypeVar("T")
@@ -16,6 +15,8 @@ T_co = TypeVar("T_co", covariant=True)
 
 
 class _Indexable(Protocol[T_co]):
+    """What `from_items` needs of a sequence. It is called on the loop."""
+
     def __len__(self) -> int: ...
     def __getitem__(self, index: int, /) -> T_co: ...
 
@@ -33,11 +34,15 @@ def range(start: int | None = None, stop: int | None = None, step: int = 1) -> D
     from asyncpipe._sources.indexed import Range
 
     if start is None or stop is None:
-        start, stop = 0, start if stop is None else stop
-    start, stop, step = checks.integer("start", start), checks.integer("stop", stop), checks.integer("step", step)
+        stop = start if stop is None else stop
+        start = 0
+    start = checks.integer("start", start)
+    stop = checks.integer("stop", stop)
+    step = checks.integer("step", step)
     if not step:
         raise ValueError("step must not be 0")
-    return Dataset(Range(start, stop, step, name=f"range({start}, {stop}{f', {step}' * (step != 1)})"))
+    name = f"range({start}, {stop})" if step == 1 else f"range({start}, {stop}, {step})"
+    return Dataset(Range(start, stop, step, name=name))
 
 
 def count(start: int = 0, step: int = 1) -> Dataset[int]:
@@ -113,8 +118,8 @@ def from_iterable(
     from asyncpipe._sources.iterable import FromIterable, is_iterable
 
     if is_iterable(source):
-        name, asynchronous = checks.named(name, "from_iterable"), not hasattr(type(source), "__iter__")
-        asynchronous = asynchronous and hasattr(type(source), "__aiter__")
+        name = checks.named(name, "from_iterable")
+        asynchronous = hasattr(type(source), "__aiter__") and not hasattr(type(source), "__iter__")
     elif callable(source):
         name = checks.stage_name(name, "from_iterable", source)
         asynchronous = is_async(source) or inspect.isasyncgenfunction(source)
@@ -141,7 +146,8 @@ def choose_from_datasets(
     from asyncpipe._ops.mixing.choose import Choose, as_choice
     from asyncpipe._sources.indexed import Items
 
-    parts, stops = _parts(datasets), checks.flag("stop_on_empty_dataset", stop_on_empty_dataset)
+    parts = _parts(datasets)
+    stops = checks.flag("stop_on_empty_dataset", stop_on_empty_dataset)
     if not isinstance(choices, Dataset):
         if not isinstance(choices, Sized) or isinstance(choices, (str, Mapping, Set)):
             raise TypeError(f"choices must be a dataset or a sequence, not {type(choices).__name__}")
@@ -169,11 +175,12 @@ def sample_from_datasets(
     """
     from asyncpipe._ops.mixing.sample import Sample, checked_weights
 
-    parts, stops = _parts(datasets), checks.flag("stop_on_empty_dataset", stop_on_empty_dataset)
+    parts = _parts(datasets)
+    stops = checks.flag("stop_on_empty_dataset", stop_on_empty_dataset)
     shares = [1.0] * len(parts) if weights is None else checked_weights(weights)
     if len(shares) != len(parts):
         raise ValueError(f"weights must have one number for each of the {len(parts)} datasets, not {len(shares)}")
-    seeding = Seeding.after(*parts, seed=checks.optional_integer("seed", seed))
+    seeding = seeding_after(*parts, seed=checks.optional_integer("seed", seed))
     return Dataset(Sample(parts, stops, shares, seeding, name="sample_from_datasets"))
 
 

@@ -1,4 +1,4 @@
-"""`Dataset`: each operator's signature, documentation and argument checks. The algorithms are in `ops`.
+"""`Dataset`: each operator's signature, documentation and argument checks. The algorithms are in `_ops`.
 
 Each method imports its operator, so that a program loads only those that it uses.
 """
@@ -20,20 +20,26 @@ from numpy.typing import NDArray
 from asyncpipe import _checks as checks
 from asyncpipe import _hints as hints
 from asyncpipe._engine.limits import AUTOTUNE, Autotune
-from asyncpipe._engine.node import DatasetBase, Node, beneath_one_to_one, describe_chain, select
-from asyncpipe._engine.options import WithOptions
-from asyncpipe._engine.seeding import Seeding
+from asyncpipe._engine.node import (
+    DatasetBase,
+    Node,
+    WithOptions,
+    beneath_one_to_one,
+    describe_chain,
+    seeding_after,
+    select,
+)
 from asyncpipe._executors.retry import Retry
 from asyncpipe._runtime import folds
+from asyncpipe._runtime.consumer import Consumer
 from asyncpipe._runtime.iterators import AsyncIterator, Iterator, Opening
-from asyncpipe._runtime.reader import Reader
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
 V = TypeVar("V")
 
 Tunable: TypeAlias = int | Autotune | None
-Place: TypeAlias = Literal["inline", "thread", "process", "auto"] | Executor | None
+ExecutorChoice: TypeAlias = Literal["inline", "thread", "process", "auto"] | Executor | None
 Inner: TypeAlias = "Dataset[U] | Iterable[U] | AsyncIterable[U]"
 Opener: TypeAlias = "Callable[[V], Inner[U] | Awaitable[Inner[U]]]"
 Size: TypeAlias = Callable[[V], float | Awaitable[float]]
@@ -42,6 +48,8 @@ _LEN: Callable[[Any], int] = len
 
 
 class _Unchanged:
+    """The immutable default of an option that `with_options` leaves as it is."""
+
     def __repr__(self) -> str:
         return "<unchanged>"
 
@@ -72,7 +80,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
     def __repr__(self) -> str:
         return f"Dataset({describe_chain(self._node)})"
 
-    if not TYPE_CHECKING:  # or a type checker would accept every name
+    if not TYPE_CHECKING:  # Otherwise a type checker would accept every name.
 
         def __getattr__(self, name: str) -> Any:
             raise hints.missing(self, name, hints.DATASET)
@@ -80,10 +88,10 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
     # Running
 
     def __aiter__(self) -> AsyncIterator[T_co]:
-        return AsyncIterator(Reader(self._node, None, None))
+        return AsyncIterator(Consumer(self._node, None, None))
 
     def __iter__(self) -> Iterator[T_co]:
-        return Iterator(Reader(self._node, None, None))
+        return Iterator(Consumer(self._node, None, None))
 
     def open(self, *, state: bytes | None = None, epoch: int | None = None) -> Opening[T_co]:
         """Start a pass that is closed on leaving the `async with` or `with` block.
@@ -96,9 +104,10 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         ...     next(it), next(it)
         (0, 1)
         """
-        node, saved = self._node, None if state is None else checks.data("state", state)
+        node = self._node
+        saved = None if state is None else checks.data("state", state)
         epoch = checks.optional_integer("epoch", epoch, 0)
-        return Opening(lambda: Reader(node, saved, epoch))
+        return Opening(lambda: Consumer(node, saved, epoch))
 
     async def to_list(self) -> list[T_co]:
         """All the elements. An endless dataset is refused.
@@ -147,7 +156,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         return int(count)
 
     def __bool__(self) -> bool:
-        return True  # or `if dataset:` would ask for the length
+        return True  # Otherwise `if dataset:` would ask for the length.
 
     def peek(self, count: int = 3) -> list[T_co]:
         """The first `count` elements of a pass of their own. It blocks, as a plain `for` does, and works in a notebook.
@@ -214,7 +223,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         num_parallel_calls: Tunable = None,
         *,
         sloppy: bool = False,
-        executor: Place = None,
+        executor: ExecutorChoice = None,
         buffer_size: Tunable = None,
         retries: int | Retry = 0,
         timeout: float | None = None,
@@ -227,7 +236,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         num_parallel_calls: Tunable = None,
         *,
         sloppy: bool = False,
-        executor: Place = None,
+        executor: ExecutorChoice = None,
         buffer_size: Tunable = None,
         retries: int | Retry = 0,
         timeout: float | None = None,
@@ -239,7 +248,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         num_parallel_calls: Tunable = None,
         *,
         sloppy: bool = False,
-        executor: Place = None,
+        executor: ExecutorChoice = None,
         buffer_size: Tunable = None,
         retries: int | Retry = 0,
         timeout: float | None = None,
@@ -273,7 +282,8 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         name = checks.stage_name(name, "map", fn)
         checks.arity("fn", fn, "element")
         settings = mapping.checked_settings(fn, num_parallel_calls, executor, buffer_size, retries, timeout)
-        return Dataset((Sloppy if checks.flag("sloppy", sloppy) else Map)(self._node, fn, settings, name=name))
+        kind = Sloppy if checks.flag("sloppy", sloppy) else Map
+        return Dataset(kind(self._node, fn, settings, name=name))
 
     @overload
     def random_map(
@@ -283,7 +293,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         *,
         seed: int | None = None,
         sloppy: bool = False,
-        executor: Place = None,
+        executor: ExecutorChoice = None,
         buffer_size: Tunable = None,
         retries: int | Retry = 0,
         timeout: float | None = None,
@@ -297,7 +307,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         *,
         seed: int | None = None,
         sloppy: bool = False,
-        executor: Place = None,
+        executor: ExecutorChoice = None,
         buffer_size: Tunable = None,
         retries: int | Retry = 0,
         timeout: float | None = None,
@@ -310,7 +320,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         *,
         seed: int | None = None,
         sloppy: bool = False,
-        executor: Place = None,
+        executor: ExecutorChoice = None,
         buffer_size: Tunable = None,
         retries: int | Retry = 0,
         timeout: float | None = None,
@@ -343,7 +353,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         *,
         drop_remainder: bool = False,
         sloppy: bool = False,
-        executor: Place = None,
+        executor: ExecutorChoice = None,
         buffer_size: Tunable = None,
         retries: int | Retry = 0,
         timeout: float | None = None,
@@ -461,7 +471,8 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         types = checks.exception_types("types", types) or (Exception,)
         max_errors = checks.optional_integer("max_errors", max_errors, 0)
         on_error = None if on_error is None else checks.function("on_error", on_error)
-        stage, name = checked_stage(stage, self._node), checks.named(name, "ignore_errors")
+        stage = checked_stage(stage, self._node)
+        name = checks.named(name, "ignore_errors")
         return Dataset(IgnoreErrors(self._node, types, max_errors, on_error, stage, name=name))
 
     # Combining
@@ -487,7 +498,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         sloppy: bool = False,
         buffer_output_elements: Tunable = None,
         prefetch_input_elements: Tunable = None,
-        executor: Place = None,
+        executor: ExecutorChoice = None,
         name: str | None = None,
     ) -> Dataset[U]:
         """Open an input with `fn` for each element, and let several inputs take turns.
@@ -525,7 +536,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         sloppy: bool = False,
         buffer_output_elements: Tunable = None,
         prefetch_input_elements: Tunable = None,
-        executor: Place = None,
+        executor: ExecutorChoice = None,
         name: str | None = None,
     ) -> Dataset[U]:
         """`interleave` with every input of the cycle read at once.
@@ -655,8 +666,10 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         from asyncpipe._elements import padding
         from asyncpipe._ops.padded_batch import PaddedBatch
 
-        size, drop = checks.integer("batch_size", batch_size, 1), checks.flag("drop_remainder", drop_remainder)
-        shapes, values = padding.checked_shapes(padded_shapes), padding.checked_values(padding_values)
+        size = checks.integer("batch_size", batch_size, 1)
+        drop = checks.flag("drop_remainder", drop_remainder)
+        shapes = padding.checked_shapes(padded_shapes)
+        values = padding.checked_values(padding_values)
         return Dataset(PaddedBatch(self._node, size, drop, None, shapes, values, name=f"padded_batch({size})"))
 
     def unbatch(self) -> Dataset[Any]:
@@ -678,7 +691,8 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         """
         from asyncpipe._ops.grouping.rebatch import Rebatch
 
-        size, drop = checks.integer("batch_size", batch_size, 1), checks.flag("drop_remainder", drop_remainder)
+        size = checks.integer("batch_size", batch_size, 1)
+        drop = checks.flag("drop_remainder", drop_remainder)
         return Dataset(Rebatch(self._node, size, drop, name=f"rebatch({size})"))
 
     def window(
@@ -697,8 +711,10 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         """
         from asyncpipe._ops.window import Window
 
-        size, stride = checks.integer("size", size, 1), checks.integer("stride", stride, 1)
-        shift, drop = checks.optional_integer("shift", shift, 1) or size, checks.flag("drop_remainder", drop_remainder)
+        size = checks.integer("size", size, 1)
+        stride = checks.integer("stride", stride, 1)
+        shift = checks.optional_integer("shift", shift, 1) or size
+        drop = checks.flag("drop_remainder", drop_remainder)
         return Dataset(Window(self._node, size, shift, stride, drop, name=f"window({size})"))
 
     # Grouping. These pass a failed element on at once, and the groups that are open stay open.
@@ -813,7 +829,8 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         from asyncpipe._elements import padding
         from asyncpipe._ops.grouping.pack import Pack
 
-        length, bins = checks.integer("length", length, 1), checks.integer("num_bins", num_bins, 1)
+        length = checks.integer("length", length, 1)
+        bins = checks.integer("num_bins", num_bins, 1)
         if not padding.is_number(padding_value):
             raise TypeError(f"padding_value must be a number, not {type(padding_value).__name__}")
         return Dataset(Pack(self._node, length, bins, padding_value, name=f"pack({length})"))
@@ -904,7 +921,8 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         size = checks.optional_integer("buffer_size", buffer_size, 1)
         seed = checks.optional_integer("seed", seed)
         each_epoch = checks.flag("reshuffle_each_iteration", reshuffle_each_iteration)
-        seeding, name = Seeding.after(self._node, seed=seed, each_epoch=each_epoch), f"shuffle({size or ''})"
+        seeding = seeding_after(self._node, seed=seed, each_epoch=each_epoch)
+        name = f"shuffle({size or ''})"
         if size is None and self._node.endless():
             raise ValueError("shuffle cannot permute an endless input; give it a buffer_size, or shuffle before repeat")
         if size is None and beneath_one_to_one(self._node).random_access:
@@ -924,7 +942,8 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         """
         from asyncpipe._ops.shard import Shard, refuse_hazards
 
-        count, own = checks.integer("num_shards", num_shards, 1), checks.integer("index", index, 0)
+        count = checks.integer("num_shards", num_shards, 1)
+        own = checks.integer("index", index, 0)
         if own >= count:
             raise ValueError(f"index must be below num_shards ({count}), not {own}")
         checks.choice("remainder", remainder, ("keep", "drop", "pad"))
@@ -946,7 +965,8 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         from asyncpipe._ops.split import Split, intervals, refuse_reordering
         from asyncpipe._ops.take import Take
 
-        edges, seed = intervals(checked_weights(weights)), checks.integer("seed", seed)
+        edges = intervals(checked_weights(weights))
+        seed = checks.integer("seed", seed)
         refuse_reordering(self._node)
 
         def part(index: int, low: float, high: float) -> Node:
@@ -982,7 +1002,8 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         """
         from asyncpipe._ops.throttle import Throttle
 
-        per_second, burst = checks.positive("rate", rate), checks.integer("burst", burst, 1)
+        per_second = checks.positive("rate", rate)
+        burst = checks.integer("burst", burst, 1)
         return Dataset(Throttle(self._node, per_second, burst, name=f"throttle({rate})"))
 
     def cache(self, path: str | PathLike[str] | None = None, *, version: object = None) -> Dataset[T_co]:
@@ -999,7 +1020,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(squares), list(squares), calls
         ([0, 1, 4], [0, 1, 4], [0, 1, 2])
         """
-        from asyncpipe._ops.cache import Cache
+        from asyncpipe._ops.cache.node import Cache
 
         folder = None if path is None else Path(checks.local_path("path", path))
         return Dataset(Cache(self._node, folder, version, name="cache"))

@@ -34,26 +34,29 @@ async def assert_resumable(make_dataset: Callable[[], Dataset[Any]]) -> None:
     if dataset.cardinality() == math.inf or dataset._node.endless():
         raise ValueError("assert_resumable cannot read an endless dataset; bound it with take")
     timed = any("timing" in (node.nondeterminism_reason() or "") for node in dataset._node.walk())
+    compare = _miscounted if timed else _misplaced
     outcomes: list[Any] = []
     async with dataset.open(epoch=0) as iterator:
         states = [(0, iterator.save())]
         while True:
-            await asyncio.sleep(0)  # lets buffers fill
+            await asyncio.sleep(0)  # This lets buffers fill.
             if not await _read(iterator, outcomes):
                 break
-            states.append((len(outcomes) - isinstance(outcomes[-1], _Error), iterator.save()))
+            # After an error, a state stands before the element that failed.
+            position = len(outcomes) - 1 if isinstance(outcomes[-1], _Error) else len(outcomes)
+            states.append((position, iterator.save()))
         states.append((len(outcomes), iterator.save()))
     for position, state in states:
         rest: list[Any] = []
         async with make_dataset().open(state=state) as iterator:
             while len(rest) <= 2 * len(outcomes) + 1000 and await _read(iterator, rest):
                 pass
-        if problem := (_miscounted if timed else _misplaced)(outcomes[position:], rest):
+        if problem := compare(outcomes[position:], rest):
             raise AssertionError(f"resumed after {position} of {len(outcomes)} elements, {problem}")
 
 
 class _Error(str):
-    """The name of an error's type."""
+    """The name of an error's type, which stands for that error among the outcomes. It is immutable."""
 
 
 async def _read(iterator: AsyncIterator[Any], outcomes: list[Any]) -> bool:
@@ -98,14 +101,16 @@ def _misplaced(expected: list[Any], found: list[Any]) -> str | None:
 
 
 def _miscounted(expected: list[Any], found: list[Any]) -> str | None:
-    right, given = _leaves(expected), _leaves(found)
+    right = _leaves(expected)
+    given = _leaves(found)
     if lost := right - given:
         return f"the rest lacks {list(lost)!r:.200}"
     return f"the rest has {list(given - right)!r:.200} too often" if given != right else None
 
 
 def _leaves(values: list[Any]) -> Counter[Any]:
-    leaves, stack = Counter[Any](), list(values)
+    leaves = Counter[Any]()
+    stack = list(values)
     while stack:
         if type(value := stack.pop()) is tuple:
             stack += value

@@ -43,11 +43,9 @@ def part_of(module):
     return [*module.split("."), "__init__"][1]
 
 
-def imported(tree, typing_only):
-    """The package's modules that `tree` imports, inside functions too."""
+def imported(tree):
+    """The package's modules that `tree` imports, inside functions and for type checkers too."""
     for node in ast.iter_child_nodes(tree):
-        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING" and not typing_only:
-            continue
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names if alias.name in MODULES)
         elif isinstance(node, ast.ImportFrom):
@@ -55,11 +53,11 @@ def imported(tree, typing_only):
             if node.module in MODULES:
                 names = (f"{node.module}.{alias.name}" for alias in node.names)
                 yield from (name if name in MODULES else node.module for name in names)
-        yield from imported(node, typing_only)
+        yield from imported(node)
 
 
-def graph(typing_only):
-    return {name: set(imported(ast.parse(path.read_bytes()), typing_only)) for name, path in MODULES.items()}
+def graph():
+    return {name: set(imported(ast.parse(path.read_bytes()))) for name, path in MODULES.items()}
 
 
 def test_every_part_has_a_layer():
@@ -67,13 +65,13 @@ def test_every_part_has_a_layer():
 
 
 def test_nothing_imports_upward():
-    edges = [(module, other) for module, others in graph(typing_only=True).items() for other in others]
+    edges = [(module, other) for module, others in graph().items() for other in others]
     assert ("asyncpipe.dataset", "asyncpipe._ops.take") in edges
     assert [edge for edge in edges if DEPTH[part_of(edge[1])] < DEPTH[part_of(edge[0])]] == []
 
 
 def test_no_modules_import_each_other_in_a_circle():
-    assert set(graphlib.TopologicalSorter(graph(typing_only=False)).static_order()) == set(MODULES)
+    assert set(graphlib.TopologicalSorter(graph()).static_order()) == set(MODULES)
 
 
 def test_the_model_is_pure():

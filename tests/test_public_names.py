@@ -12,7 +12,7 @@ PINNED = Path(__file__).with_name("public_names.txt")
 MODULES = ["", ".autotune", ".dask", ".service", ".testing", ".tfrecord", ".torch"]
 
 
-def describe_chain(fn):
+def describe_signature(fn):
     parameters = [p.replace(annotation=p.empty) for p in inspect.signature(fn).parameters.values() if p.name != "self"]
     text = re.sub(r" at 0x\w+", "", str(inspect.Signature(parameters)))
     return text + " async" * inspect.iscoroutinefunction(fn)
@@ -37,15 +37,15 @@ def surface():
     made_by_the_library = {"asyncpipe." + name for name in ("AsyncIterator", "Dataset", "Iterator", "Report")}
     for name, value in exported():
         if not inspect.isclass(value):
-            yield name + (describe_chain(value) if callable(value) else "")
+            yield name + (describe_signature(value) if callable(value) else "")
         elif issubclass(value, BaseException | enum.Enum):
             yield f"{name} < {', '.join(base.__name__ for base in value.__bases__)}"
         else:
-            yield name + ("" if name in made_by_the_library else describe_chain(value))
+            yield name + ("" if name in made_by_the_library else describe_signature(value))
             for key, member in members(value).items():
                 is_method = inspect.isroutine(getattr(value, key, None)) and not inspect.isdatadescriptor(member)
                 yield f"{name}.{key}" + (
-                    describe_chain(getattr(value, key)) if is_method and callable(getattr(value, key)) else ""
+                    describe_signature(getattr(value, key)) if is_method and callable(getattr(value, key)) else ""
                 )
 
 

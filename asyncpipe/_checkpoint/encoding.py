@@ -7,23 +7,32 @@ from asyncpipe._checkpoint.replay_log import InnerMark, LogCursor, LogUsage
 from asyncpipe._codec import codec
 from asyncpipe.errors import CheckpointError
 
-# Part of the state format.
-_MARK, _TUPLE, _LIST, _TAPE, _HEAD, _STORED, _WITNESS = range(7)
+# Every container becomes a list that starts with one of these tags. They are part of the state format.
+_MARK = 0
+_TUPLE = 1
+_LIST = 2
+_LOG = 3
+_INNER_MARK = 4
+_USER_VALUE = 5
+_WITNESS = 6
+
+_WITNESS_VERSION = 2  # The first version of the state format that has witnesses.
 
 
 def freeze(value: Any, saving: SaveOptions) -> Any:
-    """Every container becomes a list that starts with a tag. Works on any thread."""
+    """A mark, or a part of one, as plain data. It works on any thread."""
     if isinstance(value, Deferred):
         return freeze(value.freeze(saving), saving)
     if isinstance(value, Witness):
-        saving.versions.add(2)
+        saving.versions.add(_WITNESS_VERSION)
         return [_WITNESS, value.position, value.state, value.element, freeze(value.start, saving)]
     if isinstance(value, Mark):
-        value = value.state.moved(value) if isinstance(value.state, Movable) else value
+        if isinstance(value.state, Movable):
+            value = value.state.moved(value)
         return [_MARK, value.base, freeze(value.state, saving), value.skip]
     if isinstance(value, UserValue):
         try:
-            return [_STORED, bytes(codec.encode(value.value, allow_pickle=saving.allow_pickle))]
+            return [_USER_VALUE, bytes(codec.encode(value.value, allow_pickle=saving.allow_pickle))]
         except Exception as error:
             raise CheckpointError(f"{value.stage}: its state cannot be saved: {error}") from error
     if isinstance(value, tuple):
@@ -31,19 +40,20 @@ def freeze(value: Any, saving: SaveOptions) -> Any:
     if isinstance(value, list):
         return [_LIST, *value]
     if isinstance(value, LogCursor):
-        return [_TAPE, *[freeze(entry, saving) for entry in value if type(entry) is not InnerMark or entry.used.value]]
+        return [_LOG, *[freeze(entry, saving) for entry in value if type(entry) is not InnerMark or entry.usage.value]]
     if isinstance(value, InnerMark):
-        return [_HEAD, value.key, freeze(value.start, saving)]
+        return [_INNER_MARK, value.key, freeze(value.start, saving)]
     return value
 
 
 def thaw(value: Any, allow_pickle: bool) -> Any:
+    """The inverse of `freeze`. The result is not to be trusted until it has been checked against its schema."""
     if not isinstance(value, list):
         return value
     tag, *parts = value
     if tag == _LIST:
         return parts
-    if tag == _STORED:
+    if tag == _USER_VALUE:
         return UserValue(codec.decode(parts[0], allow_pickle=allow_pickle))
     parts = [thaw(part, allow_pickle) for part in parts]
     if tag == _MARK:
@@ -55,8 +65,14 @@ def thaw(value: Any, allow_pickle: bool) -> Any:
         return Witness(*parts)
     if tag == _TUPLE:
         return tuple(parts)
-    if tag == _TAPE:
+    if tag == _LOG:
         return LogCursor.over(parts)
-    if tag == _HEAD:
+    if tag == _INNER_MARK:
         return InnerMark(parts[0], parts[1], LogUsage(True))
     raise ValueError(f"unknown tag {tag!r}")
+
+
+def copy_mark(mark: Mark) -> Mark:
+    """`mark` with replay logs of its own, so that stages can be built from it a second time."""
+    copy: Mark = thaw(freeze(mark, SaveOptions(allow_pickle=True)), allow_pickle=True)
+    return copy

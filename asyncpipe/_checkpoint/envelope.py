@@ -43,7 +43,8 @@ def unseal(state: bytes, max_bytes: int | None = None) -> Any:
 
 
 def _inflated(body: bytes, max_bytes: int | None) -> bytes:
-    inflater, largest = zlib.decompressobj(), max(_LARGE, len(body))
+    inflater = zlib.decompressobj()
+    largest = max(_LARGE, len(body))
     plain = inflater.decompress(body, min(largest, max_bytes or largest) + 1)
     if max_bytes and len(plain) > max_bytes:
         raise CheckpointError(f"the state holds more than {max_bytes} bytes")

@@ -52,10 +52,6 @@ class Failed(NamedTuple):
     covers: int = 1  # How many elements were lost with it.
     cut: str = ""  # The name of the source that it ended early, if any.
 
-    @property  # SHIM
-    def place(self) -> str:  # SHIM
-        return self.location  # SHIM
-
 
 class Ticket(NamedTuple):
     """An immutable resume token: what a server needs to send the same elements again, from `start` to the latest."""
@@ -73,10 +69,6 @@ class Data(NamedTuple):
     elements: list[Any]
     ticket: Ticket | None = None
     has_failures: bool = False  # Some of the elements are `Failed`.
-
-    @property  # SHIM
-    def flawed(self) -> bool:  # SHIM
-        return self.has_failures  # SHIM
 
 
 class End(NamedTuple):

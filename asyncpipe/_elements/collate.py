@@ -32,8 +32,6 @@ _row_layout = attrgetter("__class__", "shape", "dtype")
 PADDING_HINT = ", or use padded_batch"
 _SHAPE_REMEDY = f"make them equal in a map{PADDING_HINT}"
 
-Path = FieldPath  # SHIM
-
 
 def collate(
     elements: list[Any], stack_column: Callable[[list[Any], FieldPath], Any] | None = None, path: FieldPath = ()
@@ -138,9 +136,6 @@ def stack_simple_batches(groups: list[list[Any]]) -> list[Any] | None:
         return None
     # The copies are writable, and none of them keeps the others' memory alive.
     return list(map(np.ndarray.copy, np.frombuffer(data, np.int64).reshape(len(groups), -1)))
-
-
-stack_atoms = stack_simple_batches  # SHIM
 
 
 @functools.lru_cache(maxsize=16)

@@ -66,9 +66,6 @@ def collate_padded(elements: list[Any], shapes: Any, values: Any) -> Any:
     return collate(elements, lambda column, path: _pad_column(column, path, shape_of[path], value_of[path]))
 
 
-padded = collate_padded  # SHIM
-
-
 def _settings_by_field(name: str, setting: Any, element: Any, path: FieldPath) -> Iterator[tuple[FieldPath, Any]]:
     """Each leaf's path with its part of the argument `name`. A setting that is not a structure applies to all below."""
     fields = fields_of(element)
@@ -171,9 +168,6 @@ def full_of_padding(shape: Sequence[int], arrays: list[Any], value: Any, path: F
             dtype = np.dtype(object)  # No integer dtype holds them all, and floats would round them.
     batch = np.full(shape, value, dtype)
     return np.ma.array(batch) if any(hasattr(array, "mask") for array in arrays) else batch
-
-
-filled = full_of_padding  # SHIM
 
 
 def _dtype_holding(dtype: Any, value: Any, path: FieldPath) -> Any:

@@ -1,21 +1,22 @@
-"""Calls a user's function, plain or async, on one element after another."""
+"""Calls a user's function, plain or async, on the pipeline's loop, one element after another."""
 
+import asyncio
 import inspect
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from operator import length_hint
 from time import perf_counter
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark
-from asyncpipe._engine import fusion
+from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure, RunWithFailures, as_run, same_run_type
-from asyncpipe._engine.loops import loop
-from asyncpipe._engine.pace import INLINE_REMEDY, CallTimer, warn_if_blocking
+from asyncpipe._engine.pacing import SLICE, CallTimer
 from asyncpipe._engine.port import Port
-from asyncpipe._engine.producer import Producer
-from asyncpipe._engine.session import SLICE
-from asyncpipe._engine.trail import TrackedInput
+from asyncpipe._util.tasks import Wakeup
+
+INLINE_REMEDY = "do the slow part in a map with num_parallel_calls= or executor=, or make the function async"
 
 
 def is_async(fn: Callable[..., Any]) -> bool:
@@ -28,162 +29,303 @@ def discard(awaitable: Any) -> None:
         awaitable.close()
 
 
+def input_location(context: Context, port: Port, position: int, depth: int = 0) -> str:
+    """The note for a failure on the input at `position`, which has come through `depth` moved selections."""
+    return context.location(port.stage.origins([position], depth)[0], port.stage.locate(position))
+
+
+class Producer:
+    """Runs a user's async code on demand, in a task of its own on the pipeline's loop.
+
+    One task drives the code from start to close, as the timeouts and task groups in it need. The separate task also
+    lets a run be cut short when a step suspends: the reader takes what is ready, and the task pauses after that step.
+
+    `work` awaits `demanded`, takes a step and calls `put`, again and again. The reader calls `take`.
+    """
+
+    def __init__(self, context: Context, work: Callable[[], Awaitable[None]]) -> None:
+        self._context = context
+        self._work = work
+        self._task: asyncio.Task[None] | None = None
+        self._ready: list[Any] = []
+        self._wanted = 0
+        self._deadline = 0.0
+        self._ended = False
+        self._demand = Wakeup()
+        self._supply = Wakeup()
+
+    async def take(self, n: int) -> list[Any]:
+        """From 1 to `n` results, or none once `work` has returned."""
+        if not self._ready and not self._ended:
+            self._wanted = 1 if self._context.env.stepwise else n
+            self._deadline = 0.0
+            self._demand.set()
+            if self._task is None:
+                self._task = self._context.spawn(self._run())
+            await asyncio.sleep(0)  # The task now runs until it suspends.
+            self._wanted = 0 if self._ready else 1
+            while not self._ready and not self._ended:
+                await self._supply.wait()
+        run = self._ready[:n]
+        self._ready = self._ready[n:]
+        return run
+
+    async def demanded(self) -> None:
+        """Wait until another result is wanted."""
+        while self._wanted <= 0 or self._context.closed:
+            if self._context.closed:  # The user's code swallowed the cancellation.
+                raise asyncio.CancelledError
+            await self._demand.wait()
+        self._deadline = perf_counter() + SLICE
+
+    def put(self, result: Any) -> bool:
+        """Hand over a result, and say whether to go straight on to the next."""
+        if not self._ready:
+            self._supply.set()
+        self._ready.append(result)
+        self._wanted = self._wanted - 1 if perf_counter() < self._deadline else 0
+        return self._wanted > 0 and not self._context.closed
+
+    async def _run(self) -> None:
+        try:
+            await self._work()
+        except asyncio.CancelledError:
+            self._ready = []
+            raise
+        self._ended = True
+        self._supply.set()
+
+
 class Caller:
-    """Turns arguments into results. A failed argument is its own result, and a failed call gives a `Failure`."""
+    """Turns arguments into results, in order and a time slice at a time. It is used on the loop.
+
+    An argument that is a `Failure` is its own result, and a call that raises gives a `Failure`. The function is called
+    in a tight loop until it first returns an awaitable, and from then on by a `Producer`.
+    """
 
     def __init__(
-        self, context: Context, fn: Callable[[Any], Any], place: Callable[[int], str], ours: bool = False
+        self, context: Context, fn: Callable[[Any], Any], location: Callable[[int], str], *, builtin: bool = False
     ) -> None:
-        """`place` gives the note for the argument at a position. Nobody is warned of a function that is `ours`."""
+        """`location` gives the note for the argument at a position. Nobody is warned of a slow `builtin` function."""
+        self.timer = context.shared(CallTimer)
         self._context = context
-        self._ours = ours
-        self.fn = fn
-        self._place = place
-        self.pace = CallTimer.of(context)
+        self._fn = fn
+        self._location = location
+        self._builtin = builtin
         self._producer = Producer(context, self._await_calls) if is_async(fn) else None
-        self._queue: deque[Any] = deque()  # arguments for the producer
-        self._queued = 0  # of those handed to the producer, how many have not come back
-        self._begun: list[Any] = []  # the awaitable by which a plain function turned out to be async
-        self._failed: list[Any] = []  # the failure at which a fused loop stopped
+        self._queue: deque[Any] = deque()  # The arguments that the producer has yet to start on.
+        self._outstanding = 0  # The arguments that were queued, and whose results have not been returned.
+        # The outcome of the next argument's call, if that was made already: a `Failure` or an awaitable.
+        self._next_outcome: list[Any] = []
+
+    @property
+    def awaits(self) -> bool:
+        """Whether the function has proved to be async."""
+        return self._producer is not None
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the next argument's call certainly has not begun."""
+        return self._producer is None and not self._next_outcome
 
     async def apply(self, start: int, arguments: list[Any]) -> list[Any]:
         """The results for as many of the first `arguments` as one run has time for: at least one.
 
-        The next call must begin with the arguments that were left over.
+        `start` is the position of the first. The next call must begin with the arguments that were left over.
         """
         started = perf_counter()
-        if self._failed:
-            results = as_run([self._failed.pop()])
+        slicer = self._context.session.slicer
+        if started > slicer.deadline:
+            await slicer.maybe_yield()
+            started = perf_counter()
+        if self._producer is not None:
+            results = []
+        elif self._next_outcome:
+            results = as_run([self._next_outcome.pop()])
         else:
-            results = [] if self._producer else self._call(arguments, started)
+            results = self._call_plainly(arguments, started)
         if not results:
             assert self._producer is not None
-            self._queue.extend(arguments[self._queued :])
+            self._queue.extend(arguments[self._outstanding :])
             results = as_run(await self._producer.take(len(arguments)))
-            self._queued = max(self._queued, len(arguments)) - len(results)
-        self.pace.learn(len(results), started)
+            self._outstanding = max(self._outstanding, len(arguments)) - len(results)
+        self.timer.learn(len(results), started)
         if type(results) is RunWithFailures:
             for offset, result in enumerate(results):
-                if type(result) is Failure and not result.place:
-                    result.place = self._place(start + offset)
+                if type(result) is Failure and not result.location:
+                    result.location = self._location(start + offset)
         return results
 
     def attempt(self, arguments: list[Any]) -> tuple[list[Any], bool]:
-        """Outcomes as they come, failures and a last awaitable included, and whether all are plain results."""
+        """For a stage that deals with failures and awaitables itself: outcomes, and whether all are plain results."""
         started = perf_counter()
-        outcomes = self._call(arguments, started)
-        self.pace.learn(len(outcomes), started)
-        begun, self._begun, self._producer = self._begun, [], None
-        return ([*outcomes, *begun], False) if begun or type(outcomes) is RunWithFailures else (outcomes, True)
+        outcomes = self._call_plainly(arguments, started)
+        self.timer.learn(len(outcomes), started)
+        self._producer = None
+        if self._next_outcome:
+            return [*outcomes, self._next_outcome.pop()], False
+        if type(outcomes) is RunWithFailures:
+            return list(outcomes), False
+        return outcomes, True
 
-    def resume_with(self, outcome: Any) -> None:
-        """The next argument's call has been made elsewhere, and came to a failure or an awaitable."""
-        if type(outcome) is Failure:
-            self._failed.append(outcome)
+    def keep_accepted(self, arguments: list[Any]) -> tuple[int, list[Any]]:
+        """For a predicate that `is_idle`: how many of the first `arguments` it has judged, and those that it accepts.
+
+        This spares `filter` a list of answers and a second pass, which is a tenth of a cheap chain's time. It stops
+        before a call that fails or returns an awaitable, and leaves that outcome to `apply`.
+        """
+        fn = self._fn
+        plain: type = bool  # The last answer's type, which is known not to be awaitable.
+        accepted: list[Any] = []
+        argument = None
+        blocking_since = self._context.session.stopwatch()
+        started = perf_counter()
+        deadline = started + SLICE
+        step = self.timer.untimed_calls
+        for first in range(0, len(arguments), step):
+            rest = iter(arguments[first : first + step])
+            try:
+                for argument in rest:
+                    answer = fn(argument)
+                    if answer is True:
+                        accepted.append(argument)
+                    elif answer is not False:
+                        if type(answer) is not plain:
+                            plain = type(answer)
+                            if hasattr(plain, "__await__"):
+                                self._go_on_with(answer)
+                                break
+                        if answer:
+                            accepted.append(argument)
+                else:
+                    if perf_counter() < deadline:
+                        continue
+            except BaseException as error:
+                self._next_outcome.append(self._context.as_failure(error, argument))
+            judged = min(first + step, len(arguments)) - length_hint(rest) - len(self._next_outcome)
+            break
         else:
-            self._begun.append(outcome)
-            self._producer = Producer(self._context, self._await_calls)
-
-    @property
-    def plain(self) -> bool:
-        """Whether the next argument's call is still to be made, and needs no awaiting as far as is known."""
-        return self._producer is None and not self._failed
-
-    @property
-    def awaits(self) -> bool:
-        return self._producer is not None
+            judged = len(arguments)
+        self._context.warn_if_blocking(blocking_since, INLINE_REMEDY)
+        if judged:
+            self.timer.learn(judged, started)
+        return judged, accepted
 
     def close(self) -> None:
         self._queue.clear()
-        self._failed.clear()
-        while self._begun:
-            discard(self._begun.pop())
+        while self._next_outcome:
+            discard(self._next_outcome.pop())
 
-    def _call(self, arguments: list[Any], now: float) -> list[Any]:
-        flawed = type(arguments) is RunWithFailures
-        fn, call_in_turn = self._call_unless_failed if flawed else self.fn, loop(1)
+    def _call_plainly(self, arguments: list[Any], started: float) -> list[Any]:
+        """Call the function until the arguments or the time slice run out, or it returns an awaitable."""
+        has_failures = type(arguments) is RunWithFailures
+        fn = self._call_unless_failed if has_failures else self._fn
         results: list[Any] = []
-        deadline = now + SLICE
+        blocking_since = self._context.session.stopwatch()
+        deadline = started + SLICE
         while True:
-            _, last_step, _, odd = call_in_turn(
-                arguments, len(results), self.pace.step, now, deadline, results, self._context.caught, fn
-            )
-            if not self._ours:
-                warn_if_blocking([self._context], last_step, INLINE_REMEDY)
-            if odd is None:
+            try:
+                self._extend(results, fn, arguments, deadline)
                 break
-            if type(odd[1]) is not Failure:
-                self.resume_with(odd[1])
-                break
-            results.append(odd[1])
-            flawed, now = True, perf_counter()
-        return RunWithFailures(results) if flawed else results
+            except BaseException as error:
+                failed = min(len(results), len(arguments) - 1)  # Ctrl-C may come after the last call.
+                results.append(self._context.as_failure(error, arguments[failed]))
+                has_failures = True
+                if perf_counter() >= deadline:
+                    break
+        if not self._builtin:
+            self._context.warn_if_blocking(blocking_since, INLINE_REMEDY)
+        return RunWithFailures(results) if has_failures else results
+
+    def _extend(self, results: list[Any], fn: Callable[[Any], Any], arguments: list[Any], deadline: float) -> None:
+        """The hot loop of every inline function. Each operation in it shows in the time of a cheap chain."""
+        type_of = type  # A local is quicker than a builtin.
+        plain = None  # The last result's type, which is known not to be awaitable.
+        step = self.timer.untimed_calls
+        for first in range(len(results), len(arguments), step):
+            for argument in arguments[first : first + step]:
+                result = fn(argument)
+                if type_of(result) is not plain:
+                    plain = type_of(result)
+                    if hasattr(plain, "__await__"):
+                        self._go_on_with(result)
+                        return
+                results.append(result)
+            if perf_counter() >= deadline:
+                return
+
+    def _go_on_with(self, awaitable: Any) -> None:
+        """A plain function has turned out to be async."""
+        self._next_outcome.append(awaitable)
+        self._producer = Producer(self._context, self._await_calls)
 
     def _call_unless_failed(self, argument: Any) -> Any:
-        return argument if type(argument) is Failure else self.fn(argument)
+        return argument if type(argument) is Failure else self._fn(argument)
 
     async def _await_calls(self) -> None:
         producer = self._producer
         assert producer is not None
-        going = False
+        going_on = False
         while True:
-            if not going:
+            if not going_on:
                 await producer.demanded()
             argument = self._queue.popleft()
             try:
-                result = self._begun.pop() if self._begun else self._call_unless_failed(argument)
+                result = self._next_outcome.pop() if self._next_outcome else self._call_unless_failed(argument)
                 if hasattr(type(result), "__await__"):
                     result = await result
             except BaseException as error:
-                result = self._context.caught(error, argument)
-            going = producer.put(result)
+                result = self._context.as_failure(error, argument)
+            going_on = producer.put(result)
 
 
-class Calls:
-    """An input, with a function applied to it."""
+class MappedInput:
+    """An input with a user's function applied to it: what most stages that call a function are built on.
+
+    It holds the inputs that the last time slice did not reach, and its `mark` stands before them. It is used on the
+    loop, by the stage that owns it, which must close it.
+    """
 
     def __init__(self, context: Context, port: Port, fn: Callable[[Any], Any], depth: int = 0) -> None:
+        """`depth` is the node's `moved_selections`, if it is one-to-one."""
         self.context = context
         self.tracked = TrackedInput(port)
-        self.position = port.position  # of the next input whose result has not been given
+        self.position = port.position  # Of the next input whose result has not been given.
         self.held: list[Any] = []
-        self.caller = Caller(context, fn, lambda position: place_of(context, port, position, depth))
+        self.caller = Caller(context, fn, lambda position: input_location(context, port, position, depth))
 
     async def next(self, n: int) -> tuple[list[Any], list[Any]]:
         """From 1 to `n` inputs and their results, or none at the end."""
-        if not (held := await self.in_hand(n)):
+        inputs = await self._peek(n)
+        if not inputs:
             return [], []
-        results = await self.caller.apply(self.position, held if len(held) <= n else same_run_type(held, held[:n]))
-        count = len(results)
-        self.position += count
-        if count == len(held):
-            self.held = []
-            return held, results
-        self.held = same_run_type(held, held[count:])
-        return same_run_type(held, held[:count]), results
+        results = await self.caller.apply(self.position, inputs)
+        self._advance(len(results))
+        if len(results) < len(inputs):
+            inputs = same_run_type(inputs, inputs[: len(results)])
+        return inputs, results
 
-    async def fused(self, n: int, *, sifts: bool = False) -> tuple[int, list[Any]]:
-        """A short cut for cheap calls: how many of up to `n` inputs it has used, and their results.
+    async def next_accepted(self, n: int) -> tuple[int, list[Any]]:
+        """For a predicate: how many of up to `n` inputs it has judged, and those that it accepts.
 
-        With `sifts` the results are the inputs that the function accepts. Where it has used none, call `next`.
+        If it has judged none, the next input needs `next`: it has failed, its call is async, or the data has ended.
         """
-        chain = fusion.chain_to(self)
-        return await fusion.run(chain, n, sifts=sifts) if len(chain) > (not sifts) else (0, [])
-
-    async def in_hand(self, n: int) -> list[Any]:
-        self.tracked.at(self.position)
-        return self.held or await self.tracked.pull(min(n, self.caller.pace.stride))
+        inputs = await self._peek(n)
+        if type(inputs) is RunWithFailures or not self.caller.is_idle:
+            return 0, []
+        judged, accepted = self.caller.keep_accepted(inputs)
+        self._advance(judged)
+        return judged, accepted
 
     async def skip(self, n: int) -> int | None:
-        """Pass over inputs without calling the function; None if the next one may have been called."""
+        """Pass over inputs without calling the function. Returns None if the next call may have begun."""
         if not self.held:
             skipped = await self.tracked.skip(n)
-        elif not self.caller.plain:
-            return None
-        else:
+        elif self.caller.is_idle:
             skipped = min(n, len(self.held))
-            self.held = same_run_type(self.held, self.held[skipped:])
-        self.position += skipped
+        else:
+            return None
+        self._advance(skipped)
         return skipped
 
     def mark(self) -> Mark:
@@ -193,7 +335,16 @@ class Calls:
         self.held = []
         self.caller.close()
 
+    async def _peek(self, n: int) -> list[Any]:
+        """Up to `n` of the next inputs, which stay in `held`."""
+        self.tracked.forget_before(self.position)
+        if self.held:
+            await self.context.session.slicer.maybe_yield()
+        else:
+            self.held = await self.tracked.pull(min(n, self.caller.timer.stride))
+        held = self.held
+        return held if len(held) <= n else same_run_type(held, held[:n])
 
-def place_of(context: Context, port: Port, position: int, depth: int = 0) -> str:
-    """The note for a failure on the input at `position`, which has come through `depth` moved selections."""
-    return context.place(port.stage.origins([position], depth)[0], port.stage.locate(position))
+    def _advance(self, count: int) -> None:
+        self.position += count
+        self.held = same_run_type(self.held, self.held[count:]) if count < len(self.held) else []

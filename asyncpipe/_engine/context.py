@@ -1,250 +1,383 @@
-"""A stage's place in a running pipeline: its inputs, its task group, its tapes and its meter."""
+"""A stage's context: its tasks, its replay logs, its settings, and how it is being read."""
 
 from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import enum
 import warnings
 from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from asyncpipe._checkpoint.marks import Mark
+from asyncpipe._checkpoint.marks import RestoreFailed
 from asyncpipe._checkpoint.replay_log import InnerMarkLog, LogCursor, LogUsage, ReplayLog
-from asyncpipe._engine.failures import Failure, RunWithFailures, place_in
-from asyncpipe._engine.limits import Limit
-from asyncpipe._engine.metrics import StageMetrics
-from asyncpipe._engine.node import Node
-from asyncpipe._engine.port import Port
-from asyncpipe._engine.randomness import Scope
+from asyncpipe._engine.failures import Failure, RunWithFailures, describe_location
+from asyncpipe._engine.limits import DEFAULT_MAXIMUM, Autotune, Limit
+from asyncpipe._engine.metrics import Probe
+from asyncpipe._engine.pacing import TRUSTED_CALLS, CallTimer
+from asyncpipe._engine.randomness import Scope, Seeding
 from asyncpipe._engine.session import Session
+from asyncpipe._engine.stage_group import StageGroup, StageInfo, TotalsImporter
 from asyncpipe._util import threads
+from asyncpipe._util.tasks import is_aimed_at_task, start_task, stop_task
 from asyncpipe.errors import PipelineWarning
+
+T = TypeVar("T")
+
+_BLOCKING_SECONDS = 0.1  # The same threshold as in asyncio's debug mode.
+
+
+class ReadMode(enum.Enum):
+    """What the current call to a stage allows. A port works it out from its reader's mode, before every call."""
+
+    FREE = enum.auto()  # The stage may read more than the call needs.
+    EXACT = enum.auto()  # It must not, since a stage such as `take` may never ask for the rest.
+    # The elements were consumed before the state was saved. The stage follows its logs, reads no more than it needs,
+    # and starts no work ahead. Once it has had a call in another mode, it has no more in this one.
+    REPLAY = enum.auto()
+
+
+class Access(enum.Enum):
+    """How a reader uses one of its inputs. It declares this when it opens the input, or starts to work ahead."""
+
+    ON_DEMAND = enum.auto()  # It reads when it is read, so the input inherits its mode.
+    BOUNDED = enum.auto()  # It may stop early, and wants nothing computed beyond that.
+    AHEAD = enum.auto()  # It works ahead anyway, so the input may do so too.
+    CONSUMER = enum.auto()  # It is the driver, which hands elements to the user one at a time.
+
+
+class Environment(NamedTuple):
+    """The immutable facts that a stage inherits from its reader, unless that opens it with others.
+
+    Attributes:
+        scope: The epoch, round and inner dataset, for random keys.
+        seed: The seed of the random stages that were given none.
+        stepwise: Whether a user's async code takes just one step for each call to its stage, so that none of it is
+            under way between calls. An interleave needs this to limit how many inputs are being read.
+        max_open: How many stages of this group may be open at once, going by the interleaves around it.
+        find_rows: If set, the stage gives only the numbers of a source's rows, and this finds the rows themselves.
+    """
+
+    scope: Scope
+    seed: int
+    stepwise: bool = False
+    max_open: int = 1
+    find_rows: Callable[[Sequence[int]], list[Any]] | None = None
+
+
+class StageOwner(Protocol):
+    """What a context needs of the port that holds its stage. It is called on the loop, or after the loop has ended."""
+
+    async def confirm_stage(self) -> None: ...
+
+    def close_stage(self) -> None: ...
 
 
 class Context:
-    """What a stage has of the engine. Closing it closes the stage, its tasks and all beneath it."""
+    """All that one stage gets from the engine, apart from its inputs. It is used on the pipeline's loop.
+
+    Contexts form a tree like that of the stages. Closing one closes its stage, its tasks and all that is upstream.
+    Each task is cancelled just once and then awaited, so that a user's `finally` block may itself await.
+    """
 
     def __init__(
-        self, session: Session, name: str, metrics: StageMetrics, scope: Scope, parent: Context | None
+        self,
+        session: Session,
+        name: str,
+        group: StageGroup,
+        env: Environment,
+        parent: Context | None = None,
+        access: Access = Access.ON_DEMAND,
+        log_usage: LogUsage | None = None,
     ) -> None:
         self.session = session
         self.name = name
-        self.metrics = metrics
-        self.scope = scope
+        self.group = group  # For the engine and the executors. Operators use the methods below.
+        self.env = env
         self.parent = parent
-        self.pass_seed: int = parent.pass_seed if parent else session.seed
-        self.port: Port | None = None
-        # The current call is for elements that were consumed before the state was saved. Follow the tapes, read no
-        # more than the call needs, and start no work ahead. Once false after `restore`, it stays false.
-        self.replaying = False
-        self.exact = False  # read no more than the call needs: a replay, or a `take` downstream
-        # The user's async code takes one step for each call, so that none is still under way when the call returns.
-        self.stepwise: bool = parent is not None and parent.stepwise
-        # If set, its input and all beneath give only the numbers of a source's rows. This finds the rows, for sizes.
-        self.numbered: Callable[[Sequence[int]], list[Any]] | None = parent.numbered if parent else None
-        self.copies: int = parent.copies if parent else 1  # of its inputs that interleaves may have open at once
+        self.access = access
+        self.log_usage = log_usage
         self.closed = False
-        self.used: LogUsage | None = None
-        self.stale_tapes: list[ReplayLog] = []
+        self._mode = ReadMode.FREE
+        self._owner: StageOwner | None = None
+        self._restored_logs: list[ReplayLog] = []
         self._children: dict[Context, None] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._lingering: dict[concurrent.futures.Future[Any], bool] = {}  # and whether it is cut short in the end
+        # Clean-ups that run off the loop, and whether each stops itself after `close_timeout`.
+        self._cleanups: dict[concurrent.futures.Future[Any], bool] = {}
         self._listeners: list[tuple[Limit, Callable[[], None]]] = []
+        if parent is not None:
+            parent._children[self] = None
 
-    def open(
-        self,
-        node: Node,
-        mark: Mark | None,
-        role: int = 0,
-        *,
-        scope: Scope | None = None,
-        used: LogUsage | None = None,
-        pass_seed: int | None = None,
-    ) -> Port:
-        """Open input number `role`, or an inner dataset. It closes with this stage, unless closed before."""
-        while node.has_no_stage:
-            node = node.inputs[0]
-        child = Context(self.session, node.name, self.metrics.child(role, node), scope or self.scope, self)
-        child.used = used
-        if pass_seed is not None:
-            child.pass_seed = pass_seed
-        self._children[child] = None
-        child.port = Port(node, child, mark)
-        child.metrics.instances += 1
-        return child.port
+    # How the stage is being read.
 
-    def tape(self, cursor: LogCursor | None, *, cut: bool = True) -> ReplayLog:
-        """A new tape, or a saved one. `cut=False` keeps what was decided ahead of the consumer, too."""
-        tape = ReplayLog(cursor, self._note_use)
-        if cut and cursor is not None:
-            self.stale_tapes.append(tape)
-        return tape
+    @property
+    def mode(self) -> ReadMode:
+        return self._mode
 
-    def heads(self, cursor: LogCursor | None) -> InnerMarkLog:
-        heads = InnerMarkLog(cursor, self._note_use)
-        if cursor is not None:
-            self.stale_tapes.append(heads)
-        return heads
+    @property
+    def replaying(self) -> bool:
+        return self._mode is ReadMode.REPLAY
 
-    def _note_use(self) -> None:
-        context: Context | None = self
+    @property
+    def exact(self) -> bool:
+        """Whether the stage must read no more than the current call needs."""
+        return self._mode is not ReadMode.FREE
+
+    def begin_call(self, reader_mode: ReadMode) -> None:
+        """For the port: the stage is about to be called by a reader that is in `reader_mode`."""
+        if reader_mode is ReadMode.REPLAY:
+            self._mode = reader_mode
+            return
+        if self.access is Access.BOUNDED:
+            self._mode = ReadMode.EXACT
+        elif self.access is Access.AHEAD:
+            self._mode = ReadMode.FREE
+        else:
+            self._mode = reader_mode
+        while self._restored_logs:
+            self._restored_logs.pop().cut()
+
+    def ancestors(self) -> Iterator[Context]:
+        """The contexts of its reader, of that one's reader, and so on up to the consumer's."""
+        context = self.parent
         while context is not None:
-            if context.used is not None:
-                context.used.value = True
+            yield context
             context = context.parent
 
-    def place(self, position: int, file: str | None = None) -> str:
-        """The note for an element that failed here."""
-        return place_in(self.name, position, file)
+    def subtree(self) -> Iterator[Context]:
+        """This context and all those upstream of it, each before its inputs."""
+        contexts = [self]
+        for context in contexts:
+            yield context
+            contexts += context._children
 
-    def passed_over(self, run: Sequence[Any], kept: Sequence[Any] = ()) -> None:
-        """Of `run`, only `kept` goes on. An error counts as one element, but one that cut a source short hides many."""
-        for element in run if type(run) is RunWithFailures and not self.replaying else ():
-            cut = type(element) is Failure and (element.cut or element.masked_cut)
-            if cut and not any(element is other for other in kept):
-                self.session.warn(
-                    f"{cut} was cut short by {element.error!r:.300}, and a skip, shard or split passed over that "
-                    "error, so elements are missing, and ranks may disagree on their shares",
-                    (self.metrics, "passed over"),
-                )
+    # Replay logs and randomness.
 
-    def caught(self, error: BaseException, argument: Any = None, place: str = "") -> Failure:
-        """The failure for what user code raised on the loop. Re-raises what was aimed at our task instead."""
-        if self._aimed_at_task(error):
-            try:
-                raise error
-            finally:
-                del error, argument  # the traceback holds this frame
-        return Failure(error, argument, place)
+    def replay_log(self, cursor: LogCursor | None, *, keep_ahead: bool = False) -> ReplayLog:
+        """A new log, or a saved one. With `keep_ahead`, what was decided ahead of the consumer stands after a restore."""
+        log = ReplayLog(cursor, self)
+        if cursor is not None and not keep_ahead:
+            self._restored_logs.append(log)
+        return log
 
-    def _aimed_at_task(self, error: BaseException) -> bool:
-        if (self.closed and not isinstance(error, Exception)) or isinstance(error, KeyboardInterrupt):
-            return True
-        if not isinstance(error, (asyncio.CancelledError, GeneratorExit)):
-            return False
-        try:
-            task = asyncio.current_task()
-        except RuntimeError:  # a coroutine is being collected after its loop closed
-            return True
-        return task is None or bool(task.cancelling())
+    def inner_mark_log(self, cursor: LogCursor | None) -> InnerMarkLog:
+        log = InnerMarkLog(cursor, self)
+        if cursor is not None:
+            self._restored_logs.append(log)
+        return log
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Start a task that is cancelled and awaited when the stage closes."""
-        task = start_task(work, self.name)
-        self._tasks.add(task)
-        task.add_done_callback(self._reap)
-        if self.closed:
-            task.cancel()
-        return task
+    def note_decision(self) -> None:
+        """The stage has decided something that could come out differently, so a state must cover its dataset."""
+        context: Context | None = self
+        while context is not None:
+            if context.log_usage is not None:
+                context.log_usage.value = True
+            context = context.parent
 
-    def _reap(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        try:
-            error = task.exception()
-        except asyncio.CancelledError:  # taken from the task, or its traceback would hold the stage in a cycle
-            error = None
-        if self.closed:
-            return
-        if task.cancelled():
-            error = RuntimeError(f"{self.name}: one of the stage's tasks was cancelled from outside")
-        if error is not None:  # whoever waits for the task would wait for ever
-            self.session.abort(error)
+    def random_key(self, seeding: Seeding) -> int:
+        """The key of a random stage, for this epoch, round and inner dataset."""
+        return seeding.key(self.session.drawn.get(seeding, self.env.seed), self.env.scope)
 
-    def linger(self, cleanup: concurrent.futures.Future[Any], *, cut: bool = False) -> None:
-        """Have closing wait, for `close_timeout` at most, until `cleanup` is done.
+    # What the stages of one group share.
 
-        With `cut`, the clean-up stops itself after that time, which warns. Its result is the seconds that it took.
-        """
-        self._lingering = {future: was for future, was in self._lingering.items() if was or not future.done()}
-        self._lingering[cleanup] = cut
+    @property
+    def info(self) -> StageInfo:
+        return self.group.info
 
-    def _is_cut(self) -> bool:
-        """A clean-up elsewhere has a timer of its own, so it may be cut short and done before ours has fired."""
-        return any(
-            not future.done() or (future.exception() is None and future.result() >= self.session.options.close_timeout)
-            for future, cut in self._lingering.items()
-            if cut
-        )
+    @property
+    def element_bytes(self) -> int:
+        """The size of a recent element that the group has given."""
+        return self.group.sizer.element_bytes
+
+    @property
+    def elements_given(self) -> int:
+        """How many elements the group has given so far."""
+        return self.group.metrics.elements
+
+    @property
+    def open_stages(self) -> int:
+        """How many stages of the group are open now."""
+        return self.group.metrics.open_stages
+
+    def shared(self, cls: type[T]) -> T:
+        """The group's one instance of `cls`, in which a stage leaves what it has learnt for the next ones."""
+        return self.group.shared(cls)
+
+    def limit(self, name: str, asked: int | Autotune | None, default: int, maximum: int = DEFAULT_MAXIMUM) -> Limit:
+        """Declare a parallelism or a buffer size. Unless the user `asked` for a number, the tuner sets it."""
+        return self.group.settings.limit(name, asked, default, maximum)
 
     def listen(self, limit: Limit, listener: Callable[[], None]) -> None:
         """Call `listener` whenever `limit` changes, until the stage closes."""
         limit.listeners.add(listener)
         self._listeners.append((limit, listener))
 
-    def _subtree(self) -> Iterator[Context]:
-        contexts = [self]
-        for context in contexts:
-            yield context
-            contexts += context._children
+    def probe(self, activity: str = "work") -> Probe:
+        """For a stage that starts to work ahead. The stage must close it."""
+        return Probe(self.group.metrics, self.session, activity)
 
-    def close(self) -> None:
-        """Stop this stage and all beneath it, without waiting. Works after the loop has closed too."""
-        contexts = [context for context in self._subtree() if not context.closed]
-        for context in contexts:
-            context.closed = True
-        for context in contexts:
-            for limit, listener in context._listeners:
-                limit.listeners.discard(listener)
-            for task in list(context._tasks):
-                stop_task(task)
-            if context.port is not None:
-                context.metrics.instances -= 1
-                context.port.ended = True
-                try:
-                    context.port.stage.close()
-                except Exception as error:
-                    context.closing_failed(error)
+    def totals_importer(self) -> TotalsImporter:
+        """For a stage whose inputs run in a worker."""
+        return TotalsImporter(self.group)
+
+    # Failures and warnings.
+
+    def location(self, position: int, file: str | None = None) -> str:
+        """The note for an element that failed in this stage."""
+        return describe_location(self.name, position, file)
+
+    def as_failure(self, error: BaseException, argument: Any = None, location: str = "") -> Failure:
+        """The failure for what user code raised on the loop. An error that is meant to stop our task is raised again."""
+        if (self.closed and not isinstance(error, Exception)) or is_aimed_at_task(error):
+            try:
+                raise error
+            finally:
+                del error, argument  # The traceback holds this frame.
+        return Failure(error, argument, location)
+
+    def fail_if_replaying(self, failure: Failure) -> None:
+        """For a failure that would shift later positions and is not in the log: in a replay, give the restore up."""
+        if self.replaying:
+            raise RestoreFailed(failure.release())
+
+    def warn(self, message: str, topic: str) -> None:
+        """Warn the user, at most once for each group and `topic`."""
+        self.session.warn(message, (self.group, topic))
+
+    def passed_over(self, run: Sequence[Any], kept: Sequence[Any] = ()) -> None:
+        """Of `run`, only `kept` goes on. Warn if that drops a failure which stands for the rest of a source."""
+        if type(run) is not RunWithFailures or self.replaying:
+            return
+        for element in run:
+            source = type(element) is Failure and (element.truncation or element.masked_truncation)
+            if source and not any(element is other for other in kept):
+                self.warn(
+                    f"{source} was cut short by {element.error!r:.300}, and a skip, shard or split passed over that "
+                    "error, so elements are missing, and ranks may disagree on their shares",
+                    "passed over",
+                )
+
+    def warn_if_blocking(self, started: float, remedy: str) -> None:
+        """User code has run on the loop since `started`, by `session.stopwatch`. Warn if that was too long."""
+        seconds = self.session.stopwatch() - started
+        if seconds <= _BLOCKING_SECONDS or not self.session.shares_loop:
+            return
+        # Beside a library as large as PyTorch, a full collection stops whichever call it falls in for that long. So
+        # code that has proved quick is not blamed for one. The metrics leave out calls for skipped elements.
+        proven_calls = max(self.elements_given, self.shared(CallTimer).calls)
+        if proven_calls <= TRUSTED_CALLS or not self.session.slicer.collector_has_run():
+            self.warn(f"{self.name} held the event loop for {seconds * 1e3:.0f} ms; {remedy}", "blocking")
 
     def closing_failed(self, error: Exception) -> None:
         self.session.warn(f"{self.name}: closing it raised {error!r}")
 
-    def _cut_short(self, names: Collection[str]) -> None:
-        if not names:
+    # Tasks and closing.
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Start a task that is cancelled and awaited when the stage closes. If it raises, the pass ends."""
+        task = start_task(work, self.name)
+        self._tasks.add(task)
+        task.add_done_callback(self._on_task_done)
+        if self.closed:
+            task.cancel()
+        return task
+
+    def wait_at_close(self, cleanup: concurrent.futures.Future[Any], *, cut: bool = False) -> None:
+        """Have closing wait until `cleanup` is done, for `close_timeout` at most.
+
+        With `cut`, the clean-up stops itself after that time, which warns. Its result is the seconds that it took.
+        """
+        self._cleanups = {future: cuts for future, cuts in self._cleanups.items() if cuts or not future.done()}
+        self._cleanups[cleanup] = cut
+
+    def attach(self, owner: StageOwner) -> None:
+        """For the port: its stage has been built, and must be closed with this context."""
+        self._owner = owner
+
+    async def confirm(self) -> None:
+        """A replay is over. Have this stage and all those upstream check what they gave for it."""
+        for context in list(self.subtree()):
+            if context._owner is not None and not context.closed:
+                await context._owner.confirm_stage()
+
+    def close(self) -> None:
+        """Stop this stage and all those upstream, without waiting. It also works after the loop has closed."""
+        contexts = [context for context in self.subtree() if not context.closed]
+        for context in contexts:  # First, so that no stage's `close` can set another to work.
+            context.closed = True
+        for context in contexts:
+            context._stop()
+
+    async def aclose(self) -> None:
+        """Close, and wait for the tasks and clean-ups of the whole subtree, for `close_timeout` at most."""
+        self.close()
+        contexts = list(self.subtree())
+        tasks = {task: context.name for context in contexts for task in context._tasks if not task.done()}
+        if tasks or any(context._cleanups for context in contexts):
+            await self._wait_for_cleanup(contexts, tasks)
+        # Only now do we leave the parent. Had the wait been cancelled, whoever closes the parent would take it over.
+        if self.parent is not None:
+            self.parent._children.pop(self, None)
+        for context in contexts:  # Break the reference cycles, so that buffers are freed at once.
+            context._owner = None
+            context._children.clear()
+            context._listeners.clear()
+            context._restored_logs.clear()
+
+    def _stop(self) -> None:
+        for limit, listener in self._listeners:
+            limit.listeners.discard(listener)
+        for task in list(self._tasks):
+            stop_task(task)
+        if self._owner is not None:
+            try:
+                self._owner.close_stage()
+            except Exception as error:
+                self.closing_failed(error)
+
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        try:
+            error = task.exception()
+        except asyncio.CancelledError:  # Taken from the task, or its traceback would hold the stage in a cycle.
+            error = None
+        if self.closed:
             return
+        if task.cancelled():
+            error = RuntimeError(f"{self.name}: one of the stage's tasks was cancelled from outside")
+        if error is not None:  # Whoever depends on the task would wait for ever.
+            self.session.abort(error)
+
+    async def _wait_for_cleanup(self, contexts: list[Context], tasks: dict[asyncio.Task[None], str]) -> None:
+        cut_short = []
+        try:
+            async with asyncio.timeout(self.session.options.close_timeout):
+                if tasks:
+                    await asyncio.wait(tasks)
+                for future in [future for context in contexts for future in context._cleanups]:
+                    await threads.finished(future)
+        except TimeoutError:
+            cut_short = [name for task, name in tasks.items() if task.cancel()]
+        cut_short += [context.name for context in contexts if context._has_cut_cleanup()]
+        if cut_short:
+            self._warn_cut_short(dict.fromkeys(cut_short))
+
+    def _has_cut_cleanup(self) -> bool:
+        """A clean-up off the loop has a timer of its own, so it may be cut short and done before ours has fired."""
+        timeout = self.session.options.close_timeout
+        return any(
+            not future.done() or (future.exception() is None and future.result() >= timeout)
+            for future, cuts in self._cleanups.items()
+            if cuts
+        )
+
+    def _warn_cut_short(self, names: Collection[str]) -> None:
         message = (
             f"closing cut the clean-up of {', '.join(names)} short after {self.session.options.close_timeout:g} "
             "seconds; to wait longer for `finally` blocks, use with_options(close_timeout=...)"
         )
-        if self.session.abandoned:  # from a callback, so that a filter that raises does not stop the closing
+        if self.session.abandoned:  # Issued from a callback, so that a filter that raises does not stop the closing.
             asyncio.get_running_loop().call_soon(warnings.warn, message, PipelineWarning)
         else:
             self.session.warn(message)
-
-    async def aclose(self) -> None:
-        self.close()
-        contexts = list(self._subtree())
-        tasks = {task: context.name for context in contexts for task in context._tasks if not task.done()}
-        if tasks or any(context._lingering for context in contexts):
-            names = []
-            try:
-                async with asyncio.timeout(self.session.options.close_timeout):
-                    if tasks:
-                        await asyncio.wait(tasks)
-                    for future in [future for context in contexts for future in context._lingering]:
-                        await threads.finished(future)
-            except TimeoutError:
-                names = [name for task, name in tasks.items() if task.cancel()]
-            self._cut_short(dict.fromkeys(names + [context.name for context in contexts if context._is_cut()]))
-        # Only now: had this wait been cancelled, whoever closes the parent would take it over.
-        if self.parent is not None:
-            self.parent._children.pop(self, None)
-        for context in contexts:  # so that buffers are freed without the cycle collector
-            context.port = None
-            context._children.clear()
-            context._listeners.clear()
-
-
-def start_task(work: Coroutine[Any, Any, None], name: str) -> asyncio.Task[None]:
-    task = asyncio.get_running_loop().create_task(work, name=f"asyncpipe {name}")
-    task._log_destroy_pending = False  # type: ignore[attr-defined]  # a loop may be closed under a pipeline
-    return task
-
-
-def stop_task(task: asyncio.Task[None]) -> None:
-    if task.get_loop().is_closed():
-        try:
-            task.get_coro().close()
-        except (RuntimeError, ValueError):  # it awaits in a `finally` block, or is the one being collected
-            return
-    elif not task.cancelling():  # a second cancellation would abort the user's `finally` block
-        task.cancel()

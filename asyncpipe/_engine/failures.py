@@ -1,4 +1,4 @@
-"""Failed elements. They travel inside runs as values, so that an error keeps its element's place."""
+"""Failed elements. They travel inside runs as values, so that an error keeps its element's position."""
 
 import asyncio
 import copy
@@ -6,102 +6,122 @@ from collections.abc import Iterable
 from typing import Any
 
 # Raised as they are, these would end the consumer's loop or look like a cancellation of its task.
-_SIGNALS = (StopIteration, StopAsyncIteration, asyncio.CancelledError, GeneratorExit)
-_IN_STAGE, _ELEMENT = "in the pipeline's stage ", ", element "
+_CONTROL_FLOW = (StopIteration, StopAsyncIteration, asyncio.CancelledError, GeneratorExit)
+_IN_STAGE = "in the pipeline's stage "
+_ELEMENT = ", element "
 
 
-def place_in(stage: str, position: int, file: str | None = None) -> str:
+def describe_location(stage: str, position: int, file: str | None = None) -> str:
     """The note for an element that failed in `stage`."""
     return f"{_IN_STAGE}{stage}{_ELEMENT}{position}" + (f", from {file}" if file else "")
 
 
 class Failure:
-    """Stands in a run for an element that could not be made."""
+    """Stands in a run for an element that could not be made.
 
-    __slots__ = ("argument", "covers", "cut", "error", "masked_cut", "opener", "place", "uncertain")
+    It belongs to whichever stage or thread holds the run, and its error is raised at most once.
 
-    def __init__(self, error: BaseException, argument: Any = None, place: str = "") -> None:
-        if isinstance(error, _SIGNALS):
-            cause, error = error, RuntimeError(f"the function raised {type(error).__name__}")
+    Attributes:
+        error: The exception, or None once it has been released.
+        argument: What the failing function was given.
+        location: The stage, the position and the file. It becomes the exception's note.
+        uncertain: Whether a success might have been more or less than one element, as with a broken file or a failed
+            predicate. No stage lets later elements overtake such a failure, or a state that stands before it could not
+            try it again.
+        covers: How many elements fail with this one: a whole batch, say.
+        truncation: The file or the iterable that it has ended early, if any.
+        masked_truncation: The same, of another failure in its batch.
+        opener: The stage whose inner dataset it comes from, if any.
+    """
+
+    __slots__ = ("argument", "covers", "error", "location", "masked_truncation", "opener", "truncation", "uncertain")
+
+    def __init__(self, error: BaseException, argument: Any = None, location: str = "") -> None:
+        if isinstance(error, _CONTROL_FLOW):
+            cause = error
+            error = RuntimeError(f"the function raised {type(cause).__name__}")
             error.__cause__ = cause
         self.error: BaseException | None = error
-        self.argument = argument  # what the failing function was given
-        self.place = place  # the stage, the position and the file; becomes the exception's note
-        # True if a success would not have been exactly one element: a broken file, a failed predicate. No stage lets
-        # later elements overtake such a failure, or a state that stands before it could not try it again.
+        self.argument = argument
+        self.location = location
         self.uncertain = False
-        self.covers = 1  # how many elements fail with this one: a whole batch, say
-        self.cut = ""  # the file or the iterable that it has ended early, if any
-        self.masked_cut = ""  # likewise, of another failure that it speaks for
-        self.opener = ""  # the stage whose inner dataset it comes from
+        self.covers = 1
+        self.truncation = ""
+        self.masked_truncation = ""
+        self.opener = ""
 
     @property
     def stage(self) -> str:
         """The name of the stage that failed. An inner dataset's failure counts as that of the stage that opened it."""
-        return self.opener or self.place.removeprefix(_IN_STAGE).partition(_ELEMENT)[0]
+        return self.opener or self.location.removeprefix(_IN_STAGE).partition(_ELEMENT)[0]
 
-    def cuts(self, source: str) -> "Failure":
-        """Declare that `source` ends here, though it had more to give."""
-        self.cut, self.uncertain = source, True
+    def truncates(self, source: str) -> "Failure":
+        """Declare that `source` ends here, though it had more to give. Returns this failure."""
+        self.truncation = source
+        self.uncertain = True
         return self
 
-    def speak_for(self, others: Iterable["Failure"]) -> None:
-        """Only this error will be raised for a group, so it keeps what must not be lost of the others."""
+    def absorb(self, others: Iterable["Failure"]) -> None:
+        """Only this error will be raised for a group, so it takes over what must not be lost of the others."""
         for other in others:
             if other is not self:
                 self.uncertain |= other.uncertain
-                self.masked_cut = self.masked_cut or other.cut or other.masked_cut
+                self.masked_truncation = self.masked_truncation or other.truncation or other.masked_truncation
 
     def release(self) -> BaseException:
-        """Hand the exception over for good. Once raised it holds the consumer's frames, so we must not hold it."""
+        """Give up the exception, with its note. Once raised it holds the consumer's frames, so we must not keep it."""
         error = self.error
         assert error is not None, "a failure is delivered once"
-        if self.place:
-            stage = self.place.partition(_ELEMENT)[0]
+        if self.location:
+            stage = self.location.partition(_ELEMENT)[0]
             notes = getattr(error, "__notes__", None)
-            if isinstance(notes, list):  # a function may raise one exception object again and again
+            if isinstance(notes, list):  # A function may raise one exception object again and again.
                 notes[:] = [note for note in notes if not str(note).startswith(f"{stage}{_ELEMENT}")]
             try:
-                error.add_note(self.place)
-            except (AttributeError, TypeError):  # a frozen dataclass refuses attributes
-                vars(error)["__notes__"] = [self.place]
-        self.error = self.argument = None  # last, so that an interrupt leaves it to be raised by the next read
+                error.add_note(self.location)
+            except (AttributeError, TypeError):  # A frozen dataclass refuses new attributes.
+                vars(error)["__notes__"] = [self.location]
+        self.argument = None
+        self.error = None  # Last, so that after a Ctrl-C in this method the next read still raises the error.
         return error
 
     @property
-    def traits(self) -> tuple[Any, ...]:
-        """All but the error and the argument, as plain values."""
-        return self.place, self.uncertain, self.covers, self.cut, self.masked_cut, self.opener
+    def details(self) -> tuple[Any, ...]:
+        """All but the error and the argument, as plain values that can be sent to another process."""
+        return self.location, self.uncertain, self.covers, self.truncation, self.masked_truncation, self.opener
 
-    @traits.setter
-    def traits(self, traits: tuple[Any, ...]) -> None:
-        self.place, self.uncertain, self.covers, self.cut, self.masked_cut, self.opener = traits
+    @details.setter
+    def details(self, details: tuple[Any, ...]) -> None:
+        self.location, self.uncertain, self.covers, self.truncation, self.masked_truncation, self.opener = details
 
-    def twin(self) -> "Failure":
+    def duplicate(self) -> "Failure":
         """A separate failure with an equal exception, for an element that is delivered more than once."""
         assert self.error is not None
         try:
             error = copy.copy(self.error).with_traceback(self.error.__traceback__)
         except Exception:
             error = self.error
-        twin = Failure(error, self.argument)
-        twin.traits = self.traits
-        return twin
+        copied = Failure(error, self.argument)
+        copied.details = self.details
+        return copied
 
 
 class RunWithFailures(list[Any]):
-    """A run that may hold failures. A plain list never does, so the usual path checks nothing per element."""
+    """A run that may hold failures. A plain list never does, so the usual path checks nothing for each element.
+
+    Like any run, it belongs to whoever it was returned to. A slice of it is a plain list, so use `same_run_type`.
+    """
 
     __slots__ = ()
 
 
 def same_run_type(source: object, items: list[Any]) -> list[Any]:
-    """`items`, flagged if `source`, from which they were taken, is."""
+    """`items`, which were taken from the run `source`, as a run that may hold failures if that one may."""
     return RunWithFailures(items) if type(source) is RunWithFailures else items
 
 
 def as_run(items: list[Any]) -> list[Any]:
-    """`items`, flagged if one of them is a failure."""
+    """`items` as a run of the right type. It looks at every one."""
     return RunWithFailures(items) if Failure in map(type, items) else items
 
 
@@ -116,13 +136,16 @@ def join_runs(head: list[Any], tail: list[Any]) -> list[Any]:
 
 
 def group_failure(group: Iterable[Any], *, covers: bool = True) -> Failure | None:
-    """The failure of a whole batch, window or tuple, if it holds any: the first, speaking for all."""
+    """The failure of a whole batch, window or tuple, if it holds any: the first, which then stands for all.
+
+    With `covers`, the group's other members count as lost with it.
+    """
     members = list(group)
     failures = [member for member in members if type(member) is Failure]
     if not failures:
         return None
     first = failures[0]
-    first.speak_for(failures)
+    first.absorb(failures)
     if covers:
         first.covers = max(first.covers, len(members))
     return first

@@ -1,27 +1,20 @@
-"""Statistics. All the stages that run at one place of a pipeline, in every inner dataset and round, share a meter."""
+"""What is measured of a stage: counts and times for every stage, and the utilization of one that works ahead."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections import deque
 from dataclasses import dataclass
-from operator import attrgetter
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
+from asyncpipe._engine.limits import BufferUsage
+from asyncpipe._engine.session import Session
 
-from asyncpipe._elements.sizes import size_of
-from asyncpipe._engine.budget import BufferUsage
-from asyncpipe._engine.failures import Failure, RunWithFailures
-from asyncpipe._engine.gauge import Utilization
-from asyncpipe._engine.limits import AUTOTUNE, Autotune, Limit, Placement
-from asyncpipe._engine.node import Node
-from asyncpipe._engine.session import MAX_RUN_BYTES
-
-INNER = -1  # the role of an inner dataset; inputs have their index
-_SAMPLES = 32  # of a run, where sizes matter
-_NBYTES = attrgetter("nbytes")
-_LARGE = 64 << 10
-_AS_BEFORE = "as in the pass before"
+# The conditions that a stage which works ahead may be in. They combine as bits into an index of `Utilization.times`,
+# and are plain integers because a parallel map changes them for every run.
+STARVED = 1  # Its reader is waiting for it.
+SATURATED = 2  # All the calls that it may make are under way.
+FULL = 4  # It has no room to read more.
+_COMBINATIONS = 8
 
 
 @dataclass(frozen=True)
@@ -58,149 +51,185 @@ class StageStats:
 
 
 class StageMetrics:
-    def __init__(self, node: Node, careful: bool = False) -> None:
-        self.careful = careful  # about sizes, since the user has set a budget
-        self.random = node.random
-        self.name, self.kind, self.serial, self.hidden = node.name, node.kind, node.serial, node.hidden
-        self.children: dict[tuple[int, str], StageMetrics] = {}
-        self.limits: dict[str, Limit] = {}  # "parallelism", "buffer_size", "inputs_ahead"
-        self.choice: Placement | None = None
-        self.gauges: dict[str, Utilization] = {}  # of a stage that works ahead: "work", and an interleave's "opening"
-        self.held: BufferUsage | None = None
-        self.remembered: dict[str, Any] = {}  # settings from an earlier pass; see `settings`
-        self.cycle_length = 0  # of a parallel interleave
-        self.instances = 0  # stages open now
-        self.endings = 0  # stages that were read to their end
-        self.elements = self.errors = self.bytes = 0
-        self.element_bytes = 0  # of a recent element
-        self.total_time = 0.0  # that its reader spent in it
-        self.wait_time = 0.0
-        self.busy_time: float | None = None  # counted by a stage that works ahead of its reader
-        self.cpu_time = 0.0  # of that, where it could be measured
-        self.buffered: int | None = None
+    """The running totals of one `StageGroup`. Ports, buffers and executors write them on the loop.
+
+    Any thread may read them, and may then see one total a run ahead of another.
+    """
+
+    def __init__(self) -> None:
+        self.open_stages = 0
+        self.ended_stages = 0  # Those that were read to their end.
+        self.elements = 0
+        self.errors = 0
+        self.bytes = 0
+        self.total_time = 0.0  # Seconds that readers have spent in calls to the stages.
+        self.wait_time = 0.0  # Seconds that the stages have spent in calls to their inputs.
+        self.busy_time: float | None = None  # Seconds of work, for stages that work while nobody calls them.
+        self.cpu_time = 0.0  # The part of `busy_time` that is known to be computing.
         self.executor: str | None = None
-        self.run_length = 1  # grows while elements prove small
-        self.shared: dict[type, Any] = {}  # what its stages have learnt, for the next ones
-
-    def child(self, role: int, node: Node) -> StageMetrics:
-        key = role, node.kind
-        if key not in self.children:
-            self.children[key] = StageMetrics(node, self.careful)
-            self.children[key].remembered = self.remembered.get(_label(key), {})
-        return self.children[key]
-
-    def gauge(self, name: str = "work") -> Utilization:
-        if name not in self.gauges:
-            self.gauges[name] = Utilization()
-        return self.gauges[name]
-
-    def holdings(self) -> BufferUsage:
-        self.held = self.held or BufferUsage()
-        return self.held
-
-    def settings(self) -> dict[str, Any]:
-        """What was tuned here and beneath, as JSON for `recall`."""
-        found: dict[str, Any] = {name: limit.value for name, limit in self.limits.items() if limit.tunable}
-        if self.choice is not None:
-            found["executor"] = self.choice.place
-        if found:
-            found["name"] = self.name
-        beneath = {_label(key): child.settings() for key, child in self.children.items()}
-        return self.remembered | found | {label: settings for label, settings in beneath.items() if settings}
-
-    def recall(self, settings: dict[str, Any]) -> None:
-        """Start from an earlier pass's settings, in stages yet to be opened too."""
-        self.remembered = settings
-        if self.choice is not None and (place := self.recalled("executor")) not in (None, *self.choice.barred):
-            self.choice.move(place, _AS_BEFORE)
-        for name, limit in self.limits.items():
-            self._start_warm(name, limit)
-        for key, child in self.children.items():
-            child.recall(settings.get(_label(key), {}))
-
-    def recalled(self, name: str) -> Any:
-        return self.remembered.get(name) if self.remembered.get("name") == self.name else None
-
-    def _start_warm(self, name: str, limit: Limit) -> None:
-        if limit.tunable and (value := self.recalled(name)) is not None:
-            limit.resize(value)
-            limit.reason = _AS_BEFORE
-
-    def limit(self, name: str, asked: int | Autotune | None, default: int, **bounds: int) -> Limit:
-        """The user's value, or else a tunable limit that starts at `default` and outlives the stage."""
-        limit = self.limits.get(name)
-        if asked is not None and asked is not AUTOTUNE:
-            limit = Limit(asked, minimum=asked, maximum=asked)
-        elif limit is None or not limit.tunable:
-            limit = Limit(default, tunable=True, **bounds)
-            self._start_warm(name, limit)
-        self.limits[name] = limit
-        return limit
-
-    def count(self, run: list[Any], longest: int) -> None:
-        self.elements += len(run)
-        if type(run) is RunWithFailures:
-            good = [element for element in run if type(element) is not Failure]
-            self.errors += len(run) - len(good)
-            if not good:
-                return
-            run = good
-        self._note_size(self.mean_size(run), len(run), longest)
-        self.bytes += self.element_bytes * len(run)
-
-    def count_alike(self, length: int, size: int, longest: int) -> None:
-        """Count a run without failures, whose elements are not at hand."""
-        self.elements += length
-        self._note_size(size, length, longest)
-        self.bytes += size * length
-
-    def mean_size(self, run: list[Any]) -> int:
-        """Judged by the last element, unless a mistake could cost much memory."""
-        if len(run) == 1 or not (self.careful or self.element_bytes > _LARGE):
-            return size_of(run[-1])
-        samples = run[:: -(1 + (len(run) - 1) // _SAMPLES)]
-        if set(map(type, samples)) == {np.ndarray}:
-            return int(sum(map(_NBYTES, samples))) // len(samples)
-        return sum(map(size_of, samples)) // len(samples)
-
-    def size_up(self, sample: Any, length: int, longest: int) -> None:
-        self._note_size(size_of(sample), length, longest)
-
-    def _note_size(self, size: int, length: int, longest: int) -> None:
-        self.element_bytes = size
-        self.run_length = min(self.run_length + 3 * length, longest, MAX_RUN_BYTES // (size + 1) + 1)
+        self.buffered: int | None = None
+        self.buffer_usage: BufferUsage | None = None
+        self.utilizations: dict[str, Utilization] = {}
 
     @property
     def self_time(self) -> float:
         return max(0.0, self.total_time - self.wait_time) if self.busy_time is None else self.busy_time
 
-    def walk(self) -> Iterator[StageMetrics]:
-        """From source to sink as the user wrote them, with inner datasets just before the stage that opens them."""
-        outer = [self]
-        for metrics in outer:
-            outer += [child for (role, _), child in list(metrics.children.items()) if role != INNER]
-        for metrics in sorted(outer, key=lambda metrics: metrics.serial):
-            for (role, _), child in list(metrics.children.items()):
-                if role == INNER:
-                    yield from child.walk()
-            yield metrics
+    def add_busy_time(self, seconds: float) -> None:
+        """From the first call on, `self_time` is the sum of these seconds."""
+        self.busy_time = (self.busy_time or 0.0) + seconds
 
-    def stats(self) -> StageStats:
-        parallelism, buffer_size = self.limits.get("parallelism"), self.limits.get("buffer_size")
-        return StageStats(
-            name=self.name,
-            elements=self.elements,
-            errors=self.errors,
-            bytes=self.bytes,
-            self_time=self.self_time + sum(part.self_time for part in list(self.children.values()) if part.hidden),
-            wait_time=self.wait_time,
-            parallelism=parallelism.value if parallelism else None,
-            buffer_size=buffer_size.value if buffer_size else None,
-            buffered=self.buffered,
-            buffered_bytes=self.held.bytes if self.held else self.buffered and self.buffered * self.element_bytes,
-            executor=self.executor,
+    def add_buffered(self, change: int) -> None:
+        """From the first call on, the stages count as having a buffer."""
+        self.buffered = (self.buffered or 0) + change
+
+    def usage(self) -> BufferUsage:
+        """`buffer_usage`, which is made on first use."""
+        if self.buffer_usage is None:
+            self.buffer_usage = BufferUsage()
+        return self.buffer_usage
+
+    def utilization(self, activity: str = "work") -> Utilization:
+        """An interleave has the activity "opening" too."""
+        if activity not in self.utilizations:
+            self.utilizations[activity] = Utilization()
+        return self.utilizations[activity]
+
+
+class UtilizationTotals(NamedTuple):
+    """An immutable reading of a `Utilization`: seconds summed over its stages, and counts of calls."""
+
+    open: float = 0.0
+    starved: float = 0.0
+    full: float = 0.0  # Full, with calls to spare.
+    short_of_calls: float = 0.0  # Starved and saturated, so more calls would have helped.
+    short_of_room: float = 0.0  # Starved and full with calls to spare, so more room would have helped.
+    busy: float = 0.0  # The calls under way, times seconds.
+    finished: int = 0
+    failed: int = 0
+    latency: float = 0.0  # Summed over the finished calls.
+
+    def since(self, earlier: UtilizationTotals) -> UtilizationTotals:
+        return UtilizationTotals._make(now - then for now, then in zip(self, earlier, strict=True))
+
+    def share(self, seconds: float) -> float:
+        """`seconds` for each second that a stage was open."""
+        return seconds / self.open if self.open > 0 else 0.0
+
+
+class Utilization:
+    """How the stages of one group, which work ahead, have spent their time by the loop's clock.
+
+    Their `Probe`s write it on the loop, and `totals` works on any thread.
+    """
+
+    def __init__(self) -> None:
+        self.times = [0.0] * _COMBINATIONS
+        self.busy = 0.0
+        self.latency = 0.0
+        self.started = 0
+        self.finished = 0
+        self.failed = 0
+        self.lowest_level: int | None = None  # The fewest elements left in a buffer, since the tuner last cleared it.
+        self.probes: set[Probe] = set()
+
+    def totals(self, now: float) -> UtilizationTotals:
+        times = list(self.times)
+        busy = self.busy
+        for probe in list(self.probes):
+            seconds = max(0.0, now - probe.since)
+            times[probe.state] += seconds
+            busy += probe.running * seconds
+        return UtilizationTotals(
+            open=sum(times),
+            starved=sum(seconds for state, seconds in enumerate(times) if state & STARVED),
+            full=times[FULL] + times[FULL | STARVED],
+            short_of_calls=times[STARVED | SATURATED] + times[STARVED | SATURATED | FULL],
+            short_of_room=times[STARVED | FULL],
+            busy=busy,
+            finished=self.finished,
+            failed=self.failed,
+            latency=self.latency,
         )
 
+    def note_level(self, count: int) -> None:
+        """A reader has left `count` elements in a buffer."""
+        if self.lowest_level is None or count < self.lowest_level:
+            self.lowest_level = count
 
-def _label(key: tuple[int, str]) -> str:
-    return f"{key[0]} {key[1]}"
+
+class Probe:
+    """How one stage that works ahead tells the tuner what holds it up, which a port cannot see from outside.
+
+    It is made and used on the loop, and the first one of a pass starts the tuner.
+    """
+
+    __slots__ = ("_activity", "_clock", "_metrics", "_starts", "_utilization", "running", "since", "state")
+
+    def __init__(self, metrics: StageMetrics, session: Session, activity: str = "work") -> None:
+        self._metrics = metrics
+        self._utilization = metrics.utilization(activity)
+        self._clock = session.clock
+        self._activity = session.activity
+        self._starts: deque[tuple[int, float]] = deque()  # How many of the running calls began at each time.
+        self.state = 0
+        self.running = 0
+        self.since = self._clock()  # When `state` and `running` were last added to the totals.
+        self._utilization.probes.add(self)
+        session.start_tuner()
+
+    def set(self, condition: int, holds: bool) -> None:
+        """Say whether `STARVED`, `SATURATED` or `FULL` holds now."""
+        if holds != bool(self.state & condition):
+            self._advance()
+            self.state ^= condition
+            self._activity.set()
+
+    def calls(self, finished: int, running: int, saturated: bool) -> None:
+        """Calls have finished or begun, so that `running` are now under way.
+
+        Ends are matched with starts first in, first out. That gives the true mean latency without timing each call,
+        and with less scatter when a few calls straggle.
+        """
+        now = self._advance()
+        utilization = self._utilization
+        starts = self._starts
+        ending = max(min(finished, self.running), self.running - running)
+        begun = running - self.running + ending
+        utilization.started += finished + running - self.running
+        while ending:
+            count, started = starts.popleft()
+            if count > ending:
+                starts.appendleft((count - ending, started))
+                count = ending
+            utilization.latency += count * (now - started)
+            ending -= count
+        if begun:
+            starts.append((begun, now))
+        self.running = running
+        self.state = self.state | SATURATED if saturated else self.state & ~SATURATED
+        if finished:
+            utilization.finished += finished
+            self._activity.set()
+
+    def call_failed(self) -> None:
+        self._utilization.failed += 1
+
+    def worked(self, seconds: float) -> None:
+        """The stage has spent `seconds` on work of its own."""
+        self._metrics.add_busy_time(seconds)
+
+    def close(self) -> None:
+        if self in self._utilization.probes:
+            self._advance()
+            self._utilization.started -= self.running
+            self._utilization.probes.discard(self)
+
+    def _advance(self) -> float:
+        """Add the time since the last change to the totals, and return the present time."""
+        now = self._clock()
+        seconds = now - self.since
+        self.since = now
+        self._utilization.times[self.state] += seconds
+        self._utilization.busy += self.running * seconds
+        return now

@@ -1,53 +1,142 @@
-"""Nodes: the descriptions that a dataset is made of. They never change, and open into stages."""
+"""Nodes: the describing half of an operator. A dataset is an immutable tree of them, and opening it builds stages."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
-if TYPE_CHECKING:
-    from asyncpipe._checkpoint.marks import Mark
-    from asyncpipe._elements.structure import Rows
-    from asyncpipe._engine.context import Context
-    from asyncpipe._engine.stage import Stage
+from asyncpipe._checkpoint.marks import Mark
+from asyncpipe._checkpoint.schemas import Schema
+from asyncpipe._elements.structure import Rows
+from asyncpipe._engine.context import Context
+from asyncpipe._engine.randomness import Seeding, fresh_seed
+from asyncpipe._engine.session import Options
+from asyncpipe._engine.stage import Stage
+from asyncpipe._engine.stage_group import StageInfo
 
-Cardinality = int | float | None  # a count, math.inf, or unknown
+Cardinality = int | float | None  # A count, `math.inf`, or None if it is unknown.
+
+
+class ShardId(NamedTuple):
+    """Which of how many shards a rank reads. It is immutable."""
+
+    num_shards: int
+    rank: int
+
+
+class FileSet(NamedTuple):
+    """The files that a source reads or lists. It is immutable."""
+
+    patterns: tuple[str, ...]
+    storage_options: Mapping[str, Any]
+    format: Any = None  # The `Format` that finds and reads them, or None if the source only lists them.
 
 
 @dataclass(eq=False, repr=False)
 class Node:
-    kind: ClassVar[str]
-    excluded_from_state: ClassVar[bool] = False  # may come and go between a save and a restore
-    hidden: ClassVar[bool] = False  # a part of another operator, left out of statistics
-    has_no_stage: ClassVar[bool] = False
+    """One operator with its arguments. It never changes, so any number of passes and threads may share it.
 
-    name: str = field(kw_only=True)
-    serial: int = field(default_factory=itertools.count().__next__, kw_only=True)  # the order the user wrote
+    An operator must give a `kind`, `open` and, unless it is transparent, `state_schema`. It overrides the rest where
+    the default is untrue of it. The engine and the other operators know it by these declarations alone.
+    """
+
+    kind: ClassVar[str]  # Its name in saved states, cache identities and the tuner's files, so it can never change.
+    state_version: ClassVar[int] = 1  # The first version of the state format that can hold its marks.
+
+    excluded_from_state: ClassVar[bool] = False  # It moves no data, so it may come and go between save and restore.
+    hidden: ClassVar[bool] = False  # It is a part of another operator, and is left out of statistics.
+    has_no_stage: ClassVar[bool] = False  # Opening it opens its input.
+    maps: ClassVar[bool] = False  # It calls a function on each element, and could make those calls in parallel.
+    only_buffers: ClassVar[bool] = False  # It reads ahead, and does no work of its own.
+    opens_datasets: ClassVar[bool] = False  # A user's function gives it inner datasets, which may be random.
+    stores_elements: ClassVar[bool] = False  # Later passes get what the first one read.
+    repeats: ClassVar[bool] = False  # It reads its input in rounds.
+    stops_early: ClassVar[bool] = False  # It may end before its input does.
+    declares_length: ClassVar[bool] = False  # Its cardinality is the user's word, and is checked only at the end.
+    reads_iterable: ClassVar[bool] = False  # It reads a user's iterable, which may give other elements next time.
+
+    name: str = field(kw_only=True)  # For messages and statistics.
+    serial: int = field(default_factory=itertools.count().__next__, kw_only=True)  # The order in the user's program.
 
     @property
     def inputs(self) -> tuple[Node, ...]:
         return ()
 
-    @property
-    def transparent(self) -> bool:
-        """Whether its elements have their input's positions, and its mark is its input's."""
-        return False
+    def open(self, context: Context, mark: Mark | None) -> Stage:
+        """Build the stage, at the start or at `mark`. There may be no loop yet, so it does no I/O and starts no task."""
+        raise NotImplementedError
+
+    # Its state.
+
+    def arguments(self) -> dict[str, Any]:
+        """The arguments that move data, as plain values. A state fits only a pipeline where they are equal.
+
+        The keys are part of the state format.
+        """
+        return {}
 
     @property
-    def random_access(self) -> bool:
-        """Whether its stage has `size()`, and its `gather` takes positions in any order."""
+    def transparent(self) -> bool:
+        """Whether its elements keep their input's positions, so that the input's mark serves as its own."""
         return False
+
+    def state_schema(self) -> Schema:
+        """The schema of its marks' `state`, which is part of the state format."""
+        raise NotImplementedError(f"{type(self).__name__} must declare state_schema(), or be transparent")
+
+    def state_is_consistent(self, mark: Mark) -> bool:
+        """Whether the numbers in a mark that fits the schema agree, where others would make a restore run away."""
+        return True
+
+    def mark_owner(self) -> Node:
+        """The node whose mark serves as this one's."""
+        node = self
+        while node.transparent or node.has_no_stage:
+            node = node.inputs[0]
+        return node
+
+    # What decides its elements.
+
+    def functions(self) -> dict[str, Any]:
+        """The user's functions that it calls. The keys are part of a cache's identity."""
+        return {}
+
+    def fingerprint_inputs(self) -> dict[str, Any]:
+        """All that decides its elements apart from `arguments`, for a cache's identity: functions and contents."""
+        return self.functions()
+
+    def file_set(self) -> FileSet | None:
+        """The files that it reads or lists, whose sizes and versions are part of a cache's identity."""
+        return None
+
+    def randomness(self) -> Seeding | None:
+        """Its seeding, if it draws random values."""
+        return None
 
     @property
     def random(self) -> bool:
-        return False
+        return self.randomness() is not None
 
-    def open(self, context: Context, mark: Mark | None) -> Stage:
-        """Build the stage, at the start or at `mark`. No I/O, no tasks and no loop yet."""
-        raise NotImplementedError
+    def nondeterminism_reason(self) -> str | None:
+        """Why two processes could see its elements at different positions, if they could."""
+        return None
+
+    def is_replayable(self) -> bool:
+        """Whether reading it again from the start is known to give the same elements."""
+        return True
+
+    def repeated_order_warning(self) -> str | None:
+        """What to tell a user who has made two passes in epoch 0, if they probably expected two orders."""
+        return None
+
+    def shard_id(self) -> ShardId | None:
+        """Which shard it selects, if it is one."""
+        return None
+
+    # What is known of its elements.
 
     def cardinality(self) -> Cardinality:
         return None
@@ -56,39 +145,50 @@ class Node:
         """Whether it never ends once it has given an element. This is known more often than the cardinality."""
         return self.cardinality() == math.inf
 
+    @property
+    def random_access(self) -> bool:
+        """Whether its stage has `size`, and takes positions in any order in `gather`."""
+        return False
+
     def rows(self) -> int | None:
-        """How many rows every element has, if known."""
+        """How many rows every element has, if that is known."""
         return None
+
+    def gives_paths(self) -> bool:
+        """Whether it is a source whose elements look like the paths of files."""
+        return False
 
     def sliced(self) -> Rows | None:
         """The columns in memory whose rows it gives, if no stage on the way looks at them."""
         return None
 
-    def arguments(self) -> dict[str, Any]:
-        """The arguments that move data, as plain values. A state fits only a pipeline where they are equal."""
-        return {}
+    def parallel_inputs(self) -> int:
+        """How many inner datasets it reads side by side, if it reads them in parallel."""
+        return 0
 
-    def fingerprint_inputs(self) -> dict[str, Any]:
-        """What else decides the elements, for a cache's identity: functions and in-memory contents."""
-        return {"fn": self.fn} if hasattr(self, "fn") else {}
+    # The tree.
 
-    def nondeterminism_reason(self) -> str | None:
-        """Why two processes could see its elements at different positions, if they could."""
-        return None
+    def info(self) -> StageInfo:
+        traits = self.hidden, self.random, self.maps, self.only_buffers, self.opens_datasets, self.stores_elements
+        return StageInfo(self.name, self.kind, self.serial, *traits)
 
     def walk(self) -> Iterator[Node]:
-        """The whole tree, from the sources to this node."""
-        order, stack = [], [self]
+        """The whole tree, with every node after its inputs."""
+        order = []
+        stack = [self]
         while stack:
-            order.append(node := stack.pop())
+            node = stack.pop()
+            order.append(node)
             stack.extend(node.inputs)
         return reversed(order)
 
 
 @dataclass(eq=False, repr=False)
 class Unary(Node):
-    selects: ClassVar[bool] = False  # it gives elements of its input, unchanged
-    ignores_values: ClassVar[bool] = False  # it also never looks at them
+    """An immutable node with one input."""
+
+    selects: ClassVar[bool] = False  # It gives elements of its input, unchanged.
+    ignores_values: ClassVar[bool] = False  # It selects, and never looks at the elements.
 
     input: Node
 
@@ -108,9 +208,12 @@ class Unary(Node):
 
 @dataclass(eq=False, repr=False)
 class OneToOne(Unary):
-    """Makes each element from the one input at its position, whatever the others are."""
+    """An immutable node that makes each element from the one input at its position, whatever the others are.
 
-    beneath: int = field(default=0, kw_only=True)  # how many selections were moved beneath it
+    So a shard or a permutation that follows it gives the same elements if it is moved upstream, and spares it work.
+    """
+
+    moved_selections: int = field(default=0, kw_only=True)  # How many were moved upstream of it.
 
     @property
     def transparent(self) -> bool:
@@ -120,17 +223,48 @@ class OneToOne(Unary):
         return self.input.cardinality()
 
 
+@dataclass(eq=False, repr=False)
+class WithOptions(OneToOne):
+    """An immutable node that only carries options of the whole pipeline."""
+
+    kind = "with_options"
+    excluded_from_state = True
+    has_no_stage = True
+    selects = True
+    ignores_values = True
+
+    settings: Mapping[str, Any]
+
+
+class DatasetBase:
+    """The immutable base of `Dataset`, by which operators recognise a dataset that a user's function returns."""
+
+    __slots__ = ("__weakref__", "_node")
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+
+def options_of(root: Node) -> Options:
+    """The options of a pipeline. Where two calls name one option, the later wins."""
+    settings: dict[str, Any] = {}
+    for node in sorted(root.walk(), key=lambda node: node.serial):
+        if isinstance(node, WithOptions):
+            settings.update(node.settings)
+    return Options(**settings)
+
+
 def beneath_one_to_one(node: Node) -> Node:
-    """What a chain of one-to-one nodes rests on."""
+    """The nearest node, `node` or one upstream of it, that is not one-to-one."""
     while isinstance(node, OneToOne):
         node = node.input
     return node
 
 
 def select(node: Node, selection: Callable[[Node], Node]) -> Node:
-    """Apply a shard or a permutation beneath the one-to-one nodes, so that they compute only what is selected."""
+    """Apply a shard or a permutation upstream of the one-to-one nodes, so that they compute only what is selected."""
     if isinstance(node, OneToOne):
-        return replace(node, input=select(node.input, selection), beneath=node.beneath + 1)
+        return replace(node, input=select(node.input, selection), moved_selections=node.moved_selections + 1)
     return selection(node)
 
 
@@ -141,13 +275,25 @@ def describe_chain(root: Node) -> str:
         chain.append(chain[-1].inputs[0])
     source = chain.pop()
     first = f"{source.name}({', '.join(map(describe_chain, source.inputs))})" if source.inputs else source.name
-    return ".".join([first, *(node.name for node in sorted(chain, key=lambda node: node.serial) if not node.hidden)])
+    chain.sort(key=lambda node: node.serial)
+    return ".".join([first, *(node.name for node in chain if not node.hidden)])
 
 
-class DatasetBase:
-    """The base of `Dataset`, by which operators know one that a user function returns."""
+def shard_salt(root: Node) -> tuple[int, ...]:
+    """The numbers and indexes of the shards in `root`, which set the random values of a job's ranks apart."""
+    shards = [node.shard_id() for node in root.walk()]
+    return tuple(number for shard in shards if shard and shard.num_shards > 1 for number in shard)
 
-    __slots__ = ("__weakref__", "_node")
 
-    def __init__(self, node: Node) -> None:
-        self._node = node
+def seeding_after(*inputs: Node, seed: int | None, each_epoch: bool = True) -> Seeding:
+    """The seeding of a new random node over `inputs`."""
+    ordinal = sum(1 for root in inputs for node in root.walk() if node.random)
+    salt = tuple(number for root in inputs for number in shard_salt(root))
+    drawn = fresh_seed() if seed is None and not each_epoch else None
+    return Seeding(seed, ordinal, salt, each_epoch, drawn)
+
+
+def drawn_seedings(root: Node) -> list[Seeding]:
+    """The seedings in `root` whose seed was drawn at build time, in the order in which a state keeps those seeds."""
+    seedings = [node.randomness() for node in root.walk()]
+    return [seeding for seeding in seedings if seeding is not None and seeding.drawn is not None]

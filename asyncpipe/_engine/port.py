@@ -1,95 +1,129 @@
-"""The wrapper through which a stage is read. It counts, times, restores lazily and keeps the loop alive."""
+"""Ports: how a stage reads its input. A port wraps the input's stage, and adds all that no operator should repeat."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
-from asyncpipe._checkpoint.marks import Mark, changed
-from asyncpipe._elements.sizes import has_fixed_size, size_of
-from asyncpipe._engine.failures import join_runs, same_run_type
-from asyncpipe._engine.node import Node
+from asyncpipe._checkpoint.marks import Mark, state_mismatch
+from asyncpipe._checkpoint.replay_log import LogUsage
+from asyncpipe._elements.sizes import size_of
+from asyncpipe._engine.context import Access, Context, Environment, ReadMode
+from asyncpipe._engine.failures import Failure, RunWithFailures, join_runs, same_run_type
+from asyncpipe._engine.node import Node, OneToOne, Unary
+from asyncpipe._engine.stage import AGAIN, Stage
 
-if TYPE_CHECKING:
-    from asyncpipe._engine.context import Context
-
-_SHORT_GAP = 256  # reading through so many plain elements is quicker than a call to skip them
+_SHORT_GAP = 256  # Reading through so many cheap elements is quicker than a call to skip them.
 
 
 class Port:
-    """An async iterator of runs."""
+    """An open operator, as its reader sees it: an async iterator of runs.
 
-    def __init__(self, node: Node, context: Context, mark: Mark | None) -> None:
-        assert context.parent is not None
-        self.context = context
-        self._reader = context.parent
+    `async for run in port` suits a reader that takes whatever comes. `pull(n)` is the refinement for one that needs a
+    count, and `skip` and `gather` for one that needs only some elements.
+
+    Around each call the port counts and times, keeps runs within a few megabytes, and gives the loop a turn when the
+    time slice is used up. If it was opened at a mark, it restores the stage before the first call. It is used on the
+    pipeline's loop, by one task at a time, and closes with its reader.
+    """
+
+    def __init__(
+        self,
+        reader: Context,
+        node: Node,
+        mark: Mark | None,
+        role: int = 0,
+        *,
+        access: Access = Access.ON_DEMAND,
+        env: Environment | None = None,
+        log_usage: LogUsage | None = None,
+    ) -> None:
+        """Open `node` at `mark`, as input number `role` of `reader` or, with `INNER`, as an inner dataset.
+
+        `log_usage` is set once any stage of `node` logs a decision.
+        """
+        while node.has_no_stage:
+            node = node.inputs[0]
+        group = reader.group.child((role, node.kind), node.info)
+        group.parallel_inputs = node.parallel_inputs() or group.parallel_inputs
+        self.context = Context(reader.session, node.name, group, env or reader.env, reader, access, log_usage)
         self.ended = False
-        self.bounded = False  # set by a reader that may stop early and wants nothing computed beyond that
-        self.buffered = False  # set by a reader that works ahead anyway
-        self.takes_ranges = False  # set by a reader that only slices its runs and loops over them
-        self.stage = node.open(context, mark)
-        # A transparent stage has handed its mark on, and it is restored further up.
-        self._pending = None if node.transparent else mark
+        self.stride = reader.session.max_run_length  # The most that `async for` takes. The reader may change it.
+        self._reader = reader
+        self._shown_held = 0
+        self._shown_dropped = 0
+        self.stage = node.open(self.context, mark)
+        # A transparent stage has handed the mark to its input, whose port does the restoring.
+        self._unrestored = None if node.transparent else mark
         if mark is not None:
             self.stage.position = mark.position if node.transparent else mark.base
+        self.context.attach(self)
+        group.metrics.open_stages += 1
+        self._show_status()
 
     @property
     def position(self) -> int:
-        """Of the next element."""
-        return self.stage.position if self._pending is None else self._pending.position
+        """The position of the next element."""
+        return self.stage.position if self._unrestored is None else self._unrestored.position
+
+    @property
+    def element_bytes(self) -> int:
+        """The size of a recent element."""
+        return self.context.group.sizer.element_bytes
 
     def mark(self) -> Mark:
-        return self.stage.mark() if self._pending is None else self._pending
+        return self.stage.mark() if self._unrestored is None else self._unrestored
 
-    def __aiter__(self) -> Port:
+    def begin_read_ahead(self) -> None:
+        """From now on the reader works ahead, so a `take` further downstream no longer keeps this input exact."""
+        self.context.access = Access.AHEAD
+
+    def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> list[Any]:
-        if run := await self.pull(self.context.session.max_run_length):
+        if run := await self.pull(self.stride):
             return run
         raise StopAsyncIteration
-
-    async def aclose(self) -> None:
-        await self.context.aclose()
 
     async def pull(self, n: int) -> list[Any]:
         """From 1 to `n` elements, or none at the end."""
         started = perf_counter()
-        if self._pending is not None:
-            await self._restore(self._pending)
-        self._enter()
+        if self._unrestored is not None:
+            await self._restore(self._unrestored)
+        self.context.begin_call(self._reader.mode)
         run = await self._pull(n)
-        await self._leave(started, run)
+        await self._end_call(started, run)
         return run
 
     async def skip(self, n: int) -> int:
         """Move past `n` elements, and say how many there were."""
         started = perf_counter()
-        if self._pending is not None:
-            await self._restore(self._pending)
-        self._enter()
+        if self._unrestored is not None:
+            await self._restore(self._unrestored)
+        self.context.begin_call(self._reader.mode)
         skipped = await self._skip(n)
-        await self._leave(started, [])
+        await self._end_call(started, [])
         return skipped
 
     async def gather(self, positions: Sequence[int]) -> list[Any]:
-        """The elements at rising `positions`: all of them, unless the data ends. It then stands after the last."""
+        """The elements at the rising `positions`: all of them, unless the data ends. It then stands after the last."""
         started = perf_counter()
-        if self._pending is not None:
-            await self._restore(self._pending)
-        self._enter()
+        if self._unrestored is not None:
+            await self._restore(self._unrestored)
+        self.context.begin_call(self._reader.mode)
         run = [] if self.ended or not positions else await self.stage.gather(positions)
         if run is None:
-            run = await self._gather(positions)
+            run = await self._gather_by_reading(positions)
         elif run:
             self.stage.position = positions[len(run) - 1] + 1
-        await self._leave(started, run)
+        await self._end_call(started, run)
         return run
 
-    async def recall(self, positions: Sequence[int], stop: int) -> list[Any]:
-        """For `restore`: the elements that a stage held, of all that it had read before position `stop`."""
+    async def refetch(self, positions: Sequence[int], stop: int) -> list[Any]:
+        """For `restore`: the elements at `positions`, which the reader held. It then stands at `stop`, as it did."""
         run = await self.gather(positions)
         if len(run) == len(positions) and stop > self.position:
             await self.skip(stop - self.position)
@@ -98,126 +132,223 @@ class Port:
         return run
 
     async def size(self) -> int:
-        """The number of elements, for a node with random access."""
-        if self._pending is not None:
-            await self._restore(self._pending)
+        """The number of elements, if the node has random access."""
+        if self._unrestored is not None:
+            await self._restore(self._unrestored)
         return await self.stage.size()
 
-    async def confirm(self) -> None:
-        """A replay is over. Have this stage and all beneath it check what they gave for it."""
-        for context in list(self.context._subtree()):
-            if context.port is not None and not context.closed:
-                await context.port.stage.confirm()
+    async def aclose(self) -> None:
+        """Close the input before its reader closes."""
+        await self.context.aclose()
 
-    def bypass(self, n: int) -> int:
-        """The reader is about to do this stage's work for it. How many of `n` elements a run may have."""
-        self._enter()
-        return min(n, self.context.metrics.run_length)
+    # For the context.
 
-    def bypassed(self, count: int, sample: Any, started: float, ended: float) -> None:
-        """Count that work as a `pull` would have."""
-        metrics, session = self.context.metrics, self.context.session
-        if count:
-            self.stage.position += count
-            # The next function has had the sample by now, and may have changed it in place.
-            size = size_of(sample) if has_fixed_size(sample) else metrics.element_bytes
-            metrics.count_alike(count, size, session.max_run_length)
-        self._note_time(started, ended, count)
-        self._reader.metrics.wait_time += ended - started
+    async def confirm_stage(self) -> None:
+        await self.stage.confirm()
 
-    def _enter(self) -> None:
-        context, reader = self.context, self._reader
-        context.replaying = reader.replaying
-        context.exact = reader.replaying or self.bounded or (reader.exact and not self.buffered)
-        while context.stale_tapes and not reader.replaying:
-            context.stale_tapes.pop().cut()
+    def close_stage(self) -> None:
+        self.ended = True
+        metrics = self.context.group.metrics
+        metrics.open_stages -= 1
+        self._show_status()
+        if self._shown_held:
+            metrics.add_buffered(-self._shown_held)
+        self.stage.close()
 
-    async def _leave(self, started: float, run: list[Any]) -> None:
-        metrics, session = self.context.metrics, self.context.session
-        if run and self._reader.numbered is None:
-            metrics.count(run, session.max_run_length)
-        elif run:
-            metrics.count_alike(len(run), size_of(self._last_of(run)), session.max_run_length)
-        now = perf_counter()
-        self._note_time(started, now, len(run))
-        if now > session.next_yield:
-            await session.maybe_yield()
-            now = perf_counter()
-        self._reader.metrics.wait_time += now - started
-
-    def _last_of(self, run: list[Any]) -> Any:
-        rows_at = self._reader.numbered
-        return run[-1] if rows_at is None else rows_at(run[-1:])[0]
-
-    def _note_time(self, started: float, ended: float, count: int) -> None:
-        metrics, spans = self.context.metrics, self.context.session.journal.spans
-        metrics.total_time += ended - started
-        if spans is not None:
-            spans.append((metrics, started, ended, count))
+    # Reading.
 
     async def _restore(self, mark: Mark) -> None:
-        self.context.replaying = self.context.exact = True
+        self.context.begin_call(ReadMode.REPLAY)
         await self.stage.restore()
         if await self._skip(mark.skip) < mark.skip and not self.context.closed:
             raise self._too_short(mark.position)
-        if not self._reader.replaying:
-            await self.confirm()
-        self._pending = None
+        if not self._reader.replaying:  # Otherwise the replay goes on, and a port further downstream confirms it.
+            await self.context.confirm()
+        self._unrestored = None
 
     def _too_short(self, expected: int) -> Exception:
-        return changed(self.context.name, f"it had given {expected} elements, and now ends before that")
+        return state_mismatch(self.context.name, f"it had given {expected} elements, and now ends before that")
 
     async def _pull(self, n: int) -> list[Any]:
         if self.ended:
             return []
-        run = await self.stage.pull(n if self.stage.gives_any_length else min(n, self.context.metrics.run_length))
-        self.stage.position += len(run)
+        context = self.context
+        stage = self.stage
+        if not stage.gives_any_length:
+            n = min(n, context.group.sizer.stride.length)
+        read = stage.replay if context.replaying else stage.pull
+        while (run := await read(n)) is AGAIN:
+            await context.session.slicer.maybe_yield()
+        stage.position += len(run)
         if not run:
             self.ended = True
-            self.context.metrics.endings += 1
+            context.group.metrics.ended_stages += 1
+        return run
+
+    async def _pull_uncounted(self, n: int) -> list[Any]:
+        """A run that is not handed on as it is. It still teaches how long runs may be."""
+        run = await self._pull(n)
+        if run:
+            self.context.group.sizer.learn(len(run), self._size_of_last(run), self.context.session.max_run_length)
         return run
 
     async def _skip(self, n: int) -> int:
-        context, left = self.context, n
+        left = n
         while left and not self.ended:
-            moved = await self.stage.skip(left)
-            if moved is None:
-                run = await self._sift(left)
-                context.passed_over(run)
-                moved = len(run)
-                del run
-            elif moved:
-                self.stage.position += moved
+            skipped = await self.stage.skip(left)
+            if skipped is None:
+                run = await self._pull_uncounted(left)
+                self.context.passed_over(run)
+                skipped = len(run)
+                del run  # Or two runs would be in memory at once.
+            elif skipped:
+                self.stage.position += skipped
             else:
                 self.ended = True
-            left -= moved
-            await context.session.maybe_yield()
+            left -= skipped
+            await self.context.session.slicer.maybe_yield()
         return n - left
 
-    async def _sift(self, n: int) -> list[Any]:
-        """A run that is not handed on, and so not counted; it still teaches how long runs may be."""
-        run = await self._pull(n)
-        if run:
-            self.context.metrics.size_up(self._last_of(run), len(run), self.context.session.max_run_length)
-        return run
-
-    async def _gather(self, positions: Sequence[int]) -> list[Any]:
+    async def _gather_by_reading(self, positions: Sequence[int]) -> list[Any]:
         found: list[Any] = []
-        while (index := len(found)) < len(positions) and not self.ended:
+        while len(found) < len(positions) and not self.ended:
+            index = len(found)
             start = self.stage.position
-            gap, lazy = positions[index] - start, self.stage.lazy
+            lazy = self.stage.lazy
+            gap = positions[index] - start
             if gap > (0 if lazy else _SHORT_GAP):
                 await self._skip(gap)
                 continue
-            wanted = positions[-1] + 1 - start
-            if lazy:
-                wanted, longest = 1, min(len(positions) - index, self.context.metrics.run_length)
-                while wanted < longest and positions[index + wanted] == start + wanted:
-                    wanted += 1
-            run = await self._sift(wanted)
+            # A lazy stage is read only as far as the next gap.
+            wanted = self._consecutive(positions, index) if lazy else positions[-1] + 1 - start
+            run = await self._pull_uncounted(wanted)
             inside = positions[index : bisect_left(positions, start + len(run), index)]
             kept = same_run_type(run, [run[position - start] for position in inside])
             self.context.passed_over(run, kept)
             found = join_runs(found, kept)
-            await self.context.session.maybe_yield()
+            await self.context.session.slicer.maybe_yield()
         return found
+
+    def _consecutive(self, positions: Sequence[int], index: int) -> int:
+        """How many of `positions` follow each other from `index` on, up to the length of a run."""
+        longest = min(len(positions) - index, self.context.group.sizer.stride.length)
+        count = 1
+        while count < longest and positions[index + count] == positions[index] + count:
+            count += 1
+        return count
+
+    # Measuring and yielding.
+
+    async def _end_call(self, started: float, run: list[Any]) -> None:
+        context = self.context
+        session = context.session
+        if run:
+            self._count(run)
+        if not context.closed:
+            self._show_status()
+        now = perf_counter()
+        context.group.metrics.total_time += now - started
+        if session.timeline.spans is not None:
+            session.timeline.spans.append((context.group, started, now, len(run)))
+        if now > session.slicer.deadline:
+            await session.slicer.maybe_yield()
+            now = perf_counter()
+        self._reader.group.metrics.wait_time += now - started
+
+    def _count(self, run: list[Any]) -> None:
+        context = self.context
+        group = context.group
+        metrics = group.metrics
+        metrics.elements += len(run)
+        if type(run) is RunWithFailures:
+            good = [element for element in run if type(element) is not Failure]
+            metrics.errors += len(run) - len(good)
+            if not good:
+                return
+            run = good
+        size = group.sizer.mean_size(run) if context.env.find_rows is None else self._size_of_last(run)
+        group.sizer.learn(len(run), size, context.session.max_run_length)
+        metrics.bytes += size * len(run)
+
+    def _size_of_last(self, run: list[Any]) -> int:
+        find_rows = self.context.env.find_rows
+        return size_of(run[-1] if find_rows is None else find_rows(run[-1:])[0])
+
+    def _show_status(self) -> None:
+        """Carry what the stage says of itself over to its group's metrics."""
+        stage = self.stage
+        if stage.executor is not None:
+            self.context.group.metrics.executor = stage.executor
+        held = stage.held
+        if held is not None:
+            self.context.group.metrics.add_buffered(held - self._shown_held)
+            self._shown_held = held
+        if stage.dropped_failures != self._shown_dropped:
+            self.context.group.metrics.errors += stage.dropped_failures - self._shown_dropped
+            self._shown_dropped = stage.dropped_failures
+
+
+class PassThrough(Stage):
+    """The base for the stage of a transparent node, which runs on the loop like any other.
+
+    By default it hands on just what its input gives, and it has no state of its own.
+    """
+
+    def __init__(self, node: Unary, context: Context, mark: Mark | None, access: Access = Access.ON_DEMAND) -> None:
+        super().__init__(context)
+        self.input = Port(context, node.input, mark, access=access)
+
+    async def pull(self, n: int) -> list[Any]:
+        return await self.input.pull(n)
+
+    def mark(self) -> Mark:
+        return self.input.mark()
+
+    async def skip(self, n: int) -> int | None:
+        return await self.input.skip(n)
+
+    async def gather(self, positions: Sequence[int]) -> list[Any] | None:
+        return await self.input.gather(positions)
+
+    @property
+    def lazy(self) -> bool:
+        return self.input.stage.lazy
+
+    def origins(self, positions: Sequence[int], depth: int) -> Sequence[int]:
+        return self.input.stage.origins(positions, depth) if depth else positions
+
+    def locate(self, position: int) -> str | None:
+        return self.input.stage.locate(position)
+
+    def lend(self) -> Callable[[int], None] | None:
+        return self.input.stage.lend()
+
+
+class PairWithPosition(PassThrough):
+    """The base for a stage that pairs each element with something made from its position. It runs on the loop.
+
+    That is the position where the user wrote the stage, even if shards or permutations were moved upstream of it.
+    """
+
+    def __init__(self, node: OneToOne, context: Context, mark: Mark | None, further_depth: int = 0) -> None:
+        super().__init__(node, context, mark)
+        self._depth = node.moved_selections + further_depth
+
+    def pair(self, positions: Sequence[int], run: list[Any]) -> list[Any]:
+        raise NotImplementedError
+
+    async def pull(self, n: int) -> list[Any]:
+        run = await self.input.pull(n)
+        return self._paired(range(self.position, self.position + len(run)), run)
+
+    async def gather(self, positions: Sequence[int]) -> list[Any]:
+        run = await self.input.gather(positions)
+        return self._paired(positions[: len(run)], run)
+
+    def _paired(self, positions: Sequence[int], run: list[Any]) -> list[Any]:
+        if not run:
+            return run
+        pairs = self.pair(self.origins(positions, self._depth), run)
+        if type(run) is RunWithFailures:
+            return RunWithFailures(old if type(old) is Failure else new for old, new in zip(run, pairs, strict=True))
+        return pairs

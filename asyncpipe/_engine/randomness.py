@@ -1,8 +1,13 @@
-"""Keyed randomness. These functions fix every seeded order for good: changing one breaks saved states."""
+"""Keyed randomness: every random value is a hash of a key and a position, so no generator's state need be saved.
+
+These functions fix every seeded order for good. Changing one breaks saved states.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -10,18 +15,21 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _MASK = (1 << 64) - 1
+# The increment and the two multipliers of SplitMix64.
 _GAMMA = 0x9E3779B97F4A7C15
-_FIRST, _SECOND = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB  # the SplitMix64 finaliser's multipliers
+_FIRST = 0xBF58476D1CE4E5B9
+_SECOND = 0x94D049BB133111EB
 
 
 def derive(*parts: int) -> int:
     """A 64-bit key from integers of any size and sign."""
     key = 0
     for part in parts:
-        rest = 2 * part if part >= 0 else -2 * part - 1
+        rest = 2 * part if part >= 0 else -2 * part - 1  # Zigzag encoding, which folds the sign in.
         while True:
             rest, limb = divmod(rest, 1 << 63)
-            key = (key + _GAMMA + (limb << 1 | bool(rest))) & _MASK
+            continues = 1 if rest else 0  # Keeps one long integer apart from several short ones.
+            key = (key + _GAMMA + (limb << 1 | continues)) & _MASK
             key = (key ^ key >> 30) * _FIRST & _MASK
             key = (key ^ key >> 27) * _SECOND & _MASK
             key ^= key >> 31
@@ -44,14 +52,51 @@ def hashes(key: int, start: int, stop: int) -> NDArray[np.uint64]:
     return scramble(key, np.arange(start, stop, dtype=np.uint64))
 
 
+def fresh_seed() -> int:
+    """A seed for stages that were given none."""
+    return int.from_bytes(os.urandom(8)) >> 1
+
+
 class Scope(NamedTuple):
-    """Which epoch and round a stage runs in, and in which inner dataset."""
+    """Immutable keys for the epoch and round that a stage runs in, and for the inner dataset that it belongs to."""
 
     epoch: int
     path: int = 0
 
     def round(self, depth: int, index: int) -> Scope:
+        """The scope of round `index` of a `repeat` that has `depth` repeats, itself included, in its tree."""
         return Scope(derive(self.epoch, depth, index), self.path) if index else self
 
-    def inner(self, *place: int) -> Scope:
-        return Scope(self.epoch, derive(self.path, *place))
+    def inner(self, *identifiers: int) -> Scope:
+        """The scope of the inner dataset that `identifiers` set apart from all others."""
+        return Scope(self.epoch, derive(self.path, *identifiers))
+
+
+@dataclass(frozen=True, eq=False)
+class Seeding:
+    """All that a random node contributes to its key. It is immutable, and compares by identity.
+
+    Attributes:
+        seed: The user's seed, if any.
+        ordinal: How many random stages its own input has. Other stages and branches therefore do not change the key.
+        salt: The numbers and indexes of the shards in its input, which set the ranks of a job apart.
+        each_epoch: Whether the key changes from epoch to epoch.
+        drawn: A seed drawn at build time, if there is none and the order must hold over passes. A state keeps it.
+    """
+
+    seed: int | None
+    ordinal: int
+    salt: tuple[int, ...]
+    each_epoch: bool
+    drawn: int | None
+
+    def key(self, fallback_seed: int, scope: Scope) -> int:
+        seed = fallback_seed if self.seed is None else self.seed
+        epoch = scope.epoch if self.each_epoch else 0
+        return derive(seed, epoch, self.ordinal, scope.path, *self.salt)
+
+    def arguments(self) -> dict[str, Any]:
+        return {"seed": self.seed}
+
+    def nondeterminism_reason(self) -> str | None:
+        return "it has no seed; give it one" if self.seed is None else None

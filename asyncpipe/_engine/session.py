@@ -1,114 +1,163 @@
 """What all the stages of one pass share."""
 
-import asyncio
-import gc
 import os
-import sys
 from collections import deque
 from collections.abc import Callable
-from time import monotonic, perf_counter
+from dataclasses import dataclass
+from time import monotonic, perf_counter, process_time
+from typing import Any, NamedTuple
 
-from asyncpipe._engine.budget import SHARED, MemoryBudget
-from asyncpipe._engine.journal import Timeline
-from asyncpipe._engine.options import Options
-from asyncpipe._engine.seeding import Seeding
+from asyncpipe._engine.limits import DEFAULT_BUDGET, MemoryBudget
+from asyncpipe._engine.pacing import MAX_RUN_LENGTH, TimeSlicer
+from asyncpipe._engine.randomness import Seeding
+from asyncpipe._util import clock
 from asyncpipe._util.tasks import Wakeup
 
-SLICE = 0.001  # seconds of work in a run, and between two yields to the loop
-MAX_RUN_LENGTH = 8192
-MAX_RUN_BYTES = 4 << 20
-_FREE_THREADED = "t" in getattr(sys, "abiflags", "")
+_MAX_ENTRIES = 512
+_MAX_SPANS = 200_000
 
 
-def now() -> float:
-    """The time by the running loop's clock, if there is one."""
-    loop = asyncio._get_running_loop()
-    return loop.time() if loop else monotonic()
+@dataclass(frozen=True)
+class Options:
+    """The immutable options of a whole pipeline. `Dataset.with_options` documents them."""
+
+    autotune: str | None = "hill_climb"
+    cpu_budget: float | None = None
+    ram_budget: int | None = None
+    background: bool = False
+    max_run_length: int | None = None
+    allow_pickle: bool = False
+    model_dir: str | None = None
+    trace: str | None = None
+    close_timeout: float = 3.0
 
 
-def full_collections() -> int:
-    """How often the collector has gone through the whole heap. Without a GIL it always does."""
-    return sum(generation["collections"] for generation in gc.get_stats()[0 if _FREE_THREADED else -1 :])
+class Instant(NamedTuple):
+    """An immutable reading of three clocks."""
+
+    wall: float  # By `perf_counter`.
+    cpu: float  # By `process_time`.
+    loop: float
 
 
-def _working_folder() -> str:
-    """The kernel answers from memory. Detectors of blocking calls refuse `os.getcwd` on a loop all the same."""
-    try:
-        return os.fsdecode(os.getcwdb())
-    except FileNotFoundError:  # it was deleted, which absolute paths do not mind
-        return ""
+class TimelineEntry(NamedTuple):
+    """The tuned settings at one moment of a pass. Nobody changes it."""
+
+    time: float  # Since the pass began, by the loop's clock.
+    delivered: int
+    settings: dict[tuple[Any, str], int]  # By the stage's group, and the name of a limit or "buffered".
+
+
+class Timeline:
+    """The history of a pass, for `explain()` and the trace, in bounded memory. Any thread may read it."""
+
+    def __init__(self, *, tracing: bool) -> None:
+        self.entries: list[TimelineEntry] = []
+        # The latest reads, if there is to be a trace: the stage's group or None for the consumer, the start, the end
+        # and the number of elements.
+        self.spans: deque[tuple[Any, float, float, int]] | None = deque(maxlen=_MAX_SPANS) if tracing else None
+        self.began: Instant | None = None
+        self.ended: Instant | None = None
+        self.own_loop = False  # Whether the pass runs on a private loop thread.
+        self.loop_lag = 0.0  # How late the loop's timers have lately been.
+        self.tuner_cpu = 0.0
+        self._spacing = 0.0
+
+    def begin(self, now: float) -> None:
+        """The pass starts, or starts over after a failed restore."""
+        self.began = self.began or Instant(perf_counter(), process_time(), now)
+        self.ended = None
+
+    def end(self, now: float) -> None:
+        self.ended = self.ended or Instant(perf_counter(), process_time(), now)
+
+    def is_due(self, time: float) -> bool:
+        """Whether it has room for an entry at `time`."""
+        return not self.entries or time - self.entries[-1].time >= self._spacing
+
+    def add(self, entry: TimelineEntry) -> None:
+        """Once it is full, every second entry goes, and later ones lie further apart."""
+        self.entries.append(entry)
+        if len(self.entries) > _MAX_ENTRIES:
+            self.entries = self.entries[::2]
+            self._spacing = 2 * entry.time / _MAX_ENTRIES
+
+
+@dataclass
+class ConsumerMetrics:
+    """What the consumer has been given, and how long it has waited. Its thread writes this, and the tuner reads it."""
+
+    delivered: int = 0
+    waited: float = 0.0  # Seconds, without the wait that is under way.
+    waiting_since: float | None = None
 
 
 class Session:
-    """The options, seeds and warnings of one pass, and its share of the loop's time."""
+    """The options, seeds, budget and warnings of one pass. The consumer's thread makes it, and the loop then uses it.
 
-    def __init__(self, options: Options, epoch: int, seed: int, drawn: dict[Seeding, int]) -> None:
+    `warn` and `on_end` work on any thread. The engine lies below the runtime, so it reaches the driver and the tuner
+    through the callbacks `abort` and `start_tuner`, which do nothing until those have set them.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        epoch: int,
+        seed: int,
+        drawn: dict[Seeding, int],
+        *,
+        folder: str | None = None,
+        shares_loop: bool = True,
+    ) -> None:
         self.options = options
-        self.folder = _working_folder()  # relative paths start here, whatever the program does later
         self.epoch = epoch
-        self.seed = seed  # of the stages that were given none
-        self.drawn = drawn
+        self.seed = seed  # For the stages that were given none.
+        self.drawn = drawn  # Likewise, for those that keep their order from pass to pass.
+        self.folder = folder or _working_folder()  # Relative paths start here, whatever the program does later.
+        self.shares_loop = shares_loop  # Whether anybody else suffers if a stage blocks the loop.
         self.max_run_length = options.max_run_length or MAX_RUN_LENGTH
-        self.next_yield = 0.0
-        self.collections = full_collections()  # when the time slice began
-        self._calling = False
-        self._in_line: deque[asyncio.Future[None]] = deque()
-        # The consumer, which may be on another thread: elements handed to it, and seconds it has waited for them.
-        self.delivered = 0
-        self.waited = 0.0
-        self.waiting_since: float | None = None
+        self.budget = DEFAULT_BUDGET if options.ram_budget is None else MemoryBudget(options.ram_budget)
+        self.slicer = TimeSlicer()
+        self.stopwatch = clock.stopwatch
+        self.clock: Callable[[], float] = monotonic  # The loop's, once the pass has begun.
+        self.consumer = ConsumerMetrics()
+        self.timeline = Timeline(tracing=options.trace is not None)
+        self.activity = Wakeup()  # Set by stages that work ahead, so that the tuner can sleep while nothing moves.
+        self.abort: Callable[[BaseException], None] = lambda error: None  # Ends the pass with that error.
+        self.start_tuner: Callable[[], None] = lambda: None
         self.warnings: deque[str] = deque()
+        self.abandoned = False  # The iterator is gone, so nobody will issue the queued warnings.
         self._warned: set[object] = set()
-        self.abandoned = False  # the iterator is gone, so nobody will issue warnings
         self._on_end: set[Callable[[], object]] | None = set()
-        self.abort: Callable[[BaseException], None] = lambda error: None  # set by the driver
-        self.clock: Callable[[], float] = monotonic  # the loop's, once the pass has begun
-        self.tune: Callable[[], None] = lambda: None  # starts the tuner, if it is not running
-        self.pulse = Wakeup()  # of any stage that works ahead, so that the tuner can sleep while nothing moves
-        self.ledger = SHARED if options.ram_budget is None else MemoryBudget(options.ram_budget)
-        self.journal = Timeline(tracing=options.trace is not None)
 
     def warn(self, message: str, *subjects: object) -> None:
         """Queue a `PipelineWarning`, unless all its `subjects` have had one. Without any, the message is its subject.
 
-        The consumer issues it, so it points at the user's line, and a filter that raises breaks no stage.
+        The consumer issues it, so it points at the user's line, and a warning filter that raises breaks no stage.
         """
-        if not self._warned.issuperset(keys := subjects or [message]):
+        keys = subjects or (message,)
+        if not self._warned.issuperset(keys):
             self._warned.update(keys)
             self.warnings.append(message)
 
     def on_end(self, release: Callable[[], object]) -> None:
-        """Have `release` called when the pass has ended, or now if it has. On any thread; it may be called twice."""
-        if (releases := self._on_end) is not None:
+        """Have `release` called when the pass has ended, or now if it has. It may be called twice."""
+        releases = self._on_end
+        if releases is not None:
             releases.add(release)
-        if self._on_end is None:
+        if self._on_end is None:  # Read again, since the pass may have ended on another thread just now.
             release()
 
     def end(self) -> None:
-        releases, self._on_end = self._on_end, None
+        releases = self._on_end
+        self._on_end = None
         for release in list(releases or ()):
             release()
 
-    async def maybe_yield(self) -> None:
-        """Let other tasks run, if the time slice is used up.
 
-        The pass's tasks come back one in each turn of the loop, or a turn would last a slice for every one of them.
-        """
-        if perf_counter() <= self.next_yield:
-            return
-        if self._calling:
-            self._in_line.append(turn := asyncio.get_running_loop().create_future())
-            await turn
-        else:
-            self._calling = True
-            asyncio.get_running_loop().call_soon(self._call_next)
-            await asyncio.sleep(0)
-        self.next_yield, self.collections = perf_counter() + SLICE, full_collections()
-
-    def _call_next(self) -> None:
-        while self._in_line:
-            if not (turn := self._in_line.popleft()).done():
-                turn.set_result(None)
-                turn.get_loop().call_soon(self._call_next)
-                return
-        self._calling = False
+def _working_folder() -> str:
+    """Detectors of blocking calls refuse `os.getcwd` on a loop, though the kernel answers it from memory."""
+    try:
+        return os.fsdecode(os.getcwdb())
+    except FileNotFoundError:  # The folder was deleted, which absolute paths do not mind.
+        return ""

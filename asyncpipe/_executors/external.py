@@ -153,7 +153,7 @@ class ExternalWorkers:
         for task, future in tasks.items():
             # Only a call that is running in this process is waited for.
             if not future.cancel() and task.call_started is not None:
-                self._queue.owner.linger(future)
+                self._queue.owner.wait_at_close(future)
 
     # Submitting tasks and collecting them, on the loop
 

@@ -6,10 +6,9 @@ from collections.abc import Awaitable
 from time import perf_counter
 from typing import Any
 
-from asyncpipe._engine.calls import discard
+from asyncpipe._engine.calls import discard, is_async
 from asyncpipe._engine.context import Context
-from asyncpipe._engine.pace import warn_if_blocking
-from asyncpipe._engine.session import SLICE
+from asyncpipe._engine.pacing import SLICE
 from asyncpipe._executors.work_queue import WorkQueue
 
 _MAX_NEW_TASKS_PER_TURN = 256  # starting thousands in one turn of the loop would hold up its other tasks
@@ -76,11 +75,14 @@ class TaskWorkers:
         todo = queue.todo
         done = queue.done
         limit = queue.limit
+        may_block = not is_async(fn)
+        stopwatch = self._context.session.stopwatch
         result: Any
         while not self._context.closed:
             now = perf_counter()
             while (todo or adopted) and self._active_count <= limit.value and not self._retired:
                 started = now
+                blocking_since = stopwatch() if may_block else 0.0
                 try:
                     if adopted:
                         index, argument, result = adopted.popleft()
@@ -91,13 +93,13 @@ class TaskWorkers:
                             continue
                         result = fn(argument)
                     if not hasattr(result, "__await__"):
-                        warn_if_blocking([self._context], perf_counter() - started, 'pass executor="thread"')
+                        self._context.warn_if_blocking(blocking_since, 'pass executor="thread"')
                     elif queue.timeout is None:
                         result = await result
                     else:
                         result = await self._await_with_timeout(result)
                 except BaseException as error:
-                    result = self._context.caught(error, argument)
+                    result = self._context.as_failure(error, argument)
                 now = perf_counter()
                 queue.call_time += now - started
                 queue.call_count += 1

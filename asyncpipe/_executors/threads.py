@@ -100,7 +100,7 @@ class ThreadWorkers:
         with self._lock:
             self._state = _CLOSED
             if self._active_count:
-                self._queue.owner.linger(self._all_stopped)
+                self._queue.owner.wait_at_close(self._all_stopped)
         if self._timeout_timer is not None:
             self._timeout_timer.cancel()
 

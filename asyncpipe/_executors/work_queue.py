@@ -30,7 +30,7 @@ class BatchLayout(NamedTuple):
 class Owner(Protocol):
     """What workers need from the stage that owns their queue. A stage's `Context` provides it."""
 
-    def linger(self, cleanup: concurrent.futures.Future[Any], *, cut: bool = False) -> None:
+    def wait_at_close(self, cleanup: concurrent.futures.Future[Any], *, cut: bool = False) -> None:
         """Make the closing of the stage wait until `cleanup` is done, for `close_timeout` seconds at most.
 
         `cut` says that the clean-up enforces that timeout itself. Its result must then be the seconds that it took,

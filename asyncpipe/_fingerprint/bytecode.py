@@ -108,9 +108,6 @@ def accesses_of(code: types.CodeType) -> Accesses:
     )
 
 
-uses = accesses_of  # SHIM
-
-
 def format_path(path: Path) -> str:
     """`path` as source code, for a message."""
     steps = [f".{key}" if kind is StepKind.ATTRIBUTE else f"[{key!r}]" for kind, key in path[1:]]

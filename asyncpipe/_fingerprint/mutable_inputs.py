@@ -109,8 +109,6 @@ class MutableInputs:
         for found, original in self._originals:
             _history_of(found.owner).changes[found.key] = _Change(original, self._current_digest(found))
 
-    note = record_changes  # SHIM
-
     def _original_digest(self, found: _Input) -> bytes | None:
         current = self._current_digest(found)
         history = _histories.get(id(found.owner))

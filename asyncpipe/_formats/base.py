@@ -85,9 +85,6 @@ class Format:
     # False if the format leaves the splitting to the event loop, by returning `LazyLines`.
     splits_on_thread: ClassVar[bool] = True
 
-    name = property(lambda self: self.stored_name)  # SHIM
-    cut_on_thread = property(lambda self: self.splits_on_thread)  # SHIM
-
     def blocks(self, stream: ByteReader, cursor: Cursor | None) -> Iterator[Block]:
         """Yield the blocks of `stream`, from `cursor` on, or from the start if that is None.
 
@@ -131,6 +128,3 @@ def listing_or_error(list_files: Callable[[str, Storage], list[File]], pattern: 
         return list_files(pattern, storage)
     except (OSError, ValueError) as error:
         return error.with_traceback(None)
-
-
-listed = listing_or_error  # SHIM

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import xxhash
 
-from asyncpipe._checkpoint.marks import Deferred, RestoreFailed, SaveOptions, changed
+from asyncpipe._checkpoint.marks import Deferred, RestoreFailed, SaveOptions, state_mismatch
 from asyncpipe._checkpoint.schemas import count, fits
 from asyncpipe._engine.failures import Failure, RunWithFailures
 from asyncpipe._formats.base import Block, Cursor, Format, Listing, Records
@@ -60,13 +60,6 @@ class FileBlock(NamedTuple):
         """A copy of the error for the loop to raise, since the reading thread may hold the original a little longer."""
         assert self.error is not None
         return _copy_error(self.error)
-
-    def own_error(self) -> Exception:  # SHIM
-        return self.copy_error()
-
-    @property
-    def place(self) -> FileIndex:  # SHIM
-        return self.file_index
 
 
 class DeferredSummary(Deferred):
@@ -128,8 +121,6 @@ class FileScanner:
                 is_last_file = pattern_index == len(listings) - 1 and file_index == len(listing) - 1
                 yield from _flag_final_block(blocks) if is_last_file else blocks
 
-    pieces = blocks  # SHIM
-
     def _check_and_update(self, summary: DeferredSummary, listings: list[Listing]) -> None:
         if summary.value is not None:
             self._check_unchanged(listings, *summary.value)
@@ -143,10 +134,12 @@ class FileScanner:
         for index, listing in enumerate(listings):
             if isinstance(listing, Exception) and index not in ignored:
                 if isinstance(listing, FileNotFoundError):
-                    raise changed(self._stage_name, f"no file matches {redact(self._patterns[index])!r} any more")
+                    raise state_mismatch(
+                        self._stage_name, f"no file matches {redact(self._patterns[index])!r} any more"
+                    )
                 raise RestoreFailed(_copy_error(listing))
         if problem := describe_change(saved, _files_except(listings, incomplete)):
-            raise changed(self._stage_name, problem)
+            raise state_mismatch(self._stage_name, problem)
 
     def _read(
         self, index: FileIndex, file: File, cursor: Cursor | None, storage: Storage
@@ -159,7 +152,7 @@ class FileScanner:
                 yield FileBlock(index, file, records, next_cursor)
                 del records  # or the block would stay in memory while the next one is read
         except CheckpointError as error:
-            raise changed(self._stage_name, str(error)) from None
+            raise state_mismatch(self._stage_name, str(error)) from None
         except (ReadCancelled, ImportError):  # neither is a fault of this file
             raise
         except Exception as error:
@@ -357,12 +350,3 @@ def _groups(files: Sequence[File]) -> list[Sequence[File]]:
 
 def _group_length(file_count: int) -> int:
     return max(1, math.ceil(file_count / _MAX_GROUPS))
-
-
-Later = DeferredSummary  # SHIM
-Piece = FileBlock  # SHIM
-Place = FileIndex  # SHIM
-Scan = FileScanner  # SHIM
-difference = describe_change  # SHIM
-following = next_file_index  # SHIM
-summary = summarize  # SHIM

@@ -233,10 +233,3 @@ class ByteReader:
             offset = self.offset
         qualifier = " after decompression" if self._is_decompressed else ""
         return DataError(f"{self.name}, byte {offset}{qualifier}: {problem}")
-
-    in_hand = buffered  # SHIM
-    through = decompressed_by  # SHIM
-    damage = data_error  # SHIM
-
-
-Stream = ByteReader  # SHIM

@@ -371,10 +371,3 @@ class DecompressedSource:
             f"the {self._compression} data is damaged at or before this byte ({error}); "
             "replace the file, or pass compression=None if it is not compressed"
         )
-
-
-compression_name = normalize_compression  # SHIM
-content_codings = parse_content_encoding  # SHIM
-signed = detect_by_signature  # SHIM
-detect = detect_compression  # SHIM
-Decompressed = DecompressedSource  # SHIM

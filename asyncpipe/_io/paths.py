@@ -350,7 +350,3 @@ class _Walker:
             entries = listings.get(folder, ())
             self._seen_folders.update(entry.path for entry in entries if entry.kind is EntryKind.FOLDER)
         return listings
-
-
-shown = redact  # SHIM
-scrubbed = redact_message  # SHIM

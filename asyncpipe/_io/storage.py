@@ -76,7 +76,6 @@ class Storage:
         self.session = session
         self.options = options
         self.cancel_token = cancel_token
-        self.halt = cancel_token  # SHIM
 
     def absolute(self, path: str) -> str:
         """A form of the path or URL that does not depend on the working folder."""
@@ -120,8 +119,6 @@ class Storage:
         from asyncpipe._io.remote.generic import GenericStore
 
         return GenericStore(self.options, self.cancel_token)
-
-    anchored = absolute  # SHIM
 
 
 def expand(pattern: str, storage: Storage) -> list[File]:
@@ -390,8 +387,3 @@ def _brace_choices(body: str) -> list[str]:
     width = max(len(first), len(last)) if is_padded else 0
     step = 1 if int(first) <= int(last) else -1
     return [str(number).zfill(width) for number in range(int(first), int(last) + step, step)]
-
-
-existing = list_existing  # SHIM
-beneath = list_recursively  # SHIM
-not_a_file = not_a_file_error  # SHIM

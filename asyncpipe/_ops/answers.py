@@ -7,13 +7,13 @@ import numpy as np
 
 from asyncpipe._checkpoint.marks import RestoreFailed
 from asyncpipe._elements.structure import is_tensor
-from asyncpipe._engine.calls import Calls, place_of
+from asyncpipe._engine.calls import MappedInput, input_location
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure, RunWithFailures
 from asyncpipe._engine.port import Port
 
 
-class Answers(Calls):
+class Answers(MappedInput):
     """Each result also goes through `vet`, which returns it in plain form, or raises and so fails that element."""
 
     def __init__(self, context: Context, port: Port, fn: Callable[[Any], Any], vet: Callable[[Any], Any]) -> None:
@@ -28,18 +28,18 @@ class Answers(Calls):
 
     async def recall(self, positions: list[int], stop: int) -> tuple[list[Any], list[Any]]:
         """For `restore`: the inputs that were held, and their answers. All of them had succeeded before."""
-        inputs = await self.tracked.recall(positions, stop)
+        inputs = await self.tracked.refetch(positions, stop)
         self.position = stop
         answers: list[Any] = []
         while (done := len(answers)) < len(inputs):
-            part = type(inputs)(inputs[done : done + self.caller.pace.stride])
+            part = type(inputs)(inputs[done : done + self.caller.timer.stride])
             for answer in self._vetted(positions[done], part, await self.caller.apply(positions[done], part)):
                 if type(answer) is Failure:
                     if len(answers) > done and answer is not inputs[len(answers)]:  # the part may have gaps
-                        answer.place = self._place(positions[len(answers)])
+                        answer.location = self._place(positions[len(answers)])
                     raise RestoreFailed(answer.release())
                 answers.append(answer)
-            await self._context.session.maybe_yield()
+            await self._context.session.slicer.maybe_yield()
         return inputs, answers
 
     def _vetted(self, start: int, inputs: list[Any], results: list[Any]) -> list[Any]:
@@ -58,7 +58,7 @@ class Answers(Calls):
         return answers
 
     def _place(self, position: int) -> str:
-        return place_of(self._context, self.tracked.port, position)
+        return input_location(self._context, self.tracked.port, position)
 
 
 def itself(element: Any) -> Any:

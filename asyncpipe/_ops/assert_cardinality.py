@@ -6,7 +6,8 @@ from typing import Any
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Cardinality, Unary
-from asyncpipe._engine.stage import PassThrough, Stage
+from asyncpipe._engine.port import PassThrough
+from asyncpipe._engine.stage import Stage
 from asyncpipe.errors import DataError
 
 
@@ -15,6 +16,7 @@ class AssertCardinality(Unary):
     kind = "assert_cardinality"
     selects = ignores_values = True
     transparent = True
+    declares_length = True
 
     count: int | float  # or math.inf
 

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, state_of
+from asyncpipe._checkpoint.schemas import MarkOf, Schema, count, log_of, optional
+from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failure_log import earlier_failure
 from asyncpipe._engine.failures import RunWithFailures, group_failure, join_runs, same_run_type
 from asyncpipe._engine.node import Cardinality
+from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
-from asyncpipe._engine.trail import TrackedInput
 from asyncpipe._ops.collator import Batching, Collator
 
 
@@ -21,6 +23,9 @@ class Batch(Batching):
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _BatchStage(self, context, mark)
+
+    def state_schema(self) -> Schema:
+        return MarkOf(self.input), count, optional(log_of(True))
 
     def cardinality(self) -> Cardinality:
         count = self.input.cardinality()
@@ -43,10 +48,10 @@ class _BatchStage(Stage):
     def __init__(self, node: Batch, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
         input_mark, self._shortfall, cursor = state_of(mark, (None, 0, None))
-        self._spoilt_remainder = context.tape(cursor)
+        self._spoilt_remainder = context.replay_log(cursor)
         rows = node.input.sliced() if node.stacks_plainly else None
-        context.numbered = rows.at if rows else None
-        self._tracked = TrackedInput(context.open(node.input, input_mark))
+        env = context.env._replace(find_rows=rows.at if rows else None)
+        self._tracked = TrackedInput(Port(context, node.input, input_mark, env=env))
         self._node, self._size = node, node.batch_size
         self._collator = Collator(context, node, rows)
         self._consumed = self._tracked.position
@@ -130,7 +135,7 @@ class _BatchStage(Stage):
 
     async def _collate(self, n: int) -> list[Any]:
         groups = self._groups
-        group_bytes = self._size * self._tracked.port.context.metrics.element_bytes
+        group_bytes = self._size * self._tracked.port.element_bytes
         batches = await self._collator.apply(self.position, same_run_type(groups, groups[:n]), group_bytes)
         self._groups = same_run_type(groups, groups[len(batches) :])
         self._advance(len(batches))

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-from asyncpipe._elements.collate import collate, stack_atoms
-from asyncpipe._elements.shared_rows import assembled
-from asyncpipe._elements.slicing import batch_of
+from asyncpipe._elements.collate import claim_shared_batch, collate, collate_rows, stack_simple_batches
 from asyncpipe._elements.structure import Rows
 from asyncpipe._engine.calls import Caller
 from asyncpipe._engine.context import Context
@@ -44,25 +42,25 @@ class Collator:
         """With `rows`, the groups hold numbers of those."""
         self._context, self._node, self._rows = context, node, rows
         self._plain = node.stacks_plainly and rows is None
-        self._caller = Caller(context, node.collate or self._stack, context.place, ours=node.collate is None)
+        self._caller = Caller(context, node.collate or self._stack, context.location, builtin=node.collate is None)
 
     @property
     def stride(self) -> int:
-        return self._caller.pace.stride
+        return self._caller.timer.stride
 
     async def apply(self, start: int, groups: list[Any], group_bytes: int) -> list[Any]:
         """The batches of as many of the first `groups` as a run has time for. Pass each through `spoiled` first."""
         if self._plain and len(groups) > 1 and type(groups) is not RunWithFailures:
             started = perf_counter()
-            if (batches := stack_atoms(groups)) is not None:
-                self._caller.pace.learn(len(batches), started)
+            if (batches := stack_simple_batches(groups)) is not None:
+                self._caller.timer.learn(len(batches), started)
                 return batches
         if self._node.collate is None and group_bytes > _OFF_LOOP_BYTES and type(groups[0]) is not Failure:
             try:
-                ready = assembled(groups[0]) if self._plain else None
+                ready = claim_shared_batch(groups[0]) if self._plain else None
                 return [await threads.run(self._stack, groups[0]) if ready is None else ready]
             except Exception as error:
-                batches = RunWithFailures([Failure(error, groups[0], self._context.place(start))])
+                batches = RunWithFailures([Failure(error, groups[0], self._context.location(start))])
         else:
             batches = await self._caller.apply(start, groups)
         if type(batches) is RunWithFailures:
@@ -77,6 +75,6 @@ class Collator:
 
     def _stack(self, group: list[Any]) -> Any:
         try:
-            return self._node.stack(group) if self._rows is None else batch_of(self._rows, group)
+            return self._node.stack(group) if self._rows is None else collate_rows(self._rows, group)
         except ValueError as error:
             raise ValueError(f"{self._node.name}: {error}") from None

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, state_of
+from asyncpipe._checkpoint.schemas import MarkOf, Schema, count_below, optional
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Cardinality, Node
+from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
 
 _DEEPEST = 16
@@ -36,6 +38,9 @@ class Concatenate(Node):
     def arguments(self) -> dict[str, Any]:
         return {"the number of inputs": len(self.parts)}
 
+    def state_schema(self) -> Schema:
+        return count_below(len(self.parts)), tuple(optional(MarkOf(part)) for part in self.parts)
+
     def cardinality(self) -> Cardinality:
         counts = [part.cardinality() for part in self.parts]
         if math.inf in counts:
@@ -55,7 +60,7 @@ class _ConcatenateStage(Stage):
         super().__init__(context)
         self._current: int
         self._current, marks = state_of(mark, (0, [None] * len(node.parts)))
-        self._inputs = [context.open(part, marks[role], role) for role, part in enumerate(node.parts)]
+        self._inputs = [Port(context, part, marks[role], role) for role, part in enumerate(node.parts)]
         self._marks: list[Mark | None] = [port.mark() for port in self._inputs]
 
     @property

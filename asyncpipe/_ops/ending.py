@@ -1,7 +1,10 @@
 """The end of a stage that may stop before its inputs do."""
 
 from asyncpipe._checkpoint.replay_log import LogCursor
+from asyncpipe._checkpoint.schemas import POSITION_LOG
 from asyncpipe._engine.context import Context
+
+ENDING_SCHEMA = POSITION_LOG, bool
 
 
 class Ending:
@@ -9,7 +12,7 @@ class Ending:
 
     def __init__(self, context: Context, state: tuple[LogCursor, bool] | None) -> None:
         cursor, self.reached = state or (None, False)
-        self._tape = context.tape(cursor)
+        self._tape = context.replay_log(cursor)
 
     @property
     def state(self) -> tuple[LogCursor, bool]:

@@ -7,7 +7,8 @@ from typing import Any
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import OneToOne
-from asyncpipe._engine.stage import PairWithPosition, Stage
+from asyncpipe._engine.port import PairWithPosition
+from asyncpipe._engine.stage import Stage
 
 
 @dataclass(eq=False, repr=False)

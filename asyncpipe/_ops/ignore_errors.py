@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, state_of
+from asyncpipe._checkpoint.schemas import POSITION_LOG, MarkOf, Schema
+from asyncpipe._checkpoint.signature import signed_nodes
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure, RunWithFailures, as_run
 from asyncpipe._engine.node import Node, Unary
-from asyncpipe._engine.signature import signed_nodes
+from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
 
 
@@ -22,6 +24,9 @@ class IgnoreErrors(Unary):
     max_errors: int | None
     on_error: Callable[[BaseException, Any], Any] | None
     stage: str | None
+
+    def state_schema(self) -> Schema:
+        return MarkOf(self.input), POSITION_LOG
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _IgnoreErrorsStage(self, context, mark)
@@ -57,12 +62,12 @@ class _IgnoreErrorsStage(Stage):
         super().__init__(context)
         input_mark, cursor = state_of(mark, (None, None))
         self._node = node
-        self._input = context.open(node.input, input_mark)
+        self._input = Port(context, node.input, input_mark)
         # What was dropped ahead of the consumer stays dropped too, where positions cannot come out differently.
         steady = node.input.cardinality() is not None and not any(
             inner.nondeterminism_reason() for inner in node.input.walk()
         )
-        self._dropped = context.tape(cursor, cut=not steady)
+        self._dropped = context.replay_log(cursor, keep_ahead=steady)
 
     @property
     def lazy(self) -> bool:
@@ -122,18 +127,18 @@ class _IgnoreErrorsStage(Stage):
         """Tell `on_error`. If that fails, its failure takes the element's place."""
         context, argument = self.context, failure.argument
         if failure.covers > 1:
-            context.session.warn(
+            context.warn(
                 f"{context.name} dropped {failure.covers} elements together because one of them failed; "
                 "put it before the batch to drop only that one",
-                (context.metrics, "batch"),
+                "batch",
             )
         heeded = self._node.stage is not None or self._node.on_error is not None
-        if cut := failure.masked_cut or ("" if heeded else failure.cut):
-            cause = "with another error of its batch" if failure.masked_cut else f"({failure.error!r:.300})"
-            context.session.warn(
+        if cut := failure.masked_truncation or ("" if heeded else failure.truncation):
+            cause = "with another error of its batch" if failure.masked_truncation else f"({failure.error!r:.300})"
+            context.warn(
                 f"{context.name} dropped an error that cut {cut} short {cause}, so the rest of it is missing. To drop "
                 "only one stage's failures, name it with stage=; to drop this one on purpose, pass stage= or on_error=",
-                (context.metrics, "cut"),
+                "cut",
             )
         try:
             if self._node.on_error is not None:
@@ -141,8 +146,8 @@ class _IgnoreErrorsStage(Stage):
                 if inspect.isawaitable(outcome):
                     await outcome
         except BaseException as error:
-            raised = context.caught(error, argument, context.place(position))
-            raised.uncertain, raised.cut = failure.uncertain, failure.cut
+            raised = context.as_failure(error, argument, context.location(position))
+            raised.uncertain, raised.truncation = failure.uncertain, failure.truncation
             return raised
-        context.metrics.errors += 1
+        self.dropped_failures += 1
         return None

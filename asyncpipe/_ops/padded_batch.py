@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from asyncpipe._elements.padding import padded
+from asyncpipe._elements.padding import collate_padded
 from asyncpipe._ops.batch import Batch
 
 
@@ -15,7 +15,7 @@ class PaddedBatch(Batch):
     padding_values: Any
 
     def stack(self, elements: list[Any]) -> Any:
-        return padded(elements, self.padded_shapes, self.padding_values)
+        return collate_padded(elements, self.padded_shapes, self.padding_values)
 
     def fingerprint_inputs(self) -> dict[str, Any]:
         return {"padded_shapes": self.padded_shapes, "padding_values": self.padding_values}

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark
+from asyncpipe._checkpoint.schemas import MarkOf, Schema
 from asyncpipe._engine.context import Context
-from asyncpipe._engine.stage import Stage, below
+from asyncpipe._engine.port import Port
+from asyncpipe._engine.stage import Stage, existing_positions
 from asyncpipe._ops.permutation import Permutation
 from asyncpipe._ops.shuffle import Shuffle
 
@@ -15,6 +17,12 @@ from asyncpipe._ops.shuffle import Shuffle
 class Permute(Shuffle):
     random_access = True
 
+    def state_schema(self) -> Schema:
+        return MarkOf(self.input)
+
+    def state_is_consistent(self, mark: Mark) -> bool:
+        return True
+
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _PermuteStage(self, context, mark)
 
@@ -22,8 +30,8 @@ class Permute(Shuffle):
 class _PermuteStage(Stage):
     def __init__(self, node: Permute, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
-        self._input = context.open(node.input, mark and mark.state)
-        self._key = node.seeding.key(context)
+        self._input = Port(context, node.input, mark and mark.state)
+        self._key = context.random_key(node.seeding)
         self._length = 0
         self._permutation: Permutation | None = None
 
@@ -47,7 +55,7 @@ class _PermuteStage(Stage):
         return max(0, min(n, await self.size() - self.position))
 
     async def gather(self, positions: Sequence[int]) -> list[Any]:
-        return await self._input.gather(self.origins(below(await self.size(), positions), 1))
+        return await self._input.gather(self.origins(existing_positions(await self.size(), positions), 1))
 
     def origins(self, positions: Sequence[int], depth: int) -> Sequence[int]:
         if not depth:

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, state_of
+from asyncpipe._checkpoint.schemas import POSITION_LOG, MarkOf, Schema
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failure_log import FailureLog
 from asyncpipe._engine.failures import Failure
 from asyncpipe._engine.node import Unary
+from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
 from asyncpipe._sources.feeds import AsyncFeed, Breakable, Steps
 
@@ -19,6 +21,12 @@ class Pipe(Unary):
     kind = "pipe"
 
     fn: Callable[[AsyncIterator[Any]], Any]
+
+    def state_schema(self) -> Schema:
+        return MarkOf(self.input), POSITION_LOG, POSITION_LOG
+
+    def functions(self) -> dict[str, Any]:
+        return {"fn": self.fn}
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _PipeStage(self, context, mark)
@@ -34,7 +42,7 @@ class _PipeStage(Stage):
         super().__init__(context)
         input_mark, failed, broke = state_of(mark, (None, None, None))
         self._node = node
-        self._input = context.open(node.input, input_mark)
+        self._input = Port(context, node.input, input_mark)
         self._verdicts = FailureLog(context, failed)
         self._feed = AsyncFeed(context, self._generator, True, Steps())
         self._output = Breakable(context, broke)

@@ -6,20 +6,28 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark
-from asyncpipe._engine.capacity import Capacity
-from asyncpipe._engine.context import Context
+from asyncpipe._engine.buffers import Capacity, TrackedInput
+from asyncpipe._engine.context import Access, Context
 from asyncpipe._engine.failures import join_runs, same_run_type
 from asyncpipe._engine.limits import Autotune
 from asyncpipe._engine.node import OneToOne
-from asyncpipe._engine.stage import PassThrough, Stage
-from asyncpipe._engine.trail import TrackedInput
+from asyncpipe._engine.port import PassThrough
+from asyncpipe._engine.stage import Stage
+from asyncpipe._engine.stage_group import BUFFER_SIZE
 from asyncpipe._util.tasks import Wakeup
+
+_FIRST_BUFFER_SIZE = 2  # Where a tuned size starts.
 
 
 @dataclass(eq=False, repr=False)
 class Prefetch(OneToOne):
+    """The immutable node of `prefetch`. It leaves no trace in a state, so it may come and go on resuming."""
+
     kind = "prefetch"
-    excluded_from_state = selects = ignores_values = True
+    excluded_from_state = True
+    selects = True
+    ignores_values = True
+    only_buffers = True
 
     buffer_size: int | Autotune
 
@@ -28,35 +36,39 @@ class Prefetch(OneToOne):
 
 
 class _PrefetchStage(PassThrough):
+    """A first-in, first-out buffer of runs, which a task of its own fills on the loop.
+
+    The task starts at the first `pull`, so whatever is skipped or replayed before that is not computed ahead. The mark
+    is the input's mark at the oldest element in the buffer.
+    """
+
     def __init__(self, node: Prefetch, context: Context, mark: Mark | None) -> None:
         super().__init__(node, context, mark)
         self._tracked = TrackedInput(self.input)
-        self._limit = context.metrics.limit("buffer_size", node.buffer_size, 2)
+        self._limit = context.limit(BUFFER_SIZE, node.buffer_size, _FIRST_BUFFER_SIZE)
         self._capacity = Capacity(context, self._limit)
         self._runs: deque[list[Any]] = deque()
-        self._arrived, self._freed = Wakeup(), Wakeup()
-        self._running = self._lending = False
-        # At the end of a pipeline, longer runs would only give a restore more to compute again.
-        self._passes_on = not self._limit.tunable and context.parent is not None and context.parent.parent is not None
-        self._unmet = 0  # of the reader's last request
-        context.metrics.busy_time = 0.0
+        self._arrived = Wakeup()
+        self._freed = Wakeup()
+        self._filling = False
+        self._lending = False  # See `Stage.lend`.
+        # Runs cut to a small fixed buffer cost more than cheap elements do, so the task also reads what the reader's
+        # last request still lacks. At the end of a pipeline, that would only give a restore more to compute again.
+        self._reads_shortfall = not self._limit.tunable and context.access is not Access.CONSUMER
+        self._shortfall = 0
 
     @property
     def lazy(self) -> bool:
-        return not self._running and self.input.stage.lazy
+        return not self._filling and self.input.stage.lazy
 
     async def pull(self, n: int) -> list[Any]:
-        tracked, runs = self._tracked, self._runs
-        tracked.at(self.position)
-        if self.context.replaying:
-            return await tracked.pull(n)
-        if not self._running:
-            self._running = self.input.buffered = True
-            self.context.listen(self._limit, self._freed.set)
-            self.context.spawn(self._fill())
+        self._tracked.forget_before(self.position)
+        if not self._filling:
+            self._start_filling()
+        runs = self._runs
         while not runs:
-            if tracked.ended:
-                return tracked.finish()
+            if self._tracked.ended:
+                return self._tracked.finish()
             await self._arrived.wait()
         run = runs.popleft()
         while runs and len(run) < n:
@@ -64,10 +76,15 @@ class _PrefetchStage(PassThrough):
         if len(run) > n:
             runs.appendleft(same_run_type(run, run[n:]))
             del run[n:]
-        self._unmet = n - len(run)
+        if self._reads_shortfall:
+            self._shortfall = n - len(run)
         if not self._lending:
             self._free(len(run))
         return run
+
+    async def replay(self, n: int) -> list[Any]:
+        self._tracked.forget_before(self.position)
+        return await self._tracked.pull(n)
 
     def lend(self) -> Callable[[int], None]:
         self._lending = True
@@ -77,29 +94,34 @@ class _PrefetchStage(PassThrough):
         return self._tracked.at(self.position)
 
     async def skip(self, n: int) -> int | None:
-        return None if self._running else await self._tracked.skip(n)
+        return None if self._filling else await self._tracked.skip(n)
 
     async def gather(self, positions: Sequence[int]) -> list[Any] | None:
-        return None if self._running else await self._tracked.gather(positions)
+        return None if self._filling else await self._tracked.gather(positions)
 
     def close(self) -> None:
         self._capacity.remove(self._capacity.held)
         self._runs.clear()
 
+    def _start_filling(self) -> None:
+        self._filling = True
+        self.input.begin_read_ahead()
+        self.context.listen(self._limit, self._freed.set)
+        self.context.spawn(self._fill())
+
     async def _fill(self) -> None:
         while not self._tracked.ended:
             if room := self._capacity.room():
-                # The reader is about to ask again. Runs cut to a small buffer would cost more than cheap elements do.
-                self._add(await self._tracked.fetch(room + self._unmet * self._passes_on), room)
+                self._add(await self._tracked.pull_ahead(room + self._shortfall), room)
             else:
                 await self._freed.wait()
-
-    def _free(self, count: int) -> None:
-        self._capacity.remove(count)
-        self._freed.set()
 
     def _add(self, run: list[Any], room: int) -> None:
         if run:
             self._runs.append(run)
-            self._capacity.overdraw(len(run), room)
+            self._capacity.add_beyond(len(run), room)
         self._arrived.set()
+
+    def _free(self, count: int) -> None:
+        self._capacity.remove(count)
+        self._freed.set()

@@ -11,7 +11,8 @@ from typing import Any
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import OneToOne
-from asyncpipe._engine.stage import PassThrough, Stage
+from asyncpipe._engine.port import PassThrough
+from asyncpipe._engine.stage import Stage
 
 
 @functools.cache

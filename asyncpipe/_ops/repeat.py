@@ -6,6 +6,7 @@ from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, state_of
 from asyncpipe._checkpoint.replay_log import LogUsage
+from asyncpipe._checkpoint.schemas import InnerMarkOf, MarkOf, Schema, count, log_of
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Cardinality, Unary
 from asyncpipe._engine.port import Port
@@ -15,9 +16,13 @@ from asyncpipe._engine.stage import Stage
 @dataclass(eq=False, repr=False)
 class Repeat(Unary):
     kind = "repeat"
+    repeats = True
     selects = ignores_values = True
 
     count: int | None  # at least 1
+
+    def state_schema(self) -> Schema:
+        return count, MarkOf(self.input), log_of(InnerMarkOf(MarkOf(self.input)))
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _RepeatStage(self, context, mark)
@@ -31,7 +36,7 @@ class Repeat(Unary):
 
     def endless(self) -> bool:
         if self.count is None and self.input.cardinality() is None:  # a live iterable may run dry in a later round
-            return not any(node.kind == "from_iterable" for node in self.walk())
+            return not any(node.reads_iterable for node in self.walk())
         return self.cardinality() == math.inf or self.input.endless()
 
 
@@ -43,7 +48,7 @@ class _RepeatStage(Stage):
         self._node = node
         self._depth = sum(inner.kind == node.kind for inner in node.walk())
         self._round, input_mark, cursor = state_of(mark, (0, None, None))
-        self._heads = context.heads(cursor)
+        self._heads = context.inner_mark_log(cursor)
         self._input = self._open(input_mark, None)
 
     @property
@@ -68,12 +73,12 @@ class _RepeatStage(Stage):
         return self._input.stage.locate(inner) if inner >= 0 else None
 
     def _open(self, mark: Mark | None, used: LogUsage | None) -> Port:
-        scope = self.context.scope.round(self._depth, self._round)
-        return self.context.open(self._node.input, mark, scope=scope, used=used)
+        scope = self.context.env.scope.round(self._depth, self._round)
+        return Port(self.context, self._node.input, mark, env=self.context.env._replace(scope=scope), log_usage=used)
 
     def _warn_of_a_shard(self) -> None:
         """`repeat().take(steps)` is how ranks get equal steps, and the others would wait for this one for ever."""
-        shards = [node for node in self._node.walk() if node.kind == "shard" and node.arguments()["num_shards"] > 1]
+        shards = [node for node in self._node.walk() if (shard := node.shard_id()) and shard.num_shards > 1]
         if shards:
             self.context.session.warn(
                 f"{self._node.name} ends at once, since this rank has no element after {shards[-1].name}, so it takes "
@@ -88,8 +93,8 @@ class _RepeatStage(Stage):
             return False
         await self._input.aclose()
         self._round += 1
-        start, used = self._heads.recorded(self._round), LogUsage()
+        start, used = self._heads.saved_start(self._round), LogUsage()
         self._input = self._open(start, used)
         if start is None:
-            self._heads.record(self._round, self._input.mark(), used)
+            self._heads.add_start(self._round, self._input.mark(), used)
         return True

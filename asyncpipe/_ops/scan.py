@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, Unsaveable, UserValue, state_of
+from asyncpipe._checkpoint.schemas import POSITION_LOG, MarkOf, Schema
 from asyncpipe._checkpoint.snapshots import SnapshotThrottle
-from asyncpipe._engine.calls import Calls, discard, is_async
+from asyncpipe._engine.calls import MappedInput, discard, is_async
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failure_log import FailureLog
 from asyncpipe._engine.node import Cardinality, Unary
+from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
 
 _CHEAP_SNAPSHOT = 2e-5
@@ -22,6 +24,12 @@ class Scan(Unary):
 
     initial_state: Any
     fn: Callable[[Any, Any], Any]
+
+    def state_schema(self) -> Schema:
+        return MarkOf(self.input), POSITION_LOG, UserValue
+
+    def functions(self) -> dict[str, Any]:
+        return {"fn": self.fn}
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _ScanStage(self, context, mark)
@@ -53,7 +61,7 @@ class _ScanStage(Stage):
         self._fn = node.fn
         self._state = copy.deepcopy(stored.value)
         step = self._step_async if is_async(node.fn) else self._step
-        self._calls = Calls(context, context.open(node.input, input_mark), step)
+        self._calls = MappedInput(context, Port(context, node.input, input_mark), step)
         self._verdicts = FailureLog(context, cursor)
         self._begun: Any = None
         self._snapshot = self._marked(UserValue(stored.value, context.name))
@@ -69,8 +77,8 @@ class _ScanStage(Stage):
 
     def mark(self) -> Mark:
         # While inputs are held, a call may be under way, and the state ahead of the position.
-        if self._snapshot.base < self.position and not self._calls.held and self._ration.allows:
-            self._snapshot = self._marked(self._ration.spend(self._copy))
+        if self._snapshot.base < self.position and not self._calls.held and self._ration.is_due:
+            self._snapshot = self._marked(self._ration.take(self._copy))
         return self._snapshot.at(self.position)
 
     def locate(self, position: int) -> str | None:

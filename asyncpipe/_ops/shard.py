@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, state_of
+from asyncpipe._checkpoint.schemas import MarkOf, Schema
+from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import join_runs, same_run_type
-from asyncpipe._engine.node import Cardinality, Node, Unary
+from asyncpipe._engine.node import Cardinality, Node, ShardId, Unary
+from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
-from asyncpipe._engine.trail import TrackedInput
-
-_OPENERS = ("interleave", "flat_map")
 
 
 def refuse_hazards(operator: str, input: Node) -> None:
@@ -30,9 +30,7 @@ def _gives_files(node: Node, context: Context) -> bool:
     items = getattr(node, "sequence", None)
     if not (isinstance(items, list | tuple) and items and isinstance(items[0], str | os.PathLike)):
         return node.kind == "list_files"
-    while context.parent is not None and context.metrics.kind not in _OPENERS:
-        context = context.parent
-    return context.parent is not None
+    return any(reader.info.opens_datasets for reader in context.ancestors())
 
 
 @dataclass(eq=False, repr=False)
@@ -47,6 +45,12 @@ class Shard(Unary):
     @property
     def random_access(self) -> bool:
         return self.input.random_access
+
+    def state_schema(self) -> Schema:
+        return MarkOf(self.input), int
+
+    def shard_id(self) -> ShardId:
+        return ShardId(self.num_shards, self.index)
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return (_PickingShard if self.random_access else _StreamingShard)(self, context, mark)
@@ -74,7 +78,7 @@ class _ShardStage(Stage):
         super().__init__(context)
         input_mark, self.offset = state_of(mark, (None, 0))
         self.node = node
-        self.input = context.open(node.input, input_mark)
+        self.input = Port(context, node.input, input_mark)
         self.end: int | float = math.inf  # of the input, once known
 
     def round_start(self, position: int) -> int:
@@ -93,7 +97,7 @@ class _ShardStage(Stage):
     def note_no_share(self) -> None:
         """The input has ended before this rank got anything."""
         sources = [node for node in self.node.input.walk() if not node.inputs]
-        opened = any(node.kind in _OPENERS for node in self.node.input.walk())
+        opened = any(node.opens_datasets for node in self.node.input.walk())
         if self.end and not opened and any(_gives_files(source, self.context) for source in sources):
             self.context.session.warn(
                 f"{self.node.name} gives this rank no file, since there are only {self.end}, so it takes no steps; "

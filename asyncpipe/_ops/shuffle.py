@@ -10,14 +10,15 @@ import numpy as np
 
 from asyncpipe._checkpoint.marks import Mark, state_of
 from asyncpipe._checkpoint.replay_log import LogCursor
+from asyncpipe._checkpoint.schemas import POSITION_LOG, MarkOf, Schema, count, optional
+from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure, RunWithFailures, as_run
 from asyncpipe._engine.node import Cardinality, Unary
-from asyncpipe._engine.pace import CallTimer
-from asyncpipe._engine.randomness import derive, hashes
-from asyncpipe._engine.seeding import Seeding
+from asyncpipe._engine.pacing import CallTimer
+from asyncpipe._engine.port import Port
+from asyncpipe._engine.randomness import Seeding, derive, hashes
 from asyncpipe._engine.stage import Stage
-from asyncpipe._engine.trail import TrackedInput
 from asyncpipe._ops.permutation import Permutation
 
 _BLOCK = 4096
@@ -29,10 +30,28 @@ _EVERYTHING = 1 << 62
 class Shuffle(Unary):
     kind = "shuffle"
     selects = ignores_values = True
-    random = True
 
     buffer_size: int | None
     seeding: Seeding
+
+    def state_schema(self) -> Schema:
+        return (MarkOf(self.input), count, POSITION_LOG), count, count, optional(count)
+
+    def state_is_consistent(self, mark: Mark) -> bool:
+        (input_mark, anchor_step, passed), steps, consumed, _ = mark.state
+        failures = consumed - input_mark.position - (steps - anchor_step)
+        return bool(anchor_step <= steps and 0 <= failures <= sum(1 for _ in passed))
+
+    def randomness(self) -> Seeding:
+        return self.seeding
+
+    def repeated_order_warning(self) -> str | None:
+        if self.seeding.seed is None or not self.seeding.each_epoch:
+            return None
+        return (
+            f"{self.name} repeated the order of the pass before, since it has a seed and both were epoch 0; "
+            "use open(epoch=n) or repeat() for a new order, or pass reshuffle_each_iteration=False to keep it"
+        )
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _ShuffleStage(self, context, mark)
@@ -92,25 +111,26 @@ class _ShuffleStage(Stage):
     def __init__(self, node: Shuffle, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
         anchor, self._steps, self._consumed, self._drained = state_of(mark, ((None, 0, None), 0, 0, None))
-        self._tracked = TrackedInput(context.open(node.input, anchor[0]))
-        self._passed = context.tape(anchor[2])
+        self._tracked = TrackedInput(Port(context, node.input, anchor[0]))
+        self._passed = context.replay_log(anchor[2])
         # Each is (the input's mark, the step, the tape's cursor), and the first is from before the oldest element.
         self._anchors: deque[tuple[Mark, int, LogCursor]] = deque(
             [(self._tracked.port.mark(), anchor[1], self._passed.cursor)]
         )
         self._size = min(node.buffer_size or _EVERYTHING, _EVERYTHING)
-        self._key = node.seeding.key(context)
+        self._key = context.random_key(node.seeding)
         self._slots = _Slots(self._key, self._size)
         self._buffer: list[Any] = []
         self._hole = -1  # the empty slot, once the buffer has been full
         self._unplaced: list[Any] = []  # read, but behind a failure that was passed on
         self._flawed = False
         self._order: Permutation | None = None  # of what is left when the input has ended
-        self._shown = 0
-        self._pace = CallTimer.of(context)  # in a large buffer each step misses the cache, and a whole run takes long
+        self.held = 0
+        self._pace = context.shared(
+            CallTimer
+        )  # in a large buffer each step misses the cache, and a whole run takes long
         if node.buffer_size:
-            context.metrics.limit("buffer_size", node.buffer_size, 0)
-        context.metrics.buffered = context.metrics.buffered or 0
+            context.limit("buffer_size", node.buffer_size, 0)
 
     async def restore(self) -> None:
         anchor_mark, anchor_step, _ = self._anchors[0]
@@ -128,7 +148,7 @@ class _ShuffleStage(Stage):
             self._passed.advance()
         steps = np.array([holders[slot] for slot in slots], np.int64)
         positions = steps + np.searchsorted(passed, steps, "right") + (anchor_mark.position - anchor_step)
-        elements = await self._tracked.recall(positions.tolist(), self._consumed)
+        elements = await self._tracked.refetch(positions.tolist(), self._consumed)
         self._buffer = [None] * len(holders)
         for slot, element in zip(slots, elements, strict=True):
             self._buffer[slot] = element
@@ -157,8 +177,7 @@ class _ShuffleStage(Stage):
         self._show(0)
 
     def _show(self, held: int) -> None:
-        self.context.metrics.buffered = (self.context.metrics.buffered or 0) + held - self._shown
-        self._shown = held
+        self.held = held
 
     def _wanted(self, n: int) -> int:
         wanted = n + max(0, self._size - 1 - self._steps)

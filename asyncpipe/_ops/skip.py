@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark
+from asyncpipe._checkpoint.schemas import MarkOf, Schema
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Cardinality, Unary
+from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
 
 
@@ -16,6 +18,9 @@ class Skip(Unary):
     selects = ignores_values = True
 
     count: int
+
+    def state_schema(self) -> Schema:
+        return MarkOf(self.input)
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _SkipStage(self, context, mark)
@@ -31,7 +36,7 @@ class Skip(Unary):
 class _SkipStage(Stage):
     def __init__(self, node: Skip, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
-        self._input = context.open(node.input, mark and mark.state)
+        self._input = Port(context, node.input, mark and mark.state)
         self._count = node.count
 
     @property

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from asyncpipe._checkpoint.marks import Mark
+from asyncpipe._checkpoint.schemas import MarkOf, Schema
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import same_run_type
 from asyncpipe._engine.node import Cardinality, Node, Unary
+from asyncpipe._engine.port import Port
 from asyncpipe._engine.randomness import derive, hashes
 from asyncpipe._engine.stage import Stage
 from asyncpipe._ops.shard import refuse_hazards
@@ -24,7 +26,7 @@ _BITS = 53
 def refuse_reordering(input: Node) -> None:
     refuse_hazards("split", input)
     for node in input.walk():
-        if node.random and not node.transparent and node.seeding.each_epoch:  # type: ignore[attr-defined]
+        if (seeding := node.randomness()) and not node.transparent and seeding.each_epoch:
             remedy = ", or give it reshuffle_each_iteration=False" if node.kind == "shuffle" else ""
             raise ValueError(
                 f"split cannot follow {node.name}: it reshuffles in each epoch, so elements would move between the "
@@ -48,6 +50,9 @@ class Split(Unary):
     low: float
     high: float
     seed: int
+
+    def state_schema(self) -> Schema:
+        return MarkOf(self.input)
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _SplitStage(self, context, mark)
@@ -106,7 +111,7 @@ class _SplitStage(Stage):
 
     def __init__(self, node: Split, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
-        self._input = context.open(node.input, mark and mark.state)
+        self._input = Port(context, node.input, mark and mark.state)
         self._part = _Part(node, mark.base if mark else 0, self._input.position)
 
     @property

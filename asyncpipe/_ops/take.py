@@ -5,16 +5,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark
-from asyncpipe._engine.context import Context
+from asyncpipe._engine.context import Access, Context
 from asyncpipe._engine.node import Cardinality, Unary
-from asyncpipe._engine.stage import PassThrough, Stage
+from asyncpipe._engine.port import PassThrough
+from asyncpipe._engine.stage import Stage
 
 
 @dataclass(eq=False, repr=False)
 class Take(Unary):
+    """The immutable node of `take`. A failed element counts as one of the `count`."""
+
     kind = "take"
-    selects = ignores_values = True
-    transparent = True  # its elements keep their positions, so its input's mark serves as its own
+    selects = True
+    ignores_values = True
+    stops_early = True
+    transparent = True  # Its elements keep their positions, so its input's mark serves as its own.
 
     count: int
 
@@ -33,9 +38,10 @@ class Take(Unary):
 
 
 class _TakeStage(PassThrough):
+    """Never asks its input for an element beyond the count. It runs on the loop."""
+
     def __init__(self, node: Take, context: Context, mark: Mark | None) -> None:
-        super().__init__(node, context, mark)
-        self.input.bounded = True
+        super().__init__(node, context, mark, Access.BOUNDED)
         self._count = node.count
 
     async def pull(self, n: int) -> list[Any]:

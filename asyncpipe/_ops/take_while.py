@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, state_of
+from asyncpipe._checkpoint.schemas import POSITION_LOG, MarkOf, Schema
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failure_log import FailureLog
 from asyncpipe._engine.failures import Failure, RunWithFailures
 from asyncpipe._engine.node import Cardinality, Unary
+from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
 from asyncpipe._ops.answers import Answers
 from asyncpipe._ops.ending import Ending
@@ -18,8 +20,15 @@ from asyncpipe._ops.ending import Ending
 class TakeWhile(Unary):
     kind = "take_while"
     selects = True
+    stops_early = True
 
     fn: Callable[[Any], Any]
+
+    def state_schema(self) -> Schema:
+        return MarkOf(self.input), POSITION_LOG, (POSITION_LOG, bool)
+
+    def functions(self) -> dict[str, Any]:
+        return {"fn": self.fn}
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _TakeWhileStage(self, context, mark)
@@ -35,7 +44,7 @@ class _TakeWhileStage(Stage):
     def __init__(self, node: TakeWhile, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
         input_mark, cursor, ending = state_of(mark, (None, None, None))
-        self._answers = Answers(context, context.open(node.input, input_mark), node.fn, bool)
+        self._answers = Answers(context, Port(context, node.input, input_mark), node.fn, bool)
         self._verdicts = FailureLog(context, cursor)
         self._ending = Ending(context, ending)
 

@@ -9,7 +9,8 @@ from weakref import WeakKeyDictionary
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import OneToOne
-from asyncpipe._engine.stage import PassThrough, Stage
+from asyncpipe._engine.port import PassThrough
+from asyncpipe._engine.stage import Stage
 
 _TIMER_GRAIN = 0.002  # so much of a timer's lateness is made up for, or no rate above a thousand could be reached
 
@@ -50,6 +51,10 @@ class _Bucket:
         self._filled_at = now
 
 
+class _Buckets(WeakKeyDictionary[Throttle, _Bucket]):
+    pass
+
+
 class _ThrottleStage(PassThrough):
     """Only elements that are handed on wait: not those that are skipped or replayed, and not the end."""
 
@@ -58,7 +63,7 @@ class _ThrottleStage(PassThrough):
     def __init__(self, node: Throttle, context: Context, mark: Mark | None) -> None:
         super().__init__(node, context, mark)
         # Each round of a repeat opens a new stage, which must not start with a new burst.
-        buckets = context.metrics.shared.setdefault(_Bucket, WeakKeyDictionary())
+        buckets = context.shared(_Buckets)
         self._bucket: _Bucket = buckets.setdefault(node, _Bucket(node.rate, node.burst))
 
     async def pull(self, n: int) -> list[Any]:

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, state_of
+from asyncpipe._checkpoint.schemas import MarkOf, Schema, count, log_of
+from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import RunWithFailures, group_failure, join_runs
 from asyncpipe._engine.node import Cardinality
+from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
-from asyncpipe._engine.trail import TrackedInput
 from asyncpipe._ops.collator import Batching, Collator
 from asyncpipe._util.tasks import Wakeup
 
@@ -25,6 +27,9 @@ class TimedBatch(Batching):
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _TimedBatchStage(self, context, mark)
+
+    def state_schema(self) -> Schema:
+        return MarkOf(self.input), log_of((count, count))
 
     def cardinality(self) -> Cardinality:
         count = self.input.cardinality()
@@ -41,8 +46,8 @@ class _TimedBatchStage(Stage):
         super().__init__(context)
         input_mark, cursor = state_of(mark, (None, None))
         self._node = node
-        self._tracked = TrackedInput(context.open(node.input, input_mark))
-        self._tape = context.tape(cursor)
+        self._tracked = TrackedInput(Port(context, node.input, input_mark))
+        self._tape = context.replay_log(cursor)
         self._collator = Collator(context, node)
         self._consumed = self._tracked.position
         self._held: list[Any] = []
@@ -62,7 +67,7 @@ class _TimedBatchStage(Stage):
         self._consumed += len(group)
         if failure := group_failure(group):
             return RunWithFailures([failure])
-        group_bytes = len(group) * self._tracked.port.context.metrics.element_bytes
+        group_bytes = len(group) * self._tracked.port.element_bytes
         return await self._collator.apply(self.position, [list(group)], group_bytes)
 
     def mark(self) -> Mark:
@@ -124,7 +129,7 @@ class _TimedBatchStage(Stage):
             if not room or not (self._asked or (self._held and not self.context.exact)):
                 await self._demand.wait()
                 continue
-            run = await tracked.fetch(room)
+            run = await tracked.pull_ahead(room)
             self._held = join_runs(self._held, run)
             if tracked.ended or len(self._held) == node.batch_size:
                 self._supply.set()

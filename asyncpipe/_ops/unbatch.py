@@ -25,6 +25,7 @@ class _Rows(Slices):
 @dataclass(eq=False, repr=False)
 class Unbatch(Interleave):
     kind = "unbatch"
+    opens_datasets = False
 
     def cardinality(self) -> Cardinality:
         batches, rows = self.input.cardinality(), self.input.rows()

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, state_of
+from asyncpipe._checkpoint.schemas import POSITION_LOG, MarkOf, Schema
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failure_log import FailureLog
 from asyncpipe._engine.failures import Failure, same_run_type
 from asyncpipe._engine.node import Cardinality, Unary
+from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
 from asyncpipe._ops.answers import Answers, as_key, itself
 
@@ -19,6 +21,12 @@ class Unique(Unary):
     selects = True
 
     fn: Callable[[Any], Any] | None
+
+    def state_schema(self) -> Schema:
+        return MarkOf(self.input), POSITION_LOG
+
+    def functions(self) -> dict[str, Any]:
+        return {"fn": self.fn}
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _UniqueStage(self, context, mark)
@@ -34,7 +42,7 @@ class _UniqueStage(Stage):
         super().__init__(context)
         input_mark, cursor = state_of(mark, (None, None))
         key = itself if node.fn is None else node.fn
-        self._answers = Answers(context, context.open(node.input, input_mark), key, as_key)
+        self._answers = Answers(context, Port(context, node.input, input_mark), key, as_key)
         self._verdicts = FailureLog(context, cursor)
         self._first = Mark(0, (self._answers.mark(), self._verdicts.cursor))
         self._seen: set[Any] = set()

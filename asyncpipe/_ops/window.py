@@ -4,13 +4,15 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from asyncpipe._checkpoint.marks import Mark, changed, state_of
+from asyncpipe._checkpoint.marks import Mark, state_mismatch, state_of
+from asyncpipe._checkpoint.schemas import POSITION_LOG, MarkOf, Schema, count
+from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failure_log import earlier_failure
 from asyncpipe._engine.failures import Failure, RunWithFailures, as_run, group_failure, join_runs
 from asyncpipe._engine.node import Cardinality, Unary
+from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
-from asyncpipe._engine.trail import TrackedInput
 
 _MEMBERS_PER_RUN = 1 << 16  # about a time slice of copying
 
@@ -40,6 +42,9 @@ class Window(Unary):
     def arguments(self) -> dict[str, Any]:
         return {"size": self.size, "shift": self.shift, "stride": self.stride, "drop_remainder": self.drop_remainder}
 
+    def state_schema(self) -> Schema:
+        return MarkOf(self.input), count, bool, POSITION_LOG
+
     def cardinality(self) -> Cardinality:
         count = self.input.cardinality()
         return count if count is None or count == math.inf else self.windows_in(int(count), whole=self.drop_remainder)
@@ -59,8 +64,8 @@ class _WindowStage(Stage):
         super().__init__(context)
         input_mark, self._reached, self._done, cursor = state_of(mark, (None, 0, False, None))
         self._node = node
-        self._tracked = TrackedInput(context.open(node.input, input_mark))
-        self._failed = context.tape(cursor)
+        self._tracked = TrackedInput(Port(context, node.input, input_mark))
+        self._failed = context.replay_log(cursor)
         self._held: list[Any] = []  # the inputs from the next window's start on
 
     @property
@@ -70,8 +75,8 @@ class _WindowStage(Stage):
     async def restore(self) -> None:
         if not self._done and self._tracked.position < self._reached:
             if self._reached - self._tracked.position > self._node.span:
-                raise changed(self.context.name, "it holds more elements than a window spans")
-            self._held = await self._tracked.recall(range(self._tracked.position, self._reached), self._reached)
+                raise state_mismatch(self.context.name, "it holds more elements than a window spans")
+            self._held = await self._tracked.refetch(range(self._tracked.position, self._reached), self._reached)
 
     async def pull(self, n: int) -> list[Any]:
         if self._done:
@@ -162,8 +167,8 @@ class _WindowStage(Stage):
         if not failed:
             return window
         failure = stretch[failed[0]]
-        held[first + failed[0]] = failure.twin()
-        failure.speak_for(stretch[offset] for offset in failed)
+        held[first + failed[0]] = failure.duplicate()
+        failure.absorb(stretch[offset] for offset in failed)
         failure.covers = max(failure.covers, len(window))
         return failure
 

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, state_of
+from asyncpipe._checkpoint.schemas import MarkOf, Schema
+from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import RunWithFailures, group_failure, same_run_type
 from asyncpipe._engine.node import Cardinality, Node
+from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
-from asyncpipe._engine.trail import TrackedInput
 
 
 @dataclass(eq=False, repr=False)
@@ -27,6 +29,9 @@ class Zip(Node):
     def arguments(self) -> dict[str, Any]:
         return {"the number of inputs": len(self.parts)}
 
+    def state_schema(self) -> Schema:
+        return tuple(MarkOf(part) for part in self.parts)
+
     def cardinality(self) -> Cardinality:
         counts = [part.cardinality() for part in self.parts]
         known = [count for count in counts if count is not None]
@@ -44,7 +49,7 @@ class _ZipStage(Stage):
     def __init__(self, node: Zip, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
         marks = state_of(mark, [None] * len(node.parts))
-        self._inputs = [TrackedInput(context.open(part, marks[role], role)) for role, part in enumerate(node.parts)]
+        self._inputs = [TrackedInput(Port(context, part, marks[role], role)) for role, part in enumerate(node.parts)]
         self._held: list[list[Any]] = [[] for _ in node.parts]
 
     @property

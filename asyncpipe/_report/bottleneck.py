@@ -2,16 +2,16 @@
 
 from typing import NamedTuple
 
-from asyncpipe._engine.metrics import StageMetrics
+from asyncpipe._engine.stage_group import StageGroup
 from asyncpipe._report.facts import Facts, inner, inputs
 
 _TELLING = 0.2  # of a chain's time: if it waits so long for a buffer, what fills the buffer is the slower side
 
 
 class Suspect(NamedTuple):
-    metrics: StageMetrics  # or the consumer's
-    reader: StageMetrics  # at the head of its chain
-    opener: StageMetrics | None = None  # the nearest interleave whose inner dataset it is in
+    metrics: StageGroup  # or the consumer's
+    reader: StageGroup  # at the head of its chain
+    opener: StageGroup | None = None  # the nearest interleave whose inner dataset it is in
 
 
 def find(facts: Facts) -> Suspect:
@@ -21,28 +21,28 @@ def find(facts: Facts) -> Suspect:
     return suspect._replace(opener=openers[0] if openers else None)
 
 
-def _in_chain(facts: Facts, reader: StageMetrics, heads: list[StageMetrics], own: float = 0.0) -> Suspect:
+def _in_chain(facts: Facts, reader: StageGroup, heads: list[StageGroup], own: float = 0.0) -> Suspect:
     members, ahead = facts.chain(heads)
-    times = {reader: own} | {member: member.self_time for member in members}
+    times = {reader: own} | {member: member.metrics.self_time for member in members}
     if ahead:
-        slowest = max(ahead, key=lambda metrics: metrics.total_time)
-        waits = sum(metrics.total_time for metrics in ahead)
+        slowest = max(ahead, key=lambda metrics: metrics.metrics.total_time)
+        waits = sum(metrics.metrics.total_time for metrics in ahead)
         if waits > _TELLING * (waits + sum(times.values())):
             return _within(facts, slowest, reader)
     return Suspect(max(times, key=times.__getitem__), reader)
 
 
-def _within(facts: Facts, metrics: StageMetrics, reader: StageMetrics) -> Suspect:
+def _within(facts: Facts, metrics: StageGroup, reader: StageGroup) -> Suspect:
     totals = facts.totals(metrics)
-    supply = facts.share(sum(child.total_time for child in inputs(metrics))) / facts.stages_open(metrics)
-    own = totals.pressed + totals.blocked > totals.starved / 2
-    if "parallelism" not in metrics.limits:
+    supply = facts.share(sum(child.metrics.total_time for child in inputs(metrics))) / facts.stages_open(metrics)
+    own = totals.short_of_calls + totals.short_of_room > totals.starved / 2
+    if "parallelism" not in metrics.settings.limits:
         own = totals.share(totals.full) > 0.3 and (
-            not metrics.limits["buffer_size"].tunable or metrics.holdings().squeezed
+            not metrics.settings.limits["buffer_size"].tunable or metrics.metrics.usage().budget_binds
         )
     elif not (supply > 0.75 or (supply > 0.3 and not own)):
-        at_limit = max(totals.pressed, facts.totals(metrics, "opening").starved) > totals.starved / 2
-        reading = sum(child.total_time for child in inner(metrics))
+        at_limit = max(totals.short_of_calls, facts.totals(metrics, "opening").starved) > totals.starved / 2
+        reading = sum(child.metrics.total_time for child in inner(metrics))
         if not at_limit and reading > totals.busy / 2:
             return _in_chain(facts, metrics, inner(metrics))
         own = True

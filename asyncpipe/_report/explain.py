@@ -2,10 +2,9 @@
 
 from itertools import pairwise
 
-from asyncpipe._engine.journal import TimelineEntry
-from asyncpipe._engine.metrics import StageMetrics
 from asyncpipe._engine.node import Node
-from asyncpipe._engine.session import Session
+from asyncpipe._engine.session import Session, TimelineEntry
+from asyncpipe._engine.stage_group import StageGroup
 from asyncpipe._report.bottleneck import find
 from asyncpipe._report.caches import cache_advice
 from asyncpipe._report.facts import Facts, inner
@@ -18,7 +17,7 @@ _TOO_EARLY = Verdict("consumer", "consumer", "Nothing has been read yet, so ther
 _RATE_SPAN = 0.05  # seconds, at least, over which a point of the throughput is taken
 
 
-def explain(root: Node, consumer: StageMetrics, session: Session) -> Report:
+def explain(root: Node, consumer: StageGroup, session: Session) -> Report:
     facts = Facts(consumer, session)
     suspect = find(facts)
     verdict = judge(facts, suspect) if facts.seconds else _TOO_EARLY
@@ -38,32 +37,34 @@ def explain(root: Node, consumer: StageMetrics, session: Session) -> Report:
             waiting=facts.waiting,
             cores_used=facts.used_cores,
             cpu_budget=facts.options.cpu_budget or facts.cores,
-            ram_budget=session.ledger.size(),
+            ram_budget=session.budget.size(),
             stages=[
                 _row(facts, metrics, depths[metrics], metrics is named)
                 for metrics in facts.meters
-                if not metrics.hidden
+                if not metrics.info.hidden
             ],
-            history=_history(list(session.journal.moments)),
+            history=_history(list(session.timeline.entries)),
         )
     )
 
 
-def argument_name(metrics: StageMetrics, limit: str) -> str:
-    return "buffer_output_elements" if limit == "buffer_size" and metrics.cycle_length else _ARGUMENTS.get(limit, limit)
+def argument_name(metrics: StageGroup, limit: str) -> str:
+    return (
+        "buffer_output_elements" if limit == "buffer_size" and metrics.parallel_inputs else _ARGUMENTS.get(limit, limit)
+    )
 
 
-def _row(facts: Facts, metrics: StageMetrics, depth: int, is_bottleneck: bool) -> StageRow:
+def _row(facts: Facts, metrics: StageGroup, depth: int, is_bottleneck: bool) -> StageRow:
     stats = metrics.stats()
     untuned = "the starting value" if facts.options.autotune else "the default, since autotune=None"
     settings = [
         Setting(argument_name(metrics, name), limit.value, (limit.reason or untuned) if limit.tunable else "fixed")
-        for name, limit in list(metrics.limits.items())
+        for name, limit in list(metrics.settings.limits.items())
     ]
-    if (choice := metrics.choice) is not None:
-        settings.insert(0, Setting("executor", choice.place, choice.reason or untuned))
+    if (choice := metrics.settings.placement) is not None:
+        settings.insert(0, Setting("executor", choice.executor, choice.reason or untuned))
     busy = facts.load(metrics) if facts.works_ahead(metrics) else min(1.0, facts.share(stats.self_time))
-    room = stats.buffer_size and stats.buffer_size * (metrics.cycle_length or 1)
+    room = stats.buffer_size and stats.buffer_size * (metrics.parallel_inputs or 1)
     return StageRow(
         name=metrics.name,
         depth=depth,
@@ -86,7 +87,7 @@ def _history(moments: list[TimelineEntry]) -> list[Series]:
         if moment.time - spaced[-1].time >= _RATE_SPAN:
             spaced.append(moment)
     rates = [(b.time, (b.delivered - a.delivered) / (b.time - a.time)) for a, b in pairwise(spaced)]
-    series: dict[tuple[StageMetrics, str], Series] = {}
+    series: dict[tuple[StageGroup, str], Series] = {}
     for moment in moments:
         for (metrics, name), value in moment.settings.items():
             if (metrics, name) not in series:

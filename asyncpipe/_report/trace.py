@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from asyncpipe._engine.journal import Timeline
-from asyncpipe._engine.metrics import StageMetrics
+from asyncpipe._engine.session import Timeline
+from asyncpipe._engine.stage_group import StageGroup
 from asyncpipe._report.explain import argument_name
 from asyncpipe._util.units import printable
 
 _LANES = 1000  # track numbers kept for each stage
 
 
-def write_trace(path: str, consumer: StageMetrics, journal: Timeline) -> None:
+def write_trace(path: str, consumer: StageGroup, journal: Timeline) -> None:
     """A reader finds the old file or the new one, never a part."""
     target = Path(path).expanduser()
     target.parent.mkdir(parents=True, exist_ok=True)
@@ -31,24 +31,24 @@ def write_trace(path: str, consumer: StageMetrics, journal: Timeline) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _events(consumer: StageMetrics, journal: Timeline) -> Iterator[dict[str, Any]]:
+def _events(consumer: StageGroup, journal: Timeline) -> Iterator[dict[str, Any]]:
     yield {"ph": "M", "name": "process_name", "tid": 0, "args": {"name": "asyncpipe"}}
     meters = [metrics for child in consumer.children.values() for metrics in child.walk()]
     numbers = {metrics: number for number, metrics in enumerate([*meters, None], 1)}
     yield from _spans(journal, numbers)
-    labels: dict[StageMetrics, str] = {}
+    labels: dict[StageGroup, str] = {}
     for metrics in meters:  # counters of one name would be drawn as one
         labels[metrics] = metrics.name if metrics.name not in labels.values() else f"{metrics.name} #{numbers[metrics]}"
-    for moment in journal.moments:
+    for moment in journal.entries:
         for (metrics, name), value in moment.settings.items():
             counter = f"{labels[metrics]}: {argument_name(metrics, name)}"
             yield {"ph": "C", "name": counter, "tid": 0, "ts": round(moment.time * 1e6), "args": {"value": value}}
 
 
-def _spans(journal: Timeline, numbers: dict[StageMetrics | None, int]) -> Iterator[dict[str, Any]]:
+def _spans(journal: Timeline, numbers: dict[StageGroup | None, int]) -> Iterator[dict[str, Any]]:
     """Spans on one track must not overlap, so a stage that is open several times at once gets several."""
     origin = journal.began[0] if journal.began else 0.0
-    lanes: dict[StageMetrics | None, list[tuple[int, int]]] = {
+    lanes: dict[StageGroup | None, list[tuple[int, int]]] = {
         metrics: [] for metrics in numbers
     }  # when each is free again
     for metrics, started, ended, elements in sorted(journal.spans or (), key=lambda span: span[1]):

@@ -1,1 +1,1 @@
-"""One pass over a dataset: its driver, its iterators and its checkpoints."""
+"""Runs a pass for a user: the driver task that reads the pipeline, and the iterators that hand its elements out."""

@@ -1,64 +1,54 @@
-"""Where a pass starts: afresh, or from a saved state."""
+"""Where a pass stands, as the bytes of a saved state, and back."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from asyncpipe._checkpoint.encoding import freeze, thaw
 from asyncpipe._checkpoint.envelope import seal, unseal
 from asyncpipe._checkpoint.marks import Mark, SaveOptions
-from asyncpipe._checkpoint.schemas import Many, check_mark, fits
+from asyncpipe._checkpoint.schemas import SIGNED_MARK, Many, SchemaError, fits
+from asyncpipe._checkpoint.signature import SignedMark, check_state, damaged_state
 from asyncpipe._codec import codec
-from asyncpipe._engine.node import Node
-from asyncpipe._engine.seeding import drawn_seedings, fresh_seed
-from asyncpipe._engine.signature import check_signature, signature
+from asyncpipe._engine.node import Node, drawn_seedings
 from asyncpipe.errors import CheckpointError
 
 
 class Checkpoint(NamedTuple):
+    """All that is needed to open a pass at one position. Opening uses up its replay logs, so it serves once."""
+
     epoch: int
-    seed: int  # of the stages that were given none
-    drawn: list[int]  # likewise, for each of them that keeps its order from pass to pass
-    done: bool = False  # the end was seen, so nothing need be read to find it again
-    mark: Mark | None = None
-
-
-def fresh(root: Node, epoch: int) -> Checkpoint:
-    return Checkpoint(epoch, fresh_seed(), [seeding.drawn or 0 for seeding in drawn_seedings(root)])
+    seed: int  # For the stages that were given none.
+    drawn: list[int]  # Likewise, for each of `drawn_seedings`.
+    done: bool = False  # The end was seen, so nothing need be read to find it again.
+    mark: Mark | None = None  # None at the start.
 
 
 def dump(root: Node, checkpoint: Checkpoint, saving: SaveOptions) -> bytes:
-    epoch, seed, drawn, done, mark = checkpoint
-    frozen = freeze(mark, saving)
-    return seal([signature(root), epoch, seed, drawn, done, frozen], max(saving.versions))
+    """The state for `checkpoint`. The order of its parts is part of the state format."""
+    signature, mark = SignedMark(root, checkpoint.mark).freeze(saving)
+    contents = [signature, checkpoint.epoch, checkpoint.seed, checkpoint.drawn, checkpoint.done, freeze(mark, saving)]
+    return seal(contents, max(saving.versions))
 
 
 def load(root: Node, state: bytes, allow_pickle: bool, max_bytes: int | None = None) -> Checkpoint:
-    from asyncpipe._runtime.reshard import resharded
+    """The checkpoint in `state`. Raises `CheckpointError` unless it is whole and fits `root`."""
+    from asyncpipe._ops.resharding import resharded  # Operators are imported on first use.
 
     contents = unseal(state, max_bytes)
     try:
-        saved, epoch, seed, drawn, done, frozen = contents
+        signature, epoch, seed, drawn, done, frozen = contents
         mark = thaw(frozen, allow_pickle)
         if not fits((int, int, Many(list, int), bool), (epoch, seed, drawn, done)) or epoch < 0:
             raise ValueError("a field has the wrong type")
-        check_mark(saved, mark)
-        mark = resharded(root, saved, mark)
-        check_signature(saved, root)
+        if not fits(SIGNED_MARK, (signature, mark)):
+            raise SchemaError("its stages or their position cannot be read")
+        mark = resharded(root, signature, mark)
+        check_state(signature, mark, root)
         if len(drawn) != len(drawn_seedings(root)):
             raise ValueError("it has another number of seeds than of stages that need one")
-    except CheckpointError:
+    except (CheckpointError, NotImplementedError):
         raise
     except codec.DecodeError as error:
         raise CheckpointError(f"a value in the state cannot be read: {error}") from error
     except Exception as error:
-        raise malformed(error) from error
+        raise damaged_state(error) from error
     return Checkpoint(epoch, seed, drawn, done, mark)
-
-
-def copied(mark: Mark) -> Mark:
-    """`mark` with tapes of its own, from which stages can be built again."""
-    copy: Mark = thaw(freeze(mark, SaveOptions(allow_pickle=True)), allow_pickle=True)
-    return copy
-
-
-def malformed(error: Any) -> CheckpointError:
-    return CheckpointError(f"the state is damaged: its contents are not what save() writes ({error!r:.200})")

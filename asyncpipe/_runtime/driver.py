@@ -1,4 +1,4 @@
-"""The task that pulls runs from the last stage. The consumer's task runs no stage, so cancelling a read is harmless."""
+"""The task that reads a pipeline for its consumer. The consumer runs no stage, so cancelling a read is harmless."""
 
 import asyncio
 import concurrent.futures
@@ -9,87 +9,113 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from asyncpipe._checkpoint.encoding import copy_mark
 from asyncpipe._checkpoint.marks import Mark, RestoreFailed
-from asyncpipe._engine.context import Context, start_task, stop_task
+from asyncpipe._checkpoint.replay_log import LogUsage
+from asyncpipe._engine.context import Access, Environment
 from asyncpipe._engine.failures import Failure
-from asyncpipe._engine.metrics import StageMetrics
 from asyncpipe._engine.node import Node
+from asyncpipe._engine.pipeline import Pipeline, ReadRequest
 from asyncpipe._engine.randomness import Scope, derive
 from asyncpipe._engine.session import Session
-from asyncpipe._runtime.checkpoint import copied
+from asyncpipe._engine.stage_group import StageGroup, StageInfo
 from asyncpipe._runtime.loop_thread import LoopThread
 from asyncpipe._runtime.tuning import Tuning
 from asyncpipe._util import recycling, threads
-from asyncpipe._util.tasks import Wakeup
+from asyncpipe._util.tasks import Wakeup, start_task, stop_task
 from asyncpipe.errors import PipelineError
 
-_TRIES = 3  # of a restore that keeps failing, so that a consumer who reads past errors comes to an end
+_MAX_RESTORE_ATTEMPTS = 3  # In a row. Without a bound, a consumer that reads past errors would never come to an end.
+_CONSUMER = StageInfo("the consumer")
+
+
+class PassSetup(NamedTuple):
+    """The immutable arguments of `Pipeline` that depend on who reads it. The defaults suit a user's iterator."""
+
+    access: Access = Access.CONSUMER
+    scope: Scope | None = None
+    log_usage: LogUsage | None = None
 
 
 class Delivery(NamedTuple):
-    """A run for the consumer, or the failure or the end of the pass."""
+    """A run for the consumer, or the failure or the end of the pass. Once posted, it belongs to the consumer."""
 
-    number: int  # counted from 1
-    run: list[Any]  # in reverse, so that the consumer takes elements off its end
-    mark: Mark  # after it
-    failure: Failure | None = None  # of the pass, not of an element
+    number: int  # Counted from 1.
+    run: list[Any]  # In reverse, so that the consumer takes elements off its end.
+    mark: Mark  # After the run.
+    failure: Failure | None = None  # Of the pass, not of an element.
     last: bool = False
 
 
 class Driver:
-    """Makes one delivery whenever the consumer has taken the one before. Nothing here refers to the public iterator.
+    """Reads a `Pipeline` in a task of its own, and posts one delivery each time the consumer asks for one.
 
-    `ask`, `taken` and `stop` work on any thread. They take no lock, and may be interrupted and called again.
+    The task runs on the loop of the first read or, for a plain `for` and `background=True`, on a private loop thread.
+    However the pass ends, the stages are closed and a last delivery is posted. Nothing here refers to the public
+    iterator, so dropping that can close the pass.
+
+    The public methods work on any thread. They take no lock, and may be interrupted and called again.
     """
 
-    def __init__(self, root: Node, session: Session, mark: Mark | None) -> None:
+    def __init__(self, root: Node, session: Session, mark: Mark | None, setup: PassSetup) -> None:
         self.session = session
-        self.metrics = StageMetrics(root)  # stands for the consumer; its one child is the last stage's
+        # The root of the stage groups. It stands for the consumer, and its one child is the last stage's.
+        self.group = StageGroup(_CONSUMER, precise_sizes=session.options.ram_budget is not None)
         self.mailbox: deque[Delivery] = deque()
-        self.posted = 0  # deliveries so far
-        self.listeners: list[Callable[[], None]] = []  # each is called once, when there is mail
+        self.posted = 0  # The number of the latest delivery.
+        self.listeners: list[Callable[[], None]] = []  # Each is called once, after the next delivery.
         self.finished: concurrent.futures.Future[None] = concurrent.futures.Future()
-        self.loop: asyncio.AbstractEventLoop | None = None
+        self.reached_end = False  # Whether the pass ended because the data did.
         self.thread: LoopThread | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
         self._root = root
-        self._tuning = Tuning(root, self.metrics, session)
-        self._build(mark)
-        self.mark = self._port.mark()  # after the last delivery
+        self._setup = setup
+        self._tuning = Tuning(root, self.group, session)
+        self._pipeline = self._open(mark)
+        self._context = self._pipeline.context  # It outlives the pipeline, and says whether that has closed.
+        self.mark = self._pipeline.mark()  # After the latest delivery.
         self._task: asyncio.Task[None] | None = None
-        self._wanted = self._setbacks = self._unreturned = 0
+        self._request: ReadRequest | None = None
         self._demand = Wakeup()
-        self._give_back: Callable[[int], None] | None = None
+        self._free_room: Callable[[int], None] | None = None  # See `Stage.lend`.
+        self._borrowed = 0  # Posted elements that still have their room in the last stage's buffer.
         self._errors: list[BaseException] = []
-        self.complete = False  # the data has ended
-        self._stopping = self._over = False
+        self._failed_restores = 0
+        # Two flags and not one state, because different threads set them and neither may undo the other.
+        self._stop_requested = False
+        self._has_finished = False
         self._process = os.getpid()
 
     @property
-    def lent(self) -> int:
-        """How many of a last buffer's elements wait in the mailbox."""
-        return sum(len(delivery.run) for delivery in self.mailbox.copy()) if self._give_back else 0
+    def fetched_early(self) -> int:
+        """How many elements wait in the mailbox, and still count as being in the last stage's buffer."""
+        return sum(len(delivery.run) for delivery in self.mailbox.copy()) if self._free_room else 0
 
-    def ask(self, taken: int, n: int, own_thread: bool) -> None:
-        """Have a delivery of up to `n` elements made, unless there is one after number `taken`."""
-        if self.loop is None and self.thread is None and own_thread and not self._stopping:
-            self.thread = LoopThread(self.stop, self.session.options.close_timeout)
-        if self.loop is None and not self._stopping:
-            self.loop = self.thread.start() if self.thread else asyncio.get_running_loop()
+    def ask(self, taken: int, request: ReadRequest, *, own_thread: bool) -> None:
+        """Have a delivery made, unless there is one after number `taken`. The first call chooses the loop."""
+        if self._loop is None and not self._stop_requested:
+            if own_thread and self.thread is None:
+                self.thread = LoopThread(self.stop, self.session.options.close_timeout)
+            self._loop = self.thread.start() if self.thread else asyncio.get_running_loop()
         if self._process != os.getpid():
             raise PipelineError("an iterator cannot be read after a fork; open the dataset in the new process")
-        if self._deserted():
-            self._halt()
+        if self._loop_has_stopped():
+            self._close_stages()
             self._finish(_loop_ended())
         else:
-            self._on_loop(self._want, taken, n)
+            self._call_on_loop(self._accept, taken, request)
 
-    def taken(self, number: int, n: int) -> None:
-        """The consumer has taken that delivery, and will probably want `n` elements next."""
-        if self._give_back is not None and self.loop is not None:
-            if self.loop is asyncio._get_running_loop():
-                self.loop.call_soon(self._refill, number, n)  # not while the consumer waits
-            else:
-                self._on_loop(self._refill, number, n)
+    def fetch_early(self, taken: int, length: int) -> None:
+        """The consumer has taken that delivery. If the last stage is a buffer, fetch the next one before it asks.
+
+        A read then finds its run in the mailbox, and need not wait for this task.
+        """
+        if self._free_room is None or self._loop is None:
+            return
+        if self._loop is asyncio._get_running_loop():
+            self._loop.call_soon(self._accept_early, taken, length)  # Later, so that the consumer gets its run first.
+        else:
+            self._call_on_loop(self._accept_early, taken, length)
 
     def abandon(self) -> None:
         """The iterator's finalizer, so it may be called in the middle of anything."""
@@ -97,141 +123,157 @@ class Driver:
         self.stop()
 
     def stop(self) -> None:
-        """Start closing."""
-        if self._over or self._process != os.getpid():
+        """Start closing. `finished` is done once that is over."""
+        if self._has_finished or self._process != os.getpid():
             return
-        again, self._stopping = self._stopping, True
-        if self.loop is not None and not self._deserted():
-            with contextlib.suppress(RuntimeError):  # the loop has just closed
-                self.loop.call_soon_threadsafe(self._stop_on_loop)
-        elif not again:
-            self._halt()
+        repeated = self._stop_requested
+        self._stop_requested = True
+        if self._loop is not None and not self._loop_has_stopped():
+            with contextlib.suppress(RuntimeError):  # The loop has just closed.
+                self._loop.call_soon_threadsafe(self._stop_on_loop)
+        elif not repeated:
+            self._close_stages()
             self._finish(None)
 
-    def _build(self, mark: Mark | None) -> None:
-        self._context = Context(self.session, "the consumer", self.metrics, Scope(derive(self.session.epoch)), None)
-        self._port = self._context.open(self._root, mark)
+    def _open(self, mark: Mark | None) -> Pipeline:
+        session = self.session
+        env = Environment(Scope(derive(session.epoch)), session.seed)
+        access, scope, log_usage = self._setup
+        return Pipeline(self._root, mark, session, self.group, env, access=access, scope=scope, log_usage=log_usage)
 
-    def _deserted(self) -> bool:
-        return self.thread is None and self.loop is not None and not self.loop.is_running()
+    def _loop_has_stopped(self) -> bool:
+        return self.thread is None and self._loop is not None and not self._loop.is_running()
 
-    def _on_loop(self, fn: Callable[..., None], *args: Any) -> None:
-        if self.loop is None:
+    def _call_on_loop(self, fn: Callable[..., None], *args: Any) -> None:
+        if self._loop is None:
             return
-        if self.loop is asyncio._get_running_loop():
+        if self._loop is asyncio._get_running_loop():
             fn(*args)
         else:
-            with contextlib.suppress(RuntimeError):  # the pass has ended, and its loop with it
-                self.loop.call_soon_threadsafe(fn, *args, context=contextvars.copy_context())
+            with contextlib.suppress(RuntimeError):  # The pass has ended, and its loop with it.
+                self._loop.call_soon_threadsafe(fn, *args, context=contextvars.copy_context())
 
-    def _want(self, taken: int, n: int) -> None:
-        if taken < self.posted or self._stopping or self._over:
+    # The rest runs on the loop, or after the loop has stopped.
+
+    def _accept(self, taken: int, request: ReadRequest) -> None:
+        if taken < self.posted or self._stop_requested or self._has_finished:
             return
-        if self._give_back is not None and self._unreturned and not self._context.closed:
-            self._give_back(self._unreturned)
-        self._unreturned = 0
-        self._wanted = n
+        if self._free_room is not None and self._borrowed and not self._context.closed:
+            self._free_room(self._borrowed)
+        self._borrowed = 0
+        self._request = request
         self._demand.set()
         if self._task is None:
             self._task = start_task(self._run(), "driver")
-            self._task.add_done_callback(self._reap)
+            self._task.add_done_callback(self._on_task_done)
 
-    def _refill(self, taken: int, n: int) -> None:
+    def _accept_early(self, taken: int, length: int) -> None:
         if not self._context.closed:
-            self._want(taken, n)
+            self._accept(taken, ReadRequest(length))
 
     async def _run(self) -> None:
         try:
-            if self._context.closed and not self._stopping:  # by a setback
-                self._build(copied(self.mark))
+            if self._context.closed and not self._stop_requested:  # A restore has failed, and this is the next attempt.
+                self._pipeline = self._open(copy_mark(self.mark))
+                self._context = self._pipeline.context
             self.session.abort = self._abort
             await self._tuning.begin(self._context, own_loop=self.thread is not None)
             with recycling.during_a_pass():
-                await self._serve()
+                await self._deliver_runs(self._pipeline)
         except Exception as error:
             self._errors.append(error)
         except asyncio.CancelledError:
             pass
         finally:
-            self._give_back = None
+            self._free_room = None
             self._context.close()
             self._tuning.end()
         await self._context.aclose()
         if self._tuning.has_files():
             await threads.run(self._tuning.write_files)
 
-    async def _serve(self) -> None:
-        port = self._port
-        # If the last stage is a buffer, its next run waits in the mailbox, so that a read need not wait for this task.
-        self._give_back = port.stage.lend() if self.thread or self.session.max_run_length > 1 else None
-        while not self._context.closed:
-            if not self._wanted:
-                await self._demand.wait()
-                continue
-            run = await port.pull(self._wanted)
-            if self._context.closed:  # user code swallowed the cancellation
-                return
-            self.mark, self._wanted, self._setbacks = port.mark(), 0, 0
-            if not run:
-                self.complete = True
-                return
-            self._unreturned = len(run)
+    async def _deliver_runs(self, pipeline: Pipeline) -> None:
+        # `max_run_length=1` promises that no element is taken before it is asked for, unless a thread is in between.
+        if self._setup.access is Access.CONSUMER and (self.thread or self.session.max_run_length > 1):
+            self._free_room = pipeline.port.stage.lend()
+        pipeline.request = await self._next_request()
+        async for run, mark in pipeline:
+            self.mark = mark
+            self._request = None
+            self._failed_restores = 0
+            self._borrowed = len(run)
             run.reverse()
             self._post(run)
-            del run
+            del run  # Or it would keep its elements alive until the next one comes.
+            pipeline.request = await self._next_request()
+        if not pipeline.closed:
+            self.mark = pipeline.mark()
+            self.reached_end = True
+
+    async def _next_request(self) -> ReadRequest:
+        while self._request is None:
+            if self._context.closed:
+                raise asyncio.CancelledError
+            await self._demand.wait()
+        return self._request
 
     def _abort(self, error: BaseException) -> None:
         if not self._context.closed:
             self._errors.append(error)
-            self._halt()
+            self._close_stages()
 
-    def _halt(self) -> None:
-        if not self._context.closed:  # or the task is already waiting for the stages' clean-up
-            self._context.close()
-            if self._task is not None:
-                stop_task(self._task)
+    def _close_stages(self) -> None:
+        if self._context.closed:  # The task is then waiting for the stages' clean-up, and must not be cancelled.
+            return
+        self._context.close()
+        if self._task is not None:
+            stop_task(self._task)
 
     def _stop_on_loop(self) -> None:
-        self._halt()
+        self._close_stages()
         if self._task is None:
             self._finish(None)
 
-    def _reap(self, task: asyncio.Task[None]) -> None:
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
         self._task = None
         self._context.close()
         error = None if task.cancelled() else task.exception()
-        error = self._errors[0] if self._errors else error
-        self._errors.clear()
+        if self._errors:
+            error = self._errors[0]
+            self._errors.clear()
         if isinstance(error, RestoreFailed):
-            error = error.errors.pop()
-            self._setbacks += 1
-            if self._setbacks < _TRIES and not self._stopping:
-                self._wanted = 0
-                return self._post([], Failure(error))
-        self._finish(error or (None if self.complete else _loop_ended()))
+            error = error.take_error()
+            self._failed_restores += 1
+            if self._failed_restores < _MAX_RESTORE_ATTEMPTS and not self._stop_requested:
+                self._request = None
+                self._post([], Failure(error))  # The next read starts another attempt.
+                return
+        if error is None and not self.reached_end:
+            error = _loop_ended()
+        self._finish(error)
 
     def _finish(self, error: BaseException | None) -> None:
-        if self._over:
+        if self._has_finished:
             return
-        self._over = True
+        self._has_finished = True
         self.session.abort = lambda error: None
         self.session.end()
         self._tuning.end()
-        self._tuning.write_files()  # only if the loop went away before the task could
-        del self._port  # and with it whatever the stages still hold
-        failure = None if error is None or self._stopping else Failure(error)
+        self._tuning.write_files()  # This does something only if the loop went away before the task could.
+        del self._pipeline  # And with it whatever the stages still hold.
+        failure = None if error is None or self._stop_requested else Failure(error)
         self.finished.set_result(None)
         self._post([], failure, last=True)
         if self.thread is not None:
             self.thread.stop()
 
-    def _post(self, run: list[Any], failure: Failure | None = None, last: bool = False) -> None:
+    def _post(self, run: list[Any], failure: Failure | None = None, *, last: bool = False) -> None:
         self.mailbox.append(Delivery(self.posted + 1, run, self.mark, failure, last))
         self.posted += 1
         try:
             while self.listeners:
                 self.listeners.pop()()
-        except IndexError:  # the consumer, on another thread, has just taken its listener back
+        except IndexError:  # The consumer, on another thread, has just taken its listener back.
             pass
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import queue
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,23 +16,24 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 from asyncpipe import _checks as checks
 from asyncpipe import _hints as hints
 from asyncpipe._engine.metrics import StageStats
-from asyncpipe._engine.session import SLICE
+from asyncpipe._engine.pacing import SLICE
+from asyncpipe._engine.pipeline import ReadRequest, Run
 from asyncpipe._report.report import Report
+from asyncpipe._runtime.consumer import Consumer, Status
 from asyncpipe._runtime.loop_thread import wait_briefly
-from asyncpipe._runtime.reader import Reader, Status
 from asyncpipe._util import threads
 
 T_co = TypeVar("T_co", covariant=True)
 
-_SLACK = 1.0  # seconds that a consumer waits for closing, beyond what the stages get
+_SLACK = 1.0  # Seconds that a consumer waits for closing, beyond the `close_timeout` that the stages get.
 
 
 class _Pass:
-    """What both kinds of iterator have. Dropping one closes its pipeline."""
+    """The base of the iterators. Dropping one closes its pipeline, and these methods work on any thread."""
 
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
-        weakref.finalize(self, reader.driver.abandon)
+    def __init__(self, consumer: Consumer) -> None:
+        self._consumer = consumer
+        weakref.finalize(self, consumer.driver.abandon)
 
     @property
     def epoch(self) -> int:
@@ -41,7 +43,7 @@ class _Pass:
         ...     it.epoch
         2
         """
-        return self._reader.session.epoch
+        return self._consumer.session.epoch
 
     def save(self, *, caches: bool = False) -> bytes:
         """A state from which `Dataset.open` goes on with the element after the last one delivered.
@@ -56,7 +58,7 @@ class _Pass:
         >>> list(numbers.open(state=state))
         [1, 2, 3, 4]
         """
-        return self._reader.save(checks.flag("caches", caches))
+        return self._consumer.save(checks.flag("caches", caches))
 
     def stats(self) -> list[StageStats]:
         """What each stage has done so far, from source to sink. It stays valid after closing.
@@ -66,7 +68,7 @@ class _Pass:
         >>> it.stats()[-1].elements
         4
         """
-        return self._reader.stats()
+        return self._consumer.stats()
 
     def explain(self) -> Report:
         """What holds this pass back, and what would help. It works during the pass, and after closing.
@@ -75,7 +77,7 @@ class _Pass:
         ...     print(it.explain().advice[-1])  # doctest: +ELLIPSIS
         cache... never completes, since its input is endless, ...
         """
-        return self._reader.explain()
+        return self._consumer.explain()
 
 
 class AsyncIterator(_Pass, Generic[T_co]):
@@ -88,76 +90,121 @@ class AsyncIterator(_Pass, Generic[T_co]):
     0
     """
 
+    # A consumer that never awaits anything else must still let the loop turn once in each time slice.
     _next_yield = 0.0
-    _same_turn: list[None] | None = None  # emptied when the loop has turned, as it does if the consumer awaits
+    _same_turn: list[None] | None = None  # The loop empties it when it turns, and no yield is needed then.
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> T_co:
-        reader = self._reader
+        consumer = self._consumer
         element: T_co
         if perf_counter() < self._next_yield:
-            for element in reader.ready: return element  # noqa: E701  # fmt: skip
+            for element in consumer.ready: return element  # noqa: E701  # fmt: skip
         try:
-            if reader.must_wait:
-                await _mail(reader)
+            if consumer.must_wait:
+                await _wait_for_delivery(consumer)
             elif perf_counter() <= self._next_yield:
-                return await _step(reader)  # type: ignore[no-any-return]
+                return await _next_element(consumer)  # type: ignore[no-any-return]
             elif self._same_turn:
                 await asyncio.sleep(0)
-            self._next_yield, self._same_turn = perf_counter() + SLICE, [None]
+            self._next_yield = perf_counter() + SLICE
+            self._same_turn = [None]
             asyncio.get_running_loop().call_soon(self._same_turn.clear)
-            return await _step(reader)  # type: ignore[no-any-return]
+            return await _next_element(consumer)  # type: ignore[no-any-return]
         except BaseException:
-            del self  # the traceback holds this frame
+            del self  # The traceback holds this frame, and must not keep the iterator alive.
             raise
 
     async def aclose(self) -> None:
         """Cancel running calls and close files, within about `close_timeout`. Later reads find the end."""
-        self._reader.close()
-        await _closed(self._reader)
+        self._consumer.close()
+        await _wait_until_closed(self._consumer)
 
 
-async def _step(reader: Reader) -> Any:
-    while (status := reader.advance()) is not Status.END:
-        for element in reader.ready: return element  # noqa: E701  # fmt: skip
+class RunIterator(_Pass):
+    """One pass as whole runs with their marks, for our own code that sends or writes them. It is read on one loop.
+
+    It reads like a `Pipeline`: each step carries out `request`, and failed elements stay values. But it goes through a
+    driver, so it is tuned and can be saved, and cancelling a read loses nothing.
+    """
+
+    def __init__(self, consumer: Consumer) -> None:
+        super().__init__(consumer)
+        self.request = ReadRequest(consumer.session.max_run_length)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Run:
+        consumer = self._consumer
+        while (run := consumer.take_run()) is Status.WAIT:
+            await _wait_for_delivery(consumer, self.request)
+        if isinstance(run, Run):
+            return run
+        await _wait_until_closed(consumer)
+        raise StopAsyncIteration
+
+    async def aclose(self) -> None:
+        self._consumer.close()
+        await _wait_until_closed(self._consumer)
+
+
+async def _next_element(consumer: Consumer) -> Any:
+    while (status := consumer.advance()) is not Status.END:
+        for element in consumer.ready: return element  # noqa: E701  # fmt: skip
         if status is Status.WAIT:
-            await _mail(reader)
-    await _closed(reader)
+            await _wait_for_delivery(consumer)
+    await _wait_until_closed(consumer)
     raise StopAsyncIteration
 
 
-async def _mail(reader: Reader) -> None:
-    driver, arrived = reader.driver, asyncio.get_running_loop().create_future()
-    driver.listeners.append(wake := partial(_wake, arrived))
+async def _wait_for_delivery(consumer: Consumer, request: ReadRequest | None = None) -> None:
+    driver = consumer.driver
+    arrived = asyncio.get_running_loop().create_future()
+    wake = partial(_wake, arrived)
+    driver.listeners.append(wake)
     try:
-        reader.ask(own_thread=False)
-        if reader.must_wait:
+        consumer.ask(request, own_thread=False)
+        if consumer.must_wait:
             await arrived
     finally:
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError):  # The driver has called it, and so removed it.
             driver.listeners.remove(wake)
 
 
 def _wake(arrived: asyncio.Future[None]) -> None:
     if asyncio._get_running_loop() is not arrived.get_loop():
-        with contextlib.suppress(RuntimeError):  # it has closed
+        with contextlib.suppress(RuntimeError):  # The consumer's loop has closed.
             arrived.get_loop().call_soon_threadsafe(_wake, arrived)
     elif not arrived.done():
         arrived.set_result(None)
 
 
-async def _closed(reader: Reader) -> None:
-    driver = reader.driver
-    gone = driver.thread.gone if driver.thread else driver.finished
-    if not gone.done() and not reader.outwaited:
+async def _wait_until_closed(consumer: Consumer) -> None:
+    driver = consumer.driver
+    finished = driver.thread.finished if driver.thread else driver.finished
+    if not finished.done() and not consumer.close_wait_is_over:
         try:
-            async with asyncio.timeout(reader.session.options.close_timeout + _SLACK):
-                await threads.finished(gone)
+            with _shielded():
+                async with asyncio.timeout(consumer.session.options.close_timeout + _SLACK):
+                    await threads.finished(finished)
         except TimeoutError:
-            reader.outwaited = True
-    reader.issue_warnings()
+            consumer.close_wait_is_over = True
+    consumer.issue_warnings()
+
+
+def _shielded() -> contextlib.AbstractContextManager[object]:
+    """Inside a cancelled anyio scope every `await` is cancelled, so `open()` would be left before its pass has closed.
+
+    A program that has not loaded anyio's backend has no such scope, and need not pay for the import.
+    """
+    if "anyio._backends._asyncio" not in sys.modules:
+        return contextlib.nullcontext()
+    from anyio import CancelScope
+
+    return CancelScope(shield=True)
 
 
 class Iterator(_Pass, Generic[T_co]):
@@ -168,84 +215,92 @@ class Iterator(_Pass, Generic[T_co]):
     0
     """
 
-    def __init__(self, reader: Reader) -> None:
-        super().__init__(reader)
+    def __init__(self, consumer: Consumer) -> None:
+        super().__init__(consumer)
         # Both are written in C. An interrupt can break an `Event` or a `Condition`, whose locking is Python code.
-        self._turn = threading.RLock()  # among threads that share the iterator
+        self._lock = threading.RLock()  # For threads that share the iterator.
         self._arrived: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> T_co:
-        reader = self._reader
+        consumer = self._consumer
         element: T_co
-        for element in reader.ready: return element  # noqa: E701  # fmt: skip
+        for element in consumer.ready: return element  # noqa: E701  # fmt: skip
         try:
             while True:
-                with self._turn:
-                    while (status := reader.advance()) is Status.WAIT:
-                        _wait(reader, self._arrived)
+                with self._lock:
+                    while (status := consumer.advance()) is Status.WAIT:
+                        _block_for_delivery(consumer, self._arrived)
                 if status is Status.END:
-                    _join(reader)
+                    _block_until_closed(consumer)
                     raise StopIteration
-                for element in reader.ready: return element  # noqa: E701  # fmt: skip
+                for element in consumer.ready: return element  # noqa: E701  # fmt: skip
         except BaseException:
-            del self  # the traceback holds this frame
+            del self  # The traceback holds this frame, and must not keep the iterator alive.
             raise
 
     def close(self) -> None:
         """Cancel running calls and close files, within about `close_timeout`. Later reads find the end."""
-        self._reader.close()
+        self._consumer.close()
         self._arrived.put(None)
-        _join(self._reader)
+        _block_until_closed(self._consumer)
 
 
-def _wait(reader: Reader, arrived: queue.SimpleQueue[None]) -> None:
+def _block_for_delivery(consumer: Consumer, arrived: queue.SimpleQueue[None]) -> None:
     while not arrived.empty():
         arrived.get()
-    reader.driver.listeners[:] = [partial(arrived.put, None)]
-    reader.ask(own_thread=True)
-    while reader.must_wait:
+    consumer.driver.listeners[:] = [partial(arrived.put, None)]
+    consumer.ask(own_thread=True)
+    while consumer.must_wait:
         wait_briefly(arrived)
 
 
-def _join(reader: Reader) -> None:
-    if reader.driver.thread is not None and not reader.outwaited:
-        reader.driver.thread.join(reader.session.options.close_timeout + _SLACK)
-        reader.outwaited = True
-    reader.issue_warnings()
+def _block_until_closed(consumer: Consumer) -> None:
+    if consumer.driver.thread is not None and not consumer.close_wait_is_over:
+        consumer.driver.thread.join(consumer.session.options.close_timeout + _SLACK)
+        consumer.close_wait_is_over = True
+    consumer.issue_warnings()
 
 
 class Opening(Generic[T_co]):
-    """What `Dataset.open` returns: use it with `async with` or `with`, or loop over it."""
+    """What `Dataset.open` returns: use it with `async with` or `with`, or loop over it.
 
-    def __init__(self, begin: Callable[[], Reader]) -> None:
+    Each use is a pass of its own, from the same start. It belongs to one thread.
+    """
+
+    def __init__(self, begin: Callable[[], Consumer]) -> None:
         self._begin = begin
-        self._readers = [begin()]  # now, so that a state that does not fit is refused by `open` itself
+        self._unused = [begin()]  # Opened now, so that `open` itself refuses a state that does not fit.
         self._entered: list[Any] = []
 
-    if not TYPE_CHECKING:  # or a type checker would accept every name
+    if not TYPE_CHECKING:  # Or a type checker would accept every name.
 
         def __getattr__(self, name: str) -> Any:
             raise hints.missing(self, name, hints.ITERATOR)
 
     def __aiter__(self) -> AsyncIterator[T_co]:
-        return AsyncIterator(self._readers.pop() if self._readers else self._begin())
+        return AsyncIterator(self._take_consumer())
 
     def __iter__(self) -> Iterator[T_co]:
-        return Iterator(self._readers.pop() if self._readers else self._begin())
+        return Iterator(self._take_consumer())
 
     async def __aenter__(self) -> AsyncIterator[T_co]:
-        self._entered.append(iterator := self.__aiter__())
+        iterator = self.__aiter__()
+        self._entered.append(iterator)
         return iterator
 
     async def __aexit__(self, *exception: object) -> None:
         await self._entered.pop().aclose()
 
     def __enter__(self) -> Iterator[T_co]:
-        self._entered.append(iterator := self.__iter__())
+        iterator = self.__iter__()
+        self._entered.append(iterator)
         return iterator
 
     def __exit__(self, *exception: object) -> None:
         self._entered.pop().close()
+
+    def _take_consumer(self) -> Consumer:
+        return self._unused.pop() if self._unused else self._begin()

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from time import monotonic
 
-_POLL_SECONDS = 0.25  # on Windows, Ctrl-C does not interrupt a wait
+_POLL_SECONDS = 0.25  # On Windows, Ctrl-C does not interrupt a wait.
 
 _live: "set[LoopThread]" = set()
 
@@ -25,13 +25,16 @@ def wait_briefly(signals: queue.SimpleQueue[None]) -> None:
 
 
 class LoopThread:
-    """A thread that makes a loop and runs it until `stop`. Its methods work on any thread, and may be interrupted."""
+    """A thread that makes a loop and runs it until `stop`, and that never holds up the interpreter's exit for long.
 
-    def __init__(self, on_exit: Callable[[], None], patience: float) -> None:
-        """`on_exit` is called if the interpreter ends first, and must lead to `stop` within `patience` seconds."""
-        self.gone: concurrent.futures.Future[None] = concurrent.futures.Future()
+    Its methods work on any thread, and may be interrupted by Ctrl-C and called again.
+    """
+
+    def __init__(self, on_exit: Callable[[], None], exit_timeout: float) -> None:
+        """If the interpreter exits first, `on_exit` is called, and must lead to `stop` within `exit_timeout`."""
+        self.finished: concurrent.futures.Future[None] = concurrent.futures.Future()
         self.on_exit: Callable[[], None] | None = on_exit
-        self.patience = patience
+        self.exit_timeout = exit_timeout
         self._loop: asyncio.AbstractEventLoop | None = None
         self._error: Exception | None = None
         self._serving = False
@@ -52,7 +55,7 @@ class LoopThread:
     def stop(self) -> None:
         self.on_exit = None
         if self._loop is not None:
-            with contextlib.suppress(RuntimeError):  # it has closed
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
                 self._loop.call_soon_threadsafe(self._stop_serving)
 
     def join(self, seconds: float) -> None:
@@ -65,39 +68,42 @@ class LoopThread:
                 self._thread.start()
         except RuntimeError as error:
             self._error = error
-            self.gone.set_result(None)
+            self.finished.set_result(None)
 
     def _stop_serving(self) -> None:
-        if self._serving:  # or it would cut the runner's own clean-up short
+        if self._serving:  # Stopping it later would cut the runner's own clean-up short.
             asyncio.get_running_loop().stop()
 
     def _run(self) -> None:
         _live.add(self)
         try:
             with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
-                self._loop, self._serving = runner.get_loop(), True
+                self._serving = True
+                self._loop = runner.get_loop()
                 self._started.put(None)
                 while self.on_exit is not None:
                     # A task that raises one of these also stops the loop. Whoever owns the task reports it.
                     with contextlib.suppress(KeyboardInterrupt, SystemExit):
                         self._loop.run_forever()
                 self._serving = False
-        except OSError as error:  # no descriptors are left for a loop
+        except OSError as error:  # No descriptors are left for a loop.
             self._error = error
         finally:
             _live.discard(self)
-            self.gone.set_result(None)
+            self.finished.set_result(None)
 
 
 @atexit.register
 def _end_all() -> None:
-    threads, began = list(_live), monotonic()
+    threads = list(_live)
+    began = monotonic()
     for thread in threads:
-        if (on_exit := thread.on_exit) is not None:
+        on_exit = thread.on_exit
+        if on_exit is not None:
             on_exit()
     with contextlib.suppress(KeyboardInterrupt):
         for thread in threads:
-            thread.join(max(0.0, began + thread.patience - monotonic()))
+            thread.join(max(0.0, began + thread.exit_timeout - monotonic()))
 
 
 if hasattr(os, "register_at_fork"):

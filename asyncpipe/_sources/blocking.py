@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Mapping
 from typing import Any, Generic, TypeVar
 
 from asyncpipe._engine.context import Context
-from asyncpipe._io.cancel import CancelToken
+from asyncpipe._io.byte_reader import CancelToken
 from asyncpipe._io.storage import Storage
 from asyncpipe._util import threads
 
@@ -61,7 +61,7 @@ class Worker(Generic[T]):
         if not self._ended:
             self._ended = True
             try:
-                self._context.linger(threads.submit(finish))
+                self._context.wait_at_close(threads.submit(finish))
             except RuntimeError:  # the interpreter is exiting, and starts no threads
                 if step is None or step.done():
                     finish()

@@ -12,12 +12,11 @@ from time import perf_counter
 from typing import Any, Protocol
 
 from asyncpipe._checkpoint.replay_log import LogCursor
+from asyncpipe._engine.calls import Producer
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failure_log import FailureLog
 from asyncpipe._engine.failures import Failure, RunWithFailures, as_run
-from asyncpipe._engine.pace import CallTimer, warn_if_blocking
-from asyncpipe._engine.producer import Producer
-from asyncpipe._engine.session import SLICE
+from asyncpipe._engine.pacing import SLICE, CallTimer
 from asyncpipe._util import threads
 from asyncpipe._util.tasks import Wakeup
 
@@ -79,8 +78,8 @@ class Breakable:
         if not run or type(run[-1]) is not Break:
             return run
         self.broken, failure, last = True, run[-1].failure, position + len(run) - 1
-        failure.place = self._context.place(last)
-        failure.cuts(self._context.name)
+        failure.location = self._context.location(last)
+        failure.truncates(self._context.name)
         return RunWithFailures(run[:-1] + self._verdicts.screen(last, RunWithFailures([failure])))
 
 
@@ -96,24 +95,25 @@ class InlineFeed:
     def __init__(self, context: Context, iterator: Iterator[Any], owned: bool, steps: Steps) -> None:
         self._context, self._iterator, self._owned, self._steps = context, iterator, owned, steps
         self._elements = steps.of(iterator)
-        self._pace = CallTimer.of(context)
+        self._pace = context.shared(CallTimer)
         self._ended = False
         steps.rest()
 
     async def take(self, n: int) -> list[Any]:
         run: list[Any] = []
-        started = before = now = perf_counter()
+        blocking_since = self._context.session.stopwatch()
+        started = now = perf_counter()
         while not self._ended and len(run) < n and now < started + SLICE:
-            target = min(n, len(run) + self._pace.step)
+            target = min(n, len(run) + self._pace.untimed_calls)
             try:
                 run.extend(islice(self._elements, target - len(run)))
                 self._ended = len(run) < target
             except BaseException as error:
-                run.append(Break(self._context.caught(error)))
+                run.append(Break(self._context.as_failure(error)))
                 self._ended = True
-            before, now = now, perf_counter()
+            now = perf_counter()
         remedy = 'read it with from_iterable(..., executor="thread"), or interleave with num_parallel_calls='
-        warn_if_blocking([self._context], now - before, remedy)
+        self._context.warn_if_blocking(blocking_since, remedy)
         self._pace.learn(len(run), started)
         if not self._ended:
             self._steps.rest()
@@ -161,7 +161,7 @@ class AsyncFeed:
                     await producer.demanded()
         except BaseException as error:
             try:
-                producer.put(Break(self._context.caught(error)))
+                producer.put(Break(self._context.as_failure(error)))
             except asyncio.CancelledError:
                 await self._aclose(iterator)
                 raise
@@ -185,7 +185,7 @@ class ThreadFeed:
         self._ready: deque[Any] = deque()
         self._arrived = Wakeup()
         self._busy = self._ended = self._impatient = False
-        context.linger(threads.submit(contextvars.copy_context().run, self._serve))
+        context.wait_at_close(threads.submit(contextvars.copy_context().run, self._serve))
 
     async def take(self, n: int) -> list[Any]:
         ready, timer = self._ready, None

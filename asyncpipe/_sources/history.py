@@ -60,14 +60,14 @@ class History(Deferred):
     def rested(self) -> None:
         """The source has begun, or has finished a run."""
         position, snapshot = self._snapshots[-1]
-        if self.keeper is not None and (position < self._position or snapshot is None) and self._copies.allows:
-            self._add(self._copies.spend(self._copy))
+        if self.keeper is not None and (position < self._position or snapshot is None) and self._copies.is_due:
+            self._add(self._copies.take(self._copy))
 
     def witness(self, position: int, element: Any) -> None:
         """The stage is about to give `element`, after which it stands at `position`."""
         snapshot = self._exactly_at(position)
-        needed = snapshot is None or self._digests.allows
-        self._last = position, snapshot, self._digests.spend(lambda: digest(element)) if needed else None
+        needed = snapshot is None or self._digests.is_due
+        self._last = position, snapshot, self._digests.take(lambda: digest(element)) if needed else None
 
     def matches(self, witness: Witness, element: Any) -> bool:
         """One of the two is enough: elements may be random, and a state may hold a time."""

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark
-from asyncpipe._elements.slicing import in_memory
+from asyncpipe._checkpoint.schemas import Schema
 from asyncpipe._elements.structure import Rows, fields_of
 from asyncpipe._engine.calls import Caller
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import join_runs
 from asyncpipe._engine.node import Cardinality, Node
-from asyncpipe._engine.stage import Stage, below
+from asyncpipe._engine.stage import Stage, existing_positions
 
 
 @dataclass(eq=False, repr=False)
@@ -29,6 +29,9 @@ class Indexed(Node):
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _IndexedStage(self, context)
+
+    def state_schema(self) -> Schema:
+        return None
 
     def arguments(self) -> dict[str, Any]:
         return {"its length": self.length()}
@@ -53,7 +56,7 @@ class _IndexedStage(Stage):
         return int(max(0, min(n, self._length - self.position)))
 
     async def gather(self, positions: Sequence[int]) -> list[Any]:
-        return self._node.at(below(self._length, positions))
+        return self._node.at(existing_positions(self._length, positions))
 
     async def size(self) -> int:
         return int(self._length)
@@ -85,20 +88,8 @@ class Range(Indexed):
             return range(start + positions.start * step, start + positions.stop * step, step * positions.step)
         return [start + position * step for position in positions]
 
-    def open(self, context: Context, mark: Mark | None) -> Stage:
-        return _RangeStage(self, context)
-
     def arguments(self) -> dict[str, Any]:
         return {"start": self.start, "stop": self.stop, "step": self.step}
-
-
-class _RangeStage(_IndexedStage):
-    _node: Range
-
-    async def pull(self, n: int) -> list[Any]:
-        assert self.context.port is not None
-        values: Any = self._node.values(range(self.position, self.position + await self.skip(n)))
-        return values if values and self.context.port.takes_ranges else list(values)
 
 
 @dataclass(eq=False, repr=False)
@@ -115,10 +106,12 @@ class Slices(Indexed):
         return self.slices.at(positions)
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
-        return _IndexedStage(self if context.numbered is None else Range(0, self.length(), 1, name=self.name), context)
+        return _IndexedStage(
+            self if context.env.find_rows is None else Range(0, self.length(), 1, name=self.name), context
+        )
 
     def sliced(self) -> Rows | None:
-        return self.slices if in_memory(self.slices) else None
+        return self.slices if self.slices.is_in_memory() else None
 
     def fingerprint_inputs(self) -> dict[str, Any]:
         return {"contents": self.structure}
@@ -159,18 +152,18 @@ class _ItemsStage(_IndexedStage):
     def __init__(self, node: Items, context: Context) -> None:
         super().__init__(node, context)
         self._asked: Sequence[int] = ()
-        self._caller = Caller(context, node.sequence.__getitem__, lambda index: context.place(self._asked[index]))
+        self._caller = Caller(context, node.sequence.__getitem__, lambda index: context.location(self._asked[index]))
 
     async def pull(self, n: int) -> list[Any]:
         self._asked = range(self.position, self.position + await self.skip(n))
         return await self._caller.apply(0, list(self._asked)) if self._asked else []
 
     async def gather(self, positions: Sequence[int]) -> list[Any]:
-        self._asked = asked = list(below(self._length, positions))
+        self._asked = asked = list(existing_positions(self._length, positions))
         found: list[Any] = []
         while (done := len(found)) < len(asked):
-            found = join_runs(found, await self._caller.apply(done, asked[done : done + self._caller.pace.stride]))
-            await self.context.session.maybe_yield()
+            found = join_runs(found, await self._caller.apply(done, asked[done : done + self._caller.timer.stride]))
+            await self.context.session.slicer.maybe_yield()
         return found
 
     def close(self) -> None:

@@ -8,13 +8,23 @@ from functools import partial
 from itertools import repeat
 from typing import Any
 
-from asyncpipe._checkpoint.marks import Mark, Movable, RestoreFailed, Unsaveable, UserValue, changed, state_of
+from asyncpipe._checkpoint.marks import (
+    Mark,
+    Movable,
+    RestoreFailed,
+    Unsaveable,
+    UserValue,
+    Witness,
+    state_mismatch,
+    state_of,
+)
 from asyncpipe._checkpoint.replay_log import LogCursor
+from asyncpipe._checkpoint.schemas import POSITION_LOG, Schema, count, fits, log_of, optional
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure
 from asyncpipe._engine.node import Node
 from asyncpipe._engine.stage import Stage
-from asyncpipe._fingerprint.reach import is_iterator
+from asyncpipe._fingerprint.resolve import is_iterator
 from asyncpipe._sources.feeds import AsyncFeed, Break, Breakable, InlineFeed, Steps, ThreadFeed
 from asyncpipe._sources.history import History, digest
 from asyncpipe._sources.rewinding import Starts, Turn, is_one_shot, may_rewind
@@ -25,6 +35,11 @@ def is_iterable(source: Any) -> bool:
     return any(hasattr(type(source), method) for method in ("__iter__", "__aiter__", "__getitem__"))
 
 
+def _is_witness(value: Any) -> bool:
+    schema = count, optional(bytes), optional(bytes), optional(UserValue)
+    return type(value) is Witness and fits(schema, (value.position, value.state, value.element, value.start))
+
+
 def _is_stateful(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
@@ -32,6 +47,7 @@ def _is_stateful(value: Any) -> bool:
 @dataclass(eq=False, repr=False)
 class FromIterable(Node):
     kind = "from_iterable"
+    reads_iterable = True
 
     source: Any
     replayable: bool
@@ -51,6 +67,12 @@ class FromIterable(Node):
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _IterableStage(self, context, mark)
+
+    def state_schema(self) -> Schema:
+        return optional(UserValue), POSITION_LOG, log_of(_is_witness), bool
+
+    def is_replayable(self) -> bool:
+        return self.replayable
 
     def fingerprint_inputs(self) -> dict[str, Any]:
         return {"contents" if is_iterable(self.source) else "fn": self.source}
@@ -119,7 +141,7 @@ class _IterableStage(Stage):
         self._first = self._taken = mark.base if mark else 0  # `_taken` is the position after what the feed has given
         self._output = Breakable(context, cursor, broken)
         # Whether it can be saved may show only when it is first read, after marks were taken; so it goes on a tape.
-        self._verdict = context.tape(verdict, cut=False)
+        self._verdict = context.replay_log(verdict, keep_ahead=True)
         self._verdict_cursor = self._verdict.cursor
         witness = self._verdict.peek()
         bare = mark is not None and mark.base == 0 and saved is None  # it was saved before the source was made
@@ -134,7 +156,7 @@ class _IterableStage(Stage):
         plain = is_one_shot(source) or isinstance(source, (list, tuple, range, str, bytes, dict, set))
         if plain or inspect.isgeneratorfunction(source) or inspect.isasyncgenfunction(source):
             self._find_keeper(source)
-        context.metrics.executor = node.executor or context.metrics.executor
+        self.executor = node.executor
 
     async def pull(self, n: int) -> list[Any]:
         if not self.context.replaying:
@@ -158,7 +180,7 @@ class _IterableStage(Stage):
             if type(run[-1]) is Break:
                 raise RestoreFailed(run[-1].failure.release())
             self._ahead += run
-            await self.context.session.maybe_yield()
+            await self.context.session.slicer.maybe_yield()
 
     def close(self) -> None:
         self._ahead = []
@@ -179,7 +201,7 @@ class _IterableStage(Stage):
             except CheckpointError:
                 raise
             except BaseException as error:
-                return [Break(self.context.caught(error))]
+                return [Break(self.context.as_failure(error))]
         run = await self._feed.take(n)
         count = len(run)
         if run and type(run[-1]) is Break:
@@ -207,7 +229,7 @@ class _IterableStage(Stage):
             return
         at = witness.position - self._taken - 1
         if at >= 0 and not (run and self._history.matches(witness, run[at])):
-            raise changed(
+            raise state_mismatch(
                 self._node.name,
                 f"its elements {self._first} to {witness.position - 1} are no longer the same, so some would be lost "
                 "or repeated. Start without the state; or, if only their values differ, read it with "
@@ -287,7 +309,9 @@ class _IterableStage(Stage):
         self._find_keeper(keeper)
         if self._saved is not None:
             if self._history.keeper is None:
-                raise changed(self._node.name, "it was saved through state_dict(), and now has no load_state_dict()")
+                raise state_mismatch(
+                    self._node.name, "it was saved through state_dict(), and now has no load_state_dict()"
+                )
             keeper.load_state_dict(copy.deepcopy(self._saved.value))
 
     def _find_keeper(self, candidate: Any) -> None:

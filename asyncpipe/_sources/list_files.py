@@ -4,15 +4,15 @@ from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from asyncpipe._checkpoint.marks import Mark, RestoreFailed, changed, state_of
+from asyncpipe._checkpoint.marks import Mark, RestoreFailed, state_mismatch, state_of
+from asyncpipe._checkpoint.schemas import Schema, log_of, optional
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failure_log import earlier_failure
 from asyncpipe._engine.failures import Failure, RunWithFailures
 from asyncpipe._engine.node import Node
 from asyncpipe._engine.stage import Stage
-from asyncpipe._formats.inventory import Later, difference, summary
-from asyncpipe._io.listing import existing
-from asyncpipe._io.storage import Storage
+from asyncpipe._formats.scan import DeferredSummary, describe_change, is_summary, summarize
+from asyncpipe._io.storage import Storage, list_existing
 from asyncpipe._sources.blocking import Worker
 
 
@@ -30,6 +30,9 @@ class ListFiles(Node):
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _Listing(self, context, mark)
 
+    def state_schema(self) -> Schema:
+        return optional(is_summary), log_of(True), bool
+
 
 class _Listing(Stage):
     """A listing that fails is one failed element if it is read in order.
@@ -41,8 +44,8 @@ class _Listing(Stage):
         super().__init__(context)
         self._node = node
         inventory, tape, self._failed = state_of(mark, (None, None, False))
-        self._inventory = Later(inventory)
-        self._tape = context.tape(tape)
+        self._inventory = DeferredSummary(inventory)
+        self._tape = context.replay_log(tape)
         self._paths: list[str] | None = None
         self._worker = Worker(context, node.storage_options, self._list)
 
@@ -56,8 +59,8 @@ class _Listing(Stage):
         except (OSError, ValueError) as error:
             self._failed = True
             self._tape.write(True)
-            failure = Failure(error.with_traceback(None), None, self.context.place(0))
-            return RunWithFailures([failure.cuts(self.context.name)])
+            failure = Failure(error.with_traceback(None), None, self.context.location(0))
+            return RunWithFailures([failure.truncates(self.context.name)])
         return paths[self.position : self.position + n]
 
     async def skip(self, n: int) -> int | None:
@@ -85,7 +88,7 @@ class _Listing(Stage):
             except FileNotFoundError as error:
                 if self._inventory.value is None:
                     raise
-                raise changed(self.context.name, f"no file matches {error.filename!r} any more") from None
+                raise state_mismatch(self.context.name, f"no file matches {error.filename!r} any more") from None
             except OSError as error:
                 if self.context.replaying:
                     raise RestoreFailed(error) from None
@@ -93,8 +96,8 @@ class _Listing(Stage):
         return self._paths
 
     def _list(self, storage: Storage) -> Generator[list[str], None, None]:
-        files = existing(self._node.patterns, storage)
-        if self._inventory.value is not None and (problem := difference(self._inventory.value, files)):
-            raise changed(self._node.name, problem)
-        self._inventory.value = summary(files)
+        files = list_existing(self._node.patterns, storage)
+        if self._inventory.value is not None and (problem := describe_change(self._inventory.value, files)):
+            raise state_mismatch(self._node.name, problem)
+        self._inventory.value = summarize(files)
         yield [file.path for file in files]

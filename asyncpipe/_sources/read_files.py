@@ -6,16 +6,24 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
-from asyncpipe._checkpoint.marks import Mark, RestoreFailed, changed, state_of
-from asyncpipe._engine.context import Context
+from asyncpipe._checkpoint.marks import Mark, RestoreFailed, state_mismatch, state_of
+from asyncpipe._checkpoint.schemas import Either, Many, Schema, count, log_of, optional
+from asyncpipe._engine.context import Access, Context
 from asyncpipe._engine.failure_log import earlier_failure
 from asyncpipe._engine.failures import Failure, RunWithFailures, same_run_type
 from asyncpipe._engine.node import Node
 from asyncpipe._engine.stage import Stage
-from asyncpipe._formats.inventory import Later
-from asyncpipe._formats.reader import Cursor, Format, ReadOptions, Records
-from asyncpipe._formats.scan import Piece, Place, Scan, following
-from asyncpipe._io.names import shown
+from asyncpipe._formats.base import Cursor, Format, Records
+from asyncpipe._formats.scan import (
+    DeferredSummary,
+    FileBlock,
+    FileIndex,
+    FileScanner,
+    ReadOptions,
+    is_summary,
+    next_file_index,
+)
+from asyncpipe._io.paths import redact
 from asyncpipe._sources.blocking import Worker
 
 _BROKE = -1
@@ -38,8 +46,14 @@ class ReadFiles(Node):
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _Reading(self, context, mark)
 
+    def state_schema(self) -> Schema:
+        compression = Either(None, "gzip", "zlib", "zstd", "bzip2", "xz")
+        cursor = optional(count), compression, self.format.cursor_schema
+        sizes = log_of((count, (count, count), Either(None, _BROKE, count)))
+        return (count, count), optional(cursor), optional((is_summary, Many(list, count))), sizes
+
     def arguments(self) -> dict[str, Any]:
-        arguments = {"format": self.format.name, "compression": self.compression, **self.format.arguments()}
+        arguments = {"format": self.format.stored_name, "compression": self.compression, **self.format.arguments()}
         # Each open input of an interleave puts these in the state, so the usual values are left out.
         given = {name: value for name, value in arguments.items() if value not in (None, "auto")}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in given.items()}
@@ -56,16 +70,16 @@ class _Reading(Stage):
         super().__init__(context)
         self._node = node
         place, cursor, inventory, tape = state_of(mark, ((0, 0), None, None, None))
-        self._place: Place = place
+        self._place: FileIndex = place
         self._cursor: Cursor | None = cursor  # after the block in hand
-        self._inventory = Later(inventory)
-        self._tape = context.tape(tape)
+        self._inventory = DeferredSummary(inventory)
+        self._tape = context.replay_log(tape)
         self._before: Mark | None = None
         self._block: Records = []
         self._taken = 0
         self._recent: deque[tuple[int, str]] = deque(maxlen=_RECENT_FILES)
-        self._worker: Worker[Piece] | None = None
-        self._allowance: _Allowance = context.metrics.shared.setdefault(_Allowance, _Allowance())
+        self._worker: Worker[FileBlock] | None = None
+        self._allowance: _Allowance = context.shared(_Allowance)
 
     async def pull(self, n: int) -> list[Any]:
         count = await self._advance(n)
@@ -118,58 +132,57 @@ class _Reading(Stage):
             return
         if piece.final:
             worker.conclude()
-        name = shown(piece.file.path)
+        name = redact(piece.file.path)
         if not self._recent or self._recent[-1][1] != name:
             self._recent.append((self.position, name))
         if piece.error is not None:
             if self.context.replaying:
-                raise RestoreFailed(piece.own_error())
-            failure = Failure(piece.own_error(), None, self.context.place(self.position, name))
-            self._break(piece.place, failure.cuts(f"{name} in {self.context.name}"))
-            self._tape.write((self.position, piece.place, _BROKE))
+                raise RestoreFailed(piece.copy_error())
+            failure = Failure(piece.copy_error(), None, self.context.location(self.position, name))
+            self._break(piece.file_index, failure.truncates(f"{name} in {self.context.name}"))
+            self._tape.write((self.position, piece.file_index, _BROKE))
             return
-        await self.context.session.maybe_yield()  # the blocks of many files may arrive together
+        await self.context.session.slicer.maybe_yield()  # the blocks of many files may arrive together
         self._accept(piece, name)
         if not self.context.exact and self.context.session.max_run_length > 1:
             worker.begin()
 
-    def _start(self) -> Worker[Piece]:
+    def _start(self) -> Worker[FileBlock]:
         node = self._node
-        files = max(self.context.metrics.instances, min(self.context.copies, _EXPECTED_FILES))
+        files = max(self.context.open_stages, min(self.context.env.max_open, _EXPECTED_FILES))
         share = max(_SMALLEST_BLOCK, _BLOCKS_IN_ALL // files)
-        assert self.context.port is not None
         # The blocks of a parallel interleave's files come due together, and the loop waits for all of them.
-        crowded = self.context.port.buffered and self.context.metrics.instances > 1 and node.format.cut_on_thread
+        crowded = self.context.access is Access.AHEAD and self.context.open_stages > 1 and node.format.splits_on_thread
         usual = node.format.block_bytes // (2 if crowded else 1)
         method = ReadOptions(node.format, node.compression, min(usual, share))
-        scan = Scan(node.name, node.patterns, method)
+        scan = FileScanner(node.name, node.patterns, method)
         return Worker(
-            self.context, node.storage_options, partial(scan.pieces, self._place, self._cursor, self._inventory)
+            self.context, node.storage_options, partial(scan.blocks, self._place, self._cursor, self._inventory)
         )
 
-    def _break(self, place: Place, failure: Failure) -> None:
-        self._place, self._cursor, self._block = following(place), None, RunWithFailures([failure])
+    def _break(self, place: FileIndex, failure: Failure) -> None:
+        self._place, self._cursor, self._block = next_file_index(place), None, RunWithFailures([failure])
 
-    def _accept(self, piece: Piece, name: str) -> None:
+    def _accept(self, piece: FileBlock, name: str) -> None:
         assert piece.cursor is not None
-        if piece.place != self._place or self._cursor is None:
-            self._before = Mark(self.position, (piece.place, None, self._inventory, self._tape.cursor))
+        if piece.file_index != self._place or self._cursor is None:
+            self._before = Mark(self.position, (piece.file_index, None, self._inventory, self._tape.cursor))
             self._note_size(piece, piece.cursor[0], name)
-        self._place, self._cursor, self._block = piece.place, piece.cursor, piece.records
+        self._place, self._cursor, self._block = piece.file_index, piece.cursor, piece.records
         if type(self._block) is RunWithFailures:
             for position, record in enumerate(self._block, self.position):
                 if type(record) is Failure:
-                    record.place = self.context.place(position, name)
+                    record.location = self.context.location(position, name)
 
-    def _note_size(self, piece: Piece, size: int | None, name: str) -> None:
+    def _note_size(self, piece: FileBlock, size: int | None, name: str) -> None:
         entry = self._tape.peek()
         if entry is None:
             # The inventory covers a listed file, but an inner dataset is in a state only if its tape was written to.
-            if (piece.file.size is None or self.position == 0) and self._allowance.spend(self.context.metrics.elements):
-                self._tape.write((self.position, piece.place, size))
-        elif entry[1] < piece.place or (entry[1] == piece.place and entry[2] != _BROKE):
-            if entry[:2] != (self.position, piece.place) or (entry[2] != size and None not in (entry[2], size)):
-                raise changed(self.context.name, f"{name}, or a file before it, has another size than it had")
+            if (piece.file.size is None or self.position == 0) and self._allowance.spend(self.context.elements_given):
+                self._tape.write((self.position, piece.file_index, size))
+        elif entry[1] < piece.file_index or (entry[1] == piece.file_index and entry[2] != _BROKE):
+            if entry[:2] != (self.position, piece.file_index) or (entry[2] != size and None not in (entry[2], size)):
+                raise state_mismatch(self.context.name, f"{name}, or a file before it, has another size than it had")
             self._tape.advance()
 
 

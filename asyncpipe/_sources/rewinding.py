@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from asyncpipe._fingerprint import bytecode
-from asyncpipe._fingerprint.reach import is_iterator
+from asyncpipe._fingerprint.resolve import is_iterator
 from asyncpipe._sources.history import digest
 from asyncpipe.errors import PipelineError
 
@@ -21,7 +21,7 @@ def may_rewind(value: Any) -> bool:
     begin = getattr(type(value), "__aiter__", None) or getattr(type(value), "__iter__", None)
     if not is_iterator(value) or not inspect.isfunction(begin):
         return False
-    uses = bytecode.uses(begin.__code__)
+    uses = bytecode.accesses_of(begin.__code__)
     return bool(uses.writes or uses.calls or any(len(path) > 1 for path in uses.reads))
 
 

@@ -11,8 +11,8 @@ they are the judge: a step is gain if it puts more of them to work.
 import math
 from typing import NamedTuple
 
-from asyncpipe._engine.gauge import Totals
 from asyncpipe._engine.limits import Limit
+from asyncpipe._engine.metrics import UtilizationTotals
 
 MARGIN = 1.3  # kept above the knee, and above what the reader needs
 FACTOR = 2.0  # of a step up
@@ -65,7 +65,9 @@ class Guidance(NamedTuple):
 
 
 class ConcurrencyController:
-    def __init__(self, limit: Limit, totals: Totals, now: float, *, offset: int = 0, patience: float = 0.0) -> None:
+    def __init__(
+        self, limit: Limit, totals: UtilizationTotals, now: float, *, offset: int = 0, patience: float = 0.0
+    ) -> None:
         """`offset` calls are made whatever the limit. New workers take `patience` seconds to come up to speed."""
         self.limit = limit
         self.level: Level | None = None  # the latest
@@ -74,7 +76,7 @@ class ConcurrencyController:
         self.probes_down = True
         self._offset, self._patience = offset, patience
         self._value = limit.value
-        self._start: Totals | None = None  # of the measurement, once the last change has told
+        self._start: UtilizationTotals | None = None  # of the measurement, once the last change has told
         self._cpu = 0.0
         self._summit = limit.value  # where the latest descent began
         self._since = self._changed_at = self._needed_at = now
@@ -90,7 +92,7 @@ class ConcurrencyController:
         self._calm, self._shrunk = 0.25, False
         self._floor = limit.minimum  # of a probe
 
-    def step(self, now: float, totals: Totals, started: int, guidance: Guidance) -> None:
+    def step(self, now: float, totals: UtilizationTotals, started: int, guidance: Guidance) -> None:
         """`started` counts the calls that have begun, as `totals.finished` counts those that have ended."""
         self._floor = max(self.limit.minimum, guidance.floor)
         if self._risen:
@@ -119,7 +121,7 @@ class ConcurrencyController:
         # Where the calls compute, each look is taken from them.
         self.eager = self._before is not None or (due and (level.cores <= BUSY or self._factor >= FACTOR))
 
-    def _measure(self, now: float, totals: Totals, cpu: float) -> Level | None:
+    def _measure(self, now: float, totals: UtilizationTotals, cpu: float) -> Level | None:
         if self._start is None:
             # Calls that began under the old setting say nothing about the new.
             if totals.finished >= self._old_calls and now >= self._changed_at + self._patience:
@@ -134,7 +136,7 @@ class ConcurrencyController:
         cores = (cpu - self._cpu) / seconds
         self._start, self._since, self._cpu = totals, now, cpu
         latency = span.latency / span.finished
-        pressed, failures = span.share(span.pressed), min(1.0, span.failed / span.finished)
+        pressed, failures = span.share(span.short_of_calls), min(1.0, span.failed / span.finished)
         return Level(self._value, latency, running, pressed, failures, cores, span.finished)
 
     def _move(self, value: int, reason: str, now: float, started: int) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from asyncpipe._engine.limits import Limit
-from asyncpipe._engine.metrics import INNER, StageMetrics
+from asyncpipe._engine.stage_group import INNER, StageGroup
 from asyncpipe._tuner.load import CONTENT
 from asyncpipe.autotune import (
     AsyncInterleave,
@@ -29,11 +29,11 @@ class Cost(NamedTuple):
 class Mirror:
     """`parameters` has the model's counterpart of each live limit that may be tuned."""
 
-    def __init__(self, consumer: StageMetrics, cost: Callable[[StageMetrics], Cost], consumer_time: float) -> None:
+    def __init__(self, consumer: StageGroup, cost: Callable[[StageGroup], Cost], consumer_time: float) -> None:
         self._cost = cost
         self.parameters: dict[Limit, Parameter] = {}
         (last,) = consumer.children.values()
-        nodes: dict[StageMetrics, Node] = {}
+        nodes: dict[StageGroup, Node] = {}
         order = [last]
         for metrics in order:
             order += list(metrics.children.values())
@@ -41,19 +41,25 @@ class Mirror:
             nodes[metrics] = self._node(metrics, nodes)
         self.model = Model(nodes[last], consumer_time=consumer_time, good_enough=CONTENT * consumer_time)
 
-    def _node(self, metrics: StageMetrics, nodes: dict[StageMetrics, Node]) -> Node:
+    def _node(self, metrics: StageGroup, nodes: dict[StageGroup, Node]) -> Node:
         inputs = [nodes[child] for (role, _), child in metrics.children.items() if role != INNER]
         inner = [nodes[child] for (role, _), child in metrics.children.items() if role == INNER]
-        count, cost = metrics.elements, self._cost(metrics)
-        sizes: dict[str, Any] = {"elements": count, "bytes_produced": count * metrics.element_bytes}
+        count, cost = metrics.metrics.elements, self._cost(metrics)
+        sizes: dict[str, Any] = {"elements": count, "bytes_produced": count * metrics.sizer.element_bytes}
         figures: dict[str, Any] = sizes | {"processing_time": count * cost.time, "cpu_time": count * cost.cpu}
-        figures |= {"gil_time": count * cost.gil, "bytes_consumed": sum(c.bytes for c in metrics.children.values())}
-        if metrics.held is not None:
-            sizes |= {"buffered_elements": max(metrics.buffered or 0, 0), "buffered_bytes": max(metrics.held.bytes, 0)}
+        figures |= {
+            "gil_time": count * cost.gil,
+            "bytes_consumed": sum(c.metrics.bytes for c in metrics.children.values()),
+        }
+        if metrics.metrics.buffer_usage is not None:
+            sizes |= {
+                "buffered_elements": max(metrics.metrics.buffered or 0, 0),
+                "buffered_bytes": max(metrics.metrics.buffer_usage.bytes, 0),
+            }
         calls, room = self._parameter(metrics, "parallelism"), self._parameter(metrics, "buffer_size")
-        if metrics.cycle_length:
+        if metrics.parallel_inputs:
             for node in inner:
-                node.copies = max(1, metrics.cycle_length // len(inner))
+                node.copies = max(1, metrics.parallel_inputs // len(inner))
             return AsyncInterleave(metrics.name, inputs + inner, parallelism=calls, buffer_size=room, **figures | sizes)
         if inner:
             return Interleave(metrics.name, inputs + inner, **figures)
@@ -63,12 +69,12 @@ class Mirror:
             return AsyncKnownRatio(
                 f"{metrics.name} results", [working], buffer_size=room or Parameter(tunable=False), **sizes
             )
-        if metrics.kind == "prefetch":
+        if metrics.info.only_buffers:
             return AsyncKnownRatio(metrics.name, inputs, buffer_size=room, **sizes)
         return UnknownRatio(metrics.name, inputs, **figures) if inputs else Source(metrics.name, **figures)
 
-    def _parameter(self, metrics: StageMetrics, name: str) -> Parameter | None:
-        limit = metrics.limits.get(name)
+    def _parameter(self, metrics: StageGroup, name: str) -> Parameter | None:
+        limit = metrics.settings.limits.get(name)
         if limit is None:
             return None
         value = limit.value

@@ -5,9 +5,9 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from asyncpipe._engine.metrics import StageMetrics
 from asyncpipe._engine.node import Node
 from asyncpipe._engine.session import Session
+from asyncpipe._engine.stage_group import StageGroup
 from asyncpipe._tuner.model_builder import Cost, Mirror
 from asyncpipe.autotune import Model
 from asyncpipe.errors import DataError
@@ -20,7 +20,7 @@ class ModelStore:
 
     def __init__(self, folder: str, root: Node, session: Session) -> None:
         # Pipelines may share a folder. The names of sources and takes are left out, since they hold sizes and paths.
-        shape = [node.name if hasattr(node, "fn") else node.kind for node in root.walk() if not node.has_no_stage]
+        shape = [node.name if "fn" in node.functions() else node.kind for node in root.walk() if not node.has_no_stage]
         self._path = Path(session.folder, folder) / f"model-{zlib.crc32(ascii(shape).encode()):08x}.json"
         self._session = session
         self._lock = threading.Lock()
@@ -47,27 +47,27 @@ class ModelStore:
             except OSError as error:
                 self._session.warn(f"the tuner's model could not be saved in model_dir: {error}", self)
 
-    def save_last(self, consumer: StageMetrics, model: Model | None) -> None:
+    def save_last(self, consumer: StageGroup, model: Model | None) -> None:
         """A pass that ended before its first optimisation has it now."""
         options = self._session.options
         try:
             if model is None:
                 model = Mirror(consumer, _mean_cost, 0.0).model
-                model.optimize(options.autotune, cpu_budget=options.cpu_budget, ram_budget=self._session.ledger.size())
-            self.save(model, consumer.settings(), last=True)
+                model.optimize(options.autotune, cpu_budget=options.cpu_budget, ram_budget=self._session.budget.size())
+            self.save(model, consumer.tuned_settings(), last=True)
         except Exception as error:
             self._session.warn(f"the tuner's model could not be saved in model_dir: {error!r}", self)
 
 
-def _mean_cost(metrics: StageMetrics) -> Cost:
-    time = metrics.self_time / max(metrics.elements, 1)
-    if metrics.executor == "inline":
+def _mean_cost(metrics: StageGroup) -> Cost:
+    time = metrics.metrics.self_time / max(metrics.metrics.elements, 1)
+    if metrics.metrics.executor == "inline":
         return Cost(time, time, time)
-    return Cost(time, min(time, metrics.cpu_time / max(metrics.elements, 1)), 0.0)
+    return Cost(time, min(time, metrics.metrics.cpu_time / max(metrics.metrics.elements, 1)), 0.0)
 
 
 def _checked(settings: Any) -> dict[str, Any]:
-    """Whatever is not of the form that `StageMetrics.settings` gives is left out."""
+    """Whatever is not of the form that `StageGroup.settings` gives is left out."""
     found: dict[str, Any] = {}
     for key, value in settings.items() if isinstance(settings, dict) else ():
         if " " in key:

@@ -28,7 +28,7 @@ class Work(NamedTuple):
 class Placer:
     def __init__(self, choice: Placement, work: Work, now: float) -> None:
         self._choice = choice
-        self._place = choice.place
+        self._place = choice.executor
         self._start, self._since = work, now
         self._rate_before: float | None = None  # in threads, while processes are on trial
         self._warm_at: float | None = None
@@ -38,8 +38,8 @@ class Placer:
 
     def step(self, climate: SystemLoad, work: Work, element_bytes: int, under_way: int) -> None:
         now, choice = climate.now, self._choice
-        if choice.place != self._place:
-            self._place, self._start, self._since, self._rate_before = choice.place, work, now, None
+        if choice.executor != self._place:
+            self._place, self._start, self._since, self._rate_before = choice.executor, work, now, None
         calls, seconds, cpu, pressed = (a - b for a, b in zip(work, self._start, strict=True))
         elapsed = now - self._since
         if self._rate_before is not None:
@@ -48,14 +48,14 @@ class Placer:
             return
         self._start, self._since, self.eager = work, now, False
         each, cost = seconds / calls, SENDING + element_bytes / BYTES_A_SECOND
-        if choice.place == "inline":
+        if choice.executor == "inline":
             # One slow spell may be the machine's doing.
             self._strikes = self._strikes + 1 if each > TOO_LONG else 0
             if self._strikes > 1 or each > 20 * TOO_LONG:
                 self._move("thread", "its calls have become too long for the event loop")
         elif each < TRIVIAL and "inline" not in choice.barred:
             self._move("inline", "its calls cost less than handing them over would")
-        elif choice.place == "process":
+        elif choice.executor == "process":
             if cpu < 0.1 * seconds:
                 self._move("thread", "its calls mostly wait")
         elif "process" not in choice.barred and now >= self._next_trial:

@@ -2,9 +2,9 @@
 
 import math
 
-from asyncpipe._engine.gauge import Totals, Utilization
 from asyncpipe._engine.limits import Limit
-from asyncpipe._engine.metrics import StageMetrics
+from asyncpipe._engine.metrics import Utilization, UtilizationTotals
+from asyncpipe._engine.stage_group import StageGroup
 from asyncpipe._tuner.load import CONTENT, SystemLoad
 
 SPAN = 0.04  # seconds, at least, between two changes
@@ -33,12 +33,12 @@ class Sizer:
         self.limit.reason = self.limit.reason or reason
 
     def step(
-        self, climate: SystemLoad, totals: Totals, metrics: StageMetrics, proposal: int | None, squeezed: bool
+        self, climate: SystemLoad, totals: UtilizationTotals, metrics: StageGroup, proposal: int | None, squeezed: bool
     ) -> None:
-        now, span, limit, elements = climate.now, totals.since(self._start), self.limit, metrics.elements
+        now, span, limit, elements = climate.now, totals.since(self._start), self.limit, metrics.metrics.elements
         seconds, given = now - self._since, elements - self._elements
         # Behind a straggler nothing is given, and that is when a window must grow.
-        if seconds < SPAN or (given < 2 and not (self._calls and span.share(span.blocked) > 0.5)):
+        if seconds < SPAN or (given < 2 and not (self._calls and span.share(span.short_of_room) > 0.5)):
             return
         self._start, self._since, self._elements, self.eager = totals, now, elements, False
         # A reader that takes bursts finds it empty some time after it was full.
@@ -48,16 +48,16 @@ class Sizer:
         starved = span.share(span.starved) > CONTENT and climate.hungry
         if squeezed:
             limit.reason = "ram_budget has no room for more"
-        elif starved and recently and (now - self._grown_at) * _GROWTH >= limit.value * metrics.element_bytes:
+        elif starved and recently and (now - self._grown_at) * _GROWTH >= limit.value * metrics.sizer.element_bytes:
             self._grow(climate, given / max(span.open, seconds))
         if starved:
-            self._needed_at, self._gauge.lowest = now, None
+            self._needed_at, self._gauge.lowest_level = now, None
             if self._shrunk:
                 self._calm, self._shrunk = min(4 * self._calm, 120.0), False
         # While the consumer waits for some other stage, a wait here would be dear, and stragglers come seldom.
         elif now - self._needed_at > self._calm * (8 if climate.hungry else 1):
             self._shrink(proposal)
-            self._needed_at, self._gauge.lowest = now, None
+            self._needed_at, self._gauge.lowest_level = now, None
 
     def _grow(self, climate: SystemLoad, rate: float) -> None:
         limit = self.limit
@@ -71,7 +71,7 @@ class Sizer:
 
     def _shrink(self, proposal: int | None) -> None:
         """Give up half of what was never used."""
-        limit, unused = self.limit, self._gauge.lowest or 0
+        limit, unused = self.limit, self._gauge.lowest_level or 0
         wanted = max(self._least, limit.value - (unused + 1) // 2)
         if proposal is not None and proposal < limit.value and unused < limit.value // 2:
             wanted = max(wanted, proposal)

@@ -2,9 +2,9 @@
 
 import math
 
-from asyncpipe._engine.gauge import Totals
 from asyncpipe._engine.limits import Limit
-from asyncpipe._engine.metrics import StageMetrics
+from asyncpipe._engine.metrics import UtilizationTotals
+from asyncpipe._engine.stage_group import StageGroup
 from asyncpipe._executors.threads import ONE_CORE
 from asyncpipe._tuner.concurrency import BUSY, THRONG, ConcurrencyController, Guidance
 from asyncpipe._tuner.load import SystemLoad
@@ -22,15 +22,15 @@ _Ceiling = tuple[int | None, str]  # the most calls at once, and why
 
 
 class StageTuner:
-    def __init__(self, metrics: StageMetrics, now: float) -> None:
+    def __init__(self, metrics: StageGroup, now: float) -> None:
         self.metrics = metrics
         self.cores = 0.0  # that its calls have lately used
-        self._gauge = metrics.gauge()
-        self._place = metrics.executor
-        self._cpu, self._start, self._since = metrics.cpu_time, self._gauge.totals(now), now
+        self._gauge = metrics.metrics.utilization()
+        self._place = metrics.metrics.executor
+        self._cpu, self._start, self._since = metrics.metrics.cpu_time, self._gauge.totals(now), now
         self._own_cpu = self._all_cpu = 0.0  # seconds, with the recent ones weighing most
         self._cores_each: float | None = None  # for one call under way
-        self._elements, self._looked_at = metrics.elements, now
+        self._elements, self._looked_at = metrics.metrics.elements, now
         self._taken = self._watched = 0.0  # elements and seconds, with the recent ones weighing most
         self.calls: ConcurrencyController | None = None
         self._ahead: ConcurrencyController | None = None
@@ -48,32 +48,34 @@ class StageTuner:
         self._equip(now)
         self._note_cores(climate, totals)
         self._note_demand(now)
-        squeezed = metrics.held is not None and metrics.held.squeezed
+        squeezed = metrics.metrics.buffer_usage is not None and metrics.metrics.buffer_usage.budget_binds
         if self._placer is not None:
-            work = Work(totals.finished, metrics.busy_time or 0.0, metrics.cpu_time, totals.starved)
-            size = metrics.element_bytes + max((child.element_bytes for child in metrics.children.values()), default=0)
+            work = Work(totals.finished, metrics.metrics.busy_time or 0.0, metrics.metrics.cpu_time, totals.starved)
+            size = metrics.sizer.element_bytes + max(
+                (child.sizer.element_bytes for child in metrics.children.values()), default=0
+            )
             self._placer.step(climate, work, size, 2 * len(self._gauge.probes) * (math.ceil(climate.budget) + 4))
-        if self.calls is not None and metrics.executor == self._place:
+        if self.calls is not None and metrics.metrics.executor == self._place:
             limit, before = self.calls.limit, self.calls.limit.value
             vitals = climate.vitals
-            cpu = vitals.loop_cpu if metrics.executor == "coroutine" else vitals.process_cpu + vitals.worker_cpu
+            cpu = vitals.loop_cpu if metrics.metrics.executor == "coroutine" else vitals.process_cpu + vitals.worker_cpu
             ceiling, reason = self._ceiling(climate, limit, squeezed, may_open)
             guidance = Guidance(proposals.get(limit), why, ceiling, reason, climate.hungry, cpu)
-            if not metrics.cycle_length:  # an interleave's call gives any number of elements
+            if not metrics.parallel_inputs:  # an interleave's call gives any number of elements
                 stages = len(self._gauge.probes)
-                hoarding = (metrics.buffered or 0) > self._taken + 2 * stages * limit.value
+                hoarding = (metrics.metrics.buffered or 0) > self._taken + 2 * stages * limit.value
                 demand, lean = (
                     self._taken / (self._watched or 1) / stages,
-                    (metrics.buffered or 0) < stages * limit.value,
+                    (metrics.metrics.buffered or 0) < stages * limit.value,
                 )
                 guidance = guidance._replace(demand=demand, lean=lean, hoarding=hoarding)
-            if metrics.executor == "thread" and (cores := self._steady_cores(climate)) > BUSY:
+            if metrics.metrics.executor == "thread" and (cores := self._steady_cores(climate)) > BUSY:
                 guidance = guidance._replace(floor=math.ceil(cores - 0.1))
             self.calls.step(now, totals, self._gauge.started, guidance)
-            if self._sizer is not None and limit.value != before and not metrics.cycle_length:
+            if self._sizer is not None and limit.value != before and not metrics.parallel_inputs:
                 self._sizer.follow(limit.value / before, "in proportion to the calls")
         if self._ahead is not None:
-            opening, limit = metrics.gauge("opening"), self._ahead.limit
+            opening, limit = metrics.metrics.utilization("opening"), self._ahead.limit
             ceiling, reason = self._ceiling(climate, limit, squeezed, may_open)
             guidance = Guidance(None, why, ceiling, reason, climate.hungry)
             self._ahead.step(now, opening.totals(now), opening.started, guidance)
@@ -83,38 +85,38 @@ class StageTuner:
     def _equip(self, now: float) -> None:
         """Inner datasets may bring other limits to a place, and a move makes old measurements useless."""
         metrics, gauge = self.metrics, self._gauge
-        if metrics.executor != self._place:
-            self._place, self.calls, self._cores_each = metrics.executor, None, None
+        if metrics.metrics.executor != self._place:
+            self._place, self.calls, self._cores_each = metrics.metrics.executor, None, None
         calls, ahead, room = (self._tunable(name) for name in ("parallelism", "inputs_ahead", "buffer_size"))
         if calls is not (self.calls and self.calls.limit):
-            patience = PROCESS_START if metrics.executor == "process" else 0.0
+            patience = PROCESS_START if metrics.metrics.executor == "process" else 0.0
             self.calls = ConcurrencyController(calls, gauge.totals(now), now, patience=patience) if calls else None
             if self.calls is not None:
-                self.calls.probes_down = not metrics.cycle_length and metrics.executor != "process"
+                self.calls.probes_down = not metrics.parallel_inputs and metrics.metrics.executor != "process"
         if ahead is not (self._ahead and self._ahead.limit):
-            opening = metrics.gauge("opening").totals(now)
-            self._ahead = ConcurrencyController(ahead, opening, now, offset=metrics.cycle_length) if ahead else None
+            opening = metrics.metrics.utilization("opening").totals(now)
+            self._ahead = ConcurrencyController(ahead, opening, now, offset=metrics.parallel_inputs) if ahead else None
             if self._ahead is not None:
                 self._ahead.probes_down = False
         if room is not (self._sizer and self._sizer.limit):
-            held = None if metrics.cycle_length else metrics.limits.get("parallelism")
-            copies = metrics.cycle_length or 1
+            held = None if metrics.parallel_inputs else metrics.settings.limits.get("parallelism")
+            copies = metrics.parallel_inputs or 1
             self._sizer = Sizer(room, gauge, now, calls=held, copies=copies) if room else None
-        if metrics.choice is None:
+        if metrics.settings.placement is None:
             self._placer = None
         elif self._placer is None:
-            self._placer = Placer(metrics.choice, Work(0, 0.0, 0.0, 0.0), now - gauge.totals(now).open)
+            self._placer = Placer(metrics.settings.placement, Work(0, 0.0, 0.0, 0.0), now - gauge.totals(now).open)
 
     def _tunable(self, name: str) -> Limit | None:
-        limit = self.metrics.limits.get(name)
+        limit = self.metrics.settings.limits.get(name)
         return limit if limit is not None and limit.tunable and limit.minimum < limit.maximum else None
 
-    def _note_cores(self, climate: SystemLoad, totals: Totals) -> None:
+    def _note_cores(self, climate: SystemLoad, totals: UtilizationTotals) -> None:
         now = climate.now
-        cpu, seconds, span = self.metrics.cpu_time - self._cpu, now - self._since, totals.since(self._start)
+        cpu, seconds, span = self.metrics.metrics.cpu_time - self._cpu, now - self._since, totals.since(self._start)
         # Where the CPU clock is coarse, calls that only wait show no CPU time at all.
         if (cpu > 0 or span.finished) and span.busy > 0 and seconds >= 0.03:
-            self._cpu, self._start, self._since = self.metrics.cpu_time, totals, now
+            self._cpu, self._start, self._since = self.metrics.metrics.cpu_time, totals, now
             self.cores, kept = cpu / seconds, math.exp(-seconds / _RECENT)
             self._own_cpu = kept * self._own_cpu + cpu
             self._all_cpu = kept * self._all_cpu + climate.used * seconds
@@ -127,12 +129,12 @@ class StageTuner:
 
     def _note_demand(self, now: float) -> None:
         kept = math.exp((self._looked_at - now) / _RECENT)
-        self._taken = kept * self._taken + self.metrics.elements - self._elements
+        self._taken = kept * self._taken + self.metrics.metrics.elements - self._elements
         self._watched = kept * self._watched + now - self._looked_at
-        self._elements, self._looked_at = self.metrics.elements, now
+        self._elements, self._looked_at = self.metrics.metrics.elements, now
 
     def _ceiling(self, climate: SystemLoad, limit: Limit, squeezed: bool, may_open: bool) -> _Ceiling:
-        place = self.metrics.executor
+        place = self.metrics.metrics.executor
         budgeted = place == "process" or (place == "thread" and climate.strict)
         if budgeted and (ceiling := self._within_budget(climate, limit, squeezed)):
             return ceiling

@@ -8,9 +8,8 @@ from collections.abc import Callable, Generator
 from time import perf_counter, process_time, thread_time
 from typing import Any
 
-from asyncpipe._engine.journal import TimelineEntry
-from asyncpipe._engine.metrics import StageMetrics
-from asyncpipe._engine.session import Session
+from asyncpipe._engine.session import Session, TimelineEntry
+from asyncpipe._engine.stage_group import StageGroup
 from asyncpipe._tuner.load import Counters
 from asyncpipe._tuner.model_store import ModelStore
 from asyncpipe._tuner.policy import Policy
@@ -42,13 +41,13 @@ class _Allowance:
 class Tuner:
     def __init__(
         self,
-        consumer: StageMetrics,
+        consumer: StageGroup,
         session: Session,
         keeper: ModelStore | None,
         linger: Callable[[concurrent.futures.Future[Any]], None],
     ) -> None:
         self._consumer, self._session, self._keeper, self._linger = consumer, session, keeper, linger
-        self._cpu_seen: dict[StageMetrics, float] = {}
+        self._cpu_seen: dict[StageGroup, float] = {}
         self._meters = [metrics for child in consumer.children.values() for metrics in child.walk()]
         options, now = session.options, session.clock()
         self._policy: Policy | None = None
@@ -65,18 +64,18 @@ class Tuner:
 
     async def run(self) -> None:
         """With `autotune=None` it only keeps the journal."""
-        session, journal, pause = self._session, self._session.journal, QUICK
+        session, journal, pause = self._session, self._session.timeline, QUICK
         while True:
             started = thread_time()
             eager = self._look()
             cost = thread_time() - started
-            journal.cost += cost
+            journal.tuner_cpu += cost
             pause = QUICK if eager else min(2 * pause, SLOW)
             due = session.clock() + max(pause, self._looking.spend(cost, session.clock()))
             await self._optimise(due)
-            pulse = session.pulse.wait()
+            pulse = session.activity.wait()
             await asyncio.sleep(due - session.clock())
-            journal.lag += 0.1 * (max(0.0, session.clock() - due) - journal.lag)
+            journal.loop_lag += 0.1 * (max(0.0, session.clock() - due) - journal.loop_lag)
             await pulse  # while nothing moves, there is no timer and so no cost
 
     def close(self) -> None:
@@ -96,7 +95,7 @@ class Tuner:
         """Work on the model for as long as the allowance lasts. What is left over waits for the next look."""
         policy, session = self._policy, self._session
         if policy is not None and self._plan is None and policy.plan_is_due:
-            self._plan = policy.plan(session.ledger.size())
+            self._plan = policy.plan(session.budget.size())
         while self._plan is not None and not self._planning.spend(0.0, session.clock()):
             started, deadline = thread_time(), perf_counter() + TURN
             for _ in self._plan:
@@ -106,7 +105,7 @@ class Tuner:
                 self._plan = None
                 self._save()
             cost = thread_time() - started
-            session.journal.cost += cost
+            session.timeline.tuner_cpu += cost
             self._planning.spend(cost, session.clock())
             if session.clock() >= until:
                 return
@@ -115,40 +114,43 @@ class Tuner:
     def _vitals(self) -> Counters:
         session, now = self._session, self._session.clock()
         for metrics in self._meters:
-            if metrics.executor == "process":
-                _worker_cpu[0] += metrics.cpu_time - self._cpu_seen.get(metrics, metrics.cpu_time)
-            if metrics.cpu_time:
-                self._cpu_seen[metrics] = metrics.cpu_time
-        since = session.waiting_since
-        waited = session.waited + (max(0.0, now - since) if since is not None else 0.0)
-        return Counters(now, waited, session.delivered, *cpu_clocks(), _worker_cpu[0])
+            if metrics.metrics.executor == "process":
+                _worker_cpu[0] += metrics.metrics.cpu_time - self._cpu_seen.get(metrics, metrics.metrics.cpu_time)
+            if metrics.metrics.cpu_time:
+                self._cpu_seen[metrics] = metrics.metrics.cpu_time
+        since = session.consumer.waiting_since
+        waited = session.consumer.waited + (max(0.0, now - since) if since is not None else 0.0)
+        return Counters(now, waited, session.consumer.delivered, *cpu_clocks(), _worker_cpu[0])
 
     def _note(self) -> None:
-        session, journal = self._session, self._session.journal
+        session, journal = self._session, self._session.timeline
         time = session.clock() - (journal.began[2] if journal.began else 0.0)
-        if journal.due(time):
+        if journal.is_due(time):
             settings = {}
             for metrics in self._meters:
                 settings.update(
-                    {(metrics, name): limit.value for name, limit in metrics.limits.items() if limit.tunable}
+                    {(metrics, name): limit.value for name, limit in metrics.settings.limits.items() if limit.tunable}
                 )
-                if metrics.held is not None:
-                    settings[metrics, "buffered"] = metrics.buffered or 0
-            journal.note(TimelineEntry(time, session.delivered, settings))
+                if metrics.metrics.buffer_usage is not None:
+                    settings[metrics, "buffered"] = metrics.metrics.buffered or 0
+            journal.add(TimelineEntry(time, session.consumer.delivered, settings))
 
     def _save(self) -> None:
         now, model = self._session.clock(), self.model
         if self._keeper is not None and model is not None and now >= self._next_save:
-            began = self._session.journal.began
+            began = self._session.timeline.began
             self._next_save = now + min(_SAVE_EVERY, now - began[2] if began else 0.0)
-            self._linger(threads.submit(self._keeper.save, model, self._consumer.settings()))
+            self._linger(threads.submit(self._keeper.save, model, self._consumer.tuned_settings()))
 
     def _descriptors_to_spare(self) -> bool:
         """Whether calls that each hold a socket could be doubled."""
         now = self._session.clock()
         if now >= self._next_count:
             many = any(
-                limit.value >= 32 for metrics in self._meters for limit in metrics.limits.values() if limit.tunable
+                limit.value >= 32
+                for metrics in self._meters
+                for limit in metrics.settings.limits.values()
+                if limit.tunable
             )
             self._next_count, self._may_open = now + 0.04, not many or descriptors_used() < 0.4
         return self._may_open

@@ -81,6 +81,3 @@ def _header_collections(error: BaseException) -> list[object]:
     if isinstance(response, Mapping):  # botocore
         found.append(response.get("ResponseMetadata", {}).get("HTTPHeaders"))
     return found
-
-
-in_headers = retry_after  # SHIM

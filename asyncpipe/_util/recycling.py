@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 MIN_BYTES = 96 << 10  # The allocator itself reuses smaller blocks.
-SMALLEST = MIN_BYTES  # SHIM
 _MAX_FREE_BYTES = 128 << 20
 _MAX_FREE_BLOCKS = 256  # This bounds the search for a block of the right size.
 

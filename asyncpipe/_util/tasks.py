@@ -1,10 +1,17 @@
-"""The cheapest way for one task to wait for another."""
+"""Starting, stopping and waking asyncio tasks."""
 
 import asyncio
+from collections.abc import Coroutine
+from time import monotonic
+from typing import Any
 
 
 class Wakeup:
-    """An edge, not a level: check the condition, then `await wait()`, and check again."""
+    """Lets tasks of one loop wait until another says that something has changed.
+
+    Unlike an `asyncio.Event`, it remembers nothing: `set` wakes only those who wait already. So check the condition,
+    then `await wait()`, and check again.
+    """
 
     __slots__ = ("_waiter",)
 
@@ -17,6 +24,45 @@ class Wakeup:
         return self._waiter
 
     def set(self) -> None:
-        waiter, self._waiter = self._waiter, None
+        waiter = self._waiter
+        self._waiter = None
         if waiter is not None and not waiter.done():
             waiter.set_result(None)
+
+
+def loop_time() -> float:
+    """The time by the running loop's clock, which a test may have made virtual. Off a loop, the monotonic time."""
+    loop = asyncio._get_running_loop()
+    return loop.time() if loop else monotonic()
+
+
+def start_task(work: Coroutine[Any, Any, None], name: str) -> asyncio.Task[None]:
+    """Start a task that is named as ours."""
+    task = asyncio.get_running_loop().create_task(work, name=f"asyncpipe {name}")
+    # A program may close its loop under an open pipeline, and asyncio would then log every one of our tasks.
+    task._log_destroy_pending = False  # type: ignore[attr-defined]
+    return task
+
+
+def stop_task(task: asyncio.Task[None]) -> None:
+    """Cancel `task` at most once. If its loop has closed, close its coroutine instead."""
+    if task.get_loop().is_closed():
+        try:
+            task.get_coro().close()
+        except (RuntimeError, ValueError):  # It awaits in a `finally` block, or is the one being collected.
+            return
+    elif not task.cancelling():  # A second cancellation would abort the user's `finally` block.
+        task.cancel()
+
+
+def is_aimed_at_task(error: BaseException) -> bool:
+    """Whether `error` is meant to stop the current task, as opposed to being raised by the user code that it runs."""
+    if isinstance(error, KeyboardInterrupt):
+        return True
+    if not isinstance(error, (asyncio.CancelledError, GeneratorExit)):
+        return False
+    try:
+        task = asyncio.current_task()
+    except RuntimeError:  # A coroutine is being collected after its loop has closed.
+        return True
+    return task is None or bool(task.cancelling())

@@ -120,9 +120,6 @@ class Model:
                 result: Result = end.value
                 return result
 
-    def _optimize_in_steps(self, *arguments: Any) -> Generator[None, None, Result]:  # SHIM
-        return optimize_in_steps(self, *arguments)  # SHIM
-
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model and its last result to the file `path`, atomically."""
         body = {

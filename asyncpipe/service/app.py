@@ -10,9 +10,8 @@ from aiohttp.typedefs import Handler
 
 from asyncpipe import _checks as checks
 from asyncpipe._codec import wire
-from asyncpipe._engine.node import Node, describe_chain
-from asyncpipe._engine.options import options_of
-from asyncpipe._runtime import checkpoint
+from asyncpipe._engine.node import Node, describe_chain, options_of
+from asyncpipe._runtime.consumer import first_checkpoint
 from asyncpipe.dataset import Dataset
 from asyncpipe.errors import CheckpointError
 from asyncpipe.service import auth, resume_tokens
@@ -21,7 +20,7 @@ from asyncpipe.service.disconnect import STREAMING, while_connected
 from asyncpipe.service.key import signing_key
 from asyncpipe.service.monitor import Monitor
 from asyncpipe.service.request import Asked
-from asyncpipe.service.runs import open_runs
+from asyncpipe.service.runs import ServedRuns
 from asyncpipe.service.sending import Sender
 
 _FRESH = {"Cache-Control": "no-store"}
@@ -149,11 +148,11 @@ class _Service:
     def _sender(self, root: Node, asked: Asked, ticket: bytes | None) -> Sender:
         try:
             if ticket is None:
-                start, steady = checkpoint.fresh(root, asked.epoch), True
+                start, steady = first_checkpoint(root, asked.epoch), True
             else:
                 start, steady = resume_tokens.redeem(self._key, root, asked, ticket)
             issuer = resume_tokens.Issuer(self._key, root, asked, start, steady)
-            runs = open_runs(root, start, asked.position, asked.until, asked.round, issuer.used)
+            runs = ServedRuns(root, start, asked.position, asked.until, asked.round, issuer.used)
         except CheckpointError as error:
             raise web.HTTPConflict(text=str(error)) from None
         return Sender(runs, asked.position, issuer if asked.until is None else None, options_of(root).allow_pickle)

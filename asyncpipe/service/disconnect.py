@@ -3,12 +3,11 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 from aiohttp import web
 
-from asyncpipe._engine.context import start_task, stop_task
-from asyncpipe._runtime.iterators import AsyncIterator
+from asyncpipe._runtime.iterators import RunIterator
+from asyncpipe._util.tasks import start_task, stop_task
 
 STREAMING = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}  # the second keeps nginx from collecting the body
 _LOOK_EVERY = 0.1
@@ -17,7 +16,7 @@ _LOOK_EVERY = 0.1
 async def while_connected(
     request: web.Request,
     response: web.StreamResponse,
-    iterator: AsyncIterator[Any],
+    iterator: RunIterator,
     send: Callable[[web.StreamResponse], Awaitable[None]],
     stopping: Callable[[], bool] = lambda: False,
 ) -> None:

@@ -16,13 +16,12 @@ import numpy as np
 from aiohttp import web
 
 from asyncpipe import _checks as checks
-from asyncpipe._codec.wire_errors import text_of
+from asyncpipe._codec.wire import error_text
 from asyncpipe._engine.failures import Failure
-from asyncpipe._runtime import checkpoint
-from asyncpipe._runtime.iterators import AsyncIterator
+from asyncpipe._runtime.consumer import first_checkpoint
 from asyncpipe.dataset import Dataset
 from asyncpipe.service.disconnect import STREAMING, while_connected
-from asyncpipe.service.runs import Run, open_runs
+from asyncpipe.service.runs import ServedRuns
 
 KEEP_ALIVE = 15.0  # seconds after which an idle stream of events gets a comment, so that proxies leave it open
 _CONTENT_TYPES = {"ndjson": "application/x-ndjson", "sse": "text/event-stream"}
@@ -54,12 +53,12 @@ async def stream_response(
     checks.choice("format", format, tuple(_CONTENT_TYPES))
     response = web.StreamResponse(headers={"Content-Type": _CONTENT_TYPES[format], **STREAMING})
     if request.method != "HEAD":
-        runs = open_runs(dataset._node, checkpoint.fresh(dataset._node, 0))
+        runs = ServedRuns(dataset._node, first_checkpoint(dataset._node, 0))
         await while_connected(request, response, runs, functools.partial(_send, runs, format))
     return response
 
 
-async def _send(runs: AsyncIterator[Run], format: str, response: web.StreamResponse) -> None:
+async def _send(runs: ServedRuns, format: str, response: web.StreamResponse) -> None:
     while True:
         try:
             async with asyncio.timeout(KEEP_ALIVE if format == "sse" else None) as patience:
@@ -85,7 +84,7 @@ def _entry(element: Any, format: str) -> str:
         except (TypeError, ValueError, RecursionError) as refusal:
             error = refusal
     assert error is not None
-    return _ERROR[format].format(_json({"error": {"type": type(error).__name__, "message": text_of(error)}}))
+    return _ERROR[format].format(_json({"error": {"type": type(error).__name__, "message": error_text(error)}}))
 
 
 def _json(value: Any) -> str:

@@ -16,11 +16,10 @@ import xxhash
 from asyncpipe._checkpoint.encoding import freeze
 from asyncpipe._checkpoint.marks import Mark, SaveOptions
 from asyncpipe._checkpoint.replay_log import LogUsage
+from asyncpipe._checkpoint.signature import signature
 from asyncpipe._codec import codec
 from asyncpipe._codec.wire import Ticket
-from asyncpipe._engine.node import Node
-from asyncpipe._engine.seeding import drawn_seedings
-from asyncpipe._engine.signature import signature
+from asyncpipe._engine.node import Node, drawn_seedings
 from asyncpipe._runtime import checkpoint
 from asyncpipe._runtime.checkpoint import Checkpoint
 from asyncpipe.errors import CheckpointError
@@ -152,4 +151,4 @@ def _hash(root: Node) -> int:
 
 
 def _has_live_source(root: Node) -> bool:
-    return not all(getattr(node, "replayable", True) for node in root.walk())
+    return not all(node.is_replayable() for node in root.walk())

@@ -11,11 +11,11 @@ from aiohttp import web
 from asyncpipe._codec import frames, wire
 from asyncpipe._codec.codec import Buffer
 from asyncpipe._engine.failures import Failure, RunWithFailures, join_runs
-from asyncpipe._engine.session import SLICE
-from asyncpipe._runtime.iterators import AsyncIterator
+from asyncpipe._engine.pacing import SLICE
+from asyncpipe._engine.pipeline import Run
 from asyncpipe._util import threads
 from asyncpipe.service.resume_tokens import Issuer
-from asyncpipe.service.runs import Run
+from asyncpipe.service.runs import ServedRuns
 
 _PIECE_BYTES = 1 << 19  # a transport copies what the socket does not take at once, so hand it this much at a time
 _SMALL_BYTES = 1 << 15
@@ -25,7 +25,7 @@ _GATHERED_BYTES = 4 << 20
 class Sender:
     """Writes a pass's runs to one response, with heartbeats between them. The last message says how it ended."""
 
-    def __init__(self, runs: AsyncIterator[Run], position: int, issuer: Issuer | None, allow_pickle: bool) -> None:
+    def __init__(self, runs: ServedRuns, position: int, issuer: Issuer | None, allow_pickle: bool) -> None:
         self.runs = runs
         self.position = position
         self.elements = self.errors = self.bytes = 0
@@ -68,10 +68,10 @@ class Sender:
         """Where a ticket is dear, as with a large shuffle after a sloppy stage, have one cover more elements."""
         loop = asyncio.get_running_loop()
         deadline = loop.time() + seconds
-        while run.nbytes < _GATHERED_BYTES and loop.time() < deadline:
+        while len(run.elements) * self.runs.element_bytes < _GATHERED_BYTES and loop.time() < deadline:
             if (more := await self._next_run(deadline - loop.time())) is None:
                 break
-            run = Run(join_runs(run.elements, more.elements), more.mark, run.nbytes + more.nbytes)
+            run = Run(join_runs(run.elements, more.elements), more.mark)
         return run
 
     def _sendable(self, element: Any) -> Any:
@@ -79,8 +79,8 @@ class Sender:
             return element
         self.errors += 1
         assert element.error is not None
-        cut = element.cut or element.masked_cut
-        return wire.Failed(element.error, element.place, element.uncertain, element.covers, cut)
+        cut = element.truncation or element.masked_truncation
+        return wire.Failed(element.error, element.location, element.uncertain, element.covers, cut)
 
     async def _write(self, response: web.StreamResponse, message: wire.Data | wire.End | None) -> None:
         if message is not None:

@@ -3,12 +3,12 @@
 import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from asyncpipe import _checks as checks
 from asyncpipe._engine.limits import Autotune
+from asyncpipe._runtime.consumer import Consumer
 from asyncpipe._runtime.iterators import AsyncIterator, Iterator
-from asyncpipe._runtime.reader import Reader
 from asyncpipe.dataset import Dataset
 from asyncpipe.errors import CheckpointError
 from asyncpipe.torch.epochs import Epochs, Start
@@ -20,11 +20,14 @@ _Batches = TypeVar("_Batches", Iterator[Any], AsyncIterator[Any])
 
 
 class _Unset:
+    """The immutable default of `batch_size`, which is an error to pass for a pipeline."""
+
     def __repr__(self) -> str:
         return "<1 for a torch dataset>"
 
 
 _UNSET: Any = _Unset()
+# For each argument of a `DataLoader`, what does its job in a pipeline.
 _INSTEAD = {
     "batch_size": ".batch(size)",
     "shuffle": ".shuffle(seed=...)",
@@ -36,7 +39,16 @@ _INSTEAD = {
     "generator": ".shuffle(seed=...)",
     "prefetch_factor": ".prefetch(size)",
 }
+# The keys of `state_dict()` and their types. They are part of the state format.
 _STATE = {"epoch": (int,), "position": (bytes, type(None)), "after_end": (bool,), "seed": (int, type(None))}
+
+
+class _Built(NamedTuple):
+    """An immutable record of a loader's pipeline, and of what it was built for."""
+
+    basis: tuple[Any, ...]  # The device, the seed and the dataset's length.
+    transfer: Transfer
+    pipeline: Dataset[Any]
 
 
 class Loader:
@@ -78,10 +90,12 @@ class Loader:
         prefetch_factor: int | None = None,
         persistent_workers: bool = False,
     ) -> None:
-        self.dataset, self.sampler, self.batch_sampler = dataset, sampler, batch_sampler
+        self.dataset = dataset
+        self.sampler = sampler
+        self.batch_sampler = batch_sampler
         self._recipe: Recipe | None = None
         self._seed: int | None = None
-        self._ahead: int | None = None
+        self._buffer_size: int | None = None
         checks.flag("persistent_workers", persistent_workers)
         if isinstance(dataset, Dataset):
             given = locals()
@@ -89,20 +103,22 @@ class Loader:
                 if not any(given[name] is nothing for nothing in (_UNSET, None, False, 0)):
                     raise TypeError(f"{name} is for a torch dataset; in a pipeline, write {instead}")
         else:
-            size, shuffle = 1 if batch_size is _UNSET else batch_size, False if shuffle is None else shuffle
+            size = 1 if batch_size is _UNSET else batch_size
+            shuffle = False if shuffle is None else shuffle
             workers = 0 if num_workers is None else num_workers
             self._recipe = Recipe(dataset, size, shuffle, sampler, batch_sampler, workers, collate_fn, drop_last)
             if factor := checks.optional_integer("prefetch_factor", prefetch_factor, 1):
-                self._ahead = factor * (1 if isinstance(workers, Autotune) else workers or 1)
+                self._buffer_size = factor * (1 if isinstance(workers, Autotune) else workers or 1)
             if generator is not None and not isinstance(generator, torch.Generator):
                 raise TypeError(f"generator must be a torch.Generator, not {type(generator).__name__}")
             if shuffle:
-                place = "cpu" if generator is None else generator.device
-                self._seed = int(torch.randint(2**62, (), generator=generator, device=place))
+                drawing_device = "cpu" if generator is None else generator.device
+                self._seed = int(torch.randint(2**62, (), generator=generator, device=drawing_device))
         self.batch_size = self._recipe.batch_size if self._recipe and batch_sampler is None else None
-        self._device, self._pin_memory = device, checks.flag("pin_memory", pin_memory)
+        self._device = device
+        self._pin_memory = checks.flag("pin_memory", pin_memory)
         checked_device(device)
-        self._built: tuple[Any, Transfer, Dataset[Any]] | None = None
+        self._built: _Built | None = None
         self._epochs = Epochs(Start(0))
 
     def __repr__(self) -> str:
@@ -129,7 +145,7 @@ class Loader:
         return int(count)
 
     def __bool__(self) -> bool:
-        return True  # or `if loader:` would ask for the length
+        return True  # Otherwise `if loader:` would ask for the length.
 
     @property
     def epoch(self) -> int:
@@ -166,11 +182,12 @@ class Loader:
         ([2, 3], [0, 1, 2, 3])
         """
         try:
-            return {**self._epochs.save()._asdict(), "seed": self._seed}
+            start = self._epochs.save()
         except CheckpointError as error:
             if self._recipe is None or (reason := self._recipe.why_unsaveable()) is None:
                 raise
             raise CheckpointError(reason) from error
+        return {"epoch": start.epoch, "position": start.position, "after_end": start.after_end, "seed": self._seed}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next pass go on from `state`. One that does not fit raises `CheckpointError` and changes nothing."""
@@ -183,8 +200,9 @@ class Loader:
         start = Start(state["epoch"], state["position"], state["after_end"])
         seed = self._seed if self._seed is None or state["seed"] is None else state["seed"]
         if start.position is not None:
-            Reader(self._pipeline(seed)._node, start.position, start.epoch).close()
-        self._seed, self._epochs = seed, Epochs(start)
+            Consumer(self._pipeline(seed)._node, start.position, start.epoch).close()
+        self._seed = seed
+        self._epochs = Epochs(start)
 
     def _pipeline(self, seed: int | None) -> Dataset[Any]:
         return self.dataset if self._recipe is None else self._recipe.build(seed)
@@ -193,13 +211,12 @@ class Loader:
         # One pipeline serves for as long as it can, so that an epoch inherits the tuner's settings, the workers'
         # copies of the dataset and the side stream's memory.
         device = checked_device(self._device)
-        basis = device, self._seed, self._recipe and self._recipe.indices()
-        if self._built is None or self._built[0] != basis:
+        basis = device, self._seed, None if self._recipe is None else self._recipe.index_count()
+        if self._built is None or self._built.basis != basis:
             transfer = Transfer(device, self._pin_memory, convert=self._recipe is None)
-            self._built = basis, transfer, transfer.after(self._pipeline(self._seed), self._ahead)
-        (_, transfer, pipeline), epochs = self._built, self._epochs
-        current = epochs.begin(pipeline._node)
-        current.reader.hand_over = None if device is None else transfer.hand_over
-        iterator = kind(current.reader)
-        weakref.finalize(iterator, epochs.drop, current).atexit = False
+            self._built = _Built(basis, transfer, transfer.after(self._pipeline(self._seed), self._buffer_size))
+        current = self._epochs.begin(self._built.pipeline._node)
+        current.consumer.hand_over = None if device is None else self._built.transfer.hand_over
+        iterator = kind(current.consumer)
+        weakref.finalize(iterator, self._epochs.drop, current).atexit = False
         return iterator

@@ -13,6 +13,8 @@ from asyncpipe.torch.tensors import torch
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
+    """A torch dataset with checked arguments. It is immutable, and builds a pipeline with a `DataLoader`'s batches."""
+
     dataset: Any
     batch_size: int | None
     shuffle: bool
@@ -25,7 +27,7 @@ class Recipe:
     def __post_init__(self) -> None:
         kind = type(self.dataset)
         indexed = hasattr(kind, "__getitem__") and hasattr(kind, "__len__") and not issubclass(kind, (str, bytes))
-        if not (indexed or self.streams):
+        if not (indexed or self.is_iterable_dataset):
             raise TypeError(
                 "dataset must be an asyncpipe Dataset, an IterableDataset, or have __len__ and __getitem__, "
                 f"and {kind.__name__} is none of those; wrap an iterable in asyncpipe.from_iterable"
@@ -35,7 +37,7 @@ class Recipe:
         checks.tunable("num_workers", self.num_workers, 0)
         if self.collate_fn is not None:
             checks.function("collate_fn", self.collate_fn)
-        orders = ["shuffle"] * checks.flag("shuffle", self.shuffle)
+        orders = ["shuffle"] if checks.flag("shuffle", self.shuffle) else []
         for name in ("sampler", "batch_sampler"):
             if (sampler := getattr(self, name)) is not None:
                 if not hasattr(type(sampler), "__iter__"):
@@ -43,7 +45,7 @@ class Recipe:
                 orders.append(name)
         if len(orders) > 1:
             raise ValueError(f"{orders[0]} and {orders[1]} both decide the order; pass only one of them")
-        if orders and self.streams:
+        if orders and self.is_iterable_dataset:
             raise ValueError(
                 f"{orders[0]} needs indices, and an IterableDataset has none; "
                 "use asyncpipe.from_iterable(dataset).shuffle(buffer_size)"
@@ -54,7 +56,7 @@ class Recipe:
             raise ValueError("drop_last needs a batch_size")
 
     @property
-    def streams(self) -> bool:
+    def is_iterable_dataset(self) -> bool:
         return isinstance(self.dataset, torch.utils.data.IterableDataset)
 
     def build(self, seed: int | None) -> Dataset[Any]:
@@ -70,9 +72,10 @@ class Recipe:
             keys = keys.shuffle(seed=seed)
         if self.batch_size is not None and self.batch_sampler is None:
             keys = keys.batch(self.batch_size, drop_remainder=self.drop_last, collate=list)
-        batched, data = self.batch_size is not None, torch.utils.data
+        batched = self.batch_size is not None
+        data = torch.utils.data
         collate = self.collate_fn or (data.default_collate if batched else data.default_convert)
-        if self.streams:
+        if self.is_iterable_dataset:
             batches = keys.map(collate, 1, executor="thread", name="collate")
         else:
             fetch = _fetcher(self.dataset, collate, batched)
@@ -80,7 +83,7 @@ class Recipe:
             batches = keys.map(fetch, self.num_workers or 1, executor=executor, name=f"fetch({self._name})")
         return batches.with_options(background=True)
 
-    def indices(self) -> int | None:
+    def index_count(self) -> int | None:
         """The dataset's length, if `build` depends on it. It may change between passes."""
         return len(self.dataset) if self._source() is None else None
 
@@ -98,7 +101,7 @@ class Recipe:
             return None
         remedy = (
             "Loader(asyncpipe.from_iterable(dataset, replayable=True).batch(...)) if it is the same each time"
-            if self.streams
+            if self.is_iterable_dataset
             else "shuffle=True, or asyncpipe's shuffle and shard, in its place"
         )
         return (
@@ -112,7 +115,7 @@ class Recipe:
 
     def _source(self) -> Any:
         """The iterable that decides the order, if there is one."""
-        if self.streams:
+        if self.is_iterable_dataset:
             return self.dataset
         return self.batch_sampler if self.sampler is None else self.sampler
 

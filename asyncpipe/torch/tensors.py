@@ -30,9 +30,9 @@ def map_leaves(fn: Callable[[Any], Any], value: Any, whole: Callable[[Any], bool
     if all(new[key] is old[key] for key in old):
         return value
     if isinstance(value, dict) or (isinstance(value, MutableMapping) and hasattr(value, "__copy__")):
-        twin = copy.copy(value)  # keeps the class, as of a tokenizer's output
-        twin.update(new)
-        return twin
+        copied = copy.copy(value)  # A copy keeps the class, such as that of a tokenizer's output.
+        copied.update(new)
+        return copied
     return rebuild_like(value, list(new), list(new.values()))
 
 
@@ -50,7 +50,7 @@ def _as_tensor(value: Any) -> Any:
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     try:
         return torch.from_numpy(array)
-    except TypeError:  # long double
+    except TypeError:  # torch has no long double.
         return value
 
 

@@ -9,12 +9,14 @@ from asyncpipe._ops.map.settings import Settings
 from asyncpipe.dataset import Dataset
 from asyncpipe.torch.tensors import map_leaves, moves_itself, to_tensors, torch
 
-_SCARCE_BUFFER = 2  # batches that wait in pinned or device memory, which the tuner's budget does not cover
+_SCARCE_BUFFER = 2  # Batches that may wait in pinned or device memory, which the tuner's budget does not cover.
 
 
 @dataclass(eq=False, repr=False)
 class _Prepare(Map):
-    excluded_from_state = True  # so that a state fits any device, and the bare dataset too
+    """An immutable map that no state records, so that a state fits any device, and the bare dataset too."""
+
+    excluded_from_state = True
 
 
 def checked_device(device: Any) -> Any:
@@ -31,25 +33,35 @@ def checked_device(device: Any) -> Any:
 
 
 class Transfer:
-    """The stages that convert, pin and move a loader's batches. A batch is complete on its device when it is given."""
+    """Converts, pins and moves a loader's batches. A batch is complete on its device when it is given.
+
+    It never changes. `prepare` runs on one worker thread of the pipeline, and `hand_over` on the consumer's thread.
+    """
 
     def __init__(self, device: Any, pin_memory: bool, convert: bool) -> None:
-        self._device, self._convert = device, convert
+        self._device = device
+        self._convert = convert
         self._pin = pin_memory and torch.cuda.is_available()
         self._stream = torch.cuda.Stream(device) if device is not None and device.type == "cuda" else None
-        self._gpu = device if self._stream is not None else torch.cuda.current_device() if self._pin else None
+        self._gpu = None  # The GPU that `prepare` works with, if any.
+        if self._stream is not None:
+            self._gpu = device
+        elif self._pin:
+            self._gpu = torch.cuda.current_device()
 
-    def after(self, dataset: Dataset[Any], ahead: int | None) -> Dataset[Any]:
+    def after(self, dataset: Dataset[Any], buffer_size: int | None) -> Dataset[Any]:
+        """`dataset` with the stages that prepare its batches, and a buffer."""
         if self._gpu is not None:
             settings = Settings(parallelism=1, executor="thread", buffer_size=0)
             name = "pin_memory" if self._stream is None else "to_device"
-            return Dataset(_Prepare(dataset._node, self.prepare, settings, name=name)).prefetch(ahead or _SCARCE_BUFFER)
+            prepared: Dataset[Any] = Dataset(_Prepare(dataset._node, self.prepare, settings, name=name))
+            return prepared.prefetch(buffer_size or _SCARCE_BUFFER)
         if self._convert:
             dataset = Dataset(_Prepare(dataset._node, to_tensors, Settings(), name="to_tensors"))
-        return dataset.prefetch(ahead or AUTOTUNE)
+        return dataset.prefetch(buffer_size or AUTOTUNE)
 
     def prepare(self, batch: Any) -> Any:
-        torch.cuda.set_device(self._gpu)  # each thread starts on GPU 0, and would set up a context there
+        torch.cuda.set_device(self._gpu)  # Each thread starts on GPU 0, and would set up a context there.
         if self._convert:
             batch = to_tensors(batch)
         if self._pin:

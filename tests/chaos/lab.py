@@ -17,9 +17,9 @@ import psutil
 from aiohttp import web
 from tqdm import tqdm
 
-from asyncpipe._engine.budget import SHARED
+from asyncpipe._engine.limits import DEFAULT_BUDGET
 from asyncpipe._executors import process as processes
-from asyncpipe._io.remote import client
+from asyncpipe._io.remote import client, retry
 from asyncpipe._util import threads as pool
 from asyncpipe.service import make_app
 from tests.chaos import sources
@@ -39,7 +39,7 @@ class Lab:
             self.root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             stack.enter_context(small_caches())
             stack.enter_context(mock.patch.dict(os.environ, ASYNCPIPE_SERVICE_KEY="chaos"))
-            stack.enter_context(mock.patch.object(client, "_LINGER_SECONDS", 0.001))
+            stack.enter_context(mock.patch.object(retry.TIMING, "client_linger", 0.001))
             stack.enter_context(mock.patch.object(tqdm, "monitor_interval", 0))
             stack.callback(processes.stop_idle_workers)
             self.threads = stack.enter_context(ThreadPoolExecutor(_THREADS))
@@ -77,7 +77,7 @@ class Lab:
             "busy workers": workers.busy,
             "shared blocks": workers.leased_blocks,
             "generators": len(sources.STARTED) - len(sources.FINISHED),
-            "bytes of the budget": SHARED.claimed + SHARED.accounts,
+            "bytes of the budget": DEFAULT_BUDGET.claimed + DEFAULT_BUDGET.accounts,
             "tasks of the server": len(asyncio.all_tasks(self._loop)),
         }
         return +Counter(counts)
@@ -87,7 +87,7 @@ class Lab:
         barrier = threading.Barrier(_THREADS)
         list(self.threads.map(barrier.wait, [PATIENCE] * _THREADS))
         self.processes.submit(int).result()
-        client.start(asyncio.sleep(0)).result()
+        client.run_on_io_loop(asyncio.sleep(0)).result()
         tqdm.get_lock()
         self._usual = self._open()
 

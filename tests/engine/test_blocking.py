@@ -16,7 +16,8 @@ from aiohttp.test_utils import TestServer
 from blockbuster import blockbuster
 
 import asyncpipe as ap
-from asyncpipe._engine import budget
+from asyncpipe._engine import session
+from asyncpipe._engine.limits import MemoryBudget
 from asyncpipe.service import make_app, stream_response
 from tests.support.helpers import read, until
 from tests.support.sample_files import COMPRESS, KINDS, sample
@@ -107,7 +108,7 @@ async def test_a_blocking_iterable(watched):
 
 
 async def test_buffers_large_enough_to_ask_about_memory(watched, monkeypatch):
-    monkeypatch.setattr(budget.SHARED, "_asked", None)
+    monkeypatch.setattr(session, "DEFAULT_BUDGET", MemoryBudget(None))  # A new one has yet to ask the system.
     block = np.zeros(20 << 20, np.uint8)
     assert len(await ap.range(8).map(lambda _: block).prefetch().to_list()) == 8
 
@@ -152,8 +153,8 @@ def app(monkeypatch):
 
 
 async def test_the_service_and_its_client(app, watched):
-    async with TestServer(app, host="127.0.0.1") as service, ClientSession(raise_for_status=True) as session:
+    async with TestServer(app, host="127.0.0.1") as service, ClientSession(raise_for_status=True) as client:
         assert await twice_over(ap.read_remote(service.make_url("/service/datasets/numbers"))) == [*map(str, range(30))]
         for path in ("/numbers", "/service/", "/service/status", "/service/metrics"):
-            async with session.get(service.make_url(path)) as reply:
+            async with client.get(service.make_url(path)) as reply:
                 assert await reply.read()

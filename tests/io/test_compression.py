@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 import asyncpipe as ap
-from tests.support.sample_files import COMPRESS, STREAMED, outcomes, sample, shapes, told, zstd
+from tests.support.sample_files import COMPRESS, STREAMED, outcomes, sample, with_error_messages, with_error_types, zstd
 
 
 @pytest.mark.parametrize("compression", COMPRESS)
@@ -39,20 +39,20 @@ def test_all_lines_before_a_wrong_checksum_are_given(write):
     lines = [f"line {number}" for number in range(3000)]
     data = bytearray(COMPRESS["gzip"]("".join(line + "\n" for line in lines).encode()))
     data[-6] ^= 1
-    assert shapes(outcomes(ap.read_text(write(data)))) == [*lines, ap.DataError]
+    assert with_error_types(outcomes(ap.read_text(write(data)))) == [*lines, ap.DataError]
 
 
 @pytest.mark.parametrize("compression", COMPRESS)
 def test_other_bytes_after_the_data_are_an_error(write, compression):
     path = write(COMPRESS[compression](b"a\n") + b"these bytes are not compressed")
-    assert shapes(outcomes(ap.read_text(path))) == ["a", ap.DataError]
+    assert with_error_types(outcomes(ap.read_text(path))) == ["a", ap.DataError]
 
 
 # The next three tests show why the libraries' own file objects are not used: each test fails with some of them.
 @pytest.mark.parametrize("compression", COMPRESS)
 def test_a_later_member_with_a_damaged_start_is_an_error(write, compression):
     member = COMPRESS[compression](b"a\n")
-    assert shapes(outcomes(ap.read_text(write(member + b"?" + member[1:])))) == ["a", ap.DataError]
+    assert with_error_types(outcomes(ap.read_text(write(member + b"?" + member[1:])))) == ["a", ap.DataError]
 
 
 @pytest.mark.parametrize("compression", COMPRESS)
@@ -71,7 +71,7 @@ def test_the_records_before_damage_do_not_depend_on_the_size_of_reads(write, tri
     with_long_reads = outcomes(dataset)
     assert isinstance(with_long_reads[-1], ap.DataError)
     trickle(100)
-    assert told(outcomes(dataset)) == told(with_long_reads)
+    assert with_error_messages(outcomes(dataset)) == with_error_messages(with_long_reads)
 
 
 @pytest.mark.parametrize("text", ["x^2 + y^2", "x^", "BZh9 is a name", "HK", "(S)", "80 days", "hbar"])
@@ -85,7 +85,7 @@ def test_a_suffix_matters_only_if_the_signature_is_damaged(write):
     assert list(ap.read_text(write(COMPRESS["xz"](b"a\n"), "b.gz"))) == ["a"]
     assert list(ap.read_text(write(b"", "c.gz"))) == list(ap.read_text(write(b""), compression="gzip")) == []
     damaged = b"\x00" + COMPRESS["gzip"](b"a\n")[1:]
-    assert shapes(outcomes(ap.read_text(write(damaged, "d.gz"), encoding="bytes"))) == [ap.DataError]
+    assert with_error_types(outcomes(ap.read_text(write(damaged, "d.gz"), encoding="bytes"))) == [ap.DataError]
 
 
 def test_the_argument_overrides_detection(write):

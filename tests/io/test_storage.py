@@ -14,7 +14,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from fsspec.spec import AbstractFileSystem
 
 import asyncpipe as ap
-from tests.support.sample_files import outcomes, shapes
+from tests.support.sample_files import outcomes, with_error_types
 
 pytestmark = pytest.mark.usefixtures("remote")
 
@@ -122,7 +122,7 @@ def test_every_storage_gives_the_same_files(bucket, storage):
         assert sorted(map(unquote if is_web else str, listed)) == sorted(start + name for name in expected), pattern
         assert sorted(ap.read_text(listed, storage_options=options)) == sorted(expected), pattern
     no_matches = ap.read_text([start + "no/*", start + "a.txt/*"], storage_options=options)
-    assert shapes(outcomes(no_matches)) == [FileNotFoundError] * 2
+    assert with_error_types(outcomes(no_matches)) == [FileNotFoundError] * 2
 
 
 @pytest.mark.parametrize("storage", ["file://", "http"], indirect=True)
@@ -140,7 +140,7 @@ def test_links_are_followed_and_a_broken_one_is_an_error(write, tmp_path, scheme
     (tmp_path / "data/day1/unrelated.log").symlink_to("nowhere")
 
     def read(pattern):
-        return shapes(outcomes(ap.read_text(f"{scheme}{tmp_path}/data/{pattern}")))
+        return with_error_types(outcomes(ap.read_text(f"{scheme}{tmp_path}/data/{pattern}")))
 
     assert read("*/*.txt") == ["more", "1", "2"]
     assert read("**/*.txt") == ["more", "1", FileNotFoundError, "2"]  # The broken link may have been a folder.
@@ -171,7 +171,7 @@ def test_a_local_folder_that_cannot_be_listed_is_an_error(write, tmp_path, monke
     monkeypatch.setattr(os, "scandir", scandir)
     assert list(ap.read_text(tmp_path / "**/*.txt")) == ["day1"]
     write("", "day2/a.txt")
-    assert shapes(outcomes(ap.read_text(tmp_path / "**/*.txt"))) == [PermissionError]
+    assert with_error_types(outcomes(ap.read_text(tmp_path / "**/*.txt"))) == [PermissionError]
 
 
 class Busy(Exception):
@@ -203,9 +203,9 @@ def test_a_failed_listing_of_any_store_is_tried_again_or_raised(retry_pauses, pa
     assert list(dataset) == ["1", "2", "3"]
     assert retry_pauses[1] == 7
     faults += [ConnectionResetError()] * 3
-    assert shapes(outcomes(dataset)) == [ConnectionError]
+    assert with_error_types(outcomes(dataset)) == [ConnectionError]
     faults.append(PermissionError())
-    assert shapes(outcomes(dataset)) == [PermissionError]
+    assert with_error_types(outcomes(dataset)) == [PermissionError]
     Flaky().rm("/days", recursive=True)
 
 
@@ -228,7 +228,7 @@ def test_a_failed_index_page_is_tried_again_or_raised(server, faults, expected):
     server.files.update({"days/": b"", "days/day1/part.txt": b"1", "days/day2/part.txt": b"2"})
     server.faults += [index, *faults]
     dataset = ap.read_text(f"{server.url}/days/*1/*.txt", storage_options={"max_retries": 1})
-    assert shapes(outcomes(dataset)) == expected
+    assert with_error_types(outcomes(dataset)) == expected
 
 
 @pytest.mark.parametrize(

@@ -107,3 +107,11 @@ def test_a_missing_commit_is_skipped_but_never_in_ci(tmp_path, monkeypatch, ci, 
     monkeypatch.setenv("CI", ci)
     with pytest.raises(outcome, match="lacks the released commit"):
         export("0" * 40, tmp_path)
+
+
+def test_its_pickles_of_public_values_load(release, today, tmp_path):
+    values = "[ap.AUTOTUNE, ap.Retry(3, on=OSError), ap.StageStats('take(1)', 1, 0, 8, 0.5, 0.25, *[None] * 5)]"
+    imports = "import pickle, pathlib, asyncpipe as ap; path = pathlib.Path('values')"
+    python("-c", f"{imports}; path.write_bytes(pickle.dumps({values}))", paths=[release.package], cwd=tmp_path)
+    same = python("-c", f"{imports}; print(pickle.loads(path.read_bytes()) == {values})", paths=[today], cwd=tmp_path)
+    assert same == "True\n"

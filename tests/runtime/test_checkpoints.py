@@ -229,7 +229,6 @@ class Counting:
         self.next = int(state["next"][0])
 
 
-@pytest.mark.filterwarnings("ignore:.*held the event loop")  # a busy machine may stall any of so many calls
 @pytest.mark.parametrize("executor", [None, "thread"])
 async def test_an_iterable_with_a_state_dict_seeks(executor):
     await assert_resumable(lambda: ap.from_iterable(Counting(30), executor=executor).shuffle(4).prefetch(3))

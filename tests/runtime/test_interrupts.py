@@ -142,7 +142,7 @@ def test_an_async_read_may_be_interrupted_at_any_line():
             assert found + [x async for x in iterator] == list(range(COUNT))
 
     for lines in every_line():
-        lines.append(AtLine(len(lines) + 1, interrupt, ("iterators.py", "reader.py")))
+        lines.append(AtLine(len(lines) + 1, interrupt, ("iterators.py", "consumer.py")))
         asyncio.run(main(lines[-1]))
 
 

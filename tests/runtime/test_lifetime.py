@@ -11,6 +11,7 @@ import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import anyio
 import pytest
 
 import asyncpipe as ap
@@ -40,6 +41,7 @@ class Source:
 
     async def elements(self):
         self.open = True
+        self.loop = asyncio.get_running_loop()
         try:
             while True:
                 await asyncio.sleep(self.seconds)
@@ -71,7 +73,7 @@ async def test_cancelling_a_read_loses_nothing(shape):
 async def test_a_failure_waits_for_the_next_read_and_never_cancels_the_consumer():
     async with ap.range(3).map(fail_on(1), 2).prefetch(5).open() as iterator:
         assert await anext(iterator) == 0
-        await asyncio.sleep(0.05)
+        await until(lambda: iterator.stats()[1].errors)
         assert await read(iterator) == [ERROR, 2]
     assert not asyncio.current_task().cancelling()
 
@@ -93,6 +95,18 @@ async def test_the_end_of_the_data_closes_too(shape):
     source = Source()
     iterator = aiter(shape(source.dataset).take(3))
     assert await read(iterator) == [0, 1, 2]
+    assert not source.open
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+async def test_a_cancelled_anyio_scope_still_waits_for_the_pass_to_close(shape):
+    source = Source()
+    with anyio.CancelScope() as scope:
+        async with shape(source.dataset).open() as iterator:
+            await anext(iterator)
+            scope.cancel()
+            await asyncio.sleep(1000)
+    assert scope.cancelled_caught
     assert not source.open
 
 
@@ -189,7 +203,7 @@ async def test_closing_frees_what_was_read_ahead(hold, no_collector):
         await read(iterator, 3)
         await settle()
         assert alive
-    await until(lambda: not alive, 3)
+    await until(lambda: not alive)
 
 
 async def test_ignored_errors_keep_no_elements_alive(no_collector):
@@ -218,12 +232,17 @@ async def test_waiting_and_interleaving_files_leave_the_collector_nothing_that_g
     assert await garbage(300) < await garbage(10) + 1000
 
 
+async def come_to_rest(loop):
+    """Wait until the pipeline's `loop` has turned many times, which a task that is not held back would use."""
+    await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(settle(2000), loop))
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 async def test_a_consumer_that_pauses_stops_the_pipeline(shape):
     source = Source()
     async with shape(source.dataset).with_options(max_run_length=1).open() as iterator:
         await read(iterator, 5)
-        await asyncio.sleep(0.2)
+        await come_to_rest(source.loop)
     assert source.made < 100
 
 
@@ -231,11 +250,12 @@ async def test_a_consumer_that_pauses_stops_the_pipeline(shape):
 @pytest.mark.parametrize("size", [0, 1, 4])
 async def test_with_runs_of_one_only_declared_buffers_read_ahead(size, plain):
     calls = []
-    dataset = ap.count().map(calls.append).filter(lambda _: True).prefetch(size).with_options(max_run_length=1)
+    dataset = ap.count().map(lambda _: calls.append(asyncio.get_running_loop()))
+    dataset = dataset.filter(lambda _: True).prefetch(size).with_options(max_run_length=1)
     async with dataset.with_options(background=plain).open() as iterator:
         await read(iterator, 7)
         await until(lambda: len(calls) >= 7 + size)
-        await asyncio.sleep(0.05)
+        await come_to_rest(calls[0])
         assert len(calls) == 7 + size
 
 
@@ -264,7 +284,6 @@ async def test_large_elements_move_in_short_runs():
         ap.range(100_000).flat_map(lambda _: []),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*held the event loop")  # a busy machine may stall any of so many calls
 async def test_the_loop_stays_alive(dataset):
     ticks, started = 0, time.thread_time()
 

@@ -10,7 +10,7 @@ import pytest
 from aiohttp import test_utils, web
 
 import asyncpipe as ap
-from asyncpipe._codec import frames, wire, wire_errors
+from asyncpipe._codec import frames, wire
 from tests.service.harness import fetch, messages, outcomes
 
 RECORDED = (Path(__file__).parent / "reply-v1.bin").read_bytes()
@@ -120,4 +120,4 @@ class Eager(Exception):
     ],
 )
 def test_an_error_on_the_wire_runs_no_code(name, kind):
-    assert type(wire_errors.rebuild({"classes": [name], "text": "true", "arguments": ["true"]})) is kind
+    assert type(wire.decode_error({"classes": [name], "text": "true", "arguments": ["true"]})) is kind

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import asyncpipe as ap
-from tests.support.sample_files import outcomes, shapes, state_after
+from tests.support.sample_files import outcomes, state_after, with_error_types
 
 
 @pytest.fixture
@@ -59,13 +59,13 @@ def test_no_match_raises_when_read_not_when_built(tree, patterns, named):
 
 def test_a_missing_file_is_one_error_and_the_next_is_read(tree):
     found = outcomes(ap.read_text(["a.txt", "no.txt", "*.no", "sub", "b.txt"]))
-    assert shapes(found) == ["a.txt", FileNotFoundError, FileNotFoundError, IsADirectoryError, "b.txt"]
+    assert with_error_types(found) == ["a.txt", FileNotFoundError, FileNotFoundError, IsADirectoryError, "b.txt"]
     assert repr(os.path.join("sub", "*")) in str(found[3])
 
 
 def test_an_inner_listing_that_fails_is_one_element(tree):
     files = ap.from_items(["a.*", "*.no", "b.*"]).flat_map(ap.list_files)
-    assert shapes(outcomes(files)) == ["a.txt", FileNotFoundError, "b.txt"]
+    assert with_error_types(outcomes(files)) == ["a.txt", FileNotFoundError, "b.txt"]
 
 
 def test_a_range_is_bounded():

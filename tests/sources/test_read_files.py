@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import asyncpipe as ap
-from asyncpipe._io.local import LocalFile
+from asyncpipe._io.byte_reader import LocalFile
 from asyncpipe._util import threads as pool
 from tests.support.helpers import until
 from tests.support.sample_files import COMPRESS, KINDS, outcomes, sample, tfrecords

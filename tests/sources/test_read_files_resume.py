@@ -6,8 +6,18 @@ import shutil
 import pytest
 
 import asyncpipe as ap
-from asyncpipe._io.local import LocalFile
-from tests.support.sample_files import COMPRESS, KINDS, drain, outcomes, parquet, sample, shapes, state_after, told
+from asyncpipe._io.byte_reader import LocalFile
+from tests.support.sample_files import (
+    COMPRESS,
+    KINDS,
+    drain,
+    outcomes,
+    parquet,
+    sample,
+    state_after,
+    with_error_messages,
+    with_error_types,
+)
 
 
 def states(dataset):
@@ -27,15 +37,15 @@ def states(dataset):
 
 def assert_resumes(dataset, trickle):
     trickle(1 << 20)
-    whole = told(outcomes(dataset))
+    whole = with_error_messages(outcomes(dataset))
     trickle(300)
     found, saved = states(dataset)
-    assert told(found) == whole
+    assert with_error_messages(found) == whole
     for count, state in enumerate(saved):
         trickle([50, 1 << 20][count % 2])
         # After a read that raised, the state stands before the error.
         first = count - 1 if count and isinstance(found[count - 1], Exception) else count
-        assert told(outcomes(dataset, state)) == whole[first:]
+        assert with_error_messages(outcomes(dataset, state)) == whole[first:]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -51,7 +61,7 @@ def test_around_refused_records_and_a_broken_file(write, trickle, kind):
     read, data, _ = sample(kind, 10)
     packed = COMPRESS["gzip"](data)
     dataset = read([write(packed[: len(packed) * 2 // 3]), write(b""), write(data)], max_record_bytes=30)
-    assert shapes(outcomes(dataset)).count(ap.DataError) > 2
+    assert with_error_types(outcomes(dataset)).count(ap.DataError) > 2
     assert_resumes(dataset, trickle)
 
 

@@ -61,9 +61,6 @@ def file_barrier(folder, name, count):
     wait_until(lambda: len(list(folder.iterdir())) >= count)
 
 
-meet = file_barrier  # SHIM
-
-
 def first_time(path):
     """True for exactly one caller with this path, in any process."""
     try:

@@ -9,7 +9,7 @@ import asyncpipe as ap
 from tests.support.helpers import ERROR, outcomes, read, settle
 from tests.support.pipelines import SLOPPY, Speed, draw, with_tail
 
-EXPECTED_WARNINGS = ".*(dropped .* together|held the event loop|cut .* short|was cut short|no steps)"
+EXPECTED_WARNINGS = ".*(dropped .* together|cut .* short|was cut short|no steps)"
 
 
 def planned(seed):

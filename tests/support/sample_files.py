@@ -149,6 +149,3 @@ def sample(kind: str, count: int, seed: int = 0) -> Sample:
 # The kinds that are read from front to back, and so may be compressed.
 STREAMED = ["text", "utf-16", "jsonl", "csv", "tfrecord", "fixed", "tar"]
 KINDS = [*STREAMED, "parquet"]
-
-shapes = with_error_types  # SHIM
-told = with_error_messages  # SHIM

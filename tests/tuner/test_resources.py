@@ -97,7 +97,7 @@ def test_processes_that_prove_no_faster_are_given_up():
     job = Job("thread", gil=0.002, auto=True)
     world = World([job], 0)
     metrics = world.stages[0].metrics
-    metrics.choice.listeners.add(lambda: setattr(job, "gil", 0.006 if metrics.choice.place == "process" else 0.002))
+    metrics.choice.listeners.add(lambda: setattr(job, "gil", 0.006 if metrics.choice.executor == "process" else 0.002))
     world.run(2.0)
     assert metrics.executor == "thread"
     assert "no faster" in metrics.choice.reason

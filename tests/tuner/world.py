@@ -7,11 +7,9 @@ from types import SimpleNamespace
 from unittest import mock
 
 import asyncpipe as ap
-from asyncpipe._engine.gauge import FULL, STARVED, Probe
 from asyncpipe._engine.limits import AUTOTUNE, Placement
-from asyncpipe._engine.metrics import StageMetrics
-from asyncpipe._engine.options import Options
-from asyncpipe._engine.session import Session
+from asyncpipe._engine.metrics import FULL, STARVED, Probe, StageMetrics
+from asyncpipe._engine.session import Options, Session
 from asyncpipe._report.explain import explain
 from asyncpipe._tuner.load import Counters
 from asyncpipe._tuner.policy import Policy
@@ -64,7 +62,7 @@ class Stage:
             metrics.choice.listeners.add(self._move)
 
     def _move(self):
-        place = self.metrics.executor = self.metrics.choice.place
+        place = self.metrics.executor = self.metrics.choice.executor
         start, self.calls.maximum = STARTS[place]
         self.calls.resize(start)
         self.ready_at = self.world.now + START_UP * (place == "process")

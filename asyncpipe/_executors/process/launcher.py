@@ -58,7 +58,7 @@ class Launcher:
         if self._launching or self.error is not None:
             return
         self._launching = True
-        self._queue.owner.linger(registry.run_on_thread(self._launch, count))
+        self._queue.owner.wait_at_close(registry.run_on_thread(self._launch, count))
 
     def take_worker(self) -> WorkerProcess | None:
         """A worker that has been sent the function, though it may still be loading it; or None."""

@@ -103,7 +103,7 @@ class ProcessPool:
                     registry.release(worker)
             if to_drain:
                 draining = registry.run_on_thread(registry.drain, to_drain, self._close_message, self._close_timeout)
-                self._queue.owner.linger(draining, cut=has_close_message)
+                self._queue.owner.wait_at_close(draining, cut=has_close_message)
         except RuntimeError:  # no thread can be started, as when the interpreter is exiting
             for worker in to_drain:
                 worker.kill()
@@ -203,7 +203,7 @@ class ProcessPool:
         self._watch_for_writing(worker)
         if worker.load_error is not None:
             self._remove(worker)
-            self._queue.owner.linger(registry.run_on_thread(registry.terminate, worker))
+            self._queue.owner.wait_at_close(registry.run_on_thread(registry.terminate, worker))
             self._fail(load_error(self._queue.name, worker.load_error))
         self.wake()
 
@@ -271,7 +271,7 @@ class ProcessPool:
 
         termination = registry.run_on_thread(registry.terminate, worker)
         termination.add_done_callback(on_terminated)
-        self._queue.owner.linger(termination)
+        self._queue.owner.wait_at_close(termination)
 
     def _on_exit(self, worker: WorkerProcess, exit_code: int) -> None:
         """Fail the call that the dead worker was making, and put its other pending calls back."""

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncpipe._elements import shared_rows as rows
+from asyncpipe._elements import collate
 from asyncpipe._executors.process.worker.ipc import SharedMemory, Span
 from asyncpipe._executors.process.worker.pickling import aligned_size
 from asyncpipe._executors.work_queue import WorkQueue
@@ -365,7 +365,7 @@ class ResultBuffers:
         if len(leases) < len(row_sizes):
             return None
         for lease in leases:
-            rows.offer(lease.data)  # lets the batch stage see that these rows are stacked already
+            collate.register_shared_block(lease.data)  # lets the batch stage see that these rows are stacked already
         batch = _Batch(number, row_sizes, leases)
         self._batches[number] = batch
         return batch

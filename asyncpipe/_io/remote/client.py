@@ -26,7 +26,6 @@ T = TypeVar("T")
 
 _EXIT_TIMEOUT = 2.0  # The seconds for which closing the clients may delay the interpreter's exit.
 _CONTENT_RANGE = re.compile(r"bytes[ =](?P<start>\d+)-\d+/(?P<size>\d+|\*)")
-_LINGER_SECONDS = 0.0  # SHIM: tests/chaos/lab.py patches this, and should patch TIMING.client_linger
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -156,7 +155,7 @@ def _schedule_close_if_unused(key: _ClientKey) -> None:
 
 
 async def _close_after_linger(key: _ClientKey) -> None:
-    await asyncio.sleep(_LINGER_SECONDS or TIMING.client_linger)  # SHIM: drop `_LINGER_SECONDS or`
+    await asyncio.sleep(TIMING.client_linger)
     await _clients.pop(key).client.close()
 
 
@@ -176,6 +175,3 @@ def _close_at_exit() -> None:
     """Close the clients that are still open, or aiohttp would print a warning about each."""
     if _clients:
         concurrent.futures.wait([run_on_io_loop(_close_all())], timeout=_EXIT_TIMEOUT)
-
-
-start = run_on_io_loop  # SHIM

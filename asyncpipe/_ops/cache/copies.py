@@ -36,7 +36,7 @@ def _one(value: Any) -> Any:
     if cls in _IMMUTABLE:
         return value
     if cls in (np.ndarray, np.memmap) and not value.dtype.hasobject:
-        if value.nbytes < recycling.SMALLEST or not value.flags.c_contiguous:
+        if value.nbytes < recycling.MIN_BYTES or not value.flags.c_contiguous:
             return np.array(value)
         array = recycling.empty(value.shape, value.dtype)
         array[...] = value

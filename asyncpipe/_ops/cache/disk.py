@@ -13,7 +13,7 @@ from asyncpipe._codec import codec
 from asyncpipe._codec.frames import FrameError
 from asyncpipe._elements.collate import stacked_arrays
 from asyncpipe._engine.context import Context
-from asyncpipe._io.cancel import CancelToken
+from asyncpipe._io.byte_reader import CancelToken
 from asyncpipe._io.storage import Storage
 from asyncpipe._ops.cache.copies import duplicate
 from asyncpipe._ops.cache.notes import Recording, SegmentMetadata
@@ -178,7 +178,7 @@ class DiskStore:
     async def begin(self) -> None:
         await self._stop_reading()
         self._close_reader()
-        self._job = threads.submit(self._site.prepare, self._context.scope.path != 0)
+        self._job = threads.submit(self._site.prepare, self._context.env.scope.path != 0)
         if replaced := await self._written():
             self._context.session.warn(
                 f"{self._context.name}: building the cache anew, because {replaced[1]}. "
@@ -282,7 +282,7 @@ class DiskStore:
             return
         _closing[job] = self._folder.path
         job.add_done_callback(_closing.pop)
-        self._context.linger(job)
+        self._context.wait_at_close(job)
 
     def _wind_up(
         self, job: concurrent.futures.Future[Any] | None, position: int | None, note: SegmentMetadata | None

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from asyncpipe._engine.node import DatasetBase, Node
-from asyncpipe._fingerprint.changing import Changing
+from asyncpipe._engine.node import DatasetBase, Node, OneToOne
 from asyncpipe._fingerprint.digest import Fingerprint, fingerprints
-from asyncpipe._fingerprint.reach import Scratch
-from asyncpipe._formats.reader import listed
-from asyncpipe._io.listing import expand, look_up
-from asyncpipe._io.names import File, is_url, shown
-from asyncpipe._io.storage import Storage
+from asyncpipe._fingerprint.mutable_inputs import MutableInputs
+from asyncpipe._fingerprint.mutations import Mutations
+from asyncpipe._formats.base import listing_or_error
+from asyncpipe._io.paths import File, is_url, redact
+from asyncpipe._io.storage import Storage, expand, look_up
 from asyncpipe._sources.rewinding import is_one_shot
 
 _NAMED_FILES = 1000  # with more, a warning does not say which one changed
@@ -48,7 +47,7 @@ class Findings(NamedTuple):
     """The functions and the contents of an upstream, at one moment."""
 
     prints: list[Fingerprint]  # one for each ingredient
-    changing: Changing
+    changing: MutableInputs
     inner: list[Node]  # of the datasets that the functions refer to
 
 
@@ -102,9 +101,9 @@ class Identifier:
             return [(node.kind, _arguments(node), _ingredients(node)) for node in nodes]
 
         values = [value for _, _, value in self._ingredients]
-        scratch = Scratch()
+        scratch = Mutations()
         prints = fingerprints(values, stand_in, scratch)
-        changing = Changing(values, scratch, stand_in)
+        changing = MutableInputs(values, scratch, stand_in)
         return Findings(prints, changing, list(inner))
 
 
@@ -114,7 +113,7 @@ def _stages(root: Node) -> list[Node]:
 
 def _arguments(node: Node) -> dict[str, Any]:
     # `enumerate().shard()` and `shard().enumerate()` are the same tree but for this.
-    beneath = getattr(node, "beneath", 0)
+    beneath = node.moved_selections if isinstance(node, OneToOne) else 0
     return node.arguments() | ({"the number of shards and shuffles after it": beneath} if beneath else {})
 
 
@@ -140,7 +139,7 @@ def _files(nodes: Sequence[Any], local: Storage) -> list[File]:
     files: list[File] = []
     for node in nodes:
         if hasattr(node, "patterns"):
-            files += _listed(node, Storage(local.session, node.storage_options, local.halt))
+            files += _listed(node, Storage(local.session, node.storage_options, local.cancel_token))
         for value in node.fingerprint_inputs().values():
             if type(value) in (list, tuple) and value and _is_local_file(value[0], local):
                 files += filter(
@@ -150,14 +149,14 @@ def _files(nodes: Sequence[Any], local: Storage) -> list[File]:
 
 
 def _is_local_file(value: Any, local: Storage) -> bool:
-    return isinstance(value, str | PurePath) and not is_url(str(value)) and os.path.isfile(local.anchored(str(value)))
+    return isinstance(value, str | PurePath) and not is_url(str(value)) and os.path.isfile(local.absolute(str(value)))
 
 
 def _listed(node: Any, storage: Storage) -> list[File]:
     if hasattr(node, "format"):
         listings = node.format.files(node.patterns, storage)
     else:
-        listings = [listed(expand, pattern, storage) for pattern in node.patterns]
+        listings = [listing_or_error(expand, pattern, storage) for pattern in node.patterns]
     files: list[File] = []
     for pattern, listing in zip(node.patterns, listings, strict=True):
         if isinstance(listing, Exception) and not isinstance(listing, FileNotFoundError):
@@ -169,6 +168,6 @@ def _listed(node: Any, storage: Storage) -> list[File]:
 
 
 def _file_parts(stage: int, files: list[File]) -> list[Part]:
-    facts = [(shown(file.path), file.size, file.version) for file in files]  # a URL's signature changes daily
+    facts = [(redact(file.path), file.size, file.version) for file in files]  # a URL's signature changes daily
     details = {f"the file {path}": repr(rest).encode() for path, *rest in facts} if len(facts) <= _NAMED_FILES else {}
     return [Part(stage, "the files", None, _digest(facts), details)] if facts else []

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from asyncpipe._checkpoint.marks import UserValue
 from asyncpipe._codec.codec import DecodeError
-from asyncpipe._engine.pace import CallTimer
+from asyncpipe._engine.pacing import CallTimer
 from asyncpipe._ops.cache.copies import duplicate
 from asyncpipe._ops.cache.notes import Recording, SegmentMetadata
 from asyncpipe.errors import CheckpointError

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from asyncpipe._checkpoint.marks import Mark
+from asyncpipe._checkpoint.marks import Mark, UserValue
+from asyncpipe._checkpoint.schemas import Either, MarkOf, Schema, count, log_of, optional
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Cardinality, Unary
 from asyncpipe._engine.session import Session
@@ -13,6 +14,7 @@ from asyncpipe._engine.stage import Stage
 from asyncpipe._ops.cache.disk import DiskStore
 from asyncpipe._ops.cache.identity import Identifier
 from asyncpipe._ops.cache.memory import MemorySlot, MemoryStore
+from asyncpipe._ops.cache.notes import ORIGIN
 from asyncpipe._ops.cache.site import CacheLocation
 from asyncpipe._ops.cache.stage import Caching
 from asyncpipe._ops.cache.trace import Visit
@@ -37,6 +39,7 @@ class _Shared:
 class Cache(Unary):
     kind = "cache"
     selects = True
+    stores_elements = True
 
     path: Path | None
     version: Any
@@ -49,6 +52,11 @@ class Cache(Unary):
         visit, place = shared.visits[context.session]
         store = DiskStore(context, place) if isinstance(place, CacheLocation) else MemoryStore(shared.shelf, place)
         return Caching(context, self.input, store, visit, mark)
+
+    def state_schema(self) -> Schema:
+        way = Either(None, str, bytes, MarkOf(self.input))
+        trace = optional(ORIGIN), bytes, str, bool, count, count, Either(None, -1, count), optional(bytes)
+        return log_of((way, log_of((count, way)), trace, optional((UserValue, bytes, bool))))
 
     def cardinality(self) -> Cardinality:
         return self.input.cardinality()

@@ -8,18 +8,16 @@ from typing import Any, NamedTuple
 from asyncpipe._checkpoint.encoding import freeze, thaw
 from asyncpipe._checkpoint.marks import Mark, SaveOptions, Unsaveable
 from asyncpipe._checkpoint.replay_log import LogUsage
-from asyncpipe._checkpoint.schemas import ORIGIN, Many, check_mark, count, fits, optional
+from asyncpipe._checkpoint.schemas import Many, check_mark, count, fits, optional
 from asyncpipe._codec import codec
 from asyncpipe._engine.context import Context
-from asyncpipe._engine.node import Node
-from asyncpipe._engine.seeding import drawn_seedings
-from asyncpipe._engine.signature import signature
+from asyncpipe._engine.node import Node, drawn_seedings
 from asyncpipe.errors import CheckpointError
 
 # Elements between waypoints. The first bounds the tape that a state must carry, and the second what a mark keeps alive.
 _UNSETTLED_SPACING, _SETTLED_SPACING = 1024, 65536
 _BYTES_PER_ELEMENT = 2  # that waypoints may add: large ones lie further apart
-_OPENS_DATASETS = ("interleave", "flat_map")
+ORIGIN = int, int, int, Many(tuple, int)
 
 # An upstream mark: live, frozen to bytes, the reason why there can be none (as text, if it comes from a state), or None
 # for the very start.
@@ -38,15 +36,17 @@ class Origin(NamedTuple):
     def here(upstream: Node, context: Context) -> Origin:
         """With the scope of the first round, so that it does not matter which round finds the cache empty."""
         first = context
-        while (reader := first.parent) and reader.scope.path == context.scope.path and reader.metrics.kind != "cache":
+        for reader in context.ancestors():
+            if reader.env.scope.path != context.env.scope.path or reader.info.stores_elements:
+                break
             first = reader
-        drawn = [context.session.drawn.get(seeding, context.pass_seed) for seeding in drawn_seedings(upstream)]
-        return Origin(*first.scope, context.pass_seed, tuple(drawn))
+        drawn = [context.session.drawn.get(seeding, context.env.seed) for seeding in drawn_seedings(upstream)]
+        return Origin(*first.env.scope, context.env.seed, tuple(drawn))
 
     def effect(self, upstream: Node) -> tuple[Any, ...]:
         """The parts that `upstream` may depend on."""
         nodes = list(upstream.walk())
-        if any(node.kind in _OPENS_DATASETS or (node.random and node.nondeterminism_reason()) for node in nodes):
+        if any(node.opens_datasets or (node.random and node.nondeterminism_reason()) for node in nodes):
             return self
         return (self.epoch, self.path) if any(node.random for node in nodes) else ()
 
@@ -87,7 +87,7 @@ def thawed(way: UpstreamMark, upstream: Node, position: int, context: Context) -
     try:
         if isinstance(way, bytes):
             mark: Mark = thaw(codec.decode(way), context.session.options.allow_pickle)
-            check_mark(signature(upstream), mark)
+            check_mark(upstream, mark)
         else:
             mark = way
         if mark.base > position:

@@ -14,7 +14,7 @@ import msgpack
 import numpy as np
 import xxhash
 
-from asyncpipe._codec import codec, frames, transfer
+from asyncpipe._codec import codec, frames
 from asyncpipe._codec.codec import Buffer
 from asyncpipe._util import recycling
 
@@ -114,7 +114,7 @@ class SegmentWriter:
     def write(self, buffers: Sequence[Buffer]) -> None:
         if self._file is None:
             self._file = open(self._path, "xb", buffering=0)  # noqa: SIM115
-        transfer.write(self._file, buffers)
+        frames.write_buffers(self._file, buffers)
 
     def commit(self, note: bytes) -> Segment:
         """Finish the file and give it its name, in one step. `note` is kept for whoever carries on from here."""
@@ -181,7 +181,7 @@ class SegmentReader:
         if fleeting or length <= (stop - first) * _SLURP_BYTES:
             size = max_bytes if max_bytes // 4 < length < max_bytes else length  # blocks of one size can be used again
             block = recycling.empty((size,), _BYTE).data[:length]
-            if not transfer.fill(self._file, [block]):
+            if not frames.fill_buffers(self._file, [block]):
                 raise frames.FrameError(f"a frame is cut short, after byte {start}")
             block = block if fleeting else block.toreadonly()
         found: list[Frame] = []

@@ -39,13 +39,13 @@ class CacheLocation:
     @property
     def wants_a_note(self) -> bool:
         """Whether `note_changes` has anything to do, and can be afforded. This does not block."""
-        return self._found is not None and bool(self._found[2].changing) and self._ration.allows
+        return self._found is not None and bool(self._found[2].changing) and self._ration.is_due
 
     def note_changes(self) -> None:
         """Call it just after upstream has run. Once a pass is left alone, a change may be the program's own edit."""
         assert self._found is not None
         with contextlib.suppress(RuntimeError):  # a call that is under way has resized a container
-            self._ration.spend(self._found[2].changing.note)
+            self._ration.take(self._found[2].changing.record_changes)
 
     def publish(self, last: str) -> None:
         assert self._found is not None

@@ -4,16 +4,15 @@ from bisect import bisect_right
 from time import perf_counter
 from typing import Any
 
-from asyncpipe._checkpoint.marks import Mark, Unsaveable, changed
+from asyncpipe._checkpoint.marks import Mark, Unsaveable, state_mismatch
 from asyncpipe._checkpoint.replay_log import LogCursor
 from asyncpipe._codec.codec import EncodeError
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure, RunWithFailures
-from asyncpipe._engine.node import Node
-from asyncpipe._engine.pace import CallTimer
+from asyncpipe._engine.node import Node, drawn_seedings
+from asyncpipe._engine.pacing import CallTimer
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.randomness import Scope
-from asyncpipe._engine.seeding import drawn_seedings
 from asyncpipe._engine.stage import Stage
 from asyncpipe._ops.cache.notes import Origin, Recording, UpstreamMark, thawed
 from asyncpipe._ops.cache.store import Store
@@ -37,7 +36,7 @@ class Caching(Stage):
         self._way, legs, trace, contents = mark.state.link[0] if mark else (None, None, Trace(), None)
         if contents is not None:
             store.load(contents)
-        self._tape = context.tape(legs)
+        self._tape = context.replay_log(legs)
         self._tracker = Tracker(Trace.thawed(trace), store, context.name)
         if mark is not None:
             mark.state.link = CacheMarkState(self._way, self._tape.cursor, self._tracker), LogCursor()
@@ -46,9 +45,9 @@ class Caching(Stage):
         self._checking = False  # an element could not be stored, so each further one is tried singly
         self._upstream: Port | None = None
         # A length that is only declared shows to be true when the end is asked for.
-        declared = any(node.kind == "assert_cardinality" for node in input.walk())
+        declared = any(node.declares_length for node in input.walk())
         self._total = None if declared else input.cardinality()
-        self._pace = CallTimer.of(context)
+        self._pace = context.shared(CallTimer)
 
     def mark(self) -> Mark:
         standing = CacheMarkState(self._current_way(), self._tape.cursor, self._tracker)
@@ -68,7 +67,7 @@ class Caching(Stage):
             await self._carry_on()
             while self._at < base:
                 if not await self._compute(base - self._at):
-                    raise changed(self.context.name, f"it had given {base} elements, and now ends before that")
+                    raise state_mismatch(self.context.name, f"it had given {base} elements, and now ends before that")
 
     async def pull(self, n: int) -> list[Any]:
         if stored := min(n, await self._stored()):
@@ -189,7 +188,7 @@ class Caching(Stage):
         # A live mark is not kept, for it would hold on to upstream's tapes.
         self._way = way if self._upstream is None else None
         if trace.settled and not (trace.origin and trace.origin.effect(self._input)):
-            self._tape.insert((self._at, way))  # a fresh stage would give the same elements, so states may drop this
+            self._tape._insert((self._at, way))  # a fresh stage would give the same elements, so states may drop this
         else:
             self._tape.write((self._at, way))
 
@@ -241,12 +240,12 @@ class Caching(Stage):
         context, origin = self.context, self._origin()
         self._tracker.update(origin=origin)
         context.session.drawn.update(zip(drawn_seedings(self._input), origin.drawn, strict=False))
-        self._upstream = context.open(
+        self._upstream = Port(
+            context,
             self._input,
             thawed(way, self._input, self._at, context),
-            scope=Scope(origin.epoch, origin.path),
-            used=self._tracker.unsettled,
-            pass_seed=origin.seed,
+            env=context.env._replace(scope=Scope(origin.epoch, origin.path), seed=origin.seed),
+            log_usage=self._tracker.unsettled,
         )
         return self._upstream
 
@@ -307,7 +306,7 @@ class Caching(Stage):
                 if type(element) is not Failure:
                     self._store.check(element)
             except EncodeError as error:
-                checked[offset] = Failure(error, element, self.context.place(self._at + offset))
+                checked[offset] = Failure(error, element, self.context.location(self._at + offset))
         return checked
 
     async def _stop_storing(self, complete: bool) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncpipe._elements.padding import filled
+from asyncpipe._elements.padding import full_of_padding
 from asyncpipe._ops.batch import Batch
 from asyncpipe._ops.grouping.grouper import Grouper
 from asyncpipe._ops.grouping.stage import Grouping
@@ -36,7 +36,7 @@ class Pack(Grouping):
         return self.length
 
     def _row(self, pieces: list[Any]) -> dict[str, Any]:
-        values = filled([self.length], pieces, self.padding_value)
+        values = full_of_padding([self.length], pieces, self.padding_value)
         segment_ids, positions = np.zeros(self.length, np.int32), np.zeros(self.length, np.int32)
         start = 0
         for segment, piece in enumerate(pieces, 1):

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from asyncpipe._elements.collate import Path, collate, stack
+from asyncpipe._elements.collate import collate, stack
 from asyncpipe._elements.structure import Rows, is_tensor
+from asyncpipe._fingerprint.bytecode import Path
 from asyncpipe._ops.batch import Batch
 from asyncpipe._ops.grouping.grouper import Grouper
 from asyncpipe._ops.grouping.stage import Grouping

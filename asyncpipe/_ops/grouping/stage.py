@@ -1,18 +1,21 @@
 """The stage of every grouping operator. A failed element is passed on at once, and the open groups stay open."""
 
+import itertools
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate, chain, count, islice
+from itertools import accumulate, chain, islice
 from time import perf_counter
 from typing import Any
 
-from asyncpipe._checkpoint.marks import Mark, changed, state_of
+from asyncpipe._checkpoint.marks import Mark, state_mismatch, state_of
+from asyncpipe._checkpoint.schemas import POSITION_LOG, Many, MarkOf, Schema, count
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failure_log import FailureLog
 from asyncpipe._engine.failures import Failure, as_run, same_run_type
 from asyncpipe._engine.node import Cardinality, Unary
-from asyncpipe._engine.pace import CallTimer
+from asyncpipe._engine.pacing import CallTimer
+from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
 from asyncpipe._ops.answers import Answers
 from asyncpipe._ops.batch import Batch
@@ -31,6 +34,10 @@ class Grouping(Unary):
         """The user's function of each element."""
         return None
 
+    def functions(self) -> dict[str, Any]:
+        fn = self.question()
+        return {} if fn is None else {"fn": fn}
+
     def misuse(self, element: Any) -> str | None:
         """A warning, if a first element shows that the operator will not do what was meant."""
         return None
@@ -41,6 +48,9 @@ class Grouping(Unary):
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _GroupingStage(self, context, mark)
+
+    def state_schema(self) -> Schema:
+        return MarkOf(self.input), Many(list, count), count, count, POSITION_LOG
 
     def cardinality(self) -> Cardinality:
         return 0 if self.input.cardinality() == 0 else None
@@ -55,7 +65,7 @@ class _GroupingStage(Stage):
         self._grouper = grouper = node.grouper()
         input_mark, self._gaps, self._consumed, grouper.offset, cursor = state_of(mark, (None, [], 0, 0, None))
         question, collation = node.question(), node.collation()
-        port = context.open(node.input, input_mark)
+        port = Port(context, node.input, input_mark)
         self._answers = Answers(context, port, grouper.measure if question is None else question, grouper.vet)
         self._verdicts = FailureLog(context, cursor)
         self._collator = None if collation is None else Collator(context, collation)
@@ -71,8 +81,8 @@ class _GroupingStage(Stage):
         inputs, found = await answers.recall(positions, self._consumed)
         for position, element, answer in zip(positions, inputs, found, strict=True):
             if list(grouper.add_again(position, element, answer)):
-                raise changed(self.context.name, "the elements that it held now have other keys or sizes")
-            await self.context.session.maybe_yield()
+                raise state_mismatch(self.context.name, "the elements that it held now have other keys or sizes")
+            await self.context.session.slicer.maybe_yield()
 
     async def pull(self, n: int) -> list[Any]:
         if not await self._prepare(n):
@@ -81,7 +91,7 @@ class _GroupingStage(Stage):
         run = same_run_type(ready, ready[:n])
         if collator is not None:
             members = 0 if type(run[0]) is Failure or self._grouper.splits else len(run[0])
-            group_bytes = members * self._answers.tracked.port.context.metrics.element_bytes
+            group_bytes = members * self._answers.tracked.port.element_bytes
             run = await collator.apply(self.position, run, group_bytes)
         del ready[: len(run)]
         return run
@@ -133,7 +143,7 @@ class _GroupingStage(Stage):
             if type(element) is not Failure:
                 self._looked = True
                 if warning := self._node.misuse(element):
-                    self.context.session.warn(warning, (self.context.metrics, "misuse"))
+                    self.context.warn(warning, "misuse")
                 return
 
     def _wanted(self, n: int) -> int:
@@ -143,7 +153,7 @@ class _GroupingStage(Stage):
 
     def _groups(self, start: int, inputs: list[Any], answers: list[Any]) -> Iterator[Any]:
         add = self._grouper.add
-        for position, element, answer in zip(count(start), inputs, answers):
+        for position, element, answer in zip(itertools.count(start), inputs, answers):
             if type(answer) is Failure:
                 yield answer
             elif complete := add(position, element, answer):

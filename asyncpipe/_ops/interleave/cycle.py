@@ -5,10 +5,10 @@ from time import perf_counter
 from typing import Any
 
 from asyncpipe._checkpoint.replay_log import ReplayLog
+from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure, as_run
-from asyncpipe._engine.session import SLICE
-from asyncpipe._engine.trail import TrackedInput
+from asyncpipe._engine.pacing import SLICE
 from asyncpipe._ops.interleave.opener import Opener
 from asyncpipe._ops.interleave.settings import Settings
 from asyncpipe._ops.interleave.slot import Slot

@@ -12,6 +12,7 @@ from asyncpipe._engine.context import Context
 from asyncpipe._engine.failure_log import earlier_failure
 from asyncpipe._engine.failures import Failure, RunWithFailures
 from asyncpipe._engine.node import Unary
+from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
 
 Signature = list[list[Any]]
@@ -58,7 +59,7 @@ class _LosableStage(Stage):
     def __init__(self, node: Losable, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
         self._record = node.record
-        self._input = context.open(node.input, mark)
+        self._input = Port(context, node.input, mark)
 
     @property
     def lazy(self) -> bool:
@@ -73,10 +74,10 @@ class _LosableStage(Stage):
         except InputLost as lost:
             if self.context.replaying:
                 raise RestoreFailed(lost.args[0]) from None
-            failure = Failure(lost.args[0], None, self.context.place(self.position))
-        failure.cuts(f"an input of {self.context.name}")
+            failure = Failure(lost.args[0], None, self.context.location(self.position))
+        failure.truncates(f"an input of {self.context.name}")
         self._record.append([_KIND, {"at": self.position}])
-        self.context.tape(None).write(True)  # so that a state keeps this input's head
+        self.context.note_decision()  # so that a state keeps this input's head
         return RunWithFailures([failure])
 
     async def skip(self, n: int) -> int | None:

@@ -5,21 +5,19 @@ import contextvars
 import os
 from collections.abc import Awaitable, Callable
 from functools import partial
-from time import perf_counter
 from typing import Any
 
-from asyncpipe._checkpoint.marks import RestoreFailed, changed
+from asyncpipe._checkpoint.marks import RestoreFailed, state_mismatch
 from asyncpipe._checkpoint.replay_log import InnerMarkLog, LogUsage
+from asyncpipe._checkpoint.signature import SignedMark, check_state
+from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.calls import discard, is_async
-from asyncpipe._engine.context import Context
+from asyncpipe._engine.context import Access, Context, Environment
 from asyncpipe._engine.failure_log import earlier_failure
 from asyncpipe._engine.failures import Failure, RunWithFailures
-from asyncpipe._engine.metrics import INNER
 from asyncpipe._engine.node import DatasetBase, Node
-from asyncpipe._engine.pace import warn_if_blocking
-from asyncpipe._engine.randomness import Scope
-from asyncpipe._engine.signature import SignedMark, check_signature
-from asyncpipe._engine.trail import TrackedInput
+from asyncpipe._engine.port import Port
+from asyncpipe._engine.stage_group import INNER
 from asyncpipe._ops.interleave.lost import Losable, lost_at
 from asyncpipe._ops.interleave.returned import classify
 from asyncpipe._ops.interleave.settings import Settings
@@ -42,13 +40,16 @@ class Opener:
         heads: InnerMarkLog,
         parallel: bool,
         salt: tuple[int, ...],
-        settings: Settings | None = None,
+        settings: Settings,
     ) -> None:
         self._context, self._fn, self._heads, self._parallel, self._salt = context, fn, heads, parallel, salt
-        executor = settings.executor if settings else None
+        executor = settings.executor
+        limited = isinstance(settings.parallelism, int) and settings.parallelism < settings.cycle_length
+        env = context.env
+        self._env = env._replace(stepwise=env.stepwise or limited, max_open=env.max_open * settings.cycle_length)
         self._on_thread = parallel and executor != "inline"
         self._inline = not self._on_thread or is_async(fn)
-        self._remote: Callable[[Any, Scope, Any], Awaitable[list[Any] | Node | Failure]] | None = None
+        self._remote: Callable[[Any, Environment, Any], Awaitable[list[Any] | Node | Failure]] | None = None
         if settings and executor is not None and executor not in ("inline", "auto"):
             from asyncpipe._ops.interleave.workers import proxy as standin  # slow to import
             from asyncpipe._ops.interleave.workers import worker_group as venue
@@ -70,13 +71,13 @@ class Opener:
         if slot.saved == FAILED or type(slot.argument) is Failure:
             self._fail(slot, slot.argument if slot.saved != FAILED else earlier_failure())
             return True
-        started = perf_counter()
+        started = self._context.session.stopwatch()
         try:
             result = self._fn(slot.argument)
         except BaseException as error:
-            result = self._context.caught(error, slot.argument)
+            result = self._context.as_failure(error, slot.argument)
         remedy = "use interleave with num_parallel_calls=, or make the function async"
-        warn_if_blocking([self._context], perf_counter() - started, remedy)
+        self._context.warn_if_blocking(started, remedy)
         if hasattr(type(result), "__await__"):
             slot.begun = result
             return False
@@ -99,11 +100,11 @@ class Opener:
     def enrol(self, slot: Slot) -> None:
         slot.enrolled = True
         if slot.start is not None:
-            self._heads.record(slot.position, *slot.start)
+            self._heads.add_start(slot.position, *slot.start)
             slot.start = None
 
     def _look_up(self, slot: Slot) -> None:
-        slot.saved = self._heads.recorded(slot.position)
+        slot.saved = self._heads.saved_start(slot.position)
 
     async def _open(self, slot: Slot) -> None:
         if slot.begun is None and self._context.replaying and slot.saved is None:
@@ -119,7 +120,7 @@ class Opener:
             if hasattr(type(result), "__await__"):
                 result = await result
         except BaseException as error:
-            result = self._context.caught(error, slot.argument)
+            result = self._context.as_failure(error, slot.argument)
         if self._context.closed:  # the function swallowed its cancellation
             raise asyncio.CancelledError
         self._adopt(slot, result)
@@ -135,7 +136,7 @@ class Opener:
         try:
             async with self._turn:
                 future = threads.submit(contextvars.copy_context().run, call)
-                self._context.linger(future)
+                self._context.wait_at_close(future)
                 self._patient = self._patient and await threads.soon(future, _PATIENCE)
             await threads.finished(future)
         except asyncio.CancelledError:
@@ -159,8 +160,8 @@ class Opener:
         else:
             self._adopt_list(slot, inner)
 
-    def _scope(self, slot: Slot) -> Scope:
-        return self._context.scope.inner(slot.position, *self._salt)
+    def _scope(self, slot: Slot) -> Environment:
+        return self._env._replace(scope=self._env.scope.inner(slot.position, *self._salt))
 
     def _adopt_list(self, slot: Slot, elements: list[Any]) -> None:
         if slot.saved is not None:
@@ -177,23 +178,25 @@ class Opener:
             raise self._other_shape(slot)
         if self._remote is not None or lost_at(signature) is not None:
             node = Losable(node, signature, name=context.name)
-        if slot.saved is not None:
-            check_signature(signature, node)
-        port = context.open(node, mark, INNER, scope=self._scope(slot), used=used)
-        port.buffered = self._parallel
+        if slot.saved is not None and self._remote is None:
+            check_state(signature, mark, node)
+        access = Access.AHEAD if self._parallel else Access.ON_DEMAND
+        port = Port(context, node, mark, INNER, access=access, env=self._scope(slot), log_usage=used)
         slot.node, slot.tracked, slot.opened = node, TrackedInput(port), True
         if mark is None:
             slot.start = SignedMark(node, port.mark()), used
         self.lazy = self.lazy or port.stage.lazy
 
     def _other_shape(self, slot: Slot) -> CheckpointError:
-        return changed(self._context.name, f"the function now returns something else for element {slot.position}")
+        return state_mismatch(
+            self._context.name, f"the function now returns something else for element {slot.position}"
+        )
 
     def _fail(self, slot: Slot, failure: Failure) -> None:
         """Make `slot` an input of one failed element."""
-        if not failure.place:
+        if not failure.location:
             named = isinstance(slot.argument, (str, os.PathLike)) and "://" not in str(slot.argument)
-            failure.place = self._context.place(slot.position, str(slot.argument)[:200] if named else None)
+            failure.location = self._context.location(slot.position, str(slot.argument)[:200] if named else None)
         if slot.saved != FAILED:
             if self._context.replaying or slot.saved is not None:
                 raise RestoreFailed(failure.release())
@@ -210,7 +213,7 @@ class Opener:
             if slot.enrolled or tracked.position:
                 raise
             # It could not even start: no file matched, say.
-            self._fail(slot, Failure(error, slot.argument).cuts(f"an input of {self._context.name}"))
+            self._fail(slot, Failure(error, slot.argument).truncates(f"an input of {self._context.name}"))
             return await tracked.port.aclose()
         if type(run) is RunWithFailures:
             for element in run:

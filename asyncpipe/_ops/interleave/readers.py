@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from asyncpipe._engine.capacity import Capacity
+from asyncpipe._engine.buffers import Capacity, declare_buffer
 from asyncpipe._engine.context import Context
-from asyncpipe._engine.gauge import FULL, SATURATED, STARVED, Probe
+from asyncpipe._engine.metrics import FULL, SATURATED, STARVED, Probe
 from asyncpipe._ops.interleave.cycle import Cycle
 from asyncpipe._ops.interleave.opener import Opener
 from asyncpipe._ops.interleave.settings import Settings
@@ -31,13 +31,12 @@ class Readers:
 
     def __init__(self, context: Context, settings: Settings, cycle: Cycle, opener: Opener) -> None:
         self._context, self._settings, self._cycle, self._opener = context, settings, cycle, opener
-        metrics, length = context.metrics, settings.cycle_length
-        self._parallelism = metrics.limit("parallelism", settings.parallelism, length, maximum=length)
-        self._buffer = metrics.limit("buffer_size", settings.buffer_size, 2 * min(settings.block_length, 1024))
+        length = settings.cycle_length
+        self._parallelism = context.limit("parallelism", settings.parallelism, length, maximum=length)
+        self._buffer = context.limit("buffer_size", settings.buffer_size, 2 * min(settings.block_length, 1024))
         most = max(64, min(2 * length, 256))  # each may hold a descriptor
-        self._ahead = metrics.limit("inputs_ahead", settings.inputs_ahead, min(length, 2), maximum=most)
-        metrics.cycle_length = length
-        metrics.busy_time, metrics.buffered = metrics.busy_time or 0.0, metrics.buffered or 0
+        self._ahead = context.limit("inputs_ahead", settings.inputs_ahead, min(length, 2), maximum=most)
+        declare_buffer(context)
         self._permits: CapacityLimiter | None = None
         self._permitted: set[Slot] = set()
         self._vacancy, self._input_arrived = Wakeup(), Wakeup()
@@ -50,9 +49,10 @@ class Readers:
 
     def start(self) -> None:
         context = self._context
-        self.running = self._cycle.outer.port.buffered = True
-        self._probe = Probe(context.metrics.gauge(), context.session)
-        self._opening = Probe(context.metrics.gauge("opening"), context.session)
+        self.running = True
+        self._cycle.outer.port.begin_read_ahead()
+        self._probe = context.probe()
+        self._opening = context.probe("opening")
         context.listen(self._parallelism, self._resize)
         context.listen(self._buffer, self._wake_workers)
         context.listen(self._ahead, self._vacancy.set)
@@ -112,8 +112,8 @@ class Readers:
         self._full += change
         self._probe.set(FULL, self._full > 0)
 
-    def _measure(self, slot: Slot) -> int:
-        return self._context.metrics.mean_size(slot.queue[-_SAMPLE:])
+    def _measure(self, slot: Slot) -> list[object]:
+        return slot.queue[-_SAMPLE:]
 
     def _wanted_inputs(self) -> int:
         return self._settings.cycle_length + self._ahead.value - len(self._cycle.seated) - len(self._cycle.upcoming)
@@ -122,7 +122,7 @@ class Readers:
         cycle = self._cycle
         while not cycle.outer.ended:
             if (wanted := self._wanted_inputs()) > 0:
-                self._employ(cycle.admit(await cycle.outer.fetch(min(wanted, 256))))
+                self._employ(cycle.admit(await cycle.outer.pull_ahead(min(wanted, 256))))
                 self._input_arrived.set()
             else:
                 await self._vacancy.wait()
@@ -153,7 +153,7 @@ class Readers:
                 await slot.freed.wait()
                 self._note_full(-full)
                 continue
-            await self._context.session.maybe_yield()
+            await self._context.session.slicer.maybe_yield()
             await self._acquire(slot)
             if not slot.reading and not slot.ended and capacity.room():
                 await self._fill(slot)
@@ -174,8 +174,8 @@ class Readers:
         self._unprimed.discard(slot)
         self._note_reads(-1, opening)
         if slot.failed:
-            self._context.metrics.gauge().failed += 1
-            self._context.metrics.gauge("opening").failed += opening
+            self._context.group.metrics.utilization().failed += 1
+            self._context.group.metrics.utilization("opening").failed += opening
         if slot.ended:
             slot.capacity.end()
         slot.arrived.set()

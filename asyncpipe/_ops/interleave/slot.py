@@ -4,11 +4,10 @@ from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._checkpoint.replay_log import LogUsage
-from asyncpipe._engine.capacity import Capacity
+from asyncpipe._checkpoint.signature import SignedMark
+from asyncpipe._engine.buffers import Capacity, TrackedInput
 from asyncpipe._engine.failures import RunWithFailures, join_runs, same_run_type
 from asyncpipe._engine.node import Node
-from asyncpipe._engine.signature import SignedMark
-from asyncpipe._engine.trail import TrackedInput
 from asyncpipe._util.tasks import Wakeup
 
 FAILED = "failed"  # in a state, an input that was one failed element

@@ -5,14 +5,14 @@ from time import perf_counter
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, state_of
+from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.calls import discard
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import same_run_type
-from asyncpipe._engine.node import Node
-from asyncpipe._engine.seeding import shard_salt
-from asyncpipe._engine.session import MAX_RUN_BYTES, MAX_RUN_LENGTH, SLICE
+from asyncpipe._engine.node import Node, shard_salt
+from asyncpipe._engine.pacing import MAX_RUN_BYTES, MAX_RUN_LENGTH, SLICE
+from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
-from asyncpipe._engine.trail import TrackedInput
 from asyncpipe._ops.interleave.cycle import Cycle
 from asyncpipe._ops.interleave.opener import Opener
 from asyncpipe._ops.interleave.readers import Readers
@@ -32,16 +32,18 @@ class InterleaveStage(Stage):
     ) -> None:
         super().__init__(context)
         outer_mark, self._saved, heads, jumps = state_of(mark, (None, None, None, None))
-        self._heads = context.heads(heads)
+        self._heads = context.inner_mark_log(heads)
         self._sloppy = settings.sloppy
         parallel = settings.parallelism is not None
         # Ranks, and interleaves in a row, open different inner datasets at equal positions.
-        salt = (sum(node.kind in ("interleave", "flat_map") for node in input.walk()), *shard_salt(input))
+        salt = (sum(node.opens_datasets for node in input.walk()), *shard_salt(input))
         self._opener = Opener(context, fn, self._heads, parallel, salt, settings)
-        outer = TrackedInput(context.open(input, outer_mark))
-        context.stepwise |= isinstance(settings.parallelism, int) and settings.parallelism < settings.cycle_length
-        context.copies *= settings.cycle_length
-        self._cycle = Cycle(context, settings, outer, self._opener, context.tape(jumps))
+        outer = TrackedInput(Port(context, input, outer_mark))
+        if settings.executor not in (None, "inline", "auto"):
+            self.executor = (
+                settings.executor if isinstance(settings.executor, str) else type(settings.executor).__name__
+            )
+        self._cycle = Cycle(context, settings, outer, self._opener, context.replay_log(jumps))
         self._readers = Readers(context, settings, self._cycle, self._opener) if parallel else None
         self._snapshot: Mark | None = None
         self._stride, self._admitted_at = 1, 0.0
@@ -65,7 +67,7 @@ class InterleaveStage(Stage):
             else:
                 slot.origin = cycle.outer.at(position)
                 needed.append(slot)
-        arguments = await cycle.outer.recall([slot.position for slot in needed], cycle.next_input)
+        arguments = await cycle.outer.refetch([slot.position for slot in needed], cycle.next_input)
         for slot, argument in zip(needed, arguments, strict=True):
             slot.argument = argument
 
@@ -73,7 +75,7 @@ class InterleaveStage(Stage):
         readers = self._readers
         if readers is None or self.context.replaying:
             return await self._on_demand(n, skipping=False)
-        cycle, metrics = self._cycle, self.context.metrics
+        cycle, metrics = self._cycle, self.context.group.metrics
         if not readers.running:
             cycle.opens_inline = False
             readers.start()
@@ -129,8 +131,7 @@ class InterleaveStage(Stage):
         return min(_ROUNDS * slots, self._most_ahead()) if self.context.session.max_run_length >= MAX_RUN_LENGTH else 1
 
     def _most_ahead(self) -> int:
-        metrics = self.context.metrics
-        return min(_AHEAD_IN_ALL, MAX_RUN_BYTES // (metrics.element_bytes + 1), metrics.elements)
+        return min(_AHEAD_IN_ALL, MAX_RUN_BYTES // (self.context.element_bytes + 1), self.context.elements_given)
 
     async def _on_demand(self, n: int, *, skipping: bool) -> list[Any]:
         cycle = self._cycle
@@ -143,7 +144,7 @@ class InterleaveStage(Stage):
                 return run
             if (slot := cycle.seated.get(cycle.ring[0])) is not None:
                 await self._fill(slot, cycle.need(cycle.bound(self.position, n)), skipping)
-                await self.context.session.maybe_yield()
+                await self.context.session.slicer.maybe_yield()
             else:
                 cycle.admit(await cycle.outer.pull(self._outer_stride()))
 

@@ -7,12 +7,11 @@ from concurrent.futures import Executor
 from itertools import islice
 from typing import Any
 
-from asyncpipe._engine.budget import Reservation
-from asyncpipe._engine.calls import discard, place_of
+from asyncpipe._engine.calls import discard, input_location
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure, RunWithFailures, as_run
-from asyncpipe._engine.gauge import FULL, STARVED, Probe
-from asyncpipe._engine.limits import AUTOTUNE, Limit, Placement
+from asyncpipe._engine.limits import AUTOTUNE, Limit, Placement, Reservation
+from asyncpipe._engine.metrics import FULL, STARVED, Probe
 from asyncpipe._engine.port import Port
 from asyncpipe._executors.external import ExternalWorkers
 from asyncpipe._executors.retry import pause_before_retry
@@ -39,7 +38,7 @@ async def _first_result(workers: ThreadWorkers) -> None:
 class CallScheduler:
     def __init__(self, context: Context, port: Port, fn: Callable[[Any], Any], settings: Settings, depth: int) -> None:
         self._context, self._port, self._fn, self._settings, self._depth = context, port, fn, settings, depth
-        metrics = context.metrics
+        metrics = context.group.metrics
         self._first_here = metrics.executor is None
         self._place = first_place(fn, settings, metrics.executor)
         self._choice = self._join_choice() if settings.executor == "auto" and self._place != "coroutine" else None
@@ -48,13 +47,13 @@ class CallScheduler:
         self.parallelism = Limit(1)
         if settings.parallelism is not None:
             start, most = parallelism_at(self._place, context.session.options)
-            if metrics.recalled("parallelism") and self._place == "thread" and settings.executor is None:
+            if context.group.settings.earlier_value("parallelism") and self._place == "thread" and settings.executor is None:
                 most = parallelism_at("coroutine", context.session.options)[1]  # it may turn out to be one again
-            self.parallelism = metrics.limit("parallelism", settings.parallelism, start, maximum=most)
+            self.parallelism = context.limit("parallelism", settings.parallelism, start, maximum=most)
         tuned = settings.parallelism is not None and (
             settings.parallelism is AUTOTUNE or settings.buffer_size in (None, AUTOTUNE)
         )
-        self._account = Reservation(metrics.holdings(), context.session.ledger if tuned else None)
+        self._account = Reservation(metrics.usage(), context.session.budget if tuned else None)
         self._parked: deque[tuple[int, Any]] = deque()  # calls taken off the board, since results outgrew the budget
         self._wanted = 1  # the window, were there no budget
         self._fallback: Fallback | None = None
@@ -90,14 +89,14 @@ class CallScheduler:
 
     def work_ahead(self, on_room: Callable[[], None]) -> None:
         """A window starts to feed it. `on_room` is called when the budget may allow more than before."""
-        self.probe = Probe(self._context.metrics.gauge(), self._context.session)
+        self.probe = self._context.probe()
         self._on_room = on_room
 
     def allowed(self, wanted: int) -> int:
         """How much of a window of `wanted` calls and results the budget has room for."""
         self._wanted = wanted
         pending = len(self.arguments) - len(self._parked)
-        allowed = self._account.allow(wanted, pending, self._port.context.metrics.element_bytes)
+        allowed = self._account.allow(wanted, pending, self._port.element_bytes)
         return allowed if self.parallelism.tunable else max(allowed, self.parallelism.value)
 
     def submit(self, positions: Iterable[int], run: list[Any], window: int, outcomes: Sequence[Any] = ()) -> None:
@@ -109,7 +108,7 @@ class CallScheduler:
             self._flawed = True
             self.results.update(failed)
             self._count_buffered(len(failed))
-            self._account.add(len(failed), self._context.metrics.element_bytes)
+            self._account.add(len(failed), self._context.element_bytes)
             self.arrived.set()
         if not calls:
             return
@@ -144,7 +143,7 @@ class CallScheduler:
         if self.probe is not None:
             self.probe.set(STARVED, False)
             self.probe.set(FULL, False)
-            self._context.metrics.gauge().left(len(self.results))
+            self._context.group.metrics.utilization().note_level(len(self.results))
         if self._parked:
             self._ration()
         return as_run(run) if self._flawed else run
@@ -163,7 +162,7 @@ class CallScheduler:
             workers.retire()
         self._place = place
         self._workers.append(self._hire(self.board))
-        self._context.metrics.executor = self._workers[-1].kind
+        self._context.group.metrics.executor = self._workers[-1].kind
         self._wake()
 
     def close(self) -> None:
@@ -188,21 +187,21 @@ class CallScheduler:
         self.arguments.clear()
 
     def _join_choice(self) -> Placement:
-        metrics = self._context.metrics
-        if metrics.choice is None:
-            metrics.choice = Placement("thread", {"inline"} if self._settings.timeout is not None else set())
-            metrics.recall(metrics.remembered)
-        self._place = metrics.choice.place
-        metrics.choice.listeners.add(self._follow)
-        return metrics.choice
+        metrics = self._context.group.settings
+        if metrics.placement is None:
+            metrics.placement = Placement("thread", {"inline"} if self._settings.timeout is not None else set())
+            metrics.warm_start(metrics.earlier)
+        self._place = metrics.placement.executor
+        metrics.placement.listeners.add(self._follow)
+        return metrics.placement
 
     def _follow(self) -> None:
         assert self._choice is not None
-        self._go(self._choice.place)
+        self._go(self._choice.executor)
 
     def _go(self, place: str) -> None:
         """Move, and start the search for a parallelism again, unless another stage at this place has done so."""
-        metrics, limit = self._context.metrics, self.parallelism
+        metrics, limit = self._context.group.metrics, self.parallelism
         if limit.tunable and metrics.executor != place:
             start, limit.maximum = parallelism_at(place, self._context.session.options)
             for workers in self._workers:  # or they would grow to the new limit
@@ -269,10 +268,10 @@ class CallScheduler:
 
     def _weigh(self, count: int) -> None:
         """Book the newest results."""
-        metrics = self._context.metrics
-        before = metrics.holdings().expected
-        newest = list(islice(reversed(self.results.values()), count if metrics.careful else 1))
-        size = metrics.mean_size(newest[::-1])
+        metrics = self._context.group.metrics
+        before = metrics.usage().expected_size
+        newest = list(islice(reversed(self.results.values()), count if self._context.group.sizer.precise else 1))
+        size = self._context.group.sizer.mean_size(newest[::-1])
         self._account.add(count, size)
         if before is None:
             self._on_room()
@@ -280,7 +279,7 @@ class CallScheduler:
             self._ration()
 
     def _count_buffered(self, change: int) -> None:
-        self._context.metrics.buffered = (self._context.metrics.buffered or 0) + change
+        self._context.group.metrics.buffered = (self._context.group.metrics.buffered or 0) + change
 
     def _collect(self) -> None:
         board = self.board
@@ -323,18 +322,18 @@ class CallScheduler:
         oldest = next(iter(self.arguments), 0)
         lacking = size - (oldest + phase) % size - len(self.results)
         timely = int(_SILENCE * self.parallelism.value / (self.call_time or _SILENCE))
-        board.wake_threshold = 1 if self._context.metrics.careful else max(1, min(lacking, timely, self._wanted // 2))
+        board.wake_threshold = 1 if self._context.group.sizer.precise else max(1, min(lacking, timely, self._wanted // 2))
         if len(board.done) >= board.wake_threshold:
             board.notify()
 
     def _count_time(self, board: WorkQueue, finished: int) -> None:
-        metrics, totals = self._context.metrics, (board.call_count, board.call_time, board.cpu_time)
+        metrics, totals = self._context.group.metrics, (board.call_count, board.call_time, board.cpu_time)
         calls, seconds = totals[0] - self._counted[0], totals[1] - self._counted[1]
         metrics.busy_time = (metrics.busy_time or 0.0) + seconds
         metrics.cpu_time += totals[2] - self._counted[2]
         self._counted = totals
         if self.probe is not None:
-            gauge = metrics.gauge()
+            gauge = metrics.utilization()
             latency = gauge.latency
             self._note_calls(finished)
             if self._place == "coroutine":  # by the loop's clock, on which it sleeps
@@ -350,7 +349,7 @@ class CallScheduler:
         assert self.board is not None
         if fallback is not None and index in fallback.calls:
             fallback.calls.remove(index)
-            if type(result) is not Failure and choice.place == "process":
+            if type(result) is not Failure and choice.executor == "process":
                 choice.barred.add("process")
                 choice.move("thread", _UNSENDABLE)
             return False
@@ -385,7 +384,7 @@ class CallScheduler:
         """Arrange another attempt, or else make `failure` final."""
         assert self.board is not None
         failures = self._failures[index] = self._failures.get(index, 0) + 1
-        self._context.metrics.gauge().failed += 1
+        self._context.group.metrics.utilization().failed += 1
         retry = self._settings.retry
         pause = None if retry is None else pause_before_retry(retry, failures, failure.error)
         if pause is not None:
@@ -393,9 +392,9 @@ class CallScheduler:
             return True
         self._flawed = True
         failure.argument = self.arguments[index]
-        failure.place = place_of(self._context, self._port, index, self._depth)
+        failure.location = input_location(self._context, self._port, index, self._depth)
         if failures > 1:
-            failure.place += f", after {failures} attempts"
+            failure.location += f", after {failures} attempts"
         if self._settings.keyed:
             unkey(failure)
         return False
@@ -409,7 +408,7 @@ class CallScheduler:
         if self._place != "coroutine":
             if self._choice is not None:
                 self._choice.listeners.discard(self._follow)
-                self._context.metrics.choice = self._choice = None
+                self._context.group.settings.placement = self._choice = None
             self._go("coroutine")
         workers = self._workers[-1]
         assert isinstance(workers, TaskWorkers)

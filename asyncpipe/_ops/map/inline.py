@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark
-from asyncpipe._engine.calls import Calls, place_of
+from asyncpipe._engine.calls import MappedInput, input_location
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure, RunWithFailures, join_runs, same_run_type
 from asyncpipe._engine.port import Port
@@ -17,15 +17,12 @@ class InlineMap(MapStage):
 
     def __init__(self, context: Context, port: Port, fn: Callable[[Any], Any], settings: Settings, depth: int) -> None:
         super().__init__(context, port)
-        self._calls = self.inline_calls = Calls(context, port, fn, depth)
-        port.takes_ranges = True
+        self._calls = MappedInput(context, port, fn, depth)
         self._keyed = settings.keyed
         self._depth = depth
         self._show_executor()
 
     async def pull(self, n: int) -> list[Any]:
-        if self.input.stage.inline_calls is not None and (results := (await self._calls.fused(n))[1]):
-            return results
         inputs, results = await self._calls.next(n)
         self._show_executor()
         return self._unkeyed(inputs, results)
@@ -44,20 +41,20 @@ class InlineMap(MapStage):
         calls.position = calls.tracked.position
         results: list[Any] = []
         while (done := len(results)) < len(inputs):
-            part = same_run_type(inputs, inputs[done : done + calls.caller.pace.stride])
+            part = same_run_type(inputs, inputs[done : done + calls.caller.timer.stride])
             results = join_runs(results, await calls.caller.apply(positions[done], part))
-            await self.context.session.maybe_yield()
+            await self.context.session.slicer.maybe_yield()
         if type(results) is RunWithFailures:
             for position, argument, result in zip(positions, inputs, results, strict=False):
                 if type(result) is Failure and result is not argument:
-                    result.place = place_of(self.context, self.input, position, self._depth)
+                    result.location = input_location(self.context, self.input, position, self._depth)
         return self._unkeyed(inputs, results)
 
     def close(self) -> None:
         self._calls.close()
 
     def _show_executor(self) -> None:
-        self.context.metrics.executor = "coroutine" if self._calls.caller.awaits else "inline"
+        self.executor = "coroutine" if self._calls.caller.awaits else "inline"
 
     def _unkeyed(self, inputs: list[Any], results: list[Any]) -> list[Any]:
         if self._keyed and type(results) is RunWithFailures:

@@ -7,9 +7,10 @@ from typing import Any
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._engine.calls import is_async
 from asyncpipe._engine.context import Context
-from asyncpipe._engine.node import Node, OneToOne, beneath_one_to_one
-from asyncpipe._engine.seeding import Seeding, shard_salt
-from asyncpipe._engine.stage import PairWithPosition, Stage
+from asyncpipe._engine.node import Node, OneToOne, beneath_one_to_one, seeding_after, shard_salt
+from asyncpipe._engine.port import PairWithPosition
+from asyncpipe._engine.randomness import Seeding
+from asyncpipe._engine.stage import Stage
 from asyncpipe._ops.shard import Shard
 
 
@@ -17,7 +18,6 @@ from asyncpipe._ops.shard import Shard
 class Keyed(OneToOne):
     kind = "random_map"
     hidden = True
-    random = True
 
     seeding: Seeding
     shards: int  # directly beneath it
@@ -29,10 +29,13 @@ class Keyed(OneToOne):
         base, shards = beneath_one_to_one(input), 0
         while isinstance(base, Shard):
             base, shards = beneath_one_to_one(base.input), shards + 1
-        return cls(input, replace(Seeding.after(input, seed=seed), salt=shard_salt(base)), shards, name=name)
+        return cls(input, replace(seeding_after(input, seed=seed), salt=shard_salt(base)), shards, name=name)
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _KeyedStage(self, context, mark)
+
+    def randomness(self) -> Seeding:
+        return self.seeding
 
     def arguments(self) -> dict[str, Any]:
         return self.seeding.arguments()
@@ -44,7 +47,7 @@ class Keyed(OneToOne):
 class _KeyedStage(PairWithPosition):
     def __init__(self, node: Keyed, context: Context, mark: Mark | None) -> None:
         super().__init__(node, context, mark, node.shards)
-        self._key = node.seeding.key(context)
+        self._key = context.random_key(node.seeding)
 
     def pair(self, positions: Sequence[int], run: list[Any]) -> list[Any]:
         return [(element, position << 64 | self._key) for position, element in zip(positions, run, strict=True)]

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark
+from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.port import Port
-from asyncpipe._engine.trail import TrackedInput
 from asyncpipe._executors.work_queue import BatchLayout
 from asyncpipe._ops.map.base import MapStage
 from asyncpipe._ops.map.dispatch import CallScheduler

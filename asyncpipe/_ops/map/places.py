@@ -6,7 +6,7 @@ from concurrent.futures import Executor
 from typing import Any
 
 from asyncpipe._engine.calls import is_async
-from asyncpipe._engine.options import Options
+from asyncpipe._engine.session import Options
 from asyncpipe._ops.map.settings import Settings
 from asyncpipe._util.machine import usable_cores
 

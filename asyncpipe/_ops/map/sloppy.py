@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, chain, islice, pairwise
 from typing import Any
 
-from asyncpipe._checkpoint.marks import Mark, changed, state_of
+from asyncpipe._checkpoint.marks import Mark, state_mismatch, state_of
+from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import as_run
 from asyncpipe._engine.node import Node
+from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
-from asyncpipe._engine.trail import TrackedInput
 from asyncpipe._ops.map.dispatch import CallScheduler
 from asyncpipe._ops.map.settings import Settings
 from asyncpipe._ops.map.window import Window
@@ -29,12 +30,12 @@ class SloppyMap(Stage):
     ) -> None:
         super().__init__(context)
         input_mark, self._horizon, gaps, cursor = state_of(mark, (None, 0, [], None))
-        self._tracked = TrackedInput(context.open(input, input_mark))
+        self._tracked = TrackedInput(Port(context, input, input_mark))
         self._dispatch = CallScheduler(context, self._tracked.port, fn, settings, 0)
         self._window = (
             None if settings.parallelism is None else Window(context, self._tracked, self._dispatch, settings)
         )
-        self._tape = context.tape(cursor)
+        self._tape = context.replay_log(cursor)
         self._unsent: dict[int, Any] = dict.fromkeys(accumulate(gaps))  # overtaken inputs that a restore has read
         self._snapshot: Mark | None = None
         self._oldest = 0
@@ -45,7 +46,7 @@ class SloppyMap(Stage):
 
     async def restore(self) -> None:
         positions = list(self._unsent)
-        self._unsent.update(zip(positions, await self._tracked.recall(positions, self._horizon), strict=True))
+        self._unsent.update(zip(positions, await self._tracked.refetch(positions, self._horizon), strict=True))
 
     async def pull(self, n: int) -> list[Any]:
         if self.context.replaying and self._tape.peek() is not None:
@@ -116,11 +117,11 @@ class SloppyMap(Stage):
     async def _replay(self, order: list[int], wanted: list[int]) -> list[Any]:
         """Move past the inputs in `order`, and compute only those that are `wanted`."""
         if not order:
-            raise changed(self.context.name, "it has given more elements than the state holds an order for")
+            raise state_mismatch(self.context.name, "it has given more elements than the state holds an order for")
         unwanted = set(order).difference(wanted)
         horizon = max(self._horizon, max(order) + 1)
         fresh = [position for position in range(self._horizon, horizon) if position not in unwanted]
-        self._unsent.update(zip(fresh, await self._tracked.recall(fresh, horizon), strict=True))
+        self._unsent.update(zip(fresh, await self._tracked.refetch(fresh, horizon), strict=True))
         self._horizon = horizon
         for position in unwanted:
             self._unsent.pop(position, None)

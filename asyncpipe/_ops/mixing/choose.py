@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, state_of
+from asyncpipe._checkpoint.schemas import POSITION_LOG, MarkOf, Schema
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failure_log import FailureLog
 from asyncpipe._engine.failures import Failure, RunWithFailures, same_run_type
 from asyncpipe._engine.node import Cardinality, Node
+from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
 from asyncpipe._ops.answers import Answers, itself
 from asyncpipe._ops.mixing.stage import MixingStage, Mixture
@@ -27,6 +29,9 @@ class Choose(Mixture):
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _ChooseStage(self, context, mark)
+
+    def state_schema(self) -> Schema:
+        return self.shared_schema(), (MarkOf(self.choices), POSITION_LOG)
 
     def cardinality(self) -> Cardinality:
         count = self.choices.cardinality()
@@ -48,7 +53,7 @@ class _ChooseStage(MixingStage):
         shared, (choices_mark, cursor) = state_of(mark, (None, (None, None)))
         super().__init__(node, context, shared)
         count = len(node.parts)
-        port = context.open(node.choices, choices_mark, count)
+        port = Port(context, node.choices, choices_mark, count)
         self._choices = Answers(context, port, itself, lambda choice: as_choice(choice, count))
         self._verdicts = FailureLog(context, cursor)
         self._waiting: list[Any] = []

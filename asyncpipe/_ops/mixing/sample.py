@@ -9,10 +9,10 @@ import numpy as np
 
 from asyncpipe import _checks as checks
 from asyncpipe._checkpoint.marks import Mark, state_of
+from asyncpipe._checkpoint.schemas import Schema, count, log_of, optional
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Cardinality, DatasetBase, Node
-from asyncpipe._engine.randomness import derive, scramble
-from asyncpipe._engine.seeding import Seeding
+from asyncpipe._engine.randomness import Seeding, derive, scramble
 from asyncpipe._engine.stage import Stage
 from asyncpipe._ops.mixing.stage import MixingStage, Mixture
 
@@ -22,7 +22,6 @@ _BLOCK = 1024
 @dataclass(eq=False, repr=False)
 class Sample(Mixture):
     kind = "sample_from_datasets"
-    random = True
 
     weights: list[float]
     seeding: Seeding
@@ -36,8 +35,17 @@ class Sample(Mixture):
     def fingerprint_inputs(self) -> dict[str, Any]:
         return {"weights": self.weights}
 
+    def _are_weights(self, value: Any) -> bool:
+        return type(value) is list and len(value) == len(self.parts) and min(value) >= 0 and 0 < sum(value) < math.inf
+
+    def randomness(self) -> Seeding:
+        return self.seeding
+
     def nondeterminism_reason(self) -> str | None:
         return self.seeding.nondeterminism_reason()
+
+    def state_schema(self) -> Schema:
+        return self.shared_schema(), (optional(self._are_weights), log_of((count, self._are_weights)))
 
     def cardinality(self) -> Cardinality:
         """Unknown in general, since the weights may change on resume and bring a dataset in or leave it out."""
@@ -66,8 +74,8 @@ class _SampleStage(MixingStage):
         shared, (self._weights, cursor) = state_of(mark, (None, (None, None)))
         super().__init__(node, context, shared)
         self._asked = node.weights
-        self._key = node.seeding.key(context)
-        self._tape = context.tape(cursor)
+        self._key = context.random_key(node.seeding)
+        self._tape = context.replay_log(cursor)
         self._start = 0
         self._block: list[int] = []
         self._known = 0  # how many inputs were empty when the block was drawn

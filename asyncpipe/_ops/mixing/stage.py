@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark
+from asyncpipe._checkpoint.schemas import Many, MarkOf, Schema, count_below
+from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import RunWithFailures, as_run
 from asyncpipe._engine.node import Node
+from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
-from asyncpipe._engine.trail import TrackedInput
-from asyncpipe._ops.ending import Ending
+from asyncpipe._ops.ending import ENDING_SCHEMA, Ending
 
 _AT_ONCE = 4096
 
@@ -26,6 +28,10 @@ class Mixture(Node):
     def arguments(self) -> dict[str, Any]:
         return {"the number of datasets": len(self.parts), "stop_on_empty_dataset": self.stop_on_empty_dataset}
 
+    def shared_schema(self) -> Schema:
+        marks = tuple(MarkOf(part) for part in self.parts)
+        return marks, Many(tuple, count_below(len(self.parts))), ENDING_SCHEMA
+
     def rows(self) -> int | None:
         counts = {part.rows() for part in self.parts}
         return counts.pop() if len(counts) == 1 else None
@@ -41,7 +47,7 @@ class MixingStage(Stage):
         super().__init__(context)
         marks, emptied, ending = state or ([None] * len(node.parts), (), None)
         self._stops = node.stop_on_empty_dataset
-        self._inputs = [TrackedInput(context.open(part, marks[role], role)) for role, part in enumerate(node.parts)]
+        self._inputs = [TrackedInput(Port(context, part, marks[role], role)) for role, part in enumerate(node.parts)]
         self._held: list[list[Any]] = [[] for _ in node.parts]  # each in reverse
         self._flawed = False
         self._ending = Ending(context, ending)

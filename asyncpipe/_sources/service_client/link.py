@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from asyncpipe._codec import frames, wire
 from asyncpipe._engine.context import Context
-from asyncpipe._io.names import scrubbed, shown
+from asyncpipe._io.paths import redact, redact_message
 from asyncpipe._util import backoff, extras
 from asyncpipe.errors import CheckpointError, DataError, PipelineError
 
@@ -74,7 +74,7 @@ class Link:
                 text = await response.content.read(1000) if response.content_type == "text/plain" else b""
             error = self._refusal(response, text.decode(errors="replace").strip())
         except (self._aiohttp.ClientSSLError, ValueError) as mistake:
-            error = ConnectionError(f"{shown(self._url)}: {self._cause(mistake)}")
+            error = ConnectionError(f"{redact(self._url)}: {self._cause(mistake)}")
         except (self._aiohttp.ClientError, OSError) as cut:
             error = Cut(self._cause(cut))
         self.drop()
@@ -96,7 +96,7 @@ class Link:
         try:
             return wire.decode(parts, self._context.session.options.allow_pickle)
         except DataError as error:
-            raise DataError(f"{shown(self._url)}: {error}") from None
+            raise DataError(f"{redact(self._url)}: {error}") from None
 
     def drop(self) -> None:
         """End the attempt."""
@@ -156,10 +156,10 @@ class Link:
         status = response.status
         cause = self._scrubbed(f"the server answered {status} {response.reason}" + (f": {text}" if text else ""))
         if status in _PASSING_STATUSES:
-            return Cut(cause, backoff.in_headers(response.headers))
+            return Cut(cause, backoff.retry_after(response.headers))
         if status < 400:
             cause += ", but not with a dataset; the URL of one ends in /datasets/NAME, and is not redirected"
-        return _REFUSALS.get(status, PipelineError)(f"{shown(self._url)}: {cause}")
+        return _REFUSALS.get(status, PipelineError)(f"{redact(self._url)}: {cause}")
 
     def _cause(self, error: Any) -> str:
         if isinstance(error, TimeoutError):
@@ -169,4 +169,4 @@ class Link:
         return self._scrubbed(str(error)[:300] or type(error).__name__)
 
     def _scrubbed(self, text: str) -> str:
-        return scrubbed(text, self._url, {"token": self._headers.get("Authorization")})
+        return redact_message(text, self._url, {"token": self._headers.get("Authorization")})

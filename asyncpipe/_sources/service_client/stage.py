@@ -5,15 +5,16 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
-from asyncpipe._checkpoint.marks import Mark, RestoreFailed, changed, state_of
+from asyncpipe._checkpoint.marks import Mark, RestoreFailed, state_mismatch, state_of
+from asyncpipe._checkpoint.schemas import Either, Schema, count, log_of, optional
 from asyncpipe._codec import wire
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failure_log import earlier_failure
 from asyncpipe._engine.failures import Failure, RunWithFailures, same_run_type
-from asyncpipe._engine.node import Node, Unary
+from asyncpipe._engine.node import Node, ShardId, Unary
 from asyncpipe._engine.randomness import derive
 from asyncpipe._engine.stage import Stage
-from asyncpipe._io.names import shown
+from asyncpipe._io.paths import redact
 from asyncpipe._sources.service_client.link import Cut, Link
 from asyncpipe._sources.service_client.stretches import Reach, Stretch
 from asyncpipe.errors import CheckpointError, DataError, PipelineError
@@ -39,8 +40,12 @@ class ReadRemote(Node):
     def arguments(self) -> dict[str, Any]:
         return {"shard": self.shard and list(self.shard)}  # not the address: a service may move
 
+    def state_schema(self) -> Schema:
+        stretch = (count, bytes, count)
+        return optional(stretch), log_of((count, Either(stretch, _ENDED, _BROKE))), bool
+
     def fingerprint_inputs(self) -> dict[str, Any]:
-        return {"url": shown(self.url)}
+        return {"url": redact(self.url)}
 
 
 @dataclass(eq=False, repr=False)
@@ -56,6 +61,13 @@ class RemoteShard(Unary):
     def arguments(self) -> dict[str, Any]:
         return {"num_shards": self.num_shards, "index": self.index}
 
+    def shard_id(self) -> ShardId:
+        return ShardId(self.num_shards, self.index)
+
+
+class _Contact:
+    answered = False
+
 
 class _RemoteStage(Stage):
     """Its mark is the stretch that it is in, and whether the stream is over.
@@ -70,7 +82,7 @@ class _RemoteStage(Stage):
         saved, cursor, self._over = state_of(mark, (None, None, False))
         self._node = node
         self._stretch = None if saved is None else Stretch.of(node.name, saved)
-        self._tape = context.tape(cursor)
+        self._tape = context.replay_log(cursor)
         self._link = Link(context, node.url, node.token)
         self._until: int | None = None  # where the connection stops, if it is a replay's
         self._reach: Reach | None = None  # of the connection, once it has brought a ticket
@@ -92,7 +104,7 @@ class _RemoteStage(Stage):
             except CheckpointError:
                 raise
             except (PipelineError, OSError, ValueError, RestoreFailed) as error:
-                return self._break(error.errors.pop() if isinstance(error, RestoreFailed) else error)
+                return self._break(error.take_error() if isinstance(error, RestoreFailed) else error)
         run = same_run_type(self._held, self._held[self._taken : self._taken + n])
         self._taken += len(run)
         return run
@@ -143,8 +155,8 @@ class _RemoteStage(Stage):
     async def _connect(self, until: int | None) -> None:
         context, shard, ticket = self.context, self._node.shard, self._stretch and self._stretch.ticket
         query: dict[str, str | int] = {"version": wire.VERSION, "epoch": context.session.epoch, "from": self.position}
-        if context.scope.epoch != derive(context.session.epoch):
-            query["round"] = context.scope.epoch
+        if context.env.scope.epoch != derive(context.session.epoch):
+            query["round"] = context.env.scope.epoch
         if shard is not None:
             query["shard"] = f"{shard[0]},{shard[1]}"
         if until is not None:
@@ -153,16 +165,16 @@ class _RemoteStage(Stage):
             await self._link.open(query, ticket.data if ticket else None)
         finally:
             if self._link.answered:
-                context.metrics.shared[Link] = True  # for the next round of a `repeat`
+                context.shared(_Contact).answered = True  # for the next round of a `repeat`
         self._until = until
 
     def _pause(self, cut: Cut, failures: int, elapsed: float) -> float:
         """The seconds until the next attempt. Raises if there is to be none."""
-        place, patience = f"{shown(self._node.url)}: {cut}", self._node.reconnect_timeout
+        place, patience = f"{redact(self._node.url)}: {cut}", self._node.reconnect_timeout
         if self._stretch is not None and self._stretch.ticket.data is None:
             reason = self._stretch.ticket.reason
             raise ConnectionError(f"{place}, and it cannot be continued, since on the server {reason}") from None
-        if self._stretch is None and Link not in self.context.metrics.shared:
+        if self._stretch is None and not self.context.shared(_Contact).answered:
             patience, remedy = min(patience, FIRST_CONTACT), "Check the address, and that the service is running"
         else:
             remedy = "To wait longer, raise reconnect_timeout"
@@ -173,18 +185,18 @@ class _RemoteStage(Stage):
 
     def _accept(self, message: wire.Data | wire.End) -> list[Any]:
         if isinstance(message, wire.End) and message.error is not None:
-            message.error.add_note(f"on the server of {shown(self._node.url)}")
+            message.error.add_note(f"on the server of {redact(self._node.url)}")
             raise message.error if isinstance(message.error, CheckpointError) else RestoreFailed(message.error)
         if message.position != self.position:
-            raise DataError(f"{shown(self._node.url)}: element {message.position} came in place of {self.position}")
+            raise DataError(f"{redact(self._node.url)}: element {message.position} came in place of {self.position}")
         if isinstance(message, wire.End):
             if self._until is not None:
-                raise changed(self._node.name, f"it had given {self._until} elements, and now ends before that")
+                raise state_mismatch(self._node.name, f"it had given {self._until} elements, and now ends before that")
             self._stop(_ENDED)
             return []
         if self._until is None:
             self._note(message.ticket, self.position + len(message.elements))
-        if not message.flawed:
+        if not message.has_failures:
             return message.elements
         return RunWithFailures(
             self._failure(at, x) if type(x) is wire.Failed else x for at, x in enumerate(message.elements)
@@ -206,14 +218,14 @@ class _RemoteStage(Stage):
         if self._reach is not None:
             self._reach.position = reach
         elif reach > self.position:
-            raise DataError(f"{shown(self._node.url)}: elements came before any ticket")
+            raise DataError(f"{redact(self._node.url)}: elements came before any ticket")
 
     def _failure(self, offset: int, failed: wire.Failed) -> Failure:
-        if failed.place:
-            failed.error.add_note(f"on the server, {failed.place}")
-        failure = Failure(failed.error, None, self.context.place(self.position + offset))
+        if failed.location:
+            failed.error.add_note(f"on the server, {failed.location}")
+        failure = Failure(failed.error, None, self.context.location(self.position + offset))
         failure.uncertain, failure.covers = failed.uncertain, failed.covers
-        failure.cut = failed.cut and f"{failed.cut} behind {self.context.name}"
+        failure.truncation = failed.cut and f"{failed.cut} behind {self.context.name}"
         return failure
 
     def _break(self, error: BaseException) -> list[Any]:
@@ -222,8 +234,8 @@ class _RemoteStage(Stage):
             raise RestoreFailed(error) from None
         self._stop(_BROKE)
         error.__context__ = None
-        failure = Failure(error.with_traceback(None), None, self.context.place(self.position))
-        return RunWithFailures([failure.cuts(self.context.name)])
+        failure = Failure(error.with_traceback(None), None, self.context.location(self.position))
+        return RunWithFailures([failure.truncates(self.context.name)])
 
     def _stop(self, event: str | None = None) -> None:
         if event is not None:

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import asyncpipe as ap
-from asyncpipe._elements import shared_rows as rows
+from asyncpipe._elements import collate
 from asyncpipe._executors.process import shared_memory, stop_idle_workers
 from asyncpipe._executors.process.shared_memory import Arena
 from asyncpipe._executors.process.worker.ipc import SharedMemory
@@ -130,7 +130,7 @@ def test_short_of_shared_memory_it_copies(monkeypatch, shortage):
 
 def test_a_block_is_given_out_once_and_only_for_its_own_rows():
     block = np.zeros(96, np.uint8)
-    rows.offer(block)
+    collate.register_shared_block(block)
     parts = list(block.view(np.int32).reshape(4, 6))
     for wrong in (
         parts[1:],
@@ -139,9 +139,9 @@ def test_a_block_is_given_out_once_and_only_for_its_own_rows():
         [parts[0], parts[1].copy()],
         [parts[0], 1],
     ):
-        assert rows.assembled(wrong) is None
-    assert np.shares_memory(rows.assembled(parts), block)
-    assert rows.assembled(parts) is None
+        assert collate.claim_shared_batch(wrong) is None
+    assert np.shares_memory(collate.claim_shared_batch(parts), block)
+    assert collate.claim_shared_batch(parts) is None
 
 
 def test_freed_blocks_join_up_again():

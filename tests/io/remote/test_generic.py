@@ -8,7 +8,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import asyncpipe as ap
-from tests.support.sample_files import KINDS, outcomes, sample, shapes, state_after
+from tests.support.sample_files import KINDS, outcomes, sample, state_after, with_error_types
 
 
 @pytest.fixture
@@ -63,10 +63,10 @@ def test_a_broken_read_goes_on_from_its_offset(memory, monkeypatch, new, expecte
 
     monkeypatch.setattr(MemoryFileSystem, "open", lambda fs, path, mode: Flaky(fs.store[path].getvalue()))
     monkeypatch.setattr(memory, "pipe", lambda path, data: memory.store[path].__init__(memory, path, data))
-    assert shapes(outcomes(ap.read_text("memory://data/a"))) == expected
+    assert with_error_types(outcomes(ap.read_text("memory://data/a"))) == expected
 
 
 def test_an_unknown_scheme_and_a_missing_file():
     found = outcomes(ap.read_text(["nosuch://a", "memory://nowhere"]))
-    assert shapes(found) == [OSError, FileNotFoundError]
+    assert with_error_types(found) == [OSError, FileNotFoundError]
     assert "nosuch" in str(found[0])

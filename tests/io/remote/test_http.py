@@ -17,7 +17,7 @@ from asyncpipe._io.remote import streaming
 from asyncpipe._io.remote.client import run_on_io_loop
 from tests.support.helpers import until
 from tests.support.http_server import HANG_TIMEOUT, Server, cut, send, stall, wait_for_clients_to_close
-from tests.support.sample_files import COMPRESS, KINDS, outcomes, sample, shapes, state_after
+from tests.support.sample_files import COMPRESS, KINDS, outcomes, sample, state_after, with_error_types
 
 LINES = [f"line {number:04}" for number in range(1000)]
 DATA = "".join(line + "\n" for line in LINES).encode()
@@ -104,7 +104,7 @@ def test_retry_after_is_obeyed_up_to_two_minutes(server, retry_pauses, header, p
 def test_a_permanent_status_is_not_retried(server, status, error):
     server.faults.append(status)
     urls = [server.add("a", DATA), server.add("b", b"next\n")]
-    assert shapes(outcomes(ap.read_text(urls))) == [error, "next"]
+    assert with_error_types(outcomes(ap.read_text(urls))) == [error, "next"]
 
 
 def test_an_outage_is_an_error_and_the_state_tries_again(server):
@@ -128,7 +128,7 @@ def test_an_object_that_changes_in_mid_read(server, new, tags, ranges):
     server.ranges = ranges
     server.faults.append(cut(55, then=lambda: server.add("a", new)))
     found = outcomes(ap.read_text(server.add("a", DATA)))
-    assert shapes(found) == [*LINES[:5], ap.DataError]
+    assert with_error_types(found) == [*LINES[:5], ap.DataError]
     assert "changed" in str(found[-1])
 
 

@@ -12,7 +12,7 @@ import asyncpipe as ap
 from asyncpipe._checkpoint.envelope import unseal
 from asyncpipe._io.remote import retry, s3
 from tests.support.http_server import cut, s3_options, send, wait_for_idle_io_loop
-from tests.support.sample_files import COMPRESS, outcomes, parquet, sample, shapes, state_after
+from tests.support.sample_files import COMPRESS, outcomes, parquet, sample, state_after, with_error_types
 
 pytestmark = pytest.mark.usefixtures("remote", "_loopback_only")
 
@@ -47,7 +47,7 @@ def test_a_paged_listing_and_a_cycle_longer_than_the_usual_pool(bucket):
 def test_what_is_missing(bucket):
     put, options = bucket
     urls = ["s3://data/no", "s3://no-bucket/a", "s3://data/no*", put("there", b"x\n")]
-    assert shapes(outcomes(ap.read_text(urls, storage_options=options))) == [FileNotFoundError] * 3 + ["x"]
+    assert with_error_types(outcomes(ap.read_text(urls, storage_options=options))) == [FileNotFoundError] * 3 + ["x"]
     with pytest.raises(FileNotFoundError, match="s3://data/no"):
         list(ap.list_files("s3://data/no", storage_options=options))
 
@@ -63,7 +63,10 @@ def test_cuts_and_throttling(server):
 def test_an_object_that_changes_in_mid_read(server):
     server.add("data/a", b"a\nb\n")
     server.faults.append(cut(2, then=lambda: server.add("data/a", b"c\nd\n")))
-    assert shapes(outcomes(ap.read_text("s3://data/a", storage_options=s3_options(server.url)))) == ["a", ap.DataError]
+    assert with_error_types(outcomes(ap.read_text("s3://data/a", storage_options=s3_options(server.url)))) == [
+        "a",
+        ap.DataError,
+    ]
 
 
 def test_a_refusal_shows_no_credentials(server):
@@ -113,7 +116,7 @@ def test_a_listing_that_fails_anywhere_is_tried_again_or_raised(bucket, monkeypa
     assert list(dataset) == list("0123456")
     assert not faults
     faults.append(retry.StatusError(403, "AccessDenied"))
-    assert shapes(outcomes(dataset)) == [PermissionError]
+    assert with_error_types(outcomes(dataset)) == [PermissionError]
 
 
 def test_braces_and_tables_need_no_listing(server):
@@ -124,7 +127,7 @@ def test_braces_and_tables_need_no_listing(server):
     options = s3_options(server.url)
     assert len(list(ap.list_files(pattern, storage_options=options))) == 2
     assert list(ap.read_parquet(pattern, storage_options=options)) == [{"x": 0}, {"x": 1}]
-    assert shapes(outcomes(ap.read_text("s3://data/*", storage_options=options))) == [PermissionError]
+    assert with_error_types(outcomes(ap.read_text("s3://data/*", storage_options=options))) == [PermissionError]
 
 
 @pytest.mark.parametrize("lines", [3, 400_000])

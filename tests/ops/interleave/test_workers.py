@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import pytest
 
 import asyncpipe as ap
-from tests.support.processes import first_time, kinds, meet, outcomes, wait_until
+from tests.support.processes import file_barrier, first_time, kinds, outcomes, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork.*:DeprecationWarning")
 
@@ -123,7 +123,7 @@ def test_files_are_read_there_and_counted_here(tmp_path):
 
 def test_inputs_run_side_by_side(tmp_path):
     def inner(x):
-        return ap.range(1).map(lambda _: meet(tmp_path, x, 3) or os.getpid())
+        return ap.range(1).map(lambda _: file_barrier(tmp_path, x, 3) or os.getpid())
 
     assert len(set(ap.range(3).interleave(inner, 3, num_parallel_calls=3, executor="process"))) == 3
 

@@ -18,7 +18,7 @@ def pack(reply: Reply, peer: bytes) -> Reply:
             return (outcomes.encode_result(packer, element),)
         assert element.error is not None
         error, argument = outcomes.encode_error(packer, element.error), outcomes.encode_result(packer, element.argument)
-        return error, argument, element.traits
+        return error, argument, element.details
 
     error = None if reply.error is None else outcomes.encode_error(packer, reply.error)
     return replace(reply, elements=list(map(packed, reply.elements)), error=error)
@@ -30,7 +30,7 @@ def unpack(reply: Reply, stage: str) -> Reply:
         if len(entry) > 1:
             argument = decode_outcome(stage, entry[1])
             element.argument = None if type(argument) is Failure else argument
-            element.traits = entry[2]
+            element.details = entry[2]
         return element
 
     error = None if reply.error is None else decode_outcome(stage, reply.error).error

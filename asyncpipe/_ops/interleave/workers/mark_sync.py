@@ -12,7 +12,7 @@ from typing import Any
 from asyncpipe._checkpoint.encoding import freeze, thaw
 from asyncpipe._checkpoint.marks import Deferred, Mark, SaveOptions, Unsaveable, UserValue
 from asyncpipe._checkpoint.replay_log import InnerMark, LogCursor, LogUsage
-from asyncpipe._engine.signature import SignedMark
+from asyncpipe._checkpoint.signature import SignedMark
 from asyncpipe.errors import CheckpointError
 
 # On the way, every container is a tuple that starts with one of these.
@@ -135,7 +135,7 @@ class Mirror:
         if isinstance(value, tuple):
             return _TUPLE, *[self._encode(part, mentions) for part in value]
         if isinstance(value, InnerMark):
-            return _HEAD, value.key, self._encode(value.start, mentions), self._encode(value.used, mentions)
+            return _HEAD, value.key, self._encode(value.start, mentions), self._encode(value.usage, mentions)
         if isinstance(value, Deferred) and (self._restoring or isinstance(value, (SignedMark, Unsaveable))):
             return self._encode_deferred(value, mentions)
         if isinstance(value, (LogCursor, Deferred, LogUsage)):

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from asyncpipe._engine.options import Options
 from asyncpipe._engine.randomness import Scope
+from asyncpipe._engine.session import Options
+from asyncpipe._engine.stage_group import GroupTotals
 from asyncpipe._ops.interleave.lost import Signature
 from asyncpipe._ops.interleave.workers.mark_sync import Update
 
@@ -49,18 +50,6 @@ class Farewell:
     owner: bytes
 
 
-@dataclass(frozen=True)
-class Figures:
-    """The totals of one of an inner dataset's stages."""
-
-    path: tuple[tuple[int, str], ...]  # the role and the kind of each stage on the way to it
-    name: str
-    serial: int
-    hidden: bool
-    executor: str | None
-    totals: tuple[int, int, int, float, float]  # elements, errors, bytes, own seconds, seconds of waiting
-
-
 @dataclass
 class Reply:
     process: bytes
@@ -79,4 +68,4 @@ class Reply:
     lazy: bool = False
     used: bool = False  # whether it has written to a tape
     warnings: list[str] = field(default_factory=list)
-    figures: list[Figures] = field(default_factory=list)
+    figures: list[GroupTotals] = field(default_factory=list)

@@ -4,26 +4,25 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, RestoreFailed
-from asyncpipe._engine.context import Context
+from asyncpipe._engine.context import Context, Environment
 from asyncpipe._engine.failures import Failure, RunWithFailures, same_run_type
 from asyncpipe._engine.node import Node
-from asyncpipe._engine.randomness import Scope
 from asyncpipe._engine.stage import Stage
 from asyncpipe._ops.interleave.lost import InputLost, without_loss
-from asyncpipe._ops.interleave.workers.messages import Figures, Opening, Reply
+from asyncpipe._ops.interleave.workers.messages import Opening, Reply
 from asyncpipe._ops.interleave.workers.outline import Outline
 from asyncpipe._ops.interleave.workers.stream import Stream
 from asyncpipe._ops.interleave.workers.worker_group import WorkerGroup
 
 
-async def open_remotely(venue: WorkerGroup, argument: Any, scope: Scope, saved: Any) -> list[Any] | Node | Failure:
+async def open_remotely(venue: WorkerGroup, argument: Any, env: Environment, saved: Any) -> list[Any] | Node | Failure:
     """Have the function called there. `saved` is the input's part of a state, if any."""
     context, session = venue.context, venue.context.session
     signature, mark = None, None
     if saved is not None and isinstance(saved[0], list):
         signature, mark = without_loss(saved[0]), saved[1]
-    manner = venue.ours, context.stepwise, None if venue.elsewhere else session.folder
-    opening = Opening(context.name, argument, session.options, session.epoch, context.pass_seed, scope, *manner)
+    manner = venue.ours, env.stepwise, None if venue.elsewhere else session.folder
+    opening = Opening(context.name, argument, session.options, session.epoch, env.seed, env.scope, *manner)
     stream = Stream(venue, opening, signature, mark)
     try:
         reply = await stream.open()
@@ -69,11 +68,10 @@ class _StandInStage(Stage):
 
     def __init__(self, context: Context, stream: Stream, opened: Reply) -> None:
         super().__init__(context)
-        context.metrics.busy_time = 0.0
         self._stream = stream
         self._before: Mark | None = None  # of the elements in hand
         self._held: list[Any] = []
-        self._counted: dict[Any, tuple[Any, ...]] = {}
+        self._totals = context.totals_importer()
         self._reply = opened
         self._replayed = False  # a source that may have changed was read again
         self._iterates = any(kind == "from_iterable" for kind, _ in stream.signature or ())
@@ -130,30 +128,16 @@ class _StandInStage(Stage):
         self._replayed |= context.replaying and self._iterates
         self._reply = await self._stream.read(n, skipping=skipping, replaying=context.replaying, exact=context.exact)
         if self._stream.id != before:
-            self._counted.clear()
+            self._totals.restart()
         self._accept(self._reply)
 
     def _accept(self, reply: Reply) -> None:
         if reply.used:
-            self.context.tape(None).write(True)  # so that a state keeps this input's head
-        for figures in reply.figures:
-            self._count(figures)
+            self.context.note_decision()  # so that a state keeps this input's head
+        self._totals.add(reply.figures)
 
     def _place_failures(self) -> None:
         if type(self._held) is RunWithFailures:
             for position, element in enumerate(self._held, self.position):
-                if type(element) is Failure and not element.place:
-                    element.place = self.context.place(position)
-
-    def _count(self, figures: Figures) -> None:
-        metrics = self.context.metrics
-        for role, kind in figures.path:
-            metrics = metrics.child(role, Outline(kind, figures.hidden, name=figures.name, serial=figures.serial))
-        before = self._counted.get(figures.path, (0, 0, 0, 0.0, 0.0))
-        self._counted[figures.path] = now = figures.totals
-        metrics.elements += now[0] - before[0]
-        metrics.errors += now[1] - before[1]
-        metrics.bytes += now[2] - before[2]
-        metrics.busy_time = (metrics.busy_time or 0.0) + now[3] - before[3]
-        metrics.wait_time += now[4] - before[4]
-        metrics.executor = figures.executor
+                if type(element) is Failure and not element.location:
+                    element.location = self.context.location(position)

@@ -8,44 +8,37 @@ import asyncio
 import concurrent.futures
 import os
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
 from time import monotonic
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, RestoreFailed
 from asyncpipe._checkpoint.replay_log import LogUsage
-from asyncpipe._engine.context import Context, stop_task
+from asyncpipe._checkpoint.signature import check_state, signature
+from asyncpipe._engine.context import Access, Context, Environment, ReadMode
 from asyncpipe._engine.failures import Failure, join_runs
-from asyncpipe._engine.metrics import StageMetrics
 from asyncpipe._engine.node import Node
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.session import Session
-from asyncpipe._engine.signature import check_signature, signature
+from asyncpipe._engine.stage_group import StageGroup, StageInfo, totals_beneath
 from asyncpipe._executors.process.worker.pickling import process_uid
 from asyncpipe._ops.interleave.returned import classify
 from asyncpipe._ops.interleave.workers.mark_sync import Mirror
-from asyncpipe._ops.interleave.workers.messages import Figures, Opening, Reply, Request
-from asyncpipe._ops.interleave.workers.outline import Outline
+from asyncpipe._ops.interleave.workers.messages import Opening, Reply, Request
 from asyncpipe._util import threads
-
-
-class _Session(Session):
-    def warn(self, message: str, *subjects: object) -> None:
-        if not any(isinstance(one, tuple) and one[-1] == "blocking" for one in subjects):  # nobody else needs this loop
-            super().warn(message, *subjects)
+from asyncpipe._util.tasks import stop_task
 
 
 class InnerRunner:
     """Runs one inner dataset for a distant interleave. A request that comes twice gets the same reply twice."""
 
     def __init__(self, opening: Opening) -> None:
-        self._session = _Session(opening.options, opening.epoch, opening.seed, {})
-        self._session.abort = self._abort
-        self._session.folder = opening.folder or self._session.folder
-        self._root = Context(
-            self._session, opening.stage, StageMetrics(Outline(name=opening.stage)), opening.scope, None
+        self._session = Session(
+            opening.options, opening.epoch, opening.seed, {}, folder=opening.folder, shares_loop=False
         )
-        self._root.stepwise = opening.stepwise
+        self._session.abort = self._abort
+        env = Environment(opening.scope, opening.seed, opening.stepwise)
+        self._root = Context(self._session, opening.stage, StageGroup(StageInfo(opening.stage)), env)
         self._mirror = Mirror(opening.options.allow_pickle)
         self._used = LogUsage()
         self._lock = threading.Lock()
@@ -127,7 +120,7 @@ class InnerRunner:
         try:
             await work
         except RestoreFailed as setback:
-            self._next.error, self._next.setback = setback.errors.pop(), True
+            self._next.error, self._next.setback = setback.take_error(), True
         except Exception as error:
             self._next.error = error
         except asyncio.CancelledError:
@@ -146,25 +139,26 @@ class InnerRunner:
             try:
                 result = await result
             except BaseException as error:
-                result = self._root.caught(error, opening.argument)
+                result = self._root.as_failure(error, opening.argument)
         inner, reply = classify(result, opening.argument, opening.stage, opening.on_thread), self._next
         if not isinstance(inner, Node):
             reply.ended, reply.listed, reply.failed = True, isinstance(inner, list), not isinstance(inner, list)
             reply.elements = inner if isinstance(inner, list) else [inner]
             return
-        if opening.signature is not None:
-            check_signature(opening.signature, inner)
         mark = self._mirror.apply(opening.start) if opening.start else None
-        self._port = self._root.open(inner, mark, used=self._used)
-        self._port.buffered = True
+        if opening.signature is not None:
+            check_state(opening.signature, mark, inner)
+        self._port = Port(self._root, inner, mark, access=Access.AHEAD, log_usage=self._used)
         self._mark, reply.signature = self._port.mark(), signature(inner)
 
     async def _read(self, request: Request) -> None:
         port, left, deadline = self._port, request.count, monotonic() + request.seconds
         assert port is not None
-        self._root.replaying, self._root.exact = request.replaying, request.exact
+        self._root.begin_call(
+            ReadMode.REPLAY if request.replaying else ReadMode.EXACT if request.exact else ReadMode.FREE
+        )
         if not left:
-            await port.confirm()
+            await self._root.confirm()
             self._mark = port.mark()
         elif request.skipping:
             skipped = await port.skip(left)
@@ -189,16 +183,9 @@ class InnerRunner:
             self._mark = self._mark or self._sent
         if self._mark is not None:
             self._sent = self._mark
-            flags = {context.used for context in self._root._subtree() if context.used}
+            flags = {context.log_usage for context in self._root.subtree() if context.log_usage}
             reply.update, self._mark = self._mirror.describe(self._mark, flags), None
         reply.lazy = self._port is not None and self._port.stage.lazy
         reply.warnings = [self._session.warnings.popleft() for _ in range(len(self._session.warnings))]
-        reply.figures = list(_figures(self._root.metrics, ()))
+        reply.figures = list(totals_beneath(self._root.group))
         return reply
-
-
-def _figures(parent: StageMetrics, path: tuple[tuple[int, str], ...]) -> Iterator[Figures]:
-    for step, metrics in parent.children.items():
-        totals = metrics.elements, metrics.errors, metrics.bytes, metrics.self_time, metrics.wait_time
-        yield Figures((*path, step), metrics.name, metrics.serial, metrics.hidden, metrics.executor, totals)
-        yield from _figures(metrics, (*path, step))

@@ -14,9 +14,10 @@ from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._engine.context import Context
-from asyncpipe._engine.metrics import INNER
 from asyncpipe._engine.node import Node
+from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
+from asyncpipe._engine.stage_group import INNER
 from asyncpipe._executors.external import (
     ClusterExecutor,
     ExternalWorkers,
@@ -57,8 +58,7 @@ class WorkerGroup:
         self.names_workers = isinstance(executor, ClusterExecutor)
         self.elsewhere = not isinstance(executor, str) and is_cluster(executor)
         self.seconds = 0.02 if isinstance(executor, str) else min(chunk_seconds(executor), 0.1)  # for one request
-        context.metrics.executor = executor if isinstance(executor, str) else type(executor).__name__
-        context.open(_Closer(self.close, name=context.name), None, INNER)
+        Port(context, _Closer(self.close, name=context.name), None, INNER)
 
     def new_stream(self) -> StreamId:
         return self._owner, next(self._serials)
@@ -78,7 +78,7 @@ class WorkerGroup:
             line.close()
         if lines and self._executor != "process":
             with contextlib.suppress(RuntimeError):  # the interpreter is exiting
-                self.context.linger(threads.submit(self._dismiss, dict(self.holders.values())), cut=True)
+                self.context.wait_at_close(threads.submit(self._dismiss, dict(self.holders.values())), cut=True)
 
     def _hire(self, board: WorkQueue) -> Workers:
         if not isinstance(self._executor, str):

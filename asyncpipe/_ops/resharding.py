@@ -3,9 +3,9 @@
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark
-from asyncpipe._checkpoint.schemas import count
+from asyncpipe._checkpoint.schemas import check_mark, count
+from asyncpipe._checkpoint.signature import signed_nodes
 from asyncpipe._engine.node import Node, beneath_one_to_one
-from asyncpipe._engine.signature import signed_nodes
 from asyncpipe._ops.batch import Batch
 from asyncpipe._ops.shard import Shard
 
@@ -33,6 +33,7 @@ def resharded(root: Node, saved: list[list[Any]], mark: Mark) -> Mark:
         return mark
     if not all(count(number) and number for number in (old_shards, old_size)):
         raise ValueError("its number of shards or its batch size is not a count")
+    check_mark(root, mark)
     arguments[shard].update(num_shards=shard.num_shards, index=shard.index)
     shard_mark, rounds = mark, mark.position
     if batch:

@@ -1,0 +1,155 @@
+"""How long runs are, and when the event loop gets a turn.
+
+An `await`, a clock reading and a counter each cost more than a cheap function's call, so stages pay for them once for
+each run of elements. A run should be long enough to hide that cost, and short enough to take about one time slice and
+a few megabytes. Nobody knows the elements' cost beforehand, so every length is found by the one rule in `Stride`.
+"""
+
+import asyncio
+import gc
+import sys
+from collections import deque
+from operator import attrgetter
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from asyncpipe._elements.sizes import size_of
+
+SLICE = 0.001  # Seconds of work in a run, and between two turns of the loop.
+MAX_RUN_LENGTH = 8192
+MAX_RUN_BYTES = 4 << 20
+TRUSTED_CALLS = 256  # A function counts as cheap only after so many calls, which are timed one by one.
+
+_GROWTH = 3  # A stride grows by at most so many times the elements that were just used.
+_SLICE_SHARE = 0.8  # Runs aim at this share of a slice, so that few are cut short by the deadline.
+_CLOCK_INTERVAL = 8e-6  # Seconds of calls between two clock readings, each of which costs as much as a trivial call.
+_MAX_UNTIMED_CALLS = 40  # Bounds the stall if a cheap function suddenly turns slow.
+_SIZE_SAMPLES = 32
+_LARGE_ELEMENT = 64 << 10
+_NBYTES = attrgetter("nbytes")
+_FREE_THREADED = "t" in getattr(sys, "abiflags", "")
+
+
+class Stride:
+    """How many elements to ask for next. It belongs to one thread.
+
+    It starts at 1, so that the first element comes soon and a peek computes little. It then grows in proportion to the
+    elements that were really used, and drops at once to whatever is found to fit.
+
+    >>> stride = Stride()
+    >>> [stride.adapt(used=stride.length, fits=fits) for fits in (100, 100, 100, 100, 5)]
+    [4, 16, 64, 100, 5]
+    """
+
+    __slots__ = ("length",)
+
+    def __init__(self) -> None:
+        self.length = 1
+
+    def adapt(self, used: int, fits: int) -> int:
+        """Learn from a run of `used` elements, which showed that `fits` would be the most. Returns the new length."""
+        self.length = max(1, min(self.length + _GROWTH * used, fits))
+        return self.length
+
+
+def fitting_slice(count: int, seconds: float) -> int:
+    """How many elements fit in a time slice, if `count` of them took `seconds`."""
+    return int(count * SLICE / max(seconds, 1e-9))
+
+
+class CallTimer:
+    """Learns how long one stage's calls take, so that a run of them fits a time slice. It is used on the loop."""
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self.seconds_each = SLICE  # In the last run.
+        self.untimed_calls = 1  # How many calls may be made between two clock readings.
+        self._stride = Stride()
+
+    @property
+    def stride(self) -> int:
+        """How many calls the next run should have."""
+        return self._stride.length
+
+    def learn(self, calls: int, started: float) -> None:
+        """A run of `calls` calls, which began at `started` by `perf_counter`, has just ended."""
+        self.seconds_each = max(perf_counter() - started, 1e-9) / max(calls, 1)
+        self.calls += calls
+        self._stride.adapt(calls, int(_SLICE_SHARE * SLICE / self.seconds_each))
+        if self.calls > TRUSTED_CALLS:
+            self.untimed_calls = max(1, min(_MAX_UNTIMED_CALLS, int(_CLOCK_INTERVAL / self.seconds_each)))
+
+
+class RunSizer:
+    """Estimates the size of one stage's elements, so that a run stays within `MAX_RUN_BYTES`. It is used on the loop."""
+
+    def __init__(self, *, precise: bool) -> None:
+        self.precise = precise  # Whether the user has set a budget, so that a wrong estimate would break a promise.
+        self.element_bytes = 0  # Of a recent element.
+        self.stride = Stride()
+
+    def mean_size(self, run: list[Any]) -> int:
+        """Judged by the last element alone, unless a mistake could cost much memory."""
+        if len(run) == 1 or not (self.precise or self.element_bytes > _LARGE_ELEMENT):
+            return size_of(run[-1])
+        spacing = 1 + (len(run) - 1) // _SIZE_SAMPLES
+        samples = run[::-spacing]
+        if set(map(type, samples)) == {np.ndarray}:
+            return int(sum(map(_NBYTES, samples))) // len(samples)
+        return sum(map(size_of, samples)) // len(samples)
+
+    def learn(self, length: int, element_bytes: int, max_run_length: int) -> None:
+        self.element_bytes = element_bytes
+        self.stride.adapt(length, min(max_run_length, MAX_RUN_BYTES // (element_bytes + 1) + 1))
+
+
+class TimeSlicer:
+    """Shares the event loop between one pass and the rest of the program. It is used on that loop.
+
+    All the tasks of the pass have one slice between them. Those that have yielded come back one in each turn of the
+    loop, or a turn would last a slice for every one of them.
+    """
+
+    def __init__(self) -> None:
+        self.deadline = 0.0  # The end of the current slice, by `perf_counter`.
+        self._collections = _full_collections()
+        self._resuming = False
+        self._waiting: deque[asyncio.Future[None]] = deque()
+
+    async def maybe_yield(self) -> None:
+        """Let other tasks run, if the slice is used up."""
+        if perf_counter() <= self.deadline:
+            return
+        loop = asyncio.get_running_loop()
+        if self._resuming:
+            turn = loop.create_future()
+            self._waiting.append(turn)
+            await turn
+        else:
+            self._resuming = True
+            loop.call_soon(self._resume_next)
+            await asyncio.sleep(0)
+        self.deadline = perf_counter() + SLICE
+        self._collections = _full_collections()
+
+    def collector_has_run(self) -> bool:
+        """Whether the garbage collector has gone through the whole heap during this slice."""
+        return self._collections != _full_collections()
+
+    def _resume_next(self) -> None:
+        while self._waiting:
+            turn = self._waiting.popleft()
+            if not turn.done():
+                turn.set_result(None)
+                turn.get_loop().call_soon(self._resume_next)
+                return
+        self._resuming = False
+
+
+def _full_collections() -> int:
+    generations = gc.get_stats()
+    if _FREE_THREADED:  # Without a GIL, every collection is a full one.
+        return sum(generation["collections"] for generation in generations)
+    return int(generations[-1]["collections"])

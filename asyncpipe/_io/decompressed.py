@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from asyncpipe._io.compression import Decompressed as Decompressed

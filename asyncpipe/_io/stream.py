@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from asyncpipe._io.byte_reader import Stream as Stream
