@@ -114,7 +114,7 @@ class ReplayLog:
         self.cursor.link = None
 
     def insert(self, entry: Any) -> None:
-        """Like `write`, for an entry that is no decision. If a dataset logs nothing else, a state leaves its logs out."""
+        """Like `write`, for an entry that is no decision. A state leaves out an inner dataset that logs only such."""
         following = LogCursor(self.cursor.link)
         self.cursor.link = (entry, following)
         self.cursor = following

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from operator import length_hint
 from time import perf_counter
 from typing import Any
@@ -327,6 +327,14 @@ class MappedInput:
             return None
         self._advance(skipped)
         return skipped
+
+    async def gather_inputs(self, positions: Sequence[int]) -> list[Any] | None:
+        """The inputs at the rising `positions`, without calling the function. Returns None if it holds inputs."""
+        if self.held:
+            return None
+        inputs = await self.tracked.gather(positions)
+        self.position = self.tracked.position
+        return inputs
 
     def mark(self) -> Mark:
         return self.tracked.at(self.position)

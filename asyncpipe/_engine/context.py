@@ -155,7 +155,7 @@ class Context:
     # Replay logs and randomness.
 
     def replay_log(self, cursor: LogCursor | None, *, keep_ahead: bool = False) -> ReplayLog:
-        """A new log, or a saved one. With `keep_ahead`, what was decided ahead of the consumer stands after a restore."""
+        """A new log, or a saved one. With `keep_ahead`, decisions made ahead of the consumer outlast a restore."""
         log = ReplayLog(cursor, self)
         if cursor is not None and not keep_ahead:
             self._restored_logs.append(log)
@@ -228,7 +228,7 @@ class Context:
         return describe_location(self.name, position, file)
 
     def as_failure(self, error: BaseException, argument: Any = None, location: str = "") -> Failure:
-        """The failure for what user code raised on the loop. An error that is meant to stop our task is raised again."""
+        """The failure for what user code raised on the loop. An error meant to stop our task is raised again."""
         if (self.closed and not isinstance(error, Exception)) or is_aimed_at_task(error):
             try:
                 raise error

@@ -63,6 +63,11 @@ class Limit:
             for listener in list(self.listeners):
                 listener()
 
+    def restart(self, value: int, maximum: int) -> None:
+        """Start again from `value` under another maximum, because the calls have moved to another executor."""
+        self.maximum = maximum
+        self.resize(value)
+
 
 class Placement:
     """The executor that the tuner has chosen for a map with `executor="auto"`. It is changed on the pipeline's loop."""

@@ -79,6 +79,9 @@ class StageMetrics:
         """From the first call on, `self_time` is the sum of these seconds."""
         self.busy_time = (self.busy_time or 0.0) + seconds
 
+    def add_cpu_time(self, seconds: float) -> None:
+        self.cpu_time += seconds
+
     def add_buffered(self, change: int) -> None:
         """From the first call on, the stages count as having a buffer."""
         self.buffered = (self.buffered or 0) + change

@@ -66,7 +66,7 @@ class Node:
         return ()
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
-        """Build the stage, at the start or at `mark`. There may be no loop yet, so it does no I/O and starts no task."""
+        """Build the stage, at the start or at `mark`. There may be no loop yet, so do no I/O and start no task."""
         raise NotImplementedError
 
     # Its state.

@@ -83,7 +83,7 @@ class CallTimer:
 
 
 class RunSizer:
-    """Estimates the size of one stage's elements, so that a run stays within `MAX_RUN_BYTES`. It is used on the loop."""
+    """Estimates the size of a stage's elements, so that a run stays within `MAX_RUN_BYTES`. It is used on the loop."""
 
     def __init__(self, *, precise: bool) -> None:
         self.precise = precise  # Whether the user has set a budget, so that a wrong estimate would break a promise.

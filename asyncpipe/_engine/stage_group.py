@@ -56,7 +56,7 @@ class StageSettings:
         self._name = name
 
     def limit(self, name: str, asked: int | Autotune | None, default: int, maximum: int = DEFAULT_MAXIMUM) -> Limit:
-        """A fixed limit if the user `asked` for a number, or else the group's tunable one, which starts at `default`."""
+        """A fixed limit if the user `asked` for a number, or else the group's tunable one, starting at `default`."""
         limit = self.limits.get(name)
         if asked is not None and asked is not AUTOTUNE:
             limit = Limit(asked, minimum=asked, maximum=asked)

@@ -107,6 +107,6 @@ CASES = [
 TARGETS = [
     Target("Shuffled batches of `from_slices`: time, over NumPy indexing", CUT, "ns/element", "≤", None, INDEXED),
     Target("The same, over making each row", CUT, "ns/element", "≤", None, BY_ROW, among=None),
-    Target("A read from a full buffer at the end: wait, over one that is not", EARLY, "ns/element", "≤", None, LATE, None),
+    Target("A read from a buffer that is last: wait, over one that is not", EARLY, "ns/element", "≤", None, LATE, None),
     Target("Two process maps in a row: time, over one that does both", TWO, "ns/element", "≤", None, ONE, among=None),
 ]
