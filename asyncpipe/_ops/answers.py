@@ -1,4 +1,4 @@
-"""For stages that ask a user's function about each element (its key, its size) and act on the answer."""
+"""For stages that ask a user's function about each element, such as for its key or its size, and act on the answer."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,64 +9,73 @@ from asyncpipe._checkpoint.marks import RestoreFailed
 from asyncpipe._elements.structure import is_tensor
 from asyncpipe._engine.calls import MappedInput, input_location
 from asyncpipe._engine.context import Context
-from asyncpipe._engine.failures import Failure, RunWithFailures
+from asyncpipe._engine.failures import Failure, RunWithFailures, same_run_type
 from asyncpipe._engine.port import Port
 
 
 class Answers(MappedInput):
-    """Each result also goes through `vet`, which returns it in plain form, or raises and so fails that element."""
+    """A `MappedInput` whose results are validated, so that each is a `Failure` or safe for the stage to act on.
 
-    def __init__(self, context: Context, port: Port, fn: Callable[[Any], Any], vet: Callable[[Any], Any]) -> None:
+    Without that, an unhashable key or a negative size would raise inside the stage and end the whole pass. It is used
+    on the loop, by the stage that owns it, which must close it.
+    """
+
+    def __init__(self, context: Context, port: Port, fn: Callable[[Any], Any], validate: Callable[[Any], Any]) -> None:
+        """`validate` returns a result in plain form, or raises and so fails that element. It may get a result twice."""
         super().__init__(context, port, fn)
-        self._context = context
-        self._vet = vet
+        self._validate = validate
 
     async def next(self, n: int) -> tuple[list[Any], list[Any]]:
         start = self.position
         inputs, results = await super().next(n)
-        return inputs, self._vetted(start, inputs, results)
+        return inputs, self._validated(start, inputs, results)
 
-    async def recall(self, positions: list[int], stop: int) -> tuple[list[Any], list[Any]]:
-        """For `restore`: the inputs that were held, and their answers. All of them had succeeded before."""
+    async def refetch(self, positions: list[int], stop: int) -> tuple[list[Any], list[Any]]:
+        """For `restore`: the inputs that the stage held, and their answers. It then stands at `stop`, as it did.
+
+        All of them had succeeded before the save, so a failure gives the restore up.
+        """
         inputs = await self.tracked.refetch(positions, stop)
         self.position = stop
         answers: list[Any] = []
-        while (done := len(answers)) < len(inputs):
-            part = type(inputs)(inputs[done : done + self.caller.timer.stride])
-            for answer in self._vetted(positions[done], part, await self.caller.apply(positions[done], part)):
+        while len(answers) < len(inputs):
+            first = len(answers)
+            run = same_run_type(inputs, inputs[first : first + self.caller.timer.stride])
+            results = await self.caller.apply(positions[first], run)
+            for index, answer in enumerate(self._validated(positions[first], run, results), first):
                 if type(answer) is Failure:
-                    if len(answers) > done and answer is not inputs[len(answers)]:  # the part may have gaps
-                        answer.location = self._place(positions[len(answers)])
+                    if answer is not inputs[index]:  # Its note assumes consecutive positions, but these have gaps.
+                        answer.location = self._location(positions[index])
                     raise RestoreFailed(answer.release())
                 answers.append(answer)
-            await self._context.session.slicer.maybe_yield()
         return inputs, answers
 
-    def _vetted(self, start: int, inputs: list[Any], results: list[Any]) -> list[Any]:
-        vet = self._vet
+    def _validated(self, start: int, inputs: list[Any], results: list[Any]) -> list[Any]:
+        validate = self._validate
         if type(results) is not RunWithFailures:
             try:
-                return [vet(result) for result in results]
+                return [validate(result) for result in results]
             except Exception:
-                pass
+                pass  # The loop below finds out which ones are invalid.
         answers = RunWithFailures()
         for offset, result in enumerate(results):
             try:
-                answers.append(result if type(result) is Failure else vet(result))
+                answers.append(result if type(result) is Failure else validate(result))
             except Exception as error:
-                answers.append(Failure(error, inputs[offset], self._place(start + offset)))
+                answers.append(Failure(error, inputs[offset], self._location(start + offset)))
         return answers
 
-    def _place(self, position: int) -> str:
-        return input_location(self._context, self.tracked.port, position)
+    def _location(self, position: int) -> str:
+        return input_location(self.context, self.tracked.port, position)
 
 
 def itself(element: Any) -> Any:
+    """The function of a stage whose elements are their own answers."""
     return element
 
 
 def as_key(value: Any) -> Any:
-    """`value` as the key of a dict. A tensor hashes by identity, so equal ones would pass for different."""
+    """`value` as the key of a dict. A tensor hashes by identity, so equal ones would pass for different keys."""
     if type(value) in (int, str, bytes):
         return value
     if type(value) is tuple:

@@ -1,147 +1,290 @@
-"""`batch`: consecutive elements, collated."""
+"""`batch`: consecutive elements, collated.
+
+A *group* is a list of elements, and *collating* it makes one batch. The other operators that make batches differ only
+in how they form their groups, so they use the `Collator` that is defined here.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, state_of
 from asyncpipe._checkpoint.schemas import MarkOf, Schema, count, log_of, optional
+from asyncpipe._elements.collate import claim_shared_batch, collate, collate_rows, stack_simple_batches
 from asyncpipe._engine.buffers import TrackedInput
+from asyncpipe._engine.calls import Caller
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failure_log import earlier_failure
-from asyncpipe._engine.failures import RunWithFailures, group_failure, join_runs, same_run_type
-from asyncpipe._engine.node import Cardinality
+from asyncpipe._engine.failures import Failure, RunWithFailures, group_failure, join_runs, same_run_type
+from asyncpipe._engine.node import Cardinality, Unary
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
-from asyncpipe._ops.collator import Batching, Collator
+from asyncpipe._util import threads
+
+_OFF_LOOP_BYTES = 8 << 20  # Copying a larger group would hold the loop for too long, so a thread does it.
+_FAILED_REMAINDER = True  # The only entry that the log of a `batch` can have. It is part of the state format.
+
+
+@dataclass(frozen=True)
+class Collation:
+    """An immutable description of how a group becomes a batch.
+
+    Attributes:
+        fn: Makes the batch from the list of elements.
+        builtin: Whether `fn` is a plain function of ours. It may then run on a thread, and its `ValueError`s get the
+            stage's name. Any other function is called on the loop, and may be async.
+        find_rows: If the groups hold only the numbers of a source's rows, this finds the rows.
+    """
+
+    fn: Callable[[list[Any]], Any]
+    builtin: bool
+    find_rows: Callable[[Sequence[int]], list[Any]] | None = None
+
+    @staticmethod
+    def from_argument(fn: Callable[[list[Any]], Any] | None) -> "Collation":
+        """The collation that an argument `collate=fn` asks for."""
+        return Collation(collate, builtin=True) if fn is None else Collation(fn, builtin=False)
+
+    @property
+    def stacks_plainly(self) -> bool:
+        """Whether it is the default, which has shortcuts. Tests turn those off here, and compare the results."""
+        return self.builtin and self.fn is collate
+
+
+@dataclass(eq=False, repr=False)
+class Batching(Unary):
+    """The base of the immutable nodes that collate up to `batch_size` consecutive elements."""
+
+    batch_size: int
+    drop_remainder: bool
+    collate: Callable[[list[Any]], Any] | None
+
+    def collation(self) -> Collation:
+        return Collation.from_argument(self.collate)
+
+    def arguments(self) -> dict[str, Any]:
+        return {"batch_size": self.batch_size, "drop_remainder": self.drop_remainder}
+
+    def functions(self) -> dict[str, Any]:
+        return {"collate": self.collate}
 
 
 @dataclass(eq=False, repr=False)
 class Batch(Batching):
+    """The immutable node of `batch`. Its boundaries follow from arithmetic, and a failed element fails its batch."""
+
     kind = "batch"
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _BatchStage(self, context, mark)
 
     def state_schema(self) -> Schema:
-        return MarkOf(self.input), count, optional(log_of(True))
+        """The input's mark at the next batch, how many elements a short last batch lacked, and the log.
+
+        Resharding reads and builds such states. It needs the shortfall to count whole steps, and gives no log.
+        """
+        return MarkOf(self.input), count, optional(log_of(_FAILED_REMAINDER))
 
     def cardinality(self) -> Cardinality:
-        count = self.input.cardinality()
-        if count is None or count == math.inf:
-            return count
-        return count // self.batch_size if self.drop_remainder else -(-count // self.batch_size)
+        available = self.input.cardinality()
+        if available is None or available == math.inf:
+            return available
+        whole, remainder = divmod(available, self.batch_size)
+        return whole + 1 if remainder and not self.drop_remainder else whole
 
     def rows(self) -> int | None:
         return self.batch_size if self.drop_remainder and self.collate in (None, list) else None
 
 
 class _BatchStage(Stage):
-    """Its state is the input's mark at the start of the next batch, and by how much a last batch fell short.
+    """Cuts its input into groups and collates them. It runs on the loop, and reads no further than it is asked to.
 
-    A remainder that holds a failure is never dropped, since that may be why the input ended. The tape notes it.
+    If the input is rows of columns in memory, and no stage on the way looks at them, those stages pass only the rows'
+    numbers. Each batch is then cut from the columns, and the single rows are never made.
+
+    A remainder that holds a failure is given even with `drop_remainder`, since that failure may be why the input ended.
+    This adds a position that the same input might not have another time, so it is logged.
     """
 
     lazy = True
 
     def __init__(self, node: Batch, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
-        input_mark, self._shortfall, cursor = state_of(mark, (None, 0, None))
-        self._spoilt_remainder = context.replay_log(cursor)
-        rows = node.input.sliced() if node.stacks_plainly else None
-        env = context.env._replace(find_rows=rows.at if rows else None)
-        self._tracked = TrackedInput(Port(context, node.input, input_mark, env=env))
-        self._node, self._size = node, node.batch_size
-        self._collator = Collator(context, node, rows)
-        self._consumed = self._tracked.position
-        self._loose: list[Any] = []  # fewer than a batch
-        self._groups: list[Any] = []  # not yet collated
-        if node.stacks_plainly:
-            self._tracked.port.stage.expect_batches(self._size, self._consumed)
+        input_mark, shortfall, cursor = state_of(mark, (None, 0, None))
+        collation = node.collation()
+        stacks_plainly = collation.stacks_plainly
+        rows = node.input.sliced() if stacks_plainly else None
+        if rows is not None:
+            collation = Collation(partial(collate_rows, rows), builtin=True, find_rows=rows.at)
+        port = Port(context, node.input, input_mark, env=context.env._replace(find_rows=collation.find_rows))
+        self._node = node
+        self._size = node.batch_size
+        self._input = TrackedInput(port)
+        self._collator = Collator(context, collation)
+        self._log = context.replay_log(cursor)
+        self._shortfall: int = shortfall
+        self._next_start = port.position  # The input position at which the next batch begins.
+        self._groups: list[Any] = []  # A run of groups that are complete, but not yet collated.
+        self._partial: list[Any] = []  # The elements after those, which are fewer than a batch.
+        if stacks_plainly:
+            port.stage.expect_batches(self._size, self._next_start)
 
     async def pull(self, n: int) -> list[Any]:
-        self._tracked.at(self._consumed)
+        self._input.forget_before(self._next_start)
         n = min(n, self._collator.stride)
         while not self._groups:
-            if run := await self._tracked.pull(n * self._size - len(self._loose)):
-                self._group(run)
+            if run := await self._input.pull(n * self._size - len(self._partial)):
+                self._add(run)
             elif not self._group_remainder():
                 return []
         return await self._collate(n)
 
     def mark(self) -> Mark:
-        return Mark(self.position, (self._tracked.at(self._consumed), self._shortfall, self._spoilt_remainder.cursor))
+        return Mark(self.position, (self._input.at(self._next_start), self._shortfall, self._log.cursor))
 
     async def skip(self, n: int) -> int | None:
-        if self._groups or self._loose:
+        if self._groups or self._partial:
             return None
-        node = self._node
-        if node.drop_remainder and not self.context.replaying and (total := node.cardinality()) is not None:
+        drops_remainder = self._node.drop_remainder
+        if drops_remainder and not self.context.replaying and (total := self._node.cardinality()) is not None:
+            # Only reading the remainder shows whether it holds a failure, so the skip stops before it.
             if self.position >= total:
                 return None
             n = int(min(n, total - self.position))
-        count, rest = divmod(await self._tracked.skip(n * self._size), self._size)
-        count += rest > 0 and (not node.drop_remainder or self._was_spoilt())
-        self._advance(count)
-        return count
+        skipped, remainder = divmod(await self._input.skip(n * self._size), self._size)
+        if remainder and (not drops_remainder or self._log.follow(_FAILED_REMAINDER)):
+            skipped += 1
+        self._advance(skipped)
+        return skipped
 
     async def gather(self, positions: Sequence[int]) -> list[Any] | None:
-        """Asks for the wanted batches' elements only, so that a parallel map does not run ahead into the others."""
-        if self._groups or self._loose:
+        """Asks only for the wanted batches' elements, so that a parallel map does not run ahead into the others."""
+        if self._groups or self._partial:
             return None
         batches: list[Any] = []
         for position in positions:
-            start = self._consumed + (position - self.position) * self._size
-            self._group(await self._tracked.gather(range(start, start + self._size)))
+            start = self._next_start + (position - self.position) * self._size
+            self._add(await self._input.gather(range(start, start + self._size)))
             if not self._groups and not self._group_remainder():
                 break
-            self._consumed, self.position = start, position
+            self._next_start = start
+            self.position = position
             batches = join_runs(batches, await self._collate(1))
             self.position += 1
         return batches
 
     def close(self) -> None:
-        self._loose, self._groups = [], []
+        self._groups = []
+        self._partial = []
         self._collator.close()
 
-    def _group(self, run: list[Any]) -> None:
-        loose, size = join_runs(self._loose, run), self._size
-        whole = len(loose) - len(loose) % size
-        if whole:
-            self._groups = [loose[start : start + size] for start in range(0, whole, size)]
-            if type(loose) is RunWithFailures:
+    def _add(self, run: list[Any]) -> None:
+        """Take a run of inputs, while no group is complete. A group that holds a failure becomes that failure."""
+        size = self._size
+        elements = join_runs(self._partial, run)
+        grouped = len(elements) - len(elements) % size
+        if grouped:
+            self._groups = [elements[start : start + size] for start in range(0, grouped, size)]
+            if type(elements) is RunWithFailures:
                 self._groups = RunWithFailures(group_failure(group) or group for group in self._groups)
-            loose = same_run_type(loose, loose[whole:])
-        self._loose = loose
+            elements = same_run_type(elements, elements[grouped:])
+        self._partial = elements
 
     def _group_remainder(self) -> bool:
-        rest, self._loose = list(self._loose), []
-        failure = group_failure(rest)
-        if not self._node.drop_remainder:
-            self._groups = RunWithFailures([failure]) if failure else [rest] * bool(rest)
-        elif self.context.replaying:
-            self._groups = RunWithFailures([earlier_failure()] * self._was_spoilt())
-        elif failure:
+        """The input has ended. Make a last group of what is left, and say whether there is one."""
+        remainder = list(self._partial)
+        self._partial = []
+        failure = group_failure(remainder)
+        if self._node.drop_remainder:
+            if not self._log.decide(_FAILED_REMAINDER, happens=failure is not None):
+                return False
+            if failure is None or self.context.replaying:
+                failure = earlier_failure()
             failure.uncertain = True
-            self._spoilt_remainder.write(True)
+        if failure is not None:
             self._groups = RunWithFailures([failure])
+        elif remainder:
+            self._groups = [remainder]
         return bool(self._groups)
-
-    def _was_spoilt(self) -> bool:
-        if spoilt := bool(self._spoilt_remainder.peek()):
-            self._spoilt_remainder.advance()
-        return spoilt
 
     async def _collate(self, n: int) -> list[Any]:
         groups = self._groups
-        group_bytes = self._size * self._tracked.port.element_bytes
+        group_bytes = self._size * self._input.port.element_bytes
         batches = await self._collator.apply(self.position, same_run_type(groups, groups[:n]), group_bytes)
         self._groups = same_run_type(groups, groups[len(batches) :])
         self._advance(len(batches))
         return batches
 
     def _advance(self, batches: int) -> None:
-        nominal = self._consumed + batches * self._size
-        self._consumed = min(nominal, self._tracked.position)
-        self._shortfall += nominal - self._consumed
+        """So many batches have been given or skipped, of which the last may have been short."""
+        nominal_start = self._next_start + batches * self._size
+        self._next_start = min(nominal_start, self._input.position)
+        self._shortfall += nominal_start - self._next_start
+
+
+class Collator:
+    """Turns groups into batches, in order and a time slice at a time. A group that cannot be collated fails as a whole.
+
+    It is used on the loop, by the stage that owns it, which must close it. Large groups are copied on a thread.
+    """
+
+    def __init__(self, context: Context, collation: Collation) -> None:
+        self._context = context
+        self._collation = collation
+        self._has_shortcuts = collation.stacks_plainly
+        fn = self._call_builtin if collation.builtin else collation.fn
+        self._caller = Caller(context, fn, context.location, builtin=collation.builtin)
+
+    @property
+    def stride(self) -> int:
+        """How many groups fit in a time slice."""
+        return self._caller.timer.stride
+
+    async def apply(self, start: int, groups: list[Any], group_bytes: int) -> list[Any]:
+        """The batches of as many of the first `groups` as one run has time for: at least one.
+
+        `groups` is a run, in which a group that held a failure has been replaced by it. `start` is the position of the
+        first batch, and `group_bytes` a group's estimated size. The next call must begin with the groups left over.
+        """
+        if self._has_shortcuts and len(groups) > 1 and type(groups) is not RunWithFailures:
+            started = perf_counter()
+            if (batches := stack_simple_batches(groups)) is not None:
+                self._caller.timer.learn(len(batches), started)
+                return batches
+        if self._collation.builtin and group_bytes > _OFF_LOOP_BYTES and type(groups[0]) is not Failure:
+            batches = await self._apply_off_loop(start, groups[0])
+        else:
+            batches = await self._caller.apply(start, groups)
+        if type(batches) is RunWithFailures:
+            self._describe_failures(groups, batches)
+        return batches
+
+    def close(self) -> None:
+        self._caller.close()
+
+    async def _apply_off_loop(self, position: int, group: list[Any]) -> list[Any]:
+        try:
+            # Worker processes may have written the rows side by side, and then there is nothing to copy.
+            batch = claim_shared_batch(group) if self._has_shortcuts else None
+            if batch is None:
+                batch = await threads.run(self._call_builtin, group)
+        except Exception as error:
+            return RunWithFailures([Failure(error, group, self._context.location(position))])
+        return [batch]
+
+    def _call_builtin(self, group: list[Any]) -> Any:
+        try:
+            return self._collation.fn(group)
+        except ValueError as error:
+            raise ValueError(f"{self._context.name}: {error}") from None
+
+    def _describe_failures(self, groups: list[Any], batches: list[Any]) -> None:
+        """Have each failure of the collation itself say which elements are lost with it."""
+        find_rows = self._collation.find_rows
+        for group, batch in zip(groups, batches, strict=False):
+            if type(batch) is Failure and batch is not group:
+                batch.covers = len(group)
+                batch.argument = group if find_rows is None else find_rows(group)

@@ -10,27 +10,27 @@ from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Cardinality, Node
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
+from asyncpipe._ops.combination import Combination
 
-_DEEPEST = 16
+_MAX_NESTING = 16  # It decides the shape of a long chain's tree, so changing it breaks saved states.
 
 
 @dataclass(eq=False, repr=False)
-class Concatenate(Node):
-    kind = "concatenate"
+class Concatenate(Combination):
+    """The immutable node of `concatenate`."""
 
-    parts: tuple[Node, ...]
+    kind = "concatenate"
 
     @classmethod
     def of(cls, first: Node, others: list[Node]) -> "Concatenate":
-        """A chain built in a loop stops nesting at some depth, or a long one would overflow the stack."""
-        depth, node = 0, first
+        """A chain that is built in a loop stops nesting at some depth, or a long one would overflow the stack."""
+        depth = 0
+        node = first
         while isinstance(node, cls):
-            depth, node = depth + 1, node.parts[0]
-        return cls((*(first.inputs if depth >= _DEEPEST else [first]), *others), name="concatenate")
-
-    @property
-    def inputs(self) -> tuple[Node, ...]:
-        return self.parts
+            depth += 1
+            node = node.parts[0]
+        leading = first.inputs if depth >= _MAX_NESTING else (first,)
+        return cls((*leading, *others), name="concatenate")
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _ConcatenateStage(self, context, mark)
@@ -39,27 +39,31 @@ class Concatenate(Node):
         return {"the number of inputs": len(self.parts)}
 
     def state_schema(self) -> Schema:
+        """The index of the input that is being read, and each input's mark, which is None once it has been left."""
         return count_below(len(self.parts)), tuple(optional(MarkOf(part)) for part in self.parts)
 
     def cardinality(self) -> Cardinality:
         counts = [part.cardinality() for part in self.parts]
         if math.inf in counts:
             return math.inf
-        return None if None in counts else sum(count or 0 for count in counts)
+        known = [count for count in counts if count is not None]
+        return sum(known) if len(known) == len(counts) else None
 
     def endless(self) -> bool:
         return self.cardinality() == math.inf or all(part.endless() for part in self.parts)
 
-    def rows(self) -> int | None:
-        counts = {part.rows() for part in self.parts}
-        return counts.pop() if len(counts) == 1 else None
-
 
 class _ConcatenateStage(Stage):
+    """Reads each input to its end, and closes it before it starts on the next. It runs on the loop.
+
+    All the inputs are opened at once, which does no I/O. An early mark thus holds the first marks of the later inputs,
+    and a state reaches their replay logs through those.
+    """
+
     def __init__(self, node: Concatenate, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
-        self._current: int
-        self._current, marks = state_of(mark, (0, [None] * len(node.parts)))
+        current, marks = state_of(mark, (0, [None] * len(node.parts)))
+        self._current: int = current
         self._inputs = [Port(context, part, marks[role], role) for role, part in enumerate(node.parts)]
         self._marks: list[Mark | None] = [port.mark() for port in self._inputs]
 
@@ -68,28 +72,31 @@ class _ConcatenateStage(Stage):
         return self._inputs[self._current].stage.lazy
 
     async def pull(self, n: int) -> list[Any]:
-        while not (run := await self._inputs[self._current].pull(n)) and await self._move_on():
-            pass
-        return run
+        while True:
+            run = await self._inputs[self._current].pull(n)
+            if run or not await self._move_to_next_input():
+                return run
 
     def mark(self) -> Mark:
         self._marks[self._current] = self._inputs[self._current].mark()
         return Mark(self.position, (self._current, tuple(self._marks)))
 
     async def skip(self, n: int) -> int:
-        while not (skipped := await self._inputs[self._current].skip(n)) and await self._move_on():
-            pass
-        return skipped
+        while True:
+            skipped = await self._inputs[self._current].skip(n)
+            if skipped or not await self._move_to_next_input():
+                return skipped
 
     def locate(self, position: int) -> str | None:
         port = self._inputs[self._current]
-        inner = position - (self.position - port.position)
-        return port.stage.locate(inner) if inner >= 0 else None
+        input_start = self.position - port.position
+        return port.stage.locate(position - input_start) if position >= input_start else None
 
-    async def _move_on(self) -> bool:
+    async def _move_to_next_input(self) -> bool:
+        """The current input has ended. Say whether there is another."""
         if self._current + 1 == len(self._inputs):
             return False
         await self._inputs[self._current].aclose()
-        self._marks[self._current] = None  # never read again
+        self._marks[self._current] = None
         self._current += 1
         return True

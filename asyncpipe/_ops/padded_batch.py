@@ -4,18 +4,24 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._elements.padding import collate_padded
-from asyncpipe._ops.batch import Batch
+from asyncpipe._ops.batch import Batch, Collation
 
 
 @dataclass(eq=False, repr=False)
 class PaddedBatch(Batch):
+    """The immutable node of `padded_batch`. It has the stage and the state of a `Batch`, with another collation."""
+
     kind = "padded_batch"
 
     padded_shapes: Any
     padding_values: Any
 
-    def stack(self, elements: list[Any]) -> Any:
-        return collate_padded(elements, self.padded_shapes, self.padding_values)
+    def collation(self) -> Collation:
+        return padded_collation(self.padded_shapes, self.padding_values)
 
     def fingerprint_inputs(self) -> dict[str, Any]:
         return {"padded_shapes": self.padded_shapes, "padding_values": self.padding_values}
+
+
+def padded_collation(padded_shapes: Any, padding_values: Any) -> Collation:
+    return Collation(lambda group: collate_padded(group, padded_shapes, padding_values), builtin=True)

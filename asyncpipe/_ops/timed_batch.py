@@ -1,4 +1,4 @@
-"""`batch(timeout=)`: a batch that is given short when its first element has waited long enough."""
+"""`batch(timeout=)`: a batch that is given short once its first element has waited long enough."""
 
 import asyncio
 import math
@@ -13,13 +13,13 @@ from asyncpipe._engine.failures import RunWithFailures, group_failure, join_runs
 from asyncpipe._engine.node import Cardinality
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
-from asyncpipe._ops.collator import Batching, Collator
+from asyncpipe._ops.batch import Batching, Collator
 from asyncpipe._util.tasks import Wakeup
 
 
 @dataclass(eq=False, repr=False)
 class TimedBatch(Batching):
-    """Not a `Batch`, whose boundaries follow from arithmetic."""
+    """The immutable node of `batch(timeout=)`. It is not a `Batch`, whose boundaries follow from arithmetic."""
 
     kind = "timed batch"
 
@@ -29,113 +29,139 @@ class TimedBatch(Batching):
         return _TimedBatchStage(self, context, mark)
 
     def state_schema(self) -> Schema:
+        """The input's mark at the next batch, and a log with the position and the size of each short batch."""
         return MarkOf(self.input), log_of((count, count))
-
-    def cardinality(self) -> Cardinality:
-        count = self.input.cardinality()
-        return count if count in (0, math.inf) else None
 
     def nondeterminism_reason(self) -> str:
         return "it has a timeout, so its batches depend on timing"
 
+    def cardinality(self) -> Cardinality:
+        available = self.input.cardinality()
+        return available if available in (0, math.inf) else None
+
 
 class _TimedBatchStage(Stage):
-    """A read cannot be cancelled, so a task makes them. The tape holds the position and size of each short batch."""
+    """Gives one batch in each run. It runs on the loop.
+
+    A read from a port cannot be cancelled when the time is up, so a task of its own reads, and `pull` waits for that
+    task or the timer. What a late read gives begins the next batch. A replay uses neither: it takes each batch's size
+    from the log.
+    """
 
     def __init__(self, node: TimedBatch, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
         input_mark, cursor = state_of(mark, (None, None))
         self._node = node
-        self._tracked = TrackedInput(Port(context, node.input, input_mark))
-        self._tape = context.replay_log(cursor)
-        self._collator = Collator(context, node)
-        self._consumed = self._tracked.position
-        self._held: list[Any] = []
+        self._input = TrackedInput(Port(context, node.input, input_mark))
+        self._short_batches = context.replay_log(cursor)
+        self._collator = Collator(context, node.collation())
+        self._next_start = self._input.position  # The input position at which the next batch begins.
+        self._filling = False  # Whether the task has been started.
+        self._demand = Wakeup()
+        self._supply = Wakeup()
+        # The next batch. Its time may run out whether or not the reader has asked for it.
+        self._group: list[Any] = []
         self._timer: asyncio.TimerHandle | None = None
-        self._running = self._asked = self._overdue = False
-        self._demand, self._supply = Wakeup(), Wakeup()
+        self._requested = False
+        self._timed_out = False
 
     @property
     def lazy(self) -> bool:
         return self.context.replaying
 
     async def pull(self, n: int) -> list[Any]:
-        self._tracked.at(self._consumed)
-        group = await (self._replay() if self.context.replaying else self._collect())
-        if not group:
-            return []
-        self._consumed += len(group)
-        if failure := group_failure(group):
-            return RunWithFailures([failure])
-        group_bytes = len(group) * self._tracked.port.element_bytes
-        return await self._collator.apply(self.position, [list(group)], group_bytes)
+        self._input.forget_before(self._next_start)
+        return await self._collate(await self._next_group())
+
+    async def replay(self, n: int) -> list[Any]:
+        self._input.forget_before(self._next_start)
+        size = self._logged_size()
+        group = await self._input.gather(range(self._next_start, self._next_start + size))
+        return await self._collate(group) if len(group) == size else []
 
     def mark(self) -> Mark:
-        return Mark(self.position, (self._tracked.at(self._consumed), self._tape.cursor))
+        return Mark(self.position, (self._input.at(self._next_start), self._short_batches.cursor))
 
     async def skip(self, n: int) -> int | None:
+        """Only a replay knows where a batch ends without waiting for its elements."""
         if not self.context.replaying:
             return None
-        self._tracked.at(self._consumed)
-        size = self._recorded_size()
-        if await self._tracked.skip(size) < size:
+        self._input.forget_before(self._next_start)
+        size = self._logged_size()
+        if await self._input.skip(size) < size:
             return 0
-        self._consumed += size
+        self._next_start += size
         return 1
 
     def close(self) -> None:
-        self._reset()
+        self._clear_group()
         self._collator.close()
 
-    def _recorded_size(self) -> int:
-        position, size = self._tape.peek() or (None, 0)
+    def _logged_size(self) -> int:
+        """In a replay, the size that the next batch had."""
+        position, size = self._short_batches.peek() or (None, 0)
         if position != self.position:
             return self._node.batch_size
-        self._tape.advance()
+        self._short_batches.advance()
         return int(size)
 
-    async def _replay(self) -> list[Any]:
-        size = self._recorded_size()
-        group = await self._tracked.gather(range(self._consumed, self._consumed + size))
-        return group if len(group) == size else []
+    async def _collate(self, group: list[Any]) -> list[Any]:
+        if not group:
+            return []
+        self._next_start += len(group)
+        if failure := group_failure(group):
+            return RunWithFailures([failure])
+        group_bytes = len(group) * self._input.port.element_bytes
+        return await self._collator.apply(self.position, [list(group)], group_bytes)
 
-    async def _collect(self) -> list[Any]:
-        node, tracked = self._node, self._tracked
-        if not self._running:
-            self._running = True
+    async def _next_group(self) -> list[Any]:
+        """Wait until the group is full, its time is up or the input has ended. It is empty at the end of the data."""
+        size = self._node.batch_size
+        if not self._filling:
+            self._filling = True
             self.context.spawn(self._fill())
-        self._asked = True
+        self._requested = True
         self._demand.set()
-        while len(self._held) < node.batch_size and not tracked.ended and not self._overdue:
+        while len(self._group) < size and not self._input.ended and not self._timed_out:
             await self._supply.wait()
-        group, on_time = self._held, not self._overdue
-        self._reset()
-        if len(group) < node.batch_size:
-            if not group or (tracked.ended and on_time and node.drop_remainder and not group_failure(group)):
-                return tracked.finish()
-            self._tape.write((self.position, len(group)))
+        group = self._group
+        cut_by_end = self._input.ended and not self._timed_out
+        self._clear_group()
+        if len(group) == size:
+            return group
+        # As in a `Batch`, a remainder that holds a failure is never dropped.
+        if not group or (cut_by_end and self._node.drop_remainder and not group_failure(group)):
+            return self._input.finish()
+        self._short_batches.write((self.position, len(group)))
         return group
 
-    def _reset(self) -> None:
+    def _clear_group(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self._held, self._timer, self._asked, self._overdue = [], None, False, False
+        self._group = []
+        self._timer = None
+        self._requested = False
+        self._timed_out = False
 
     async def _fill(self) -> None:
-        """A batch that has begun is filled while the reader is away too, since its time is running."""
-        node, tracked = self._node, self._tracked
-        while not tracked.ended:
-            room = node.batch_size - len(self._held)
-            if not room or not (self._asked or (self._held and not self.context.exact)):
+        size = self._node.batch_size
+        while not self._input.ended:
+            if not self._should_read():
                 await self._demand.wait()
                 continue
-            run = await tracked.pull_ahead(room)
-            self._held = join_runs(self._held, run)
-            if tracked.ended or len(self._held) == node.batch_size:
+            run = await self._input.pull_ahead(size - len(self._group))
+            self._group = join_runs(self._group, run)
+            if self._input.ended or len(self._group) == size:
                 self._supply.set()
             elif self._timer is None:
-                self._timer = asyncio.get_running_loop().call_later(node.timeout, self._expire)
+                self._timer = asyncio.get_running_loop().call_later(self._node.timeout, self._on_timeout)
 
-    def _expire(self) -> None:
-        self._overdue = not self._tracked.ended
+    def _should_read(self) -> bool:
+        if len(self._group) == self._node.batch_size:
+            return False
+        # A group that has begun is also filled while the reader is away, since its time is running.
+        return self._requested or (bool(self._group) and not self.context.exact)
+
+    def _on_timeout(self) -> None:
+        self._timed_out = not self._input.ended  # If the input ended first, the group is a remainder.
         self._supply.set()

@@ -14,12 +14,15 @@ from asyncpipe._engine.node import Cardinality, Unary
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
 
-_MEMBERS_PER_RUN = 1 << 16  # about a time slice of copying
+_MEMBERS_PER_RUN = 1 << 16  # Copying so many references takes about a time slice.
 
 
 @dataclass(eq=False, repr=False)
 class Window(Unary):
-    """The node of `window`. Its length is known if its input's is."""
+    """The immutable node of `window`.
+
+    Window number `i` spans the inputs from position `i * shift` on, and every `stride`-th of those is a member.
+    """
 
     kind = "window"
 
@@ -30,11 +33,13 @@ class Window(Unary):
 
     @property
     def span(self) -> int:
-        """How many inputs a whole window stretches over."""
+        """How many inputs a whole window spans."""
         return (self.size - 1) * self.stride + 1
 
-    def windows_in(self, count: int, *, whole: bool) -> int:
-        return max(0, (count - (self.span if whole else 1)) // self.shift + 1)
+    def windows_in(self, inputs: int, *, whole: bool) -> int:
+        """How many windows begin among so many inputs or, with `whole`, also end there."""
+        shortest = self.span if whole else 1
+        return max(0, (inputs - shortest) // self.shift + 1)
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _WindowStage(self, context, mark)
@@ -43,145 +48,163 @@ class Window(Unary):
         return {"size": self.size, "shift": self.shift, "stride": self.stride, "drop_remainder": self.drop_remainder}
 
     def state_schema(self) -> Schema:
+        """The input's mark at the next window, where the last one ended, whether a skip met the end, and the log."""
         return MarkOf(self.input), count, bool, POSITION_LOG
 
     def cardinality(self) -> Cardinality:
-        count = self.input.cardinality()
-        return count if count is None or count == math.inf else self.windows_in(int(count), whole=self.drop_remainder)
+        available = self.input.cardinality()
+        if available is None or available == math.inf:
+            return available
+        return self.windows_in(int(available), whole=self.drop_remainder)
 
     def rows(self) -> int | None:
         return self.size if self.drop_remainder else None
 
 
 class _WindowStage(Stage):
-    """Its state is the input's mark at the next window, and how far the earlier windows reached into that one.
+    """Holds the inputs from the next window's start on, and skips those between windows. It runs on the loop.
 
-    An uncertain failure fails every window that stretches over it. Those windows go on the tape, and a replay passes
-    them without reading, so that the failed element is tried again if a later window needs it.
+    The reader has already seen the inputs that the next window shares with earlier ones. So `restore` fetches those in
+    a replay, which makes them the same elements even after a sloppy stage.
+
+    A failed member fails its window. An uncertain failure may stand for more or less than one element, so it fails
+    every window that spans it, as a member or not. Those windows are logged, and a replay passes them without reading,
+    so that the failed element is tried again if a later window needs it.
     """
 
     def __init__(self, node: Window, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
-        input_mark, self._reached, self._done, cursor = state_of(mark, (None, 0, False, None))
+        input_mark, seen_until, ended, cursor = state_of(mark, (None, 0, False, None))
         self._node = node
-        self._tracked = TrackedInput(Port(context, node.input, input_mark))
-        self._failed = context.replay_log(cursor)
-        self._held: list[Any] = []  # the inputs from the next window's start on
+        self._input = TrackedInput(Port(context, node.input, input_mark))
+        self._failed_windows = context.replay_log(cursor)
+        self._seen_until: int = seen_until  # The input position after the last window that was not logged.
+        self._ended: bool = ended  # A skip has passed the last window, so `_held` may not begin at a window's start.
+        self._held: list[Any] = []
 
     @property
     def lazy(self) -> bool:
-        return self._node.shift >= self._node.span and self._tracked.port.stage.lazy
+        return self._node.shift >= self._node.span and self._input.port.stage.lazy
 
     async def restore(self) -> None:
-        if not self._done and self._tracked.position < self._reached:
-            if self._reached - self._tracked.position > self._node.span:
-                raise state_mismatch(self.context.name, "it holds more elements than a window spans")
-            self._held = await self._tracked.refetch(range(self._tracked.position, self._reached), self._reached)
+        start = self._input.position
+        if self._ended or self._seen_until <= start:
+            return
+        if self._seen_until - start > self._node.span:
+            raise state_mismatch(self.context.name, "it holds more elements than a window spans")
+        self._held = await self._input.refetch(range(start, self._seen_until), self._seen_until)
 
     async def pull(self, n: int) -> list[Any]:
-        if self._done:
+        if self._ended:
             return []
         node = self._node
-        if n := self._before_failure(min(n, _MEMBERS_PER_RUN // node.size + 1)):
-            start = self.position * node.shift
-            await self._read(start, start + node.span, start + (n - 1) * node.shift + node.span)
-            windows = self._windows(n) or self._remainder()
-        else:
-            self._failed.advance()
+        windows: list[Any]
+        if self._failed_windows.follow(self.position):
             windows = RunWithFailures([earlier_failure()])
+        else:
+            n = self._before_logged_failure(min(n, _MEMBERS_PER_RUN // node.size + 1))
+            start = self.position * node.shift
+            await self._read(start, needed=start + node.span, wanted=start + (n - 1) * node.shift + node.span)
+            windows = self._windows(n) or self._failed_remainder()
         self._drop(len(windows), given=node.span)
-        self._input_mark(self.position + len(windows))
+        self._input.forget_before(self._start_of(self.position + len(windows)))
         return windows
 
     def mark(self) -> Mark:
-        return Mark(self.position, (self._input_mark(self.position), self._reached, self._done, self._failed.cursor))
+        input_mark = self._input.at(self._start_of(self.position))
+        return Mark(self.position, (input_mark, self._seen_until, self._ended, self._failed_windows.cursor))
 
     async def skip(self, n: int) -> int | None:
-        if self._done or not (n := self._before_failure(n)):
+        n = self._before_logged_failure(n)
+        if self._ended or not n:
             return None
         node = self._node
-        start = (self.position + n) * node.shift
-        stop = start - node.shift + node.span
+        next_start = (self.position + n) * node.shift
+        last_stop = next_start - node.shift + node.span
         self._drop(n, given=0)
-        await self._read(min(start, stop), stop, stop)
-        count = max(0, min(n, node.windows_in(self._tracked.position, whole=node.drop_remainder) - self.position))
-        self._done = count < n
-        self._reach(self.position + count - 1)
-        return count
+        # Going to the end of the last skipped window shows whether it exists. Only its overlap with the next is read.
+        await self._read(min(next_start, last_stop), needed=last_stop, wanted=last_stop)
+        existing = node.windows_in(self._input.position, whole=node.drop_remainder)
+        skipped = max(0, min(n, existing - self.position))
+        self._ended = skipped < n
+        self._count_as_seen(self.position + skipped - 1)
+        return skipped
 
     def close(self) -> None:
         self._held = []
 
-    def _drop(self, windows: int, given: int) -> None:
-        """Move on by so many windows. The first `given` inputs of each have gone to the reader."""
-        held, shift = self._held, self._node.shift
-        if type(held) is RunWithFailures:
-            for first in range(0, min(len(held), windows * shift), shift):
-                self.context.passed_over(RunWithFailures(held[first + given : first + shift]))
-            self._held = as_run(held[windows * shift :])
-        else:
-            del held[: windows * shift]
+    def _start_of(self, position: int) -> int:
+        """The input position where window `position` begins, or the input's own if that has not come so far."""
+        return min(position * self._node.shift, self._input.position)
 
-    def _before_failure(self, n: int) -> int:
-        upcoming: int | None = self._failed.peek()
+    def _count_as_seen(self, position: int) -> None:
+        """The reader has had the inputs up to the end of window `position`."""
+        self._seen_until = min(position * self._node.shift + self._node.span, self._input.position)
+
+    def _before_logged_failure(self, n: int) -> int:
+        """How many of the next `n` windows come before one that must fail again."""
+        upcoming: int | None = self._failed_windows.peek()
         return n if upcoming is None else min(n, upcoming - self.position)
 
-    def _input_mark(self, position: int) -> Mark:
-        return self._tracked.at(min(position * self._node.shift, self._tracked.position))
-
-    def _reach(self, position: int) -> None:
-        self._reached = min(position * self._node.shift + self._node.span, self._tracked.position)
-
-    async def _read(self, start: int, needed: int, wanted: int) -> None:
+    async def _read(self, start: int, *, needed: int, wanted: int) -> None:
         """Skip to the input position `start`, and read until `needed`, but never past `wanted`."""
-        tracked = self._tracked
+        tracked = self._input
         if tracked.position < start:
             await tracked.skip(start - tracked.position)
         while tracked.position < needed and not tracked.ended:
             self._held = join_runs(self._held, await tracked.pull(wanted - tracked.position))
 
+    def _drop(self, windows: int, *, given: int) -> None:
+        """Move on by so many windows. The first `given` inputs of each went to the reader, and the rest did not."""
+        held = self._held
+        shift = self._node.shift
+        if type(held) is not RunWithFailures:
+            del held[: windows * shift]
+            return
+        for first in range(0, min(len(held), windows * shift), shift):
+            self.context.passed_over(RunWithFailures(held[first + given : first + shift]))
+        self._held = as_run(held[windows * shift :])
+
     def _windows(self, n: int) -> list[Any]:
-        node, held = self._node, self._held
-        count = min(n, node.windows_in(len(held), whole=node.drop_remainder or not self._tracked.ended))
-        firsts, span, stride = range(0, count * node.shift, node.shift), node.span, node.stride
+        """Up to `n` windows of the inputs that are held."""
+        node = self._node
+        held = self._held
+        ready = min(n, node.windows_in(len(held), whole=node.drop_remainder or not self._input.ended))
+        firsts = range(0, ready * node.shift, node.shift)
         if type(held) is RunWithFailures:
-            return RunWithFailures(
-                self._checked(position, first) for position, first in enumerate(firsts, self.position)
-            )
-        if count:
-            self._reach(self.position + count - 1)
+            numbered = enumerate(firsts, self.position)
+            return RunWithFailures(self._window_or_failure(position, first) for position, first in numbered)
+        if ready:
+            self._count_as_seen(self.position + ready - 1)
+        span = node.span
+        stride = node.stride
         return [held[first : first + span : stride] for first in firsts]
 
-    def _checked(self, position: int, first: int) -> Any:
-        """The window, or its failure. A twin stays behind for the later windows that hold the same element."""
-        node, held = self._node, self._held
-        stretch = held[first : first + node.span]
-        failed = [offset for offset, element in enumerate(stretch) if type(element) is Failure]
-        uncertain = any(stretch[offset].uncertain for offset in failed)
-        if uncertain:
-            self._note(position)
+    def _window_or_failure(self, position: int, first: int) -> Any:
+        """Window `position`, which begins at index `first` of the held inputs."""
+        node = self._node
+        spanned = self._held[first : first + node.span]
+        window = spanned[:: node.stride]
+        failed = [offset for offset, element in enumerate(spanned) if type(element) is Failure]
+        if any(spanned[offset].uncertain for offset in failed):
+            self._failed_windows.decide(position, happens=True)
         else:
-            self._reach(position)
+            self._count_as_seen(position)
             failed = [offset for offset in failed if offset % node.stride == 0]
-        window = stretch[:: node.stride]
         if not failed:
             return window
-        failure = stretch[failed[0]]
-        held[first + failed[0]] = failure.duplicate()
-        failure.absorb(stretch[offset] for offset in failed)
+        failure = spanned[failed[0]]
+        # A failure is raised only once, so a duplicate stays behind for the later windows that hold this element.
+        self._held[first + failed[0]] = failure.duplicate()
+        failure.absorb(spanned[offset] for offset in failed)
         failure.covers = max(failure.covers, len(window))
         return failure
 
-    def _remainder(self) -> list[Any]:
-        """A failure after the last whole window is never dropped: it may be why the input ended."""
+    def _failed_remainder(self) -> list[Any]:
+        """At the end, a failure among the inputs that no window has spanned. It may be why the input ended."""
         overlap = max(0, self._node.span - self._node.shift) if self.position else 0
-        failure = None if self.context.replaying else group_failure(self._held[overlap:])
-        if failure is None:
+        failure = group_failure(self._held[overlap:])
+        if failure is None or not self._failed_windows.decide(self.position, happens=True):
             return []
         failure.uncertain = True
-        self._note(self.position)
         return RunWithFailures([failure])
-
-    def _note(self, position: int) -> None:
-        if not self.context.replaying:
-            self._failed.write(position)

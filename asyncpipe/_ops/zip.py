@@ -8,20 +8,17 @@ from asyncpipe._checkpoint.schemas import MarkOf, Schema
 from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import RunWithFailures, group_failure, same_run_type
-from asyncpipe._engine.node import Cardinality, Node
+from asyncpipe._engine.node import Cardinality
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
+from asyncpipe._ops.combination import Combination
 
 
 @dataclass(eq=False, repr=False)
-class Zip(Node):
+class Zip(Combination):
+    """The immutable node of `zip`. A failed element fails its tuple, so the inputs stay aligned."""
+
     kind = "zip"
-
-    parts: tuple[Node, ...]
-
-    @property
-    def inputs(self) -> tuple[Node, ...]:
-        return self.parts
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _ZipStage(self, context, mark)
@@ -30,6 +27,7 @@ class Zip(Node):
         return {"the number of inputs": len(self.parts)}
 
     def state_schema(self) -> Schema:
+        """Each input's mark at the next tuple."""
         return tuple(MarkOf(part) for part in self.parts)
 
     def cardinality(self) -> Cardinality:
@@ -40,12 +38,13 @@ class Zip(Node):
     def endless(self) -> bool:
         return all(part.endless() for part in self.parts)
 
-    def rows(self) -> int | None:
-        counts = {part.rows() for part in self.parts}
-        return counts.pop() if len(counts) == 1 else None
-
 
 class _ZipStage(Stage):
+    """Reads its inputs one after another, on the loop, and asks each for no more than those before it have given.
+
+    A later input may give fewer still, so it holds the surplus of the earlier ones until the next call.
+    """
+
     def __init__(self, node: Zip, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
         marks = state_of(mark, [None] * len(node.parts))
@@ -58,15 +57,17 @@ class _ZipStage(Stage):
 
     async def pull(self, n: int) -> list[Any]:
         for index, tracked in enumerate(self._inputs):
-            self._held[index] = self._held[index] or await tracked.pull(n)
-            if not (n := min(n, len(self._held[index]))):
+            if not self._held[index]:
+                self._held[index] = await tracked.pull(n)
+            n = min(n, len(self._held[index]))
+            if not n:
                 return []
-        tuples = list(zip(*[held[:n] for held in self._held], strict=True))
-        flawed = any(type(held) is RunWithFailures for held in self._held)
-        self._held = [same_run_type(held, held[n:]) for held in self._held]
-        return (
-            RunWithFailures(group_failure(members, covers=False) or members for members in tuples) if flawed else tuples
-        )
+        runs = self._held
+        self._held = [same_run_type(run, run[n:]) for run in runs]
+        tuples = list(zip(*[run[:n] for run in runs], strict=True))
+        if RunWithFailures in map(type, runs):
+            return RunWithFailures(group_failure(members, covers=False) or members for members in tuples)
+        return tuples
 
     def mark(self) -> Mark:
         return Mark(self.position, tuple(tracked.at(self.position) for tracked in self._inputs))

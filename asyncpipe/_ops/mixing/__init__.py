@@ -1,1 +1,1 @@
-"""Sources that take each element from one of several datasets. They share one stage."""
+"""Mixtures: operators that take each element from one of several datasets. Read `base` first."""

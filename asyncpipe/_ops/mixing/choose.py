@@ -2,23 +2,24 @@
 
 import math
 import operator
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from asyncpipe._checkpoint.marks import Mark, state_of
 from asyncpipe._checkpoint.schemas import POSITION_LOG, MarkOf, Schema
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failure_log import FailureLog
 from asyncpipe._engine.failures import Failure, RunWithFailures, same_run_type
 from asyncpipe._engine.node import Cardinality, Node
 from asyncpipe._engine.port import Port
-from asyncpipe._engine.stage import Stage
 from asyncpipe._ops.answers import Answers, itself
-from asyncpipe._ops.mixing.stage import MixingStage, Mixture
+from asyncpipe._ops.mixing.base import Mixture, Picker
 
 
 @dataclass(eq=False, repr=False)
 class Choose(Mixture):
+    """The immutable node of `choose_from_datasets`. A failed or invalid choice gives a failed element."""
+
     kind = "choose_from_datasets"
 
     choices: Node
@@ -27,18 +28,63 @@ class Choose(Mixture):
     def inputs(self) -> tuple[Node, ...]:
         return (*self.parts, self.choices)
 
-    def open(self, context: Context, mark: Mark | None) -> Stage:
-        return _ChooseStage(self, context, mark)
+    def picker(self, context: Context, state: Any) -> Picker:
+        return _ChoicePicker(self, context, state)
 
-    def state_schema(self) -> Schema:
-        return self.shared_schema(), (MarkOf(self.choices), POSITION_LOG)
+    def picker_schema(self) -> Schema:
+        """The mark of the choices at the next one, and their failure log."""
+        return MarkOf(self.choices), POSITION_LOG
 
     def cardinality(self) -> Cardinality:
-        count = self.choices.cardinality()
-        return count if count == 0 or all(part.cardinality() == math.inf for part in self.parts) else None
+        choices = self.choices.cardinality()
+        return choices if choices == 0 or all(part.cardinality() == math.inf for part in self.parts) else None
+
+
+class _ChoicePicker(Picker):
+    """Reads the picks from the dataset of choices, a run at a time. It is used on the loop.
+
+    A failed choice takes no element from any dataset, which shifts all that follows, so those failures are logged.
+    """
+
+    def __init__(self, node: Choose, context: Context, state: Any) -> None:
+        choices_mark, cursor = state or (None, None)
+        datasets = len(node.parts)
+        port = Port(context, node.choices, choices_mark, role=datasets)
+        self._choices = Answers(context, port, itself, lambda choice: as_choice(choice, datasets))
+        self._failures = FailureLog(context, cursor)
+        self._unused: list[Any] = []  # What is left of the last run of choices.
+        self._mark_before_unused = port.mark()
+
+    async def peek(self, position: int, n: int, exhausted: Collection[int]) -> list[Any]:
+        if not self._unused:
+            self._mark_before_unused = self._choices.mark()
+            _, self._unused = await self._choices.next(n)
+        start = self._choices.position - len(self._unused)
+        # The picks stop before a failure, whether it is logged or new. It is screened only when its turn has come.
+        logged = self._failures.upcoming()
+        picks = self._unused[: n if logged is None else min(n, logged - start)]
+        if type(self._unused) is RunWithFailures and Failure in (types := list(map(type, picks))):
+            del picks[types.index(Failure) :]
+        if picks or not self._unused:
+            return picks
+        return self._failures.screen(start, RunWithFailures(self._unused[:1]))
+
+    def advance(self, count: int) -> None:
+        self._unused = same_run_type(self._unused, self._unused[count:])
+
+    def state(self) -> Any:
+        if self._unused:
+            choices_mark = self._mark_before_unused.at(self._choices.position - len(self._unused))
+        else:
+            choices_mark = self._choices.mark()
+        return choices_mark, self._failures.cursor
+
+    def close(self) -> None:
+        self._choices.close()
 
 
 def as_choice(choice: Any, count: int) -> int:
+    """`choice` as the index of one of `count` datasets. It raises if it is none."""
     try:
         index = operator.index(choice)
     except TypeError:
@@ -46,39 +92,3 @@ def as_choice(choice: Any, count: int) -> int:
     if not 0 <= index < count:
         raise ValueError(f"choices must be from 0 to {count - 1}, since there are {count} datasets, not {index}")
     return index
-
-
-class _ChooseStage(MixingStage):
-    def __init__(self, node: Choose, context: Context, mark: Mark | None) -> None:
-        shared, (choices_mark, cursor) = state_of(mark, (None, (None, None)))
-        super().__init__(node, context, shared)
-        count = len(node.parts)
-        port = Port(context, node.choices, choices_mark, count)
-        self._choices = Answers(context, port, itself, lambda choice: as_choice(choice, count))
-        self._verdicts = FailureLog(context, cursor)
-        self._waiting: list[Any] = []
-        self._before = port.mark()  # from before the choices that wait
-
-    async def picks(self, position: int, n: int) -> list[Any]:
-        if not self._waiting:
-            self._before = self._choices.mark()
-            _, self._waiting = await self._choices.next(n)
-        start, upcoming = self._choices.position - len(self._waiting), self._verdicts.upcoming()
-        picks = self._waiting[: n if upcoming is None else min(n, upcoming - start)]
-        if type(self._waiting) is RunWithFailures and Failure in (kinds := list(map(type, picks))):
-            del picks[kinds.index(Failure) :]
-        if picks or not self._waiting:
-            return picks
-        return self._verdicts.screen(start, RunWithFailures(self._waiting[:1]))
-
-    def use(self, count: int) -> None:
-        self._waiting = same_run_type(self._waiting, self._waiting[count:])
-
-    def state(self) -> Any:
-        waiting = len(self._waiting)
-        choices_mark = self._before.at(self._choices.position - waiting) if waiting else self._choices.mark()
-        return choices_mark, self._verdicts.cursor
-
-    def close(self) -> None:
-        super().close()
-        self._choices.close()

@@ -1,0 +1,276 @@
+"""What all the grouping operators share. Each adds a `Grouping` node and a `Grouper`, which holds its rule.
+
+An element goes through three steps. A function gives its *answer*, such as its key or its size. The grouper puts it
+in a group by that answer. Once the group is complete, it is collated. A failed element has no answer, so it is passed
+on at once, and the open groups stay open.
+"""
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any
+
+from asyncpipe._checkpoint.marks import Mark, state_mismatch, state_of
+from asyncpipe._checkpoint.schemas import POSITION_LOG, Many, MarkOf, Schema, count
+from asyncpipe._engine.context import Context
+from asyncpipe._engine.failure_log import FailureLog
+from asyncpipe._engine.failures import Failure, as_run, same_run_type
+from asyncpipe._engine.node import Cardinality, Unary
+from asyncpipe._engine.pacing import CallTimer
+from asyncpipe._engine.port import Port
+from asyncpipe._engine.stage import Stage
+from asyncpipe._ops.answers import Answers
+from asyncpipe._ops.batch import Collation, Collator
+
+_MAX_READY = 512  # The most groups that are made in one go, since one long element may complete any number.
+
+
+class Group:
+    """One open group. It belongs to its `Grouper`, on the loop."""
+
+    __slots__ = ("input_mark", "members", "positions", "total")
+
+    def __init__(self, input_mark: Mark) -> None:
+        self.input_mark = input_mark  # From the first member's position, or an earlier one.
+        self.members: list[Any] = []
+        self.positions: list[int] = []  # Of the members, in the input.
+        self.total: Any = 0  # The sum of the members' sizes.
+
+    def append(self, position: int, member: Any, size: Any) -> None:
+        self.members.append(member)
+        self.positions.append(position)
+        self.total += size
+
+
+class Grouper:
+    """The open groups of one stage, and the rule that fills them. It is used on the loop, and never sees a failure.
+
+    A state has only the positions of the elements that are held. So a new grouper that is given just those elements,
+    in order, must come to hold them in the same way, and must not complete a group.
+    """
+
+    splits_elements = False  # Whether one element can go into several groups.
+
+    def __init__(self) -> None:
+        self.groups: dict[Any, Group] = {}  # The open ones by their keys, oldest first.
+        self.offset = 0  # For a rule that needs it in a state: how much of the oldest element is in earlier groups.
+        self._input_mark = Mark(0)
+
+    # The rule.
+
+    def validate(self, answer: Any) -> Any:
+        """The answer in plain form. Raising fails its element."""
+        return answer
+
+    def add(self, position: int, element: Any, answer: Any, /) -> Iterable[list[Any]]:
+        """Take an element, and give the members of each group that this completes."""
+        raise NotImplementedError
+
+    def add_again(self, position: int, element: Any, answer: Any, /) -> Iterable[list[Any]]:
+        """Like `add`, for the part of an element that was held when the state was saved."""
+        return self.add(position, element, answer)
+
+    def flush(self) -> list[list[Any]]:
+        """The members of each group that is left when the input has ended."""
+        return [self.finish_group(key) for key in list(self.groups)]
+
+    # For the rule.
+
+    def open_group(self, key: Any) -> Group:
+        group = Group(self._input_mark)
+        self.groups[key] = group
+        return group
+
+    def finish_group(self, key: Any) -> list[Any]:
+        return self.groups.pop(key).members
+
+    # For the stage.
+
+    def begin_run(self, input_mark: Mark) -> None:
+        """The next elements come from `input_mark` on."""
+        self._input_mark = input_mark
+
+    def begin_restore(self, input_mark: Mark, offset: int) -> None:
+        """The elements that were held are about to be added again."""
+        self._input_mark = input_mark
+        self.offset = offset
+
+    def held_positions(self) -> list[int]:
+        """The input positions of all the members of open groups, in rising order."""
+        return sorted(itertools.chain.from_iterable(group.positions for group in self.groups.values()))
+
+    def oldest_mark(self) -> Mark:
+        """The input's mark at the oldest element that is held. There must be one."""
+        oldest = next(iter(self.groups.values()))
+        return oldest.input_mark.at(oldest.positions[0])
+
+    def close(self) -> None:
+        self.groups = {}
+
+
+@dataclass(eq=False, repr=False)
+class Grouping(Unary):
+    """The base of the grouping operators' immutable nodes."""
+
+    def answer_function(self) -> Callable[[Any], Any]:
+        """Gives each element's answer. It may be a user's function, and async."""
+        raise NotImplementedError
+
+    def grouper(self) -> Grouper:
+        """A new grouper, for one stage."""
+        raise NotImplementedError
+
+    def collation(self) -> Collation | None:
+        """How a complete group becomes an element. Without one, it stays a list."""
+        return None
+
+    def misuse_warning(self, element: Any) -> str | None:
+        """What to tell the user, if the first element shows that the operator will not do what was meant."""
+        return None
+
+    def open(self, context: Context, mark: Mark | None) -> Stage:
+        return _GroupingStage(self, context, mark)
+
+    def state_schema(self) -> Schema:
+        """A snapshot, which has five parts.
+
+        They are the input's mark at the oldest element held, the positions of all those held as gaps from 0 on, how
+        many inputs have been read, `Grouper.offset`, and the failure log.
+        """
+        return MarkOf(self.input), Many(list, count), count, count, POSITION_LOG
+
+    def cardinality(self) -> Cardinality:
+        return 0 if self.input.cardinality() == 0 else None
+
+
+class _GroupingStage(Stage):
+    """Feeds a grouper, and collates the groups that it completes. It runs on the loop.
+
+    A snapshot costs time for each element held, so the stage takes one only after it has read as many inputs as the
+    last one listed. In between, its mark is the last snapshot with a count to skip.
+    """
+
+    def __init__(self, node: Grouping, context: Context, mark: Mark | None) -> None:
+        super().__init__(context)
+        input_mark, _, _, _, cursor = state_of(mark, (None, [], 0, 0, None))
+        collation = node.collation()
+        self._node = node
+        self._grouper = node.grouper()
+        self._port = Port(context, node.input, input_mark)
+        self._input = Answers(context, self._port, node.answer_function(), self._grouper.validate)
+        self._failures = FailureLog(context, cursor)
+        self._collator = None if collation is None else Collator(context, collation)
+        self._grouper_timer = CallTimer()
+        self._checked_misuse = False
+        self._completing: Iterator[Any] | None = None  # Feeds the grouper the rest of the last run, as it is advanced.
+        self._ready: list[Any] = []  # A run of groups that are complete, but not yet collated.
+        self._next_snapshot = 0  # The input position from which on another snapshot is worth its cost.
+        self._snapshot = self._take_snapshot() if mark is None else mark.at(mark.base)
+
+    async def restore(self) -> None:
+        _, gaps, inputs_read, offset, _ = self._snapshot.state
+        self._next_snapshot = inputs_read + len(gaps)
+        self._grouper.begin_restore(self._input.mark(), offset)
+        positions = list(itertools.accumulate(gaps))
+        inputs, answers = await self._input.refetch(positions, inputs_read)
+        for position, element, answer in zip(positions, inputs, answers, strict=True):
+            if list(self._grouper.add_again(position, element, answer)):
+                raise state_mismatch(self.context.name, "the elements that it held now have other keys or sizes")
+            await self.context.session.slicer.maybe_yield()  # This loop may be long, and reads no port.
+
+    async def pull(self, n: int) -> list[Any]:
+        await self._make_ready(n)
+        ready = self._ready
+        run = same_run_type(ready, ready[:n])
+        if run and self._collator is not None:
+            run = await self._collator.apply(self.position, run, self._bytes_of(run[0]))
+        del ready[: len(run)]
+        return run
+
+    def mark(self) -> Mark:
+        # A snapshot describes only open groups, so it can be taken only when all the complete ones have been given.
+        if not self._ready and self._completing is None and self._input.position >= self._next_snapshot:
+            self._snapshot = self._take_snapshot()
+        return self._snapshot.at(self.position)
+
+    async def skip(self, n: int) -> int | None:
+        """It spares only the collation, since the groups depend on every element."""
+        if self._ready:  # Their collation may be under way.
+            return None
+        await self._make_ready(n)
+        skipped = min(n, len(self._ready))
+        self.context.passed_over(same_run_type(self._ready, self._ready[:skipped]))
+        del self._ready[:skipped]
+        return skipped
+
+    def close(self) -> None:
+        self._ready = []
+        self._completing = None
+        self._grouper.close()
+        self._input.close()
+        if self._collator is not None:
+            self._collator.close()
+
+    async def _make_ready(self, n: int) -> None:
+        """Read until a group is ready, or none is left. The reader wants `n` of them."""
+        while not self._ready:
+            inputs: list[Any] = []
+            if self._completing is None:
+                if self._input.tracked.ended:
+                    return
+                start = self._input.position
+                self._grouper.begin_run(self._input.mark())
+                inputs, answers = await self._input.next(self._inputs_for(n))
+                answers = self._failures.screen(start, answers)
+                if not self._checked_misuse:
+                    self._check_misuse(inputs)
+                self._completing = self._feed(start, inputs, answers) if inputs else iter(self._grouper.flush())
+            started = perf_counter()
+            self._ready = as_run(list(itertools.islice(self._completing, _MAX_READY)))
+            if len(self._ready) < _MAX_READY:
+                self._completing = None
+            if inputs:
+                self._grouper_timer.learn(len(inputs), started)
+
+    def _inputs_for(self, n: int) -> int:
+        """How many inputs to read for `n` groups, within what the grouper takes in a time slice."""
+        if not self.context.exact:
+            wanted = n * (self._input.position + 1) // (self.position + 1) + 1  # Going by the groups so far.
+        elif self._grouper.splits_elements:
+            wanted = 1  # One input may complete all the groups.
+        else:
+            wanted = n  # Each input may complete a group, or fail and so be given by itself.
+        return min(wanted, self._grouper_timer.stride)
+
+    def _feed(self, start: int, inputs: list[Any], answers: list[Any]) -> Iterator[Any]:
+        """Add a run of inputs to the grouper, and give the complete groups and the failures as they come."""
+        add = self._grouper.add
+        for position, element, answer in zip(itertools.count(start), inputs, answers):
+            if type(answer) is Failure:
+                yield answer
+            elif complete := add(position, element, answer):
+                yield from complete
+
+    def _check_misuse(self, inputs: list[Any]) -> None:
+        for element in inputs:
+            if type(element) is not Failure:
+                self._checked_misuse = True
+                if warning := self._node.misuse_warning(element):
+                    self.context.warn(warning, "misuse")
+                return
+
+    def _bytes_of(self, group: Any) -> int:
+        """An estimate, which is 0 if the members are only parts of the elements that were measured."""
+        if type(group) is Failure or self._grouper.splits_elements:
+            return 0
+        return len(group) * self._port.element_bytes
+
+    def _take_snapshot(self) -> Mark:
+        positions = self._grouper.held_positions()
+        input_mark = self._grouper.oldest_mark() if positions else self._input.mark()
+        gaps = list(map(operator.sub, positions, [0, *positions]))  # Small numbers keep a state short.
+        inputs_read = self._input.position
+        self._next_snapshot = inputs_read + len(gaps)
+        return Mark(self.position, (input_mark, gaps, inputs_read, self._grouper.offset, self._failures.cursor))
