@@ -1,3 +1,5 @@
+"""What all the grouping operators have in common."""
+
 import asyncio
 
 import numpy as np
@@ -14,6 +16,8 @@ GROUPINGS = {
     "pack": lambda ds: ds.pack(7, num_bins=2).map(lambda row: row["values"]),
     "rebatch": lambda ds: ds.rebatch(7),
 }
+
+
 every_grouping = pytest.mark.parametrize("group", GROUPINGS.values(), ids=GROUPINGS)
 
 
@@ -63,6 +67,7 @@ async def test_a_held_element_that_now_fails_raises_and_leaves_the_state_good(cu
     assert await outcomes(make(), state=state) == [[1, 4, 7], [2, 5, 8], [9], [10], [11]]
 
 
+@pytest.mark.looptime
 @every_grouping
 async def test_a_complete_group_does_not_wait_for_more_input(group):
     async def stalling():
@@ -104,21 +109,6 @@ async def test_a_state_stays_small_with_large_groups():
     assert (await state_after(windows, 3, state=state))[0] == following
 
 
-async def test_changed_arguments_and_keys_are_refused():
-    numbers = ap.range(30).with_options(max_run_length=1)
-    _, state = await state_after(numbers.group_by_window(lambda x: x % 3, 3), 1)
-    with pytest.raises(ap.CheckpointError, match="window_size was 3 and is now 4"):
-        await outcomes(numbers.group_by_window(lambda x: x % 3, 4), state=state)
-    with pytest.raises(ap.CheckpointError, match="group_by_window.*other keys"):
-        await outcomes(numbers.group_by_window(lambda x: 0, 3), state=state)
-
-
-def test_keys_may_be_anything_hashable():
-    keys = ["b", None, (1, 2), np.array(5), 5]
-    assert list(ap.range(5).group_by_window(keys.__getitem__, 9)) == [[0], [1], [2], [3, 4]]
-    assert list(ap.from_items(["b", "a"]).group_by_window(str, 9)) == [["a"], ["b"]]
-
-
 @pytest.mark.parametrize(
     ("group", "bad", "message"),
     [
@@ -139,33 +129,6 @@ async def test_an_element_that_cannot_be_grouped_fails_alone(group, bad, message
         assert len(await read(it)) == 1
 
 
-def test_buckets_pad_each_field():
-    rows = ap.from_items([{"ids": [1] * n, "n": n} for n in (1, 5, 2, 3)])
-    batches = rows.bucket_by_sequence_length([3], [2, 9], length=lambda row: row["n"], padding_values={"ids": -1})
-    assert [batch["ids"].tolist() for batch in batches] == [[[1, -1], [1, 1]], [[1] * 5, [1, 1, 1, -1, -1]]]
-
-
-def test_an_element_over_the_total_is_a_batch_of_its_own():
-    words = ap.from_items(["a", "toolong", "", "b", "cd"])
-    assert list(words.batch_by_size(3, collate="+".join)) == ["a", "toolong", "+b+cd"]
-    assert list(ap.range(3).batch_by_size(300, size=lambda x: np.uint8(200))) == [[0], [1], [2]]
-
-
-def test_pack_splits_long_arrays_and_keeps_the_dtype():
-    rows = list(ap.from_items([np.arange(1, 7, dtype=np.uint16), [], np.array([9], np.uint16)]).pack(4))
-    assert [{key: array.tolist() for key, array in row.items()} for row in rows] == [
-        {"values": [1, 2, 3, 4], "segment_ids": [1, 1, 1, 1], "positions": [0, 1, 2, 3]},
-        {"values": [5, 6, 9, 0], "segment_ids": [1, 1, 2, 0], "positions": [0, 1, 0, 0]},
-    ]
-    assert {row["values"].dtype for row in rows} == {np.dtype(np.uint16)}
-    assert next(iter(ap.from_items([np.ones(1, np.uint8)]).pack(2, padding_value=-1)))["values"].tolist() == [1, -1]
-
-
-def test_more_bins_leave_less_padding():
-    sequences = ap.from_items([[1] * n for n in (3, 4, 2, 1)])
-    assert [len(list(sequences.pack(5, num_bins=bins))) for bins in (1, 2)] == [3, 2]
-
-
 @pytest.mark.parametrize("group", [lambda ds: ds.rebatch(2), lambda ds: ds.pack(2).map(lambda row: row["values"])])
 async def test_one_element_may_make_many_groups(group):
     source = np.arange(3001)
@@ -174,12 +137,3 @@ async def test_one_element_may_make_many_groups(group):
     found = before + await outcomes(groups, state=state)
     assert np.concatenate(found).tolist() == [*range(3001), 0]
     assert not any(np.shares_memory(source, array) for array in found)
-
-
-def test_rebatch_keeps_structures_and_promotes_dtypes():
-    first, second = ap.range(5).map(lambda x: {"x": np.full(2, x, np.int8), "id": (str(x),)}).batch(2).rebatch(3)
-    assert (first["x"].dtype, first["x"][:, 0].tolist()) == (np.int8, [0, 1, 2])
-    assert (first["id"], second["id"]) == ((["0", "1", "2"],), (["3", "4"],))
-    assert next(iter(ap.from_items([np.array([1]), np.array([0.5])]).rebatch(2))).tolist() == [1, 0.5]
-    with pytest.raises(ValueError, match=r"rebatch\(2\).*shape \(2,\).*\(3,\)"):
-        list(ap.from_items([np.ones((1, 2)), np.ones((1, 3))]).rebatch(2))
