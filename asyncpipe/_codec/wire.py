@@ -26,7 +26,7 @@ HEARTBEAT = 5.0  # The seconds after which an idle server sends a message with n
 # follows from the names or the order of the classes' fields.
 _KIND = "kind"  # The keys of a header.
 _POSITION = "position"
-_TICKET = "ticket"
+_RESUME_TOKEN = "ticket"
 _GROUPS = "groups"
 _ERROR = "error"
 _KIND_DATA = "data"  # The values of `_KIND`.
@@ -34,7 +34,7 @@ _KIND_END = "end"
 _FAILED_LOCATION = "place"  # The keys of a failed element, after `_ERROR`.
 _FAILED_UNCERTAIN = "uncertain"
 _FAILED_COVERS = "covers"
-_FAILED_CUT = "cut"
+_FAILED_TRUNCATION = "cut"
 _ERROR_CLASSES = "classes"  # The keys of an error.
 _ERROR_TEXT = "text"
 _ERROR_ARGUMENTS = "arguments"
@@ -50,16 +50,19 @@ class Failed(NamedTuple):
     location: str = ""  # The stage in which it failed, as text.
     uncertain: bool = False  # Had it succeeded, it might not have been exactly one element.
     covers: int = 1  # How many elements were lost with it.
-    cut: str = ""  # The name of the source that it ended early, if any.
+    truncation: str = ""  # The name of the source that it ended early, if any.
 
 
-class Ticket(NamedTuple):
-    """An immutable resume token: what a server needs to send the same elements again, from `start` to the latest."""
+class ResumeToken(NamedTuple):
+    """An immutable record of what a server needs to send the same elements again, from `start` to the latest.
+
+    The wire and its error messages call it a ticket.
+    """
 
     start: int
     data: bytes | None  # It is opaque to the client, and None if the dataset cannot be saved.
     reason: str = ""  # Why the dataset cannot be saved.
-    decisive: bool = False  # Earlier tickets would not give these elements in this order.
+    decisive: bool = False  # Earlier tokens would not give these elements in this order.
 
 
 class Data(NamedTuple):
@@ -67,7 +70,7 @@ class Data(NamedTuple):
 
     position: int  # That of the first element.
     elements: list[Any]
-    ticket: Ticket | None = None
+    resume_token: ResumeToken | None = None
     has_failures: bool = False  # Some of the elements are `Failed`.
 
 
@@ -102,8 +105,8 @@ def encode(message: Data | End, allow_pickle: bool = False) -> list[Buffer]:
         header = {_KIND: _KIND_END, _POSITION: message.position, _ERROR: error}
     else:
         groups, parts = _encode_groups(message, allow_pickle=allow_pickle)
-        ticket = None if message.ticket is None else _encode_ticket(message.ticket)
-        header = {_KIND: _KIND_DATA, _POSITION: message.position, _TICKET: ticket, _GROUPS: groups}
+        token = None if message.resume_token is None else _encode_resume_token(message.resume_token)
+        header = {_KIND: _KIND_DATA, _POSITION: message.position, _RESUME_TOKEN: token, _GROUPS: groups}
     return [msgpack.packb(header, unicode_errors="surrogatepass"), *parts]
 
 
@@ -117,8 +120,8 @@ def decode(parts: Sequence[Buffer], allow_pickle: bool = False) -> Data | End:
         if header[_KIND] != _KIND_DATA:
             raise ValueError("its kind is unknown")
         elements, has_failures = _decode_groups(header[_GROUPS], parts[1:], allow_pickle=allow_pickle)
-        ticket = None if header[_TICKET] is None else _decode_ticket(*header[_TICKET])
-        return Data(position, elements, ticket, has_failures)
+        token = None if header[_RESUME_TOKEN] is None else _decode_resume_token(*header[_RESUME_TOKEN])
+        return Data(position, elements, token, has_failures)
     except (codec.DecodeError, ValueError, TypeError, LookupError, AttributeError) as error:
         raise FrameError(f"a frame holds no message of version {VERSION} ({error!r:.200})") from None
 
@@ -193,8 +196,8 @@ def _encode_failed(failed: Failed) -> dict[str, Any]:
         _FAILED_UNCERTAIN: failed.uncertain,
         _FAILED_COVERS: failed.covers,
     }
-    if failed.cut:  # This key is optional, and clients may ignore it.
-        group[_FAILED_CUT] = failed.cut
+    if failed.truncation:  # This key is optional, and clients may ignore it.
+        group[_FAILED_TRUNCATION] = failed.truncation
     return group
 
 
@@ -204,18 +207,18 @@ def _decode_failed(group: dict[str, Any]) -> Failed:
         location=str(group[_FAILED_LOCATION]),
         uncertain=bool(group[_FAILED_UNCERTAIN]),
         covers=_checked_count(group[_FAILED_COVERS]),
-        cut=str(group.get(_FAILED_CUT, "")),
+        truncation=str(group.get(_FAILED_TRUNCATION, "")),
     )
 
 
-def _encode_ticket(ticket: Ticket) -> list[Any]:
-    return [ticket.start, ticket.data, ticket.reason, ticket.decisive]
+def _encode_resume_token(token: ResumeToken) -> list[Any]:
+    return [token.start, token.data, token.reason, token.decisive]
 
 
-def _decode_ticket(start: Any, data: Any, reason: Any, decisive: Any) -> Ticket:
+def _decode_resume_token(start: Any, data: Any, reason: Any, decisive: Any) -> ResumeToken:
     if data is not None and type(data) is not bytes:
         raise ValueError("a ticket is not bytes")
-    return Ticket(start=_checked_count(start), data=data, reason=str(reason), decisive=bool(decisive))
+    return ResumeToken(start=_checked_count(start), data=data, reason=str(reason), decisive=bool(decisive))
 
 
 def _checked_count(value: Any) -> int:

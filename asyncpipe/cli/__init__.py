@@ -1,24 +1,31 @@
-"""The `asyncpipe` command. Each subcommand is a module with `configure(parser)` and `run(arguments)`."""
+"""The `asyncpipe` command. Only `main` is public.
+
+Each subcommand is a module with a `SUMMARY`, `add_arguments(parser)`, and `run(arguments)`, which returns the exit
+status. `targets` loads the datasets that they are given.
+"""
 
 import argparse
 from collections.abc import Sequence
 
 from asyncpipe import __version__
 from asyncpipe.cli import profile, serve
-from asyncpipe.cli.targets import TargetError
+from asyncpipe.cli.targets import UsageError
+
+_COMMANDS = {"profile": profile, "serve": serve}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status. A mistake in `argv` exits with status 2."""
     parser = argparse.ArgumentParser(prog="asyncpipe", description="Profile or serve asyncpipe datasets.")
     parser.add_argument("--version", action="version", version=f"asyncpipe {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for name, module in {"profile": profile, "serve": serve}.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.SUMMARY, description=module.SUMMARY)
         command.set_defaults(run=module.run, parser=command)
-        module.configure(command)
+        module.add_arguments(command)
     arguments = parser.parse_args(argv)
     try:
         return int(arguments.run(arguments))
-    except TargetError as error:
-        arguments.parser.error(str(error))
-        raise
+    except UsageError as error:
+        chosen: argparse.ArgumentParser = arguments.parser
+        chosen.error(str(error))

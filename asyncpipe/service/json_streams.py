@@ -10,7 +10,7 @@ import json
 import math
 import os
 import uuid
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from aiohttp import web
@@ -20,13 +20,25 @@ from asyncpipe._codec.wire import error_text
 from asyncpipe._engine.failures import Failure
 from asyncpipe._runtime.consumer import first_checkpoint
 from asyncpipe.dataset import Dataset
-from asyncpipe.service.disconnect import STREAMING, while_connected
-from asyncpipe.service.runs import ServedRuns
+from asyncpipe.service.runs import STREAMING_HEADERS, ServedRuns, send_while_connected
+from asyncpipe.service.settings import SETTINGS
 
-KEEP_ALIVE = 15.0  # seconds after which an idle stream of events gets a comment, so that proxies leave it open
-_CONTENT_TYPES = {"ndjson": "application/x-ndjson", "sse": "text/event-stream"}
-_ELEMENT = {"ndjson": "{}\n", "sse": "data: {}\n\n"}
-_ERROR = {"ndjson": "{}\n", "sse": "event: error\ndata: {}\n\n"}
+_ELEMENTS_PER_WRITE = 256  # Encoding a whole run at once could hold the loop for long.
+
+
+class _Framing(NamedTuple):
+    """The immutable description of how one format sets JSON values apart. The templates are for `str.format`."""
+
+    content_type: str
+    element: str
+    error: str
+    keep_alive: bytes = b""  # Something that clients ignore, if the format has that.
+
+
+_FRAMINGS = {
+    "ndjson": _Framing("application/x-ndjson", element="{}\n", error="{}\n"),
+    "sse": _Framing("text/event-stream", "data: {}\n\n", "event: error\ndata: {}\n\n", keep_alive=b":\n\n"),
+}
 
 
 async def stream_response(
@@ -50,65 +62,77 @@ async def stream_response(
     """
     if not isinstance(dataset, Dataset):
         raise TypeError(f"dataset must be a Dataset, not {type(dataset).__name__}; for an iterable, use from_iterable")
-    checks.choice("format", format, tuple(_CONTENT_TYPES))
-    response = web.StreamResponse(headers={"Content-Type": _CONTENT_TYPES[format], **STREAMING})
+    checks.choice("format", format, tuple(_FRAMINGS))
+    framing = _FRAMINGS[format]
+    response = web.StreamResponse(headers={"Content-Type": framing.content_type, **STREAMING_HEADERS})
     if request.method != "HEAD":
-        runs = ServedRuns(dataset._node, first_checkpoint(dataset._node, 0))
-        await while_connected(request, response, runs, functools.partial(_send, runs, format))
+        runs = ServedRuns(dataset._node, first_checkpoint(dataset._node, epoch=0))
+        await send_while_connected(request, response, runs, functools.partial(_write_body, runs, framing))
     return response
 
 
-async def _send(runs: ServedRuns, format: str, response: web.StreamResponse) -> None:
+async def _write_body(runs: ServedRuns, framing: _Framing, response: web.StreamResponse) -> None:
     while True:
         try:
-            async with asyncio.timeout(KEEP_ALIVE if format == "sse" else None) as patience:
+            async with asyncio.timeout(SETTINGS.keep_alive if framing.keep_alive else None) as idle:
                 elements = (await anext(runs)).elements
         except StopAsyncIteration:
             return
         except Exception as error:
-            if patience.expired():
-                await response.write(b":\n\n")
+            if idle.expired():
+                await response.write(framing.keep_alive)
                 continue
-            elements = [Failure(error)]
-        for start in range(0, len(elements), 256):
-            await response.write("".join(_entry(x, format) for x in elements[start : start + 256]).encode())
-            await asyncio.sleep(0)
+            elements = [Failure(error)]  # The status has been sent, so an error of the whole pass goes in the body too.
+        for start in range(0, len(elements), _ELEMENTS_PER_WRITE):
+            entries = [_entry(element, framing) for element in elements[start : start + _ELEMENTS_PER_WRITE]]
+            await response.write("".join(entries).encode())
+            await asyncio.sleep(0)  # A write gives the loop a turn only if the client is behind.
 
 
-def _entry(element: Any, format: str) -> str:
+def _entry(element: Any, framing: _Framing) -> str:
+    """The line or the event for `element`. One that has no JSON form is sent as a failed one."""
     if type(element) is Failure:
-        error = element.error
-    else:
-        try:
-            return _ELEMENT[format].format(_json(element))
-        except (TypeError, ValueError, RecursionError) as refusal:
-            error = refusal
-    assert error is not None
-    return _ERROR[format].format(_json({"error": {"type": type(error).__name__, "message": error_text(error)}}))
+        assert element.error is not None
+        return _error_entry(element.error, framing)
+    try:
+        return framing.element.format(_to_json(element))
+    except (TypeError, ValueError, RecursionError) as error:
+        return _error_entry(error, framing)
 
 
-def _json(value: Any) -> str:
+def _error_entry(error: BaseException, framing: _Framing) -> str:
+    return framing.error.format(_to_json({"error": {"type": type(error).__name__, "message": error_text(error)}}))
+
+
+def _to_json(value: Any) -> str:
     try:
         return _ENCODER.encode(value)
-    except (TypeError, ValueError):  # JSON has no NaN, and the encoder does not ask about floats or keys
-        return _ENCODER.encode(_strict(value))
+    except (TypeError, ValueError):
+        # The encoder is quick, but it never calls `_convert` for a NaN, an infinity or a key, and so refuses those.
+        return _ENCODER.encode(_convert_deeply(value))
 
 
-def _strict(value: Any) -> Any:
+def _convert_deeply(value: Any) -> Any:
+    """A copy of `value` in JSON's own types, keys included, with None for each float that is not finite."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, dict):
-        return {_strict(key): _strict(item) for key, item in value.items()}
+        return {_convert_deeply(key): _convert_deeply(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return list(map(_strict, value))
-    return value if value is None or isinstance(value, (str, int)) else _strict(_simpler(value))
+        return list(map(_convert_deeply, value))
+    if value is None or isinstance(value, (str, int)):
+        return value
+    return _convert_deeply(_convert(value))
 
 
-def _simpler(value: Any) -> Any:
+def _convert(value: Any) -> Any:
+    """`value`, whose type JSON lacks, as one that it has. What is inside may need converting in turn."""
     if isinstance(value, (np.ndarray, np.generic)):
-        if value.dtype.kind == "M":
+        if value.dtype.kind == "M":  # `tolist` would give integers for the finest units of time.
             return np.asarray(value).astype(str).tolist()
-        return value.astype(float).tolist() if value.dtype.kind == "f" else value.tolist()
+        if value.dtype.kind == "f":  # `tolist` would leave a long double as it is.
+            return value.astype(float).tolist()
+        return value.tolist()
     if isinstance(value, (bytes, bytearray, memoryview)):
         return base64.b64encode(value).decode()
     if isinstance(value, (set, frozenset)):
@@ -122,4 +146,4 @@ def _simpler(value: Any) -> Any:
     raise TypeError(f"a value of type {type(value).__name__} has no JSON form; convert it in a map")
 
 
-_ENCODER = json.JSONEncoder(allow_nan=False, default=_simpler)
+_ENCODER = json.JSONEncoder(allow_nan=False, default=_convert)

@@ -4,129 +4,165 @@ import contextlib
 import itertools
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from asyncpipe.service.request import Asked
-from asyncpipe.service.sending import Sender
+from asyncpipe.service.request import StreamRequest
+from asyncpipe.service.sender import Sender
 
-Series = tuple[str, tuple[tuple[str, str], ...]]  # a metric's name, and its labels
-
+_COUNTER = "counter"
+_GAUGE = "gauge"
+# Each metric's type and help text. Users' dashboards depend on these names, so they can never change.
 _METRICS = {
-    "max_streams": ("gauge", "Streams that may be open at once."),
-    "streams": ("gauge", "Streams open now."),
-    "streams_started_total": ("counter", "Streams started, reconnections included."),
-    "refusals_total": ("counter", "Requests answered with an error status."),
-    "elements_total": ("counter", "Elements sent, failed ones included."),
-    "errors_total": ("counter", "Elements that had failed in the pipeline."),
-    "bytes_total": ("counter", "Bytes sent."),
-    "stage_elements_total": ("counter", "Elements that a stage has given."),
-    "stage_seconds_total": ("counter", "Seconds of a stage's own work."),
-    "stage_buffered_bytes": ("gauge", "Bytes in a stage's buffers now."),
+    "max_streams": (_GAUGE, "Streams that may be open at once."),
+    "streams": (_GAUGE, "Streams open now."),
+    "streams_started_total": (_COUNTER, "Streams started, reconnections included."),
+    "refusals_total": (_COUNTER, "Requests answered with an error status."),
+    "elements_total": (_COUNTER, "Elements sent, failed ones included."),
+    "errors_total": (_COUNTER, "Elements that had failed in the pipeline."),
+    "bytes_total": (_COUNTER, "Bytes sent."),
+    "stage_elements_total": (_COUNTER, "Elements that a stage has given."),
+    "stage_seconds_total": (_COUNTER, "Seconds of a stage's own work."),
+    "stage_buffered_bytes": (_GAUGE, "Bytes in a stage's buffers now."),
 }
-_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
+_DATASET_METRICS = ("streams", "streams_started_total", "elements_total", "errors_total", "bytes_total")
+_LABEL_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
-@dataclass(eq=False)
-class _Stream:
-    asked: Asked
-    client: str | None
-    sender: Sender
+class _Series(NamedTuple):
+    """The immutable name of one time series: a metric, and the names and values of its labels."""
+
+    metric: str
+    labels: tuple[tuple[str, str], ...]
+
+    @property
+    def is_counter(self) -> bool:
+        kind, _ = _METRICS[self.metric]
+        return kind == _COUNTER
+
+    def __str__(self) -> str:
+        labels = ",".join(f'{name}="{value.translate(_LABEL_ESCAPES)}"' for name, value in self.labels)
+        return f"asyncpipe_{self.metric}{{{labels}}}" if labels else f"asyncpipe_{self.metric}"
+
+
+def _series(metric: str, **labels: str) -> _Series:
+    return _Series(metric, tuple(labels.items()))
+
+
+@dataclass(frozen=True)
+class _OpenStream:
+    """An immutable record of a stream that is being sent. Its methods read the sender, on the server's loop."""
+
     number: int
+    request: StreamRequest
+    client: str | None  # Its address.
+    sender: Sender
     began: float = field(default_factory=time.monotonic)
+
+    def samples(self) -> Iterator[tuple[_Series, float]]:
+        """What it adds to each series."""
+        sender = self.sender
+        dataset = self.request.name
+        yield _series("streams", dataset=dataset), 1
+        yield _series("streams_started_total", dataset=dataset), 1
+        yield _series("elements_total", dataset=dataset), sender.elements
+        yield _series("errors_total", dataset=dataset), sender.errors
+        yield _series("bytes_total", dataset=dataset), sender.bytes
+        for stage in sender.runs.stats():
+            # A shard's name holds numbers that the client chose, and clients must not add series without end.
+            name = "shard" if stage.name.startswith("shard(") else stage.name
+            yield _series("stage_elements_total", dataset=dataset, stage=name), stage.elements
+            yield _series("stage_seconds_total", dataset=dataset, stage=name), stage.self_time
+            if stage.buffered_bytes is not None:
+                yield _series("stage_buffered_bytes", dataset=dataset, stage=name), stage.buffered_bytes
+
+    def status(self) -> dict[str, Any]:
+        sender = self.sender
+        return {
+            "number": self.number,
+            "dataset": self.request.name,
+            "shard": self.request.shard,
+            "epoch": self.request.epoch,
+            "client": self.client,
+            "seconds": time.monotonic() - self.began,
+            "position": sender.position,
+            "elements": sender.elements,
+            "bytes": sender.bytes,
+            "bottleneck": sender.runs.explain().bottleneck,
+            "stages": [asdict(stage) for stage in sender.runs.stats()],
+        }
 
 
 class Monitor:
+    """The figures of one service. It is used on the server's loop.
+
+    Open streams are read only when somebody asks, so watching them costs a stream nothing. When a stream closes, its
+    counters are added to the totals, so a counter never falls.
+    """
+
     def __init__(self, pipelines: Mapping[str, str], max_streams: int) -> None:
-        self._pipelines, self._max_streams = pipelines, max_streams
-        self._streams: dict[_Stream, None] = {}
+        """`pipelines` has a description of each dataset, by its name."""
+        self._pipelines = pipelines
+        self._max_streams = max_streams
+        self._open_streams: dict[int, _OpenStream] = {}
         self._numbers = itertools.count(1)
-        self._totals: dict[Series, float] = {_series("max_streams"): max_streams}  # and those of closed streams
+        self._refusals: Counter[int] = Counter()
+        self._totals: dict[_Series, float] = {_series("max_streams"): max_streams}  # Without the open streams.
         for name in pipelines:
-            for metric in ("streams", "streams_started_total", "elements_total", "errors_total", "bytes_total"):
+            for metric in _DATASET_METRICS:
                 self._totals[_series(metric, dataset=name)] = 0
-        self.refusals: Counter[int] = Counter()
+
+    def count_refusal(self, status: int) -> None:
+        self._refusals[status] += 1
 
     @contextlib.contextmanager
-    def showing(self, asked: Asked, client: str | None, sender: Sender) -> Iterator[None]:
-        stream = _Stream(asked, client, sender, next(self._numbers))
-        self._streams[stream] = None
+    def tracking(self, request: StreamRequest, client: str | None, sender: Sender) -> Iterator[None]:
+        """Count a stream as open during the block."""
+        stream = _OpenStream(next(self._numbers), request, client, sender)
+        self._open_streams[stream.number] = stream
         try:
             yield
         finally:
-            del self._streams[stream]
-            _add(self._totals, (sample for sample in _samples(stream) if sample[0][0].endswith("_total")))
+            del self._open_streams[stream.number]
+            _add(self._totals, ((series, value) for series, value in stream.samples() if series.is_counter))
 
     def status(self) -> dict[str, Any]:
-        totals = self._now()
+        """The JSON that the status page shows."""
+        values = self._current_values()
         datasets = [
             {
                 "name": name,
                 "pipeline": pipeline,
-                "streams": totals[_series("streams", dataset=name)],
-                **{key: totals[_series(f"{key}_total", dataset=name)] for key in ("elements", "errors", "bytes")},
+                "streams": values[_series("streams", dataset=name)],
+                "elements": values[_series("elements_total", dataset=name)],
+                "errors": values[_series("errors_total", dataset=name)],
+                "bytes": values[_series("bytes_total", dataset=name)],
             }
             for name, pipeline in self._pipelines.items()
         ]
-        return {"max_streams": self._max_streams, "datasets": datasets, "streams": list(map(_status, self._streams))}
+        streams = [stream.status() for stream in self._open_streams.values()]
+        return {"max_streams": self._max_streams, "datasets": datasets, "streams": streams}
 
     def metrics(self) -> str:
-        """In Prometheus's text format."""
-        lines = {
-            name: [f"# HELP asyncpipe_{name} {text}", f"# TYPE asyncpipe_{name} {kind}"]
-            for name, (kind, text) in _METRICS.items()
+        """All series in Prometheus's text format, which wants those of one metric together."""
+        families = {
+            metric: [f"# HELP asyncpipe_{metric} {text}", f"# TYPE asyncpipe_{metric} {kind}"]
+            for metric, (kind, text) in _METRICS.items()
         }
-        for (name, labels), value in self._now().items():
-            inside = ",".join(f'{label}="{text.translate(_ESCAPES)}"' for label, text in labels)
-            lines[name].append(f"asyncpipe_{name}{{{inside}}} {value}" if labels else f"asyncpipe_{name} {value}")
-        return "".join(f"{line}\n" for family in lines.values() for line in family)
+        for series, value in self._current_values().items():
+            families[series.metric].append(f"{series} {value}")
+        return "".join(f"{line}\n" for family in families.values() for line in family)
 
-    def _now(self) -> dict[Series, float]:
-        totals = dict(self._totals)
-        totals.update({_series("refusals_total", status=str(status)): n for status, n in self.refusals.items()})
-        for stream in self._streams:
-            _add(totals, _samples(stream))
-        return totals
-
-
-def _series(metric: str, **labels: str) -> Series:
-    return metric, tuple(labels.items())
+    def _current_values(self) -> dict[_Series, float]:
+        values = dict(self._totals)
+        for status, count in self._refusals.items():
+            values[_series("refusals_total", status=str(status))] = count
+        for stream in self._open_streams.values():
+            _add(values, stream.samples())
+        return values
 
 
-def _add(totals: dict[Series, float], samples: Iterator[tuple[Series, float]]) -> None:
+def _add(values: dict[_Series, float], samples: Iterable[tuple[_Series, float]]) -> None:
     for series, value in samples:
-        totals[series] = totals.get(series, 0) + value
-
-
-def _samples(stream: _Stream) -> Iterator[tuple[Series, float]]:
-    sender, dataset = stream.sender, stream.asked.name
-    yield _series("streams", dataset=dataset), 1
-    yield _series("streams_started_total", dataset=dataset), 1
-    yield _series("elements_total", dataset=dataset), sender.elements
-    yield _series("errors_total", dataset=dataset), sender.errors
-    yield _series("bytes_total", dataset=dataset), sender.bytes
-    for stage in sender.runs.stats():
-        # Clients choose a shard's numbers, and must not add series without end.
-        labels = {"dataset": dataset, "stage": "shard" if stage.name.startswith("shard(") else stage.name}
-        yield _series("stage_elements_total", **labels), stage.elements
-        yield _series("stage_seconds_total", **labels), stage.self_time
-        if stage.buffered_bytes is not None:
-            yield _series("stage_buffered_bytes", **labels), stage.buffered_bytes
-
-
-def _status(stream: _Stream) -> dict[str, Any]:
-    asked, sender = stream.asked, stream.sender
-    return {
-        "number": stream.number,
-        "dataset": asked.name,
-        "shard": asked.shard,
-        "epoch": asked.epoch,
-        "client": stream.client,
-        "seconds": time.monotonic() - stream.began,
-        "position": sender.position,
-        "elements": sender.elements,
-        "bytes": sender.bytes,
-        "bottleneck": sender.runs.explain().bottleneck,
-        "stages": [asdict(stage) for stage in sender.runs.stats()],
-    }
+        values[series] = values.get(series, 0) + value

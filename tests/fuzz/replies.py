@@ -1,4 +1,4 @@
-"""A recorded reply, damaged or reframed, as `read_remote` gets it; and tickets, as a server gets them."""
+"""A recorded reply, damaged or reframed, as `read_remote` gets it; and resume tokens, as a server gets them."""
 
 import contextlib
 import io
@@ -28,7 +28,8 @@ def frames_in(body):
 def reframed(dice):
     messages = frames_in(RECORDED)
     parts = dice.choice(messages)
-    way, at = dice.randrange(6), dice.randrange(len(parts))
+    way = dice.randrange(6)
+    at = dice.randrange(len(parts))
     if way < 3:
         parts[0] = codec.encode(spoil_value(codec.decode(parts[0]), dice)[0])
     elif way == 3:
@@ -58,9 +59,9 @@ async def cases(folder):
 
     async def redeem(dice):
         if dice.random() < 0.3:
-            body = spoil_bytes(ticket, dice)
+            body = spoil_bytes(token, dice)
         else:
-            body = ticket[:32] + codec.encode(spoil_value(codec.decode(ticket[32:]), dice)[0])
+            body = token[:32] + codec.encode(spoil_value(codec.decode(token[32:]), dice)[0])
         async with session.post(address, params={"from": 30}, data=io.BytesIO(body)) as response:
             assert response.status == 200 or 400 <= response.status < 500, response.status
             if response.status != 200:
@@ -83,9 +84,10 @@ async def cases(folder):
     app.router.add_route("*", "/datasets/a", reply)
     app.add_subapp("/real", make_app({"numbers": SERVED}))
     async with test_utils.TestServer(app, host="127.0.0.1") as server, aiohttp.ClientSession() as session:
-        whole, address = told(await read(RECORDED)), server.make_url("/real/datasets/numbers")
+        whole = told(await read(RECORDED))
+        address = server.make_url("/real/datasets/numbers")
         async with session.get(address) as response:
             *data, _ = map(wire.decode, frames_in(await response.read()))
-        ticket = next(message.ticket.data for message in data if message.ticket)
+        token = next(message.resume_token.data for message in data if message.resume_token)
         elements = [x for message in data for x in message.elements]
         yield case

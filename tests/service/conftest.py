@@ -1,5 +1,8 @@
+import types
+
 import pytest
 
+from asyncpipe._sources.service_client.connection import TIMING
 from tests.service.harness import Service
 
 
@@ -11,12 +14,27 @@ def _own_key(monkeypatch, tmp_path):
 
 
 @pytest.fixture
+def failed_attempts(monkeypatch):
+    """A list that grows whenever a client is about to try again. The pauses before those attempts are shortened."""
+    backoff = TIMING.backoff._replace(first=0.001)
+    attempts = []
+
+    def pause(failures):
+        attempts.append(failures)
+        return backoff.pause(failures)
+
+    monkeypatch.setattr(TIMING, "backoff", types.SimpleNamespace(pause=pause))
+    return attempts
+
+
+@pytest.fixture
 async def serve(caplog):
     """Starts services, stops them after the test, and fails it if one logged an error."""
     services = []
 
     async def start(dataset, **options):
-        services.append(service := Service(dataset if isinstance(dataset, dict) else {"data": dataset}, options))
+        service = Service(dataset if isinstance(dataset, dict) else {"data": dataset}, options)
+        services.append(service)
         await service.start()
         return service
 

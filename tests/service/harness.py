@@ -10,10 +10,18 @@ from aiohttp import web
 from asyncpipe._codec import frames, wire
 from asyncpipe.service import make_app
 
+# Seconds that no test waits out, for a timeout that must not fire however long the machine stalls.
+NEVER = 3600
+
 
 class Service:
+    """A service that can be stopped, and started again on the same port."""
+
     def __init__(self, datasets, options):
-        self.datasets, self.options, self.port, self.runner = datasets, options, 0, None
+        self.datasets = datasets
+        self.options = options
+        self.port = 0
+        self.runner = None
 
     @property
     def base(self):
@@ -24,13 +32,14 @@ class Service:
         return f"{self.base}/datasets/data"
 
     async def start(self):
-        self.runner = web.AppRunner(make_app(self.datasets, **self.options))
+        self.runner = web.AppRunner(make_app(self.datasets, **self.options), shutdown_timeout=NEVER)
         await self.runner.setup()
         await web.TCPSite(self.runner, "127.0.0.1", self.port, backlog=1024).start()
         self.port = self.runner.addresses[0][1]
 
     async def stop(self):
-        runner, self.runner = self.runner, None
+        runner = self.runner
+        self.runner = None
         if runner is not None:
             await runner.cleanup()
 
@@ -42,12 +51,21 @@ class Service:
         async with aiohttp.ClientSession() as session, session.get(f"{self.base}/status") as reply:
             return await reply.json()
 
+    async def is_idle(self):
+        return not (await self.status())["streams"]
+
+    async def is_busy(self):
+        return not await self.is_idle()
+
 
 class Proxy:
     """Passes on as many bytes of each reply as `budget()` says; then it cuts, stalls or garbles."""
 
     def __init__(self, service, budget, then="cut"):
-        self.service, self.budget, self.then, self.connections = service, budget, then, 0
+        self.service = service
+        self.budget = budget
+        self.then = then
+        self.connections = 0
         self._tasks = set()
 
     async def __aenter__(self):
@@ -63,7 +81,8 @@ class Proxy:
 
     def _connected(self, reader, writer):
         self.connections += 1
-        self._tasks.add(task := asyncio.create_task(self._relay(reader, writer)))
+        task = asyncio.create_task(self._relay(reader, writer))
+        self._tasks.add(task)
         task.add_done_callback(lambda _: writer.close())
 
     async def _relay(self, client_reader, client):
@@ -80,7 +99,9 @@ class Proxy:
             upward.cancel()
             server.close()
             client.close()
-            await asyncio.gather(server.wait_closed(), client.wait_closed(), return_exceptions=True)  # a reset is usual
+            await asyncio.gather(
+                server.wait_closed(), client.wait_closed(), return_exceptions=True
+            )  # A reset is usual.
 
     async def _copy(self, reader, writer, left):
         with contextlib.suppress(ConnectionError):
@@ -91,9 +112,27 @@ class Proxy:
 
 
 async def until(condition):
-    async with asyncio.timeout(30):
-        while not (await met if asyncio.iscoroutine(met := condition()) else met):
-            await asyncio.sleep(0.01)
+    """Wait for `condition`, which may be a coroutine function. Only pytest's own timeout ends the wait."""
+    while not (await met if asyncio.iscoroutine(met := condition()) else met):
+        await asyncio.sleep(0.01)
+
+
+async def until_blocked(runner, progress):
+    """Wait until the server's socket is full, and `progress()` has stopped for good, or has run away past 200.
+
+    The client, the server and the pipeline share one loop, so none can lag behind the others. We count turns of that
+    loop and not seconds, so a stall of the machine does not pass for a pipeline that has stopped.
+    """
+
+    def is_full():
+        transports = [connection.transport for connection in runner.server.connections]
+        return any(transport.get_write_buffer_size() for transport in transports if transport is not None)
+
+    quiet_turns = 0
+    while quiet_turns < 100 and progress() <= 200:
+        before = progress()
+        await asyncio.sleep(0.002)
+        quiet_turns = quiet_turns + 1 if is_full() and progress() == before else 0
 
 
 async def outcomes(iterator, limit=None):

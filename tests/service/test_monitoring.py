@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import asyncpipe as ap
 from asyncpipe.service import make_app
-from tests.service.harness import fetch, outcomes, read, until
+from tests.service.harness import fetch, outcomes, read, until, until_blocked
 
 QUIET = [
     "--disable-gpu",
@@ -57,6 +57,23 @@ async def test_metrics_count_closed_and_open_streams(serve):
     assert await metric(service, "refusals_total", status="404") == 1
     assert await metric(service, "stage_elements_total", dataset="data", stage=ODD) == 10
     assert await metric(service, "stage_elements_total", dataset="data", stage="shard") == 10
+
+
+async def test_the_status_describes_an_open_stream(serve):
+    made = []
+    service = await serve(ap.count().map(lambda i: made.append(i) or bytes(1 << 20), name="make"))
+    async with ap.read_remote(service.url, shard=(2, 1)).open(epoch=3) as iterator:
+        await anext(iterator)
+        await until_blocked(service.runner, lambda: len(made))
+        status = await service.status()
+    (dataset,) = status["datasets"]
+    (stream,) = status["streams"]
+    assert list(dataset) == ["name", "pipeline", "streams", "elements", "errors", "bytes"]
+    assert (dataset["streams"], dataset["elements"], dataset["bytes"]) == (1, stream["elements"], stream["bytes"])
+    assert (stream["dataset"], stream["shard"], stream["epoch"], stream["client"]) == ("data", [2, 1], 3, "127.0.0.1")
+    assert 0 < stream["position"] == stream["elements"] <= len(made)
+    assert {"number", "seconds", "bottleneck"} < set(stream)
+    assert [stage["name"] for stage in stream["stages"]][1:] == ["make", "shard(2, 1)"]
 
 
 @pytest.fixture

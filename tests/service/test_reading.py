@@ -13,7 +13,7 @@ from aiohttp import test_utils, web
 
 import asyncpipe as ap
 from asyncpipe.service import make_app
-from tests.service.harness import outcomes, read, until
+from tests.service.harness import NEVER, outcomes, read, until, until_blocked
 
 
 @dataclasses.dataclass
@@ -190,12 +190,12 @@ async def test_a_client_that_leaves_closes_its_pipeline(serve, idle, how):
         try:
             while True:
                 yield bytes(1000)
-                await asyncio.sleep(3600 if idle else 0)
+                await asyncio.sleep(NEVER if idle else 0)
         finally:
             await asyncio.sleep(0)
             closed.set()
 
-    service = await serve(ap.from_iterable(source))
+    service = await serve(ap.from_iterable(source).with_options(close_timeout=NEVER))
     gc.disable()
     try:
         iterator = aiter(ap.read_remote(service.url))
@@ -228,11 +228,8 @@ async def test_a_paused_client_stops_its_pipeline_and_nobody_elses(serve):
     service = await serve({"data": ap.count().map(lambda i: made.append(i) or np.full(1 << 17, i)), "b": ap.range(99)})
     async with ap.read_remote(service.url).open() as iterator:
         await anext(iterator)
-        before = None
-        while before != len(made) < 200:
-            before = len(made)
-            await asyncio.sleep(0.2)
-        assert len(made) < 64  # megabytes, most of them in the system's socket buffers
+        await until_blocked(service.runner, lambda: len(made))
+        assert len(made) < 64  # Each is a megabyte, and most are in the system's socket buffers.
         assert await ap.read_remote(f"{service.base}/datasets/b").to_list() == list(range(99))
         assert [array[0] for array in await outcomes(iterator, 80)] == list(range(1, 81))
 

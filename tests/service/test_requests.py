@@ -16,11 +16,10 @@ import pytest
 import asyncpipe as ap
 from asyncpipe._checkpoint.envelope import unseal
 from asyncpipe._checkpoint.marks import Mark, SaveOptions, UserValue
-from asyncpipe._codec import wire
 from asyncpipe._runtime import checkpoint
-from asyncpipe.service import key, resume_tokens
-from asyncpipe.service import request as asking
-from tests.service.harness import fetch, messages, outcomes, read, until
+from asyncpipe.service.resume_tokens import KEY_VARIABLE, signing_key
+from asyncpipe.service.settings import SETTINGS
+from tests.service.harness import NEVER, fetch, messages, outcomes, read, until, until_blocked
 
 TOKEN = "open sesamé"
 ROUTES = ["/", "/status", "/metrics", "/datasets/data", "/datasets/unknown", "/nowhere"]
@@ -49,15 +48,15 @@ class Bomb:
         return setattr, (Resumable, "loaded", "unpickled")
 
 
-async def first_ticket(service):
-    return messages((await fetch(service.url))[1])[0].ticket.data
+async def first_resume_token(service):
+    return messages((await fetch(service.url))[1])[0].resume_token.data
 
 
-def forged(ticket, dataset, mark, signing_key=bytes(32)):
-    """A well-formed ticket for `dataset`, with an invented mark."""
+def forged(token, dataset, mark, key=bytes(32)):
+    """A well-formed resume token for `dataset`, with an invented mark."""
     state = checkpoint.dump(dataset._node, checkpoint.Checkpoint(0, 0, [], False, mark), SaveOptions(allow_pickle=True))
-    body = msgpack.packb([*msgpack.unpackb(ticket[32:])[:4], True, state])
-    return hmac.digest(signing_key, body, "sha256") + body
+    body = msgpack.packb([*msgpack.unpackb(token[32:])[:4], True, state])
+    return hmac.digest(key, body, "sha256") + body
 
 
 @pytest.mark.parametrize("header", [None, "Bearer wrong", "Bearer", f"Basic {TOKEN}", "Basic ====", f"Other {TOKEN}"])
@@ -123,27 +122,27 @@ async def test_wrong_addresses_are_told_why(serve):
 
 async def test_bad_states_are_told_why(serve, monkeypatch):
     service = await serve({"data": ap.range(3), "other": ap.range(3)})
-    ticket = await first_ticket(service)
-    monkeypatch.setattr(asking, "MAX_TICKET_BYTES", 5000)
+    token = await first_resume_token(service)
+    monkeypatch.setattr(SETTINGS, "max_resume_token_bytes", 5000)
     for arguments, status, reason in [
         ({"body": b"rubbish"}, 409, b"damaged"),
-        ({"body": ticket[:-1]}, 409, b"damaged"),
+        ({"body": token[:-1]}, 409, b"damaged"),
         ({"body": pickle.dumps(Bomb())}, 409, b"damaged"),
-        ({"body": ticket, "shard": "2,1"}, 409, b"another shard"),
-        ({"body": ticket, "epoch": 1}, 409, b"another epoch"),
-        ({"body": ticket, "url": f"{service.base}/datasets/other"}, 409, b"another dataset"),
+        ({"body": token, "shard": "2,1"}, 409, b"another shard"),
+        ({"body": token, "epoch": 1}, 409, b"another epoch"),
+        ({"body": token, "url": f"{service.base}/datasets/other"}, 409, b"another dataset"),
         ({"body": bytes(5001)}, 413, b"more than 5000 bytes"),
-        ({"body": ticket, "headers": {"Content-Encoding": "identity"}}, 415, b"Content-Encoding"),
+        ({"body": token, "headers": {"Content-Encoding": "identity"}}, 415, b"Content-Encoding"),
     ]:
         got, text = await fetch(**{"url": service.url, **arguments})
         assert got == status and reason in text
 
 
 async def test_a_state_that_never_ends_or_never_comes_is_refused(serve, monkeypatch):
-    monkeypatch.setattr(asking, "MAX_TICKET_BYTES", 5000)
-    monkeypatch.setattr(asking, "BODY_TIMEOUT", 0.3)
+    monkeypatch.setattr(SETTINGS, "max_resume_token_bytes", 5000)
     service = await serve(ap.range(3), max_streams=1)
-    for body, status in [(b"fff\r\n%s\r\n" % bytes(0xFFF) * 2, b"413"), (b"", b"408")]:
+    for body, timeout, status in [(b"fff\r\n%s\r\n" % bytes(0xFFF) * 2, NEVER, b"413"), (b"", 0.01, b"408")]:
+        monkeypatch.setattr(SETTINGS, "body_timeout", timeout)
         reader, writer = await asyncio.open_connection("127.0.0.1", service.port)
         writer.write(b"POST /datasets/data HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n" + body)
         assert status in await reader.readline()
@@ -155,15 +154,15 @@ async def test_a_state_that_never_ends_or_never_comes_is_refused(serve, monkeypa
 @pytest.mark.parametrize(
     ("dataset", "mark"),
     [
-        (ap.range(100).take(3), Mark(50)),  # past the take
-        (ap.range(100).shuffle(4, seed=0), Mark(0, ((Mark(0), 0, None), 1 << 60, 1 << 60, None))),  # an endless loop
-        (ap.range(9).filter(bool).shuffle(seed=0), Mark(0, ((None, 0, None), 1 << 40, 0, None))),  # terabytes
-        (ap.range(100).shard(2, 0), Mark(0, (Mark(0), 1))),  # the other shard
+        (ap.range(100).take(3), Mark(50)),  # It is past the take.
+        (ap.range(100).shuffle(4, seed=0), Mark(0, ((Mark(0), 0, None), 1 << 60, 1 << 60, None))),  # It loops for ever.
+        (ap.range(9).filter(bool).shuffle(seed=0), Mark(0, ((None, 0, None), 1 << 40, 0, None))),  # It takes terabytes.
+        (ap.range(100).shard(2, 0), Mark(0, (Mark(0), 1))),  # It is in the other shard.
     ],
 )
 async def test_an_invented_mark_has_no_effect(serve, dataset, mark):
     service = await serve(dataset)
-    status, body = await fetch(service.url, forged(await first_ticket(service), dataset, mark))
+    status, body = await fetch(service.url, forged(await first_resume_token(service), dataset, mark))
     assert status == 200
     assert [x for message in messages(body)[:-1] for x in message.elements] == (await read(dataset, epoch=0))[0]
 
@@ -174,13 +173,13 @@ async def test_a_state_chooses_no_file_and_is_never_unpickled(serve, monkeypatch
     dataset = ap.from_iterable(Resumable).with_options(allow_pickle=True)
     service = await serve(dataset)
     mark = Mark(0, (UserValue(value), None, None, False))
-    ticket = forged(await first_ticket(service), dataset, mark, key.signing_key() if with_key else bytes(32))
-    assert (await fetch(service.url, ticket))[0] == 409
+    token = forged(await first_resume_token(service), dataset, mark, signing_key() if with_key else bytes(32))
+    assert (await fetch(service.url, token))[0] == 409
     assert Resumable.loaded is None
 
 
 async def test_a_state_that_needs_a_pickle_is_not_handed_out(serve, monkeypatch):
-    monkeypatch.setattr(resume_tokens, "_SHARE", 0)  # a new ticket for each frame
+    monkeypatch.setattr(SETTINGS, "interval_cost_ratio", 0)  # Every frame then gets a new token.
     turns = asyncio.Semaphore(1)
 
     async def in_a_frame_of_its_own(x):
@@ -198,22 +197,18 @@ async def test_a_state_that_needs_a_pickle_is_not_handed_out(serve, monkeypatch)
 
 
 async def test_an_oversized_state_is_not_handed_out(serve, monkeypatch):
-    monkeypatch.setattr(resume_tokens, "MAX_TICKET_BYTES", 50)
+    monkeypatch.setattr(SETTINGS, "max_resume_token_bytes", 50)
     with pytest.raises(ap.CheckpointError, match="more than 50 bytes"):
         await read(ap.read_remote((await serve(ap.range(3))).url), 1)
 
 
 async def test_an_endless_skip_holds_up_nobody_and_ends_with_its_client(serve, monkeypatch):
-    monkeypatch.setattr(wire, "HEARTBEAT", 0.01)
+    monkeypatch.setattr(SETTINGS, "heartbeat", 0.01)
     service = await serve(ap.range(3).repeat(), max_streams=2)
     async with aiohttp.ClientSession() as session, session.get(service.url, params={"from": 1 << 61}) as reply:
         assert await reply.content.readany()
         assert await ap.read_remote(service.url).take(4).to_list() == [0, 1, 2, 0]
-    await until(lambda: idle(service))
-
-
-async def idle(service):
-    return not (await service.status())["streams"]
+    await until(service.is_idle)
 
 
 async def test_a_position_past_the_end_is_an_error_and_not_an_end(serve):
@@ -224,11 +219,11 @@ async def test_a_position_past_the_end_is_an_error_and_not_an_end(serve):
 async def test_damaged_requests_never_fail_the_server(serve):
     dice = random.Random(0)
     service = await serve(ap.range(20).shuffle(4, seed=0))
-    ticket, whole = await first_ticket(service), await ap.read_remote(service.url).to_list()
+    token, whole = await first_resume_token(service), await ap.read_remote(service.url).to_list()
     odd = [None, -1, 1 << 63, 1.5, "x", b"", [], [[]], [None] * 4, True, msgpack.ExtType(1, b"x"), {"a": 1}]
     statuses = set()
     for _ in range(200):
-        body, fields = bytearray(ticket), msgpack.unpackb(ticket[32:])
+        body, fields = bytearray(token), msgpack.unpackb(token[32:])
         if dice.random() < 0.5:
             at = dice.randrange(len(body))
             body[at : at + dice.randrange(3)] = dice.randbytes(dice.randrange(3))
@@ -245,9 +240,9 @@ async def test_damaged_requests_never_fail_the_server(serve):
     assert statuses == {200, 400, 409}
 
 
-async def test_past_max_streams_a_client_is_told_to_wait(serve):
+async def test_past_max_streams_a_client_is_told_to_wait(serve, failed_attempts):
     service = await serve(ap.count(), max_streams=1)
-    remote = ap.read_remote(service.url)
+    remote = ap.read_remote(service.url, reconnect_timeout=NEVER)
     async with remote.open() as first:
         await anext(first)
         async with aiohttp.ClientSession() as session, session.get(service.url) as reply:
@@ -256,42 +251,57 @@ async def test_past_max_streams_a_client_is_told_to_wait(serve):
         with pytest.raises(ConnectionError, match="503.*max_streams=1"):
             await ap.read_remote(service.url, reconnect_timeout=0).take(1).to_list()
         waiting = asyncio.create_task(remote.take(2).to_list())
-        await asyncio.sleep(0.05)
+        await until(lambda: failed_attempts)
     assert await waiting == [0, 1]
 
 
-@pytest.mark.parametrize("pause", [0, 3600], ids=["a full socket", "an idle source"])
+@pytest.mark.parametrize("pause", [0, NEVER], ids=["a full socket", "an idle source"])
 async def test_shutdown_closes_pipelines_and_does_not_wait_for_clients(serve, pause):
+    made = []
     closed = []
 
     async def source():
         try:
             while True:
+                made.append(True)
                 yield bytes(1 << 20)
                 await asyncio.sleep(pause)
         finally:
             await asyncio.sleep(0.01)
             closed.append(True)
 
-    service = await serve(ap.from_iterable(source))
+    service = await serve(ap.from_iterable(source).with_options(close_timeout=NEVER))
     async with ap.read_remote(service.url).open() as iterator:
         await anext(iterator)
-        await asyncio.sleep(0.1)
-        await asyncio.wait_for(service.stop(), 30)
+        if not pause:
+            await until_blocked(service.runner, lambda: len(made))
+        await service.stop()  # If this waited for the client, it would never return.
         assert closed == [True]
         assert type((await outcomes(iterator))[-1]) is ConnectionError
 
 
 def test_the_key_is_kept_private_and_can_be_given(tmp_path, monkeypatch):
-    first = key.signing_key()
+    first = signing_key()
     (path,) = (tmp_path / "state" / "asyncpipe").iterdir()
-    assert first == key.signing_key() == path.read_bytes()
+    assert first == signing_key() == path.read_bytes()
     assert os.name == "nt" or path.stat().st_mode & 0o077 == 0
-    monkeypatch.setenv(key.VARIABLE, "shared")
-    assert first != key.signing_key() == key.signing_key()
+    monkeypatch.setenv(KEY_VARIABLE, "shared")
+    assert first != signing_key() == signing_key()
+
+
+def test_servers_that_start_together_get_one_key(tmp_path, monkeypatch):
+    link = os.link
+
+    def link_too_late(temporary, path):
+        path.write_bytes(b"k" * 32)
+        link(temporary, path)
+
+    monkeypatch.setattr(os, "link", link_too_late)
+    assert signing_key() == b"k" * 32
+    assert [path.name for path in (tmp_path / "state" / "asyncpipe").iterdir()] == ["service.key"]
 
 
 def test_a_key_that_cannot_be_kept_is_reported(tmp_path, caplog):
     (tmp_path / "state").write_text("not a folder")
-    assert key.signing_key() != key.signing_key()
-    assert key.VARIABLE in caplog.text
+    assert signing_key() != signing_key()
+    assert KEY_VARIABLE in caplog.text

@@ -1,7 +1,8 @@
-"""Nothing is lost or repeated: across cuts, restarts and saved states."""
+"""Nothing is lost or repeated: across broken connections, restarts and saved states."""
 
 import asyncio
 import itertools
+import math
 import random
 import time
 
@@ -9,10 +10,10 @@ import numpy as np
 import pytest
 
 import asyncpipe as ap
-from asyncpipe._codec import wire
-from asyncpipe._sources.service_client import link, stage
-from asyncpipe.service import resume_tokens
-from tests.service.harness import Proxy, outcomes, read, until
+from asyncpipe._sources.service_client.connection import TIMING
+from asyncpipe.service.settings import SETTINGS
+from tests.service.harness import NEVER, Proxy, outcomes, read, until
+from tests.support.helpers import settle
 
 COUNT = 80
 
@@ -42,9 +43,20 @@ AFTER = {
 
 
 @pytest.fixture(autouse=True)
-def _short_stretches(monkeypatch):
-    monkeypatch.setattr(resume_tokens, "_STRETCH_FRAMES", 4)
-    monkeypatch.setattr(stage, "_FIRST_PAUSE", 0.001)
+def _short_intervals(monkeypatch, failed_attempts):
+    monkeypatch.setattr(SETTINGS, "interval_frames", 4)
+
+
+@pytest.fixture
+def one_run_per_frame(monkeypatch):
+    """Otherwise a stall of the machine makes a resume token seem costly, and the next frame may be of any length."""
+    monkeypatch.setattr(SETTINGS, "coalesce_above", math.inf)
+
+
+async def outlast_idle_timeout():
+    """Many short sleeps, since the client counts its own timer's ticks, and a stall delays those as it does these."""
+    for _ in range(8):
+        await asyncio.sleep(TIMING.idle_timeout / 6)
 
 
 @pytest.mark.parametrize(
@@ -128,56 +140,52 @@ async def test_a_refill_that_fails_leaves_the_state_good(serve):
 
 
 @pytest.mark.parametrize("served", ["ordered", "sloppy"])
-async def test_a_client_reads_on_over_restarts(serve, served):
+async def test_a_client_reads_on_over_restarts(serve, failed_attempts, served):
     async def slowly(x):
         await asyncio.sleep(0.004)
         return x
 
     service = await serve(SERVED[served]().map(slowly))
-    async with ap.read_remote(service.url).open() as iterator:
+    async with ap.read_remote(service.url, reconnect_timeout=NEVER).open() as iterator:
         got = await outcomes(iterator, 10)
         await service.stop()
         reading = asyncio.create_task(outcomes(iterator))
-        await asyncio.sleep(0.1)
+        await until(lambda: reading.done() or failed_attempts)
         await service.start()
-        await until(lambda: reading.done() or busy(service))
+        await until(lambda: reading.done() or service.is_busy())
         await service.restart()
         assert sorted(got + await reading) == list(range(COUNT))
 
 
-async def busy(service):
-    return (await service.status())["streams"]
-
-
 @pytest.mark.parametrize("then", ["cut", "garble", "stall"])
-async def test_large_arrays_over_a_bad_network(serve, monkeypatch, then):
+async def test_large_arrays_over_a_bad_network(serve, monkeypatch, one_run_per_frame, then):
     if then == "stall":
-        monkeypatch.setattr(link, "IDLE_TIMEOUT", 0.1)
+        monkeypatch.setattr(TIMING, "idle_timeout", 0.1)
     service = await serve(ap.range(12).map(lambda i: np.full(100_000, i)))
     async with Proxy(service, lambda: 3_000_000, then) as proxy:
-        got = await ap.read_remote(proxy.url).to_list()
+        got = await ap.read_remote(proxy.url, reconnect_timeout=NEVER).to_list()
     np.testing.assert_array_equal(got, [np.full(100_000, i) for i in range(12)])
     assert proxy.connections > 2
 
 
 async def test_neither_an_idle_source_nor_a_paused_consumer_times_out(serve, monkeypatch):
-    monkeypatch.setattr(wire, "HEARTBEAT", 0.02)
-    monkeypatch.setattr(link, "IDLE_TIMEOUT", 1.0)
+    monkeypatch.setattr(SETTINGS, "heartbeat", 0.02)
+    monkeypatch.setattr(TIMING, "idle_timeout", 1.0)
 
-    async def source():  # it cannot be saved, so any reconnection would be an error
+    async def source():  # It cannot be saved, so any reconnection would be an error.
         yield 0
-        await asyncio.sleep(1.3)
+        await outlast_idle_timeout()
         for i in range(1, 40):
             yield i, np.zeros(1 << 16)
 
     async with ap.read_remote((await serve(ap.from_iterable(source))).url).open() as iterator:
         assert (await outcomes(iterator, 2))[1][0] == 1
-        await asyncio.sleep(1.3)
+        await outlast_idle_timeout()
         assert [i for i, _ in await outcomes(iterator)] == list(range(2, 40))
 
 
 async def test_a_consumer_that_holds_the_loop_does_not_time_out(serve, monkeypatch):
-    monkeypatch.setattr(link, "IDLE_TIMEOUT", 0.6)
+    monkeypatch.setattr(TIMING, "idle_timeout", 0.6)
     gate = asyncio.Event()
 
     async def source():
@@ -187,18 +195,18 @@ async def test_a_consumer_that_holds_the_loop_does_not_time_out(serve, monkeypat
 
     async with ap.read_remote((await serve(ap.from_iterable(source))).url).prefetch(2).open() as iterator:
         await anext(iterator)
-        await asyncio.sleep(0.01)
+        await settle()  # The prefetch is now waiting for the server.
         time.sleep(0.8)
         gate.set()
         assert await outcomes(iterator) == [1]
 
 
-async def test_a_dataset_that_cannot_be_saved_streams_and_says_so(serve):
+async def test_a_dataset_that_cannot_be_saved_streams_and_says_so(serve, one_run_per_frame):
     arrived = asyncio.Semaphore(0)
 
     async def elements():
         for number in range(300):
-            if number == 5:  # a cut before anything has arrived leaves nothing to continue, and is simply retried
+            if number == 5:  # A cut before anything has arrived leaves nothing to continue, and is simply retried.
                 await arrived.acquire()
             yield bytes(100)
 
@@ -232,8 +240,7 @@ async def test_a_server_that_stays_away_is_one_error_and_the_state_goes_on(serve
     assert got + (await read(remote, 3, state=state))[0] == list(range(len(got) + 3))
 
 
-async def test_a_break_that_was_read_past_keeps_its_place(serve, monkeypatch):
-    monkeypatch.setattr("asyncpipe.service.sending._GATHERED_BYTES", 0)  # or the first frame may outgrow the budget
+async def test_a_break_that_was_read_past_keeps_its_place(serve, one_run_per_frame):
     service = await serve(ap.range(1000).map(lambda i: (i, bytes(1000))).with_options(max_run_length=1))
     budgets = itertools.chain([20_000], itertools.repeat(1 << 60))
     async with Proxy(service, budgets.__next__) as proxy:
@@ -246,14 +253,14 @@ async def test_a_break_that_was_read_past_keeps_its_place(serve, monkeypatch):
 
 
 async def test_an_address_that_never_answered_is_given_up_sooner(serve, monkeypatch):
-    monkeypatch.setattr(stage, "FIRST_CONTACT", 0.05)
+    monkeypatch.setattr(TIMING, "first_contact", 0.05)
     service = await serve(ap.range(1))
     await service.stop()
     with pytest.raises(ConnectionError, match=f"{service.url}.*Check the address"):
-        await ap.read_remote(service.url, reconnect_timeout=3600).to_list()
+        await ap.read_remote(service.url, reconnect_timeout=NEVER).to_list()
 
 
-async def test_a_state_is_small_and_restoring_does_not_start_over(serve):
+async def test_a_state_is_small_and_restoring_does_not_start_over(serve, one_run_per_frame):
     calls = itertools.count()
     service = await serve(ap.range(10**6).filter(lambda x: next(calls) >= 0).with_options(max_run_length=50))
     dataset = ap.read_remote(service.url).shuffle(100, seed=0)
@@ -265,8 +272,9 @@ async def test_a_state_is_small_and_restoring_does_not_start_over(serve):
     assert seen[0] > 10_000
 
 
-async def test_a_dear_state_still_resumes(serve, monkeypatch):
-    monkeypatch.setattr("asyncpipe.service.sending.SLICE", 1e-9)  # every ticket counts as dear
+async def test_a_costly_state_still_resumes(serve, monkeypatch):
+    monkeypatch.setattr(SETTINGS, "coalesce_above", 0)
+    monkeypatch.setattr(SETTINGS, "offload_above", 0)
     dataset = ap.read_remote((await serve(SERVED["nested"]())).url).shuffle(9, seed=0)
     first, state = await read(dataset, 50)
     assert sorted(first + (await read(dataset, state=state))[0]) == list(range(COUNT))
@@ -292,15 +300,16 @@ async def test_a_state_does_not_fit_another_pipeline_or_shard(serve):
     assert type(error) is ap.CheckpointError and "stop was 50 and is now 60" in str(error)
 
 
-async def test_with_another_key_a_steady_dataset_resumes_and_a_sloppy_one_is_refused(serve, monkeypatch):
+async def test_with_another_key_a_deterministic_dataset_resumes_and_a_sloppy_one_is_refused(serve, monkeypatch):
     services = [await serve(SERVED[name]()) for name in ("unseeded", "sloppy")]
-    steady, sloppy = (ap.read_remote(service.url).shuffle(5, seed=0) for service in services)
-    (first, state), (_, sloppy_state) = await read(steady, 50), await read(sloppy, 50)
+    deterministic, sloppy = (ap.read_remote(service.url).shuffle(5, seed=0) for service in services)
+    first, state = await read(deterministic, 50)
+    _, sloppy_state = await read(sloppy, 50)
     monkeypatch.setenv("ASYNCPIPE_SERVICE_KEY", "another")
     for service, name in zip(services, ("unseeded", "sloppy"), strict=True):
         service.datasets = {"data": SERVED[name]()}
         await service.restart()
-    assert sorted(first + (await read(steady, state=state))[0]) == list(range(COUNT))
+    assert sorted(first + (await read(deterministic, state=state))[0]) == list(range(COUNT))
     (error,), _ = await read(sloppy, state=sloppy_state)
     assert type(error) is ap.CheckpointError and "ASYNCPIPE_SERVICE_KEY" in str(error)
 

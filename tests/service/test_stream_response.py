@@ -12,8 +12,9 @@ import pytest
 from aiohttp import test_utils, web
 
 import asyncpipe as ap
-from asyncpipe.service import json_streams, stream_response
-from tests.service.harness import until
+from asyncpipe.service import stream_response
+from asyncpipe.service.settings import SETTINGS
+from tests.service.harness import until, until_blocked
 
 
 @dataclasses.dataclass
@@ -36,6 +37,7 @@ async def get(caplog):
     app = web.Application()
     app.router.add_get("/", handler)
     async with test_utils.TestClient(test_utils.TestServer(app)) as client:
+        get.runner = client.server.runner
         yield get
     assert not [record for record in caplog.get_records("call") if record.levelname == "ERROR"]
 
@@ -81,7 +83,7 @@ async def test_a_pass_that_cannot_start_says_so(get, tmp_path):
 
 @pytest.mark.parametrize("format", ["ndjson", "sse"])
 async def test_an_element_goes_at_once_and_a_client_that_leaves_closes_an_idle_source(get, monkeypatch, format):
-    monkeypatch.setattr(json_streams, "KEEP_ALIVE", 0.05)
+    monkeypatch.setattr(SETTINGS, "keep_alive", 0.05)
     closed = []
 
     async def source():
@@ -102,10 +104,7 @@ async def test_an_element_goes_at_once_and_a_client_that_leaves_closes_an_idle_s
 async def test_a_client_that_does_not_read_stops_the_pipeline(get):
     made = []
     reply = await get(ap.count().map(lambda i: made.append(i) or "x" * (1 << 20)))
-    before = None
-    while before != len(made) < 200:
-        before = len(made)
-        await asyncio.sleep(0.2)
+    await until_blocked(get.runner, lambda: len(made))
     assert 0 < len(made) < 64
     reply.close()
 
