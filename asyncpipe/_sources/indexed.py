@@ -1,6 +1,7 @@
-"""Sources in memory: ranges, sequences and the rows of arrays."""
+"""`range`, `from_slices` and `from_items`: the sources whose elements are found by their position."""
 
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,43 +18,47 @@ from asyncpipe._engine.stage import Stage, existing_positions
 
 @dataclass(eq=False, repr=False)
 class Indexed(Node):
-    """A source whose elements are found by position, so its position is all its state."""
+    """The base of an immutable source node that can give the element at any position, without reading the others."""
 
     random_access = True
 
     def length(self) -> int | float:
+        """The number of elements, or `math.inf`."""
         raise NotImplementedError
 
     def at(self, positions: Sequence[int]) -> list[Any]:
+        """A new list of the elements at `positions`, which all exist. It must be quick, and must not fail."""
         raise NotImplementedError
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _IndexedStage(self, context)
 
-    def state_schema(self) -> Schema:
-        return None
-
     def arguments(self) -> dict[str, Any]:
         return {"its length": self.length()}
+
+    def state_schema(self) -> Schema:
+        return None
 
     def cardinality(self) -> Cardinality:
         return self.length()
 
 
 class _IndexedStage(Stage):
+    """Looks elements up on the loop. Its position is all its state, and the port keeps that, so skipping is free."""
+
     def __init__(self, node: Indexed, context: Context) -> None:
         super().__init__(context)
         self._node = node
         self._length = node.length()
 
     async def pull(self, n: int) -> list[Any]:
-        return self._node.at(range(self.position, self.position + await self.skip(n)))
+        return self._node.at(range(self.position, self.position + self._available(n)))
 
     def mark(self) -> Mark:
         return Mark(self.position)
 
     async def skip(self, n: int) -> int:
-        return int(max(0, min(n, self._length - self.position)))
+        return self._available(n)
 
     async def gather(self, positions: Sequence[int]) -> list[Any]:
         return self._node.at(existing_positions(self._length, positions))
@@ -61,9 +66,15 @@ class _IndexedStage(Stage):
     async def size(self) -> int:
         return int(self._length)
 
+    def _available(self, n: int) -> int:
+        """How many of the next `n` positions exist."""
+        return int(max(0, min(n, self._length - self.position)))
+
 
 @dataclass(eq=False, repr=False)
 class Range(Indexed):
+    """The immutable node of `range`. Without a `stop` it is endless, and its `step` may then be 0."""
+
     kind = "range"
 
     start: int
@@ -75,17 +86,18 @@ class Range(Indexed):
         return self.stop is not None
 
     def length(self) -> int | float:
-        return math.inf if self.stop is None else max(0, -((self.start - self.stop) // self.step))
+        if self.stop is None:
+            return math.inf
+        # This divides and rounds up. `len(range(...))` would overflow beyond 64 bits.
+        return max(0, -((self.start - self.stop) // self.step))
 
     def at(self, positions: Sequence[int]) -> list[Any]:
-        return list(self.values(positions))
-
-    def values(self, positions: Sequence[int]) -> Sequence[int]:
-        start, step = self.start, self.step
-        if (start, step) == (0, 1):
-            return positions
-        if isinstance(positions, range) and step:
-            return range(start + positions.start * step, start + positions.stop * step, step * positions.step)
+        start = self.start
+        step = self.step
+        if start == 0 and step == 1:
+            return list(positions)
+        if isinstance(positions, range) and step != 0:
+            return list(range(start + positions.start * step, start + positions.stop * step, step * positions.step))
         return [start + position * step for position in positions]
 
     def arguments(self) -> dict[str, Any]:
@@ -94,6 +106,8 @@ class Range(Indexed):
 
 @dataclass(eq=False, repr=False)
 class Slices(Indexed):
+    """The immutable node of `from_slices`: the rows of `structure`, which is an array, or a dict or tuple of them."""
+
     kind = "from_slices"
 
     structure: Any
@@ -106,18 +120,21 @@ class Slices(Indexed):
         return self.slices.at(positions)
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
-        return _IndexedStage(
-            self if context.env.find_rows is None else Range(0, self.length(), 1, name=self.name), context
-        )
-
-    def sliced(self) -> Rows | None:
-        return self.slices if self.slices.is_in_memory() else None
+        if context.env.find_rows is not None:
+            # A `batch` downstream indexes whole columns at once, so it needs only the numbers of the rows.
+            return _IndexedStage(Range(0, self.length(), 1, name=self.name), context)
+        return _IndexedStage(self, context)
 
     def fingerprint_inputs(self) -> dict[str, Any]:
         return {"contents": self.structure}
 
+    def sliced(self) -> Rows | None:
+        return self.slices if self.slices.is_in_memory() else None
+
     def rows(self) -> int | None:
-        columns = list((fields_of(self.structure) or {0: self.structure}).values())
+        """An element's rows lie along the second axis of the columns, so all of those must agree on its length."""
+        fields = fields_of(self.structure)
+        columns = list(fields.values()) if fields else [self.structure]
         shapes: list[Sequence[int]] = [getattr(column, "shape", ()) for column in columns]
         widths = {shape[1] if len(shape) > 1 else None for shape in shapes}
         return widths.pop() if len(widths) == 1 else None
@@ -125,6 +142,8 @@ class Slices(Indexed):
 
 @dataclass(eq=False, repr=False)
 class Items(Indexed):
+    """The immutable node of `from_items`. It refers to the user's `sequence`, and does not copy it."""
+
     kind = "from_items"
 
     sequence: Any
@@ -138,32 +157,43 @@ class Items(Indexed):
         return [self.sequence[position] for position in positions]
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
-        return (_IndexedStage if type(self.sequence) in (list, tuple) else _ItemsStage)(self, context)
+        if type(self.sequence) in (list, tuple):
+            return _IndexedStage(self, context)
+        return _GetItemStage(self, context)
 
     def fingerprint_inputs(self) -> dict[str, Any]:
         return {"contents": self.sequence}
 
+    def gives_paths(self) -> bool:
+        items = self.sequence
+        return isinstance(items, list | tuple) and bool(items) and isinstance(items[0], str | os.PathLike)
 
-class _ItemsStage(_IndexedStage):
-    """For a sequence whose `__getitem__` is the user's code: it may be slow, or fail."""
+
+class _GetItemStage(_IndexedStage):
+    """For a sequence whose `__getitem__` is the user's code, which may be slow, async or failing.
+
+    It calls that on the loop like the function of a `map`, so an error takes the position of just one element.
+    """
 
     lazy = True
 
     def __init__(self, node: Items, context: Context) -> None:
         super().__init__(node, context)
-        self._asked: Sequence[int] = ()
-        self._caller = Caller(context, node.sequence.__getitem__, lambda index: context.location(self._asked[index]))
+        # The positions that are being looked up. They may have gaps, so the caller counts by index into this sequence.
+        self._wanted: Sequence[int] = ()
+        self._caller = Caller(context, node.sequence.__getitem__, lambda index: context.location(self._wanted[index]))
 
     async def pull(self, n: int) -> list[Any]:
-        self._asked = range(self.position, self.position + await self.skip(n))
-        return await self._caller.apply(0, list(self._asked)) if self._asked else []
+        self._wanted = range(self.position, self.position + self._available(n))
+        return await self._caller.apply(0, list(self._wanted)) if self._wanted else []
 
     async def gather(self, positions: Sequence[int]) -> list[Any]:
-        self._asked = asked = list(existing_positions(self._length, positions))
+        wanted = list(existing_positions(self._length, positions))
+        self._wanted = wanted
         found: list[Any] = []
-        while (done := len(found)) < len(asked):
-            found = join_runs(found, await self._caller.apply(done, asked[done : done + self._caller.timer.stride]))
-            await self.context.session.slicer.maybe_yield()
+        while len(found) < len(wanted):
+            done = len(found)
+            found = join_runs(found, await self._caller.apply(done, wanted[done : done + self._caller.timer.stride]))
         return found
 
     def close(self) -> None:

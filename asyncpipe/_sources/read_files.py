@@ -1,18 +1,22 @@
-"""The source behind every `read_*` function: the records of some files, in one format."""
+"""The source behind every `read_*` function: the records of some files, in one format.
 
+`_formats` turns the files into blocks of records, in a blocking generator, and defines the terms used here. This module
+steps that generator on threads, gives the records on the loop, and keeps the position for a restore.
+"""
+
+import concurrent.futures
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
-from asyncpipe._checkpoint.marks import Mark, RestoreFailed, state_mismatch, state_of
+from asyncpipe._checkpoint.marks import Mark, state_mismatch, state_of
 from asyncpipe._checkpoint.schemas import Either, Many, Schema, count, log_of, optional
 from asyncpipe._engine.context import Access, Context
 from asyncpipe._engine.failure_log import earlier_failure
 from asyncpipe._engine.failures import Failure, RunWithFailures, same_run_type
-from asyncpipe._engine.node import Node
-from asyncpipe._engine.stage import Stage
+from asyncpipe._engine.node import FileSet, Node
+from asyncpipe._engine.stage import AGAIN, Stage
 from asyncpipe._formats.base import Cursor, Format, Records
 from asyncpipe._formats.scan import (
     DeferredSummary,
@@ -23,34 +27,40 @@ from asyncpipe._formats.scan import (
     is_summary,
     next_file_index,
 )
+from asyncpipe._io.byte_reader import CancelToken
+from asyncpipe._io.compression import COMPRESSIONS
 from asyncpipe._io.paths import redact
-from asyncpipe._sources.blocking import Worker
+from asyncpipe._io.storage import Storage
+from asyncpipe._util import threads
 
-_BROKE = -1
-_RECENT_FILES = 1024
-_NOTES_AT_ONCE, _ELEMENTS_PER_NOTE = 64, 1000
-_BLOCKS_IN_ALL = 8 << 20  # bytes, shared among the open files of an interleave
-_SMALLEST_BLOCK = 1 << 14
-_EXPECTED_FILES = 64  # at most, before they are open: a long cycle may have few inputs
+_TRUNCATED = -1  # In a log entry, instead of a size: an error ended the file. It is part of the state format.
+
+_RECENT_FILES = 1024  # A failure downstream can be traced to its file if that is among so many of the latest.
+
+_TOTAL_BLOCK_BYTES = 8 << 20  # The open files of an interleave share this.
+_MIN_BLOCK_BYTES = 1 << 14
+_MAX_EXPECTED_FILES = 64  # A long cycle may have few inputs, so at most so many are counted before they are open.
+
+_MAX_SIZE_ENTRIES_AT_ONCE = 64
+_ELEMENTS_PER_SIZE_ENTRY = 1000
 
 
 @dataclass(eq=False, repr=False)
 class ReadFiles(Node):
-    kind: ClassVar[str] = "read_files"
+    """The immutable node of a reader. An error that ends a file is one failed element, and the next file follows it.
+
+    The patterns are not among its `arguments`, so that a user may move the data between a save and a restore.
+    """
+
+    kind = "read_files"
 
     patterns: tuple[str, ...]
     format: Format
-    compression: str | None
+    compression: str | None  # "auto", the name of a compression, or None for none.
     storage_options: Mapping[str, Any]
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
-        return _Reading(self, context, mark)
-
-    def state_schema(self) -> Schema:
-        compression = Either(None, "gzip", "zlib", "zstd", "bzip2", "xz")
-        cursor = optional(count), compression, self.format.cursor_schema
-        sizes = log_of((count, (count, count), Either(None, _BROKE, count)))
-        return (count, count), optional(cursor), optional((is_summary, Many(list, count))), sizes
+        return _ReadFilesStage(self, context, mark)
 
     def arguments(self) -> dict[str, Any]:
         arguments = {"format": self.format.stored_name, "compression": self.compression, **self.format.arguments()}
@@ -58,143 +68,292 @@ class ReadFiles(Node):
         given = {name: value for name, value in arguments.items() if value not in (None, "auto")}
         return {name: list(value) if isinstance(value, tuple) else value for name, value in given.items()}
 
+    def state_schema(self) -> Schema:
+        file_index = count, count
+        # The file's size, its compression and the format's own cursor, as `read_file` gives them.
+        cursor = optional(count), Either(None, *COMPRESSIONS), self.format.cursor_schema
+        # The summary of the listing, and the indexes of the patterns that it leaves out.
+        summary = is_summary, Many(list, count)
+        log_entry = count, file_index, Either(None, _TRUNCATED, count)
+        return file_index, optional(cursor), optional(summary), log_of(log_entry)
 
-class _Reading(Stage):
-    """Its mark is the cursor before the block in hand, and how many of the block's records to skip.
+    def file_set(self) -> FileSet:
+        return FileSet(self.patterns, self.storage_options, self.format)
 
-    Its tape has what a replay could not find out again: where a file broke, and the sizes of files. An entry
-    is a position, a place, and that size or `_BROKE`.
+
+class _ReadFilesStage(Stage):
+    """Gives the records of one block after another. It runs on the loop, and never touches a file there.
+
+    Its mark is the cursor before the current block, and how many of that block's records to skip. So a restore seeks,
+    and parses about one block again.
+
+    Its log holds what a replay cannot find out again. An entry is a position, the index of a file, and one of:
+
+    - `_TRUNCATED`, if an error ended the file at that position. The replay ends it there too, even if the file can be
+      read by now, or else all later records would move.
+    - The size of the file that begins at that position, or None if that is unknown. The replay is refused if it meets
+      another size or position.
     """
 
     def __init__(self, node: ReadFiles, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
+        file_index, cursor, summary, log_cursor = state_of(mark, ((0, 0), None, None, None))
         self._node = node
-        place, cursor, inventory, tape = state_of(mark, ((0, 0), None, None, None))
-        self._place: FileIndex = place
-        self._cursor: Cursor | None = cursor  # after the block in hand
-        self._inventory = DeferredSummary(inventory)
-        self._tape = context.replay_log(tape)
-        self._before: Mark | None = None
-        self._block: Records = []
-        self._taken = 0
-        self._recent: deque[tuple[int, str]] = deque(maxlen=_RECENT_FILES)
-        self._worker: Worker[FileBlock] | None = None
-        self._allowance: _Allowance = context.shared(_Allowance)
+        # These two say where the next block begins. The cursor is None at the start of a file.
+        self._file_index: FileIndex = file_index
+        self._cursor: Cursor | None = cursor
+        self._summary = DeferredSummary(summary)
+        self._log = context.replay_log(log_cursor)
+        self._size_quota = context.shared(_SizeEntryQuota)
+        self._fetcher: _BlockFetcher | None = None
+        self._records: Records = []  # Those of the current block.
+        self._taken = 0  # How many of them have been given or skipped.
+        self._mark_before_block = Mark(0)
+        self._recent_files: deque[tuple[int, str]] = deque(maxlen=_RECENT_FILES)  # The first position and the name.
 
     async def pull(self, n: int) -> list[Any]:
-        count = await self._advance(n)
-        return same_run_type(self._block, self._block[self._taken - count : self._taken])
+        if self._needs_block():
+            await self._next_block()
+            # The blocks of many files may arrive together, so let the loop have a turn before this one is split.
+            return AGAIN if self._records else []
+        start = self._taken
+        self._advance(n)
+        return same_run_type(self._records, self._records[start : self._taken])
 
     async def skip(self, n: int) -> int:
-        count = await self._advance(n)
-        if type(self._block) is RunWithFailures:
-            self.context.passed_over(RunWithFailures(self._block[self._taken - count : self._taken]))
-        return count
+        if self._needs_block():
+            await self._next_block()
+        start = self._taken
+        self._advance(n)
+        if type(self._records) is RunWithFailures:
+            self.context.passed_over(RunWithFailures(self._records[start : self._taken]))
+        return self._taken - start
 
     def mark(self) -> Mark:
-        if self._before is not None and self._taken < len(self._block):
-            return self._before.at(self.position)
-        return Mark(self.position, (self._place, self._cursor, self._inventory, self._tape.cursor))
+        if self._taken < len(self._records):
+            return self._mark_before_block.at(self.position)
+        return self._mark_at(self._file_index, self._cursor)
 
     def locate(self, position: int) -> str | None:
-        return next((name for start, name in reversed(self._recent) if start <= position), None)
+        return next((name for start, name in reversed(self._recent_files) if start <= position), None)
 
     def close(self) -> None:
-        worker, self._worker, self._block = self._worker, None, []
-        if worker is not None:
-            worker.close()
+        self._records = []
+        self._close_fetcher()
 
-    async def _advance(self, n: int) -> int:
-        """Move over up to `n` records of the block in hand, or of the next one."""
-        if self._taken == len(self._block) or self._before_break() == 0:
-            await self._next_block()
-        count = min(n, len(self._block) - self._taken, self._before_break() or n)
-        self._taken += count
-        return count
+    def _mark_at(self, file_index: FileIndex, cursor: Cursor | None) -> Mark:
+        return Mark(self.position, (file_index, cursor, self._summary, self._log.cursor))
 
-    def _before_break(self) -> int | None:
-        """In a replay, the number of records before the next place where a file broke."""
-        entry = self._tape.peek()
-        return entry[0] - self.position if entry is not None and entry[2] == _BROKE else None
+    # Moving through a block.
+
+    def _needs_block(self) -> bool:
+        return self._taken == len(self._records) or self._records_until_truncation() == 0
+
+    def _records_until_truncation(self) -> int | None:
+        """If the log's next entry says that an error ended a file, how many records come before that error."""
+        entry = self._log.peek()
+        if entry is None:
+            return None
+        position, _, size = entry
+        return position - self.position if size == _TRUNCATED else None
+
+    def _advance(self, n: int) -> None:
+        """Move over up to `n` records of the current block."""
+        if self._taken == 0:
+            self._read_ahead()
+        self._taken += min(n, len(self._records) - self._taken, self._records_until_truncation() or n)
+
+    def _read_ahead(self) -> None:
+        """Have a thread read the next block while the loop gives this one, unless it may never be wanted."""
+        if self._fetcher is None or self._cursor is None:  # Without a cursor, an error has just ended the file.
+            return
+        if not self.context.exact and self.context.session.max_run_length > 1:
+            self._fetcher.start()
+
+    # Getting the next block.
 
     async def _next_block(self) -> None:
-        self._before, self._block, self._taken = self.mark(), [], 0
-        if self._before_break() == 0:
-            self.close()
-            self._break(self._tape.peek()[1], earlier_failure())
-            self._tape.advance()
+        """Replace the current block. There are then no records only if all the files have been read."""
+        self._mark_before_block = self.mark()
+        self._records = []
+        self._taken = 0
+        if self._records_until_truncation() == 0:
+            self._replay_truncation()
             return
-        if self._worker is None:
-            self._worker = self._start()
-        worker = self._worker
-        piece = await worker.next()
-        if piece is None:
+        if self._fetcher is None:
+            self._fetcher = self._open_fetcher()
+        block = await self._fetcher.next()
+        if block is None:
             return
-        if piece.final:
-            worker.conclude()
-        name = redact(piece.file.path)
-        if not self._recent or self._recent[-1][1] != name:
-            self._recent.append((self.position, name))
-        if piece.error is not None:
-            if self.context.replaying:
-                raise RestoreFailed(piece.copy_error())
-            failure = Failure(piece.copy_error(), None, self.context.location(self.position, name))
-            self._break(piece.file_index, failure.truncates(f"{name} in {self.context.name}"))
-            self._tape.write((self.position, piece.file_index, _BROKE))
-            return
-        await self.context.session.slicer.maybe_yield()  # the blocks of many files may arrive together
-        self._accept(piece, name)
-        if not self.context.exact and self.context.session.max_run_length > 1:
-            worker.begin()
+        name = redact(block.file.path)
+        if not self._recent_files or self._recent_files[-1][1] != name:
+            self._recent_files.append((self.position, name))
+        if block.error is None:
+            self._accept_records(block, name)
+        else:
+            self._accept_error(block, name)
 
-    def _start(self) -> Worker[FileBlock]:
-        node = self._node
-        files = max(self.context.open_stages, min(self.context.env.max_open, _EXPECTED_FILES))
-        share = max(_SMALLEST_BLOCK, _BLOCKS_IN_ALL // files)
-        # The blocks of a parallel interleave's files come due together, and the loop waits for all of them.
-        crowded = self.context.access is Access.AHEAD and self.context.open_stages > 1 and node.format.splits_on_thread
-        usual = node.format.block_bytes // (2 if crowded else 1)
-        method = ReadOptions(node.format, node.compression, min(usual, share))
-        scan = FileScanner(node.name, node.patterns, method)
-        return Worker(
-            self.context, node.storage_options, partial(scan.blocks, self._place, self._cursor, self._inventory)
-        )
-
-    def _break(self, place: FileIndex, failure: Failure) -> None:
-        self._place, self._cursor, self._block = next_file_index(place), None, RunWithFailures([failure])
-
-    def _accept(self, piece: FileBlock, name: str) -> None:
-        assert piece.cursor is not None
-        if piece.file_index != self._place or self._cursor is None:
-            self._before = Mark(self.position, (piece.file_index, None, self._inventory, self._tape.cursor))
-            self._note_size(piece, piece.cursor[0], name)
-        self._place, self._cursor, self._block = piece.file_index, piece.cursor, piece.records
-        if type(self._block) is RunWithFailures:
-            for position, record in enumerate(self._block, self.position):
+    def _accept_records(self, block: FileBlock, name: str) -> None:
+        assert block.cursor is not None
+        if block.file_index != self._file_index or self._cursor is None:
+            # A file begins. The mark points at it, so that a restore need not open the one before only to find its end.
+            self._mark_before_block = self._mark_at(block.file_index, None)
+            size, _, _ = block.cursor
+            if self._log.peek() is None:
+                self._log_size(block, size)
+            else:
+                self._check_size(block.file_index, size, name)
+        self._file_index = block.file_index
+        self._cursor = block.cursor
+        self._records = block.records
+        if type(block.records) is RunWithFailures:
+            for position, record in enumerate(block.records, self.position):
                 if type(record) is Failure:
                     record.location = self.context.location(position, name)
 
-    def _note_size(self, piece: FileBlock, size: int | None, name: str) -> None:
-        entry = self._tape.peek()
-        if entry is None:
-            # The inventory covers a listed file, but an inner dataset is in a state only if its tape was written to.
-            if (piece.file.size is None or self.position == 0) and self._allowance.spend(self.context.elements_given):
-                self._tape.write((self.position, piece.file_index, size))
-        elif entry[1] < piece.file_index or (entry[1] == piece.file_index and entry[2] != _BROKE):
-            if entry[:2] != (self.position, piece.file_index) or (entry[2] != size and None not in (entry[2], size)):
-                raise state_mismatch(self.context.name, f"{name}, or a file before it, has another size than it had")
-            self._tape.advance()
+    def _accept_error(self, block: FileBlock, name: str) -> None:
+        failure = Failure(block.copy_error())
+        self.context.fail_if_replaying(failure)
+        failure.location = self.context.location(self.position, name)
+        self._end_file(block.file_index, failure.truncates(f"{name} in {self.context.name}"))
+        self._log.write((self.position, block.file_index, _TRUNCATED))
+
+    def _replay_truncation(self) -> None:
+        _, file_index, _ = self._log.peek()
+        self._log.advance()
+        self._close_fetcher()  # It may be in the middle of that file, so a new one will start at the next.
+        self._end_file(file_index, earlier_failure())
+
+    def _end_file(self, file_index: FileIndex, failure: Failure) -> None:
+        """Make `failure` the current block, which stands for the rest of that file."""
+        self._file_index = next_file_index(file_index)
+        self._cursor = None
+        self._records = RunWithFailures([failure])
+
+    # Noticing that a file has changed.
+
+    def _log_size(self, block: FileBlock, size: int | None) -> None:
+        # If the listing gave the size, the summary covers this file. But a state has the summary of an inner dataset
+        # that has already closed only if that dataset logged something, so the first file is logged in any case.
+        if block.file.size is not None and self.position > 0:
+            return
+        if self._size_quota.try_spend(self.context.elements_given):
+            self._log.write((self.position, block.file_index, size))
+
+    def _check_size(self, file_index: FileIndex, size: int | None, name: str) -> None:
+        """In a replay, compare the file that begins here with the log's next entry."""
+        logged_position, logged_index, logged_size = self._log.peek()
+        if logged_index > file_index or (logged_index == file_index and logged_size == _TRUNCATED):
+            return  # This file's size was not logged.
+        has_moved = logged_index != file_index or logged_position != self.position
+        has_other_size = size is not None and logged_size is not None and size != logged_size
+        if has_moved or has_other_size:
+            raise state_mismatch(self.context.name, f"{name}, or a file before it, has another size than it had")
+        self._log.advance()
+
+    # The fetcher.
+
+    def _open_fetcher(self) -> "_BlockFetcher":
+        node = self._node
+        cancel_token = CancelToken()
+        storage = Storage(self.context.session, node.storage_options, cancel_token)
+        scanner = FileScanner(node.name, node.patterns, ReadOptions(node.format, node.compression, self._block_bytes()))
+        return _BlockFetcher(scanner.blocks(self._file_index, self._cursor, self._summary, storage), cancel_token)
+
+    def _block_bytes(self) -> int:
+        """The format's own block size, or less if many files are open at once."""
+        context = self.context
+        format = self._node.format
+        block_bytes = format.block_bytes
+        if context.access is Access.AHEAD and context.open_stages > 1 and format.splits_on_thread:
+            # The blocks of a parallel interleave's files come due together. Parsing holds the GIL, so the loop waits
+            # for all of them, and smaller blocks shorten that wait.
+            block_bytes //= 2
+        open_files = max(context.open_stages, min(context.env.max_open, _MAX_EXPECTED_FILES))
+        return min(block_bytes, max(_MIN_BLOCK_BYTES, _TOTAL_BLOCK_BYTES // open_files))
+
+    def _close_fetcher(self) -> None:
+        fetcher = self._fetcher
+        self._fetcher = None
+        if fetcher is not None and (cleanup := fetcher.close()):
+            self.context.wait_at_close(cleanup)
 
 
-class _Allowance:
-    """Rations notes of sizes, or a shuffle over a great many tiny files would put one for each in the state."""
+class _BlockFetcher:
+    """Steps a blocking generator of blocks, one step at a time. It is used on the loop.
+
+    Each step runs on whichever pool thread is free, so a file that is open but idle holds no thread.
+    """
+
+    def __init__(self, blocks: Generator[FileBlock, None, None], cancel_token: CancelToken) -> None:
+        """Setting `cancel_token` must make a step that is under way return soon."""
+        self._blocks = blocks
+        self._cancel_token = cancel_token
+        self._step: concurrent.futures.Future[FileBlock | None] | None = None  # Started, and its block not yet taken.
+        self._ended = False
+
+    def start(self) -> None:
+        """Start on the next block, unless that has happened already."""
+        if self._step is None and not self._ended:
+            self._step = threads.submit(next, self._blocks, None)
+
+    async def next(self) -> FileBlock | None:
+        """The next block, or None at the end."""
+        self.start()
+        if self._step is None:
+            return None
+        await threads.finished(self._step)
+        try:
+            block = self._step.result()
+        finally:
+            self._step = None  # It may hold an error, which will hold the consumer's frames once that has raised it.
+        if block is None or block.final:
+            self._ended = True
+            self._blocks.close()  # It has closed all its files, so this cannot block.
+        return block
+
+    def close(self) -> concurrent.futures.Future[None] | None:
+        """Close the open file without waiting. If that goes on in the background, returns its future.
+
+        A file may be closed only after a read of it has returned, and closing a remote one may block, so a thread does
+        it. This also works after the loop has closed.
+        """
+        self._cancel_token.set()
+        if self._ended:
+            return None
+        self._ended = True
+        step = self._step
+        self._step = None
+        try:
+            return threads.submit(self._close_after, step)
+        except RuntimeError:  # The interpreter is exiting, and starts no more threads.
+            if step is None or step.done():
+                self._close_after(step)
+            return None
+
+    def _close_after(self, step: concurrent.futures.Future[FileBlock | None] | None) -> None:
+        if step is not None:
+            concurrent.futures.wait([step])
+        self._blocks.close()
+
+
+class _SizeEntryQuota:
+    """A token bucket that limits how many sizes the stages of one group log. It is used on the loop.
+
+    A shuffle's mark reaches back to its oldest element. Over a great many tiny files, the state would otherwise hold an
+    entry for every file since then.
+    """
 
     def __init__(self) -> None:
-        self._left, self._elements = float(_NOTES_AT_ONCE), 0
+        self._tokens = float(_MAX_SIZE_ENTRIES_AT_ONCE)
+        self._elements_seen = 0
 
-    def spend(self, elements: int) -> bool:
-        """`elements` is how many have been read in all."""
-        self._left = min(_NOTES_AT_ONCE, self._left + (elements - self._elements) / _ELEMENTS_PER_NOTE)
-        self._elements, allowed = elements, self._left >= 1
-        self._left -= allowed
-        return allowed
+    def try_spend(self, elements_given: int) -> bool:
+        """Whether one more size may be logged, now that the group has given so many elements in all."""
+        earned = (elements_given - self._elements_seen) / _ELEMENTS_PER_SIZE_ENTRY
+        self._elements_seen = elements_given
+        self._tokens = min(_MAX_SIZE_ENTRIES_AT_ONCE, self._tokens + earned)
+        if self._tokens < 1:
+            return False
+        self._tokens -= 1
+        return True

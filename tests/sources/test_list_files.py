@@ -1,9 +1,17 @@
+"""`list_files`, and the patterns that it shares with the readers."""
+
+import asyncio
 import os
+import threading
+import time
 from pathlib import Path
 
 import pytest
 
 import asyncpipe as ap
+from asyncpipe._io.byte_reader import ReadCancelled
+from asyncpipe._sources import list_files
+from tests.support.helpers import until
 from tests.support.sample_files import outcomes, state_after, with_error_types
 
 
@@ -97,3 +105,25 @@ def test_changed_files_are_refused(tree, write, name, message):
     write("something longer", name)
     with pytest.raises(ap.CheckpointError, match=message):
         outcomes(ap.list_files("*.txt"), state)
+
+
+async def test_closing_cancels_a_listing_and_waits_for_it(monkeypatch):
+    started, cancelled = threading.Event(), threading.Event()
+
+    def endless_listing(patterns, storage):
+        started.set()
+        try:
+            while True:
+                storage.cancel_token.check()
+                time.sleep(0.001)
+        except ReadCancelled:
+            cancelled.set()
+            raise
+
+    monkeypatch.setattr(list_files, "list_existing", endless_listing)
+    async with ap.list_files("*").with_options(close_timeout=600).open() as paths:
+        read = asyncio.ensure_future(anext(paths))
+        await until(started.is_set)
+        read.cancel()
+        await asyncio.wait([read])
+    assert cancelled.is_set()

@@ -7,7 +7,6 @@ import os
 import subprocess
 import sys
 import threading
-import time
 import weakref
 
 import psutil
@@ -27,10 +26,7 @@ def open_files(folder):
 
 
 async def all_closed(folder):
-    deadline = time.monotonic() + 20
-    while open_files(folder) and time.monotonic() < deadline:
-        await asyncio.sleep(0.005)
-    return not open_files(folder)
+    await until(lambda: not open_files(folder))
 
 
 @pytest.fixture
@@ -82,29 +78,29 @@ async def test_break_closes_the_files(prefetched, tmp_path):
     async for _ in prefetched:
         assert open_files(tmp_path)
         break
-    assert await all_closed(tmp_path)
+    await all_closed(tmp_path)
     for _ in prefetched:
         assert open_files(tmp_path)
         break
-    assert await all_closed(tmp_path)
+    await all_closed(tmp_path)
 
 
 async def test_del_and_an_exception_close_the_files(prefetched, tmp_path):
     iterator = aiter(prefetched)
     await anext(iterator)
     del iterator
-    assert await all_closed(tmp_path)
+    await all_closed(tmp_path)
     with pytest.raises(ValueError, match="invalid literal"):
         async for _ in prefetched.map(int):
             pass
-    assert await all_closed(tmp_path)
+    await all_closed(tmp_path)
 
 
 async def test_a_data_error_that_is_kept_keeps_no_file_open(write, tmp_path, no_collector):
     with pytest.raises(ap.DataError) as raised:
         async for _ in ap.read_jsonl(write("1\n" + LONG)):
             pass
-    assert await all_closed(tmp_path)
+    await all_closed(tmp_path)
     assert "line 2" in str(raised.value)
 
 
@@ -132,7 +128,7 @@ async def test_an_error_that_was_read_does_not_keep_a_dropped_iterator_alive(wri
                 return weakref.ref(iterator)
 
     reference = await read_past_an_error()
-    await until(lambda: reference() is None, 5)
+    await until(lambda: reference() is None)
 
 
 def test_when_the_loop_ends_first_files_are_closed_in_silence(write):
@@ -147,7 +143,7 @@ def test_when_the_loop_ends_first_files_are_closed_in_silence(write):
             time.sleep(0.01)
     """
     command = [sys.executable, "-X", "dev", "-c", code, write(LONG)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
 
 
@@ -185,7 +181,9 @@ async def test_a_cancelled_read_loses_nothing(tmp_path):
     async with ap.read_text(path).open() as lines:
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(anext(lines), 0.02)
-        path.write_text("a\nb\n")
+        await pool.run(
+            path.write_text, "a\nb\n"
+        )  # It blocks until the stage has opened the pipe, which needs the loop.
         assert [line async for line in lines] == ["a", "b"]
 
 
@@ -227,3 +225,20 @@ def test_a_later_error_names_the_file(write):
 def test_two_iterators_share_no_position(write):
     lines = ap.read_text(write("".join(f"{number}\n" for number in range(100_000)))).map(int)
     assert list(lines.zip(lines.skip(1))) == [(number, number + 1) for number in range(99_999)]
+
+
+@pytest.mark.parametrize(
+    ("dataset", "stored"),
+    [
+        (ap.read_text("a"), {"format": "Text"}),
+        (ap.read_tar("a", compression="gz", max_record_bytes=9), {"format": "Tar", "compression": "gzip"}),
+        (ap.read_parquet("a", columns=["y", "x"]), {"format": "Parquet", "columns": ["y", "x"]}),
+        (
+            ap.read_fixed_length("a", 4, footer_bytes=1),
+            {"format": "FixedLength", "record_bytes": 4, "header_bytes": 0, "footer_bytes": 1},
+        ),
+    ],
+)
+def test_what_states_and_caches_store_of_a_reader_is_fixed(dataset, stored):
+    assert list(dataset._node.arguments().items()) == list(stored.items())
+    assert dataset._node.fingerprint_inputs() == {}
