@@ -1,317 +1,402 @@
-"""The stage of a cache: it follows what is stored as far as that goes, then carries on upstream and stores the rest."""
+"""The node and the stage of `cache`. The stage serves what is stored, and then computes and stores the rest."""
 
+import enum
+import weakref
 from bisect import bisect_right
+from dataclasses import dataclass, field
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, Unsaveable, state_mismatch
-from asyncpipe._checkpoint.replay_log import LogCursor
+from asyncpipe._checkpoint.schemas import Schema
 from asyncpipe._codec.codec import EncodeError
 from asyncpipe._engine.context import Context
-from asyncpipe._engine.failures import Failure, RunWithFailures
-from asyncpipe._engine.node import Node, drawn_seedings
+from asyncpipe._engine.failures import Failure, RunWithFailures, describe_location
+from asyncpipe._engine.node import Cardinality, Node, Unary
 from asyncpipe._engine.pacing import CallTimer
 from asyncpipe._engine.port import Port
-from asyncpipe._engine.randomness import Scope
+from asyncpipe._engine.session import Session
 from asyncpipe._engine.stage import Stage
-from asyncpipe._ops.cache.notes import Origin, Recording, UpstreamMark, thawed
-from asyncpipe._ops.cache.store import Store
-from asyncpipe._ops.cache.trace import CacheMarkState, Trace, Tracker, Visit
+from asyncpipe._ops.cache.disk import DiskStore
+from asyncpipe._ops.cache.folder import CacheLocation
+from asyncpipe._ops.cache.identity import Identifier
+from asyncpipe._ops.cache.memory import MemorySlot, MemoryStore
+from asyncpipe._ops.cache.state import CacheMarkState, LatestSeeds, ProgressTracker, SavedState, Upstream, cache_schema
+from asyncpipe._ops.cache.store import Contents, Recording, Store
 from asyncpipe.errors import CheckpointError, DataError
 
 
-class Caching(Stage):
-    """It follows the store, or fills it, or is astray: the store lacks its sequence, so it only hands upstream on.
+class _Shared:
+    """What the stages of one cache node share, on whichever threads they run. A pickled copy starts empty."""
 
-    A way is an upstream mark from which the elements here can be computed again. The tape has legs: a position, and
-    the way that holds from there on. A replay that is astray goes from leg to leg, as each has only its own decisions.
+    def __init__(self) -> None:
+        self._slot = MemorySlot()
+        self._identifier: Identifier | None = None
+        # What the rounds of each running pass share.
+        self._passes: weakref.WeakKeyDictionary[Session, tuple[MemorySlot | CacheLocation, LatestSeeds]]
+        self._passes = weakref.WeakKeyDictionary()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Shared, ()
+
+    def open_store(self, node: "Cache", context: Context) -> tuple[Store, LatestSeeds]:
+        if context.session not in self._passes:
+            self._passes[context.session] = (self._new_location(node), LatestSeeds())
+        location, latest_seeds = self._passes[context.session]
+        if isinstance(location, CacheLocation):
+            return DiskStore(context, location), latest_seeds
+        return MemoryStore(self._slot, location), latest_seeds
+
+    def _new_location(self, node: "Cache") -> MemorySlot | CacheLocation:
+        if node.path is None:
+            return MemorySlot()
+        if self._identifier is None:
+            self._identifier = Identifier(node.input, node.version)
+        return CacheLocation(node.path, self._identifier)
+
+
+@dataclass(eq=False, repr=False)
+class Cache(Unary):
+    """The node of `cache`. It is immutable, except for `shared`, which holds the elements of a cache in memory."""
+
+    kind = "cache"
+    selects = True
+    stores_elements = True
+
+    path: Path | None
+    version: Any
+    shared: _Shared = field(default_factory=_Shared)
+
+    def open(self, context: Context, mark: Mark | None) -> Stage:
+        store, latest_seeds = self.shared.open_store(self, context)
+        return _CacheStage(self.input, context, mark, store, latest_seeds)
+
+    def state_schema(self) -> Schema:
+        return cache_schema(self.input)
+
+    def state_is_consistent(self, mark: Mark) -> bool:
+        return mark.state.link is not None  # The state is the entry of a log, and the schema allows an empty one.
+
+    def fingerprint_inputs(self) -> dict[str, Any]:
+        return {"version": self.version}
+
+    def cardinality(self) -> Cardinality:
+        return self.input.cardinality()
+
+
+class Mode(enum.Enum):
+    """Where a cache's next element comes from. Every stage begins in READ, and leaves it at most once."""
+
+    READ = enum.auto()  # It is served from the store.
+    # It is computed and appended to the store. Storing stops at a failed element, or when it has become pointless.
+    WRITE = enum.auto()
+    # It is computed and not stored, because the store does not hold the elements that this pass has given so far. That
+    # happens to a restored pass, and to one whose files are deleted while it reads them.
+    BYPASS = enum.auto()
+
+
+class _CacheStage(Stage):
+    """Chooses the mode, and serves the stored elements. It runs on the loop.
+
+    Whatever happens to the store, the elements that one pass gives, over any number of restores, are one sequence that
+    the upstream could have given.
     """
 
-    def __init__(self, context: Context, input: Node, store: Store, visit: Visit, mark: Mark | None) -> None:
+    def __init__(
+        self, upstream: Node, context: Context, mark: Mark | None, store: Store, latest_seeds: LatestSeeds
+    ) -> None:
         super().__init__(context)
-        self._input, self._store, self._visit = input, store, visit
-        self._at = mark.base if mark else 0
-        self._resumed_at = mark.position if mark else 0
-        self._way: UpstreamMark
-        self._way, legs, trace, contents = mark.state.link[0] if mark else (None, None, Trace(), None)
-        if contents is not None:
-            store.load(contents)
-        self._tape = context.replay_log(legs)
-        self._tracker = Tracker(Trace.thawed(trace), store, context.name)
+        saved = SavedState.of(mark)
+        if saved.contents is not None:
+            store.load(saved.contents)
+        self._store = store
+        self._mode: Mode | None = None  # None until the store has been opened.
+        self._next = 0 if mark is None else mark.base  # The same as `position`, except while `restore` refills.
+        self._resumed_at = 0 if mark is None else mark.position
+        self._tracker = ProgressTracker(saved.progress, latest_seeds)
+        self._upstream = Upstream(context, upstream, self._tracker, saved)
+        self._recorder = _Recorder(context.name, store, self._tracker, context.shared(CallTimer))
+        # A `take` of all the elements never asks for the end, so the cache is complete once it has its length. A
+        # length that is only declared does not count, since it proves true only when the end is asked for.
+        self._length = None if any(node.declares_length for node in upstream.walk()) else upstream.cardinality()
         if mark is not None:
-            mark.state.link = CacheMarkState(self._way, self._tape.cursor, self._tracker), LogCursor()
-        self._started = self._astray = False
-        self._following = True
-        self._checking = False  # an element could not be stored, so each further one is tried singly
-        self._upstream: Port | None = None
-        # A length that is only declared shows to be true when the end is asked for.
-        declared = any(node.declares_length for node in input.walk())
-        self._total = None if declared else input.cardinality()
-        self._pace = context.shared(CallTimer)
-
-    def mark(self) -> Mark:
-        standing = CacheMarkState(self._current_way(), self._tape.cursor, self._tracker)
-        return Mark(self._at, LogCursor((standing, LogCursor())))
-
-    async def restore(self) -> None:
-        await self._start()
-        past, store, base = self._tracker.past, self._store, self._at
-        if past is None:
-            return
-        self._visit.origin = past.origin
-        self._follow_legs()
-        if not await self._agrees(past) or (store.end < base and not self._can_refill(past)):
-            self._go_astray()
-        elif store.end < base:
-            self._at = store.end
-            await self._carry_on()
-            while self._at < base:
-                if not await self._compute(base - self._at):
-                    raise state_mismatch(self.context.name, f"it had given {base} elements, and now ends before that")
+            self._mark_state().take_over(mark)
 
     async def pull(self, n: int) -> list[Any]:
-        if stored := min(n, await self._stored()):
-            run = await self._store.read(self._at, stored)
-            self._advance(len(run))
-            return run
-        return [] if self._following else await self._compute(n)
+        readable = await self._prepare()
+        if self._mode is not Mode.READ:
+            return await self._compute(n)
+        if not readable:
+            return []
+        run = await self._store.read(self._next, min(n, readable))
+        self._advance(len(run))
+        return run
 
     async def skip(self, n: int) -> int | None:
-        stored = min(n, await self._stored())
-        if self._following:
-            self._advance(stored)
-            return stored
-        if self._tracker.recording is not None:
-            return None  # what is skipped must be stored all the same
-        n, whole = self._within_leg(n)
-        skipped = n if whole else await self._port().skip(n)
-        await self._computed(skipped)
+        readable = await self._prepare()
+        if self._mode is Mode.BYPASS:
+            return await self._skip_in_bypass(n)
+        if self._mode is Mode.READ:
+            skipped = min(n, readable)
+        elif self._recorder.is_storing:
+            return None  # Skipped elements must be stored too, so the port has to pull them.
+        else:
+            skipped = await self._upstream.ensure_open(self._next).skip(n)
+        self._advance(skipped)
         return skipped
+
+    async def restore(self) -> None:
+        await self._open_store()
+        saved = self._tracker.saved
+        if saved is None:
+            return
+        self._tracker.begin_replay()
+        self._upstream.follow_log(self._next)
+        if not await saved.agrees_with(self._store, self._upstream.node):
+            self._begin_bypass()
+        elif self._store.end < self._next:
+            if saved.can_refill(self._store, self._resumed_at):
+                await self._refill()
+            else:
+                self._begin_bypass()
+
+    def mark(self) -> Mark:
+        return self._mark_state().as_mark(self._next)
+
+    def close(self) -> None:
+        self._recorder.close()
 
     @property
     def lazy(self) -> bool:
-        return self._astray and (self._upstream is None or self._upstream.stage.lazy)
+        port = self._upstream.port
+        return self._mode is Mode.BYPASS and (port is None or port.stage.lazy)
 
     def locate(self, position: int) -> str | None:
-        return None if self._upstream is None else self._upstream.stage.locate(position)
+        port = self._upstream.port
+        return None if port is None else port.stage.locate(position)
 
     def expect_batches(self, size: int, start: int) -> None:
-        self._store.fleeting = True
+        self._store.expect_batches()
 
-    def close(self) -> None:
-        self._store.close(self._tracker.recording)
+    def _mark_state(self) -> CacheMarkState:
+        upstream = self._upstream
+        return CacheMarkState(
+            self.context.name, upstream.mark(), upstream.cursor, self._tracker, self._recorder.contents
+        )
 
-    async def _start(self) -> None:
+    def _advance(self, count: int) -> bool:
+        """Move past `count` elements. Returns whether a replay has thereby reached another saved upstream mark."""
+        self._next += count
+        self._tracker.advance(self._next, self._store.committed)
+        return self._tracker.saved is not None and self._upstream.follow_log(self._next)
+
+    # Choosing the mode.
+
+    async def _open_store(self) -> None:
         store = self._store
-        self._started = True
-        if self._tracker.past is None:
-            self._tape.cut()
+        self._mode = Mode.READ
+        if self._tracker.saved is None:
+            self._upstream.cut_log()
         await store.open()
         if store.end and not store.complete:
-            last = await store.note(store.end - 1)
-            if last is None or last.end is None:
-                await store.reject(remove=False)
+            last = await store.metadata(store.end - 1)
+            if last is None or last.end_mark is None:  # Nothing could follow these elements, so start from scratch.
+                await store.abandon(remove=False)
 
-    async def _agrees(self, past: Trace) -> bool:
-        """Whether what is stored begins as the saved pass did."""
-        store = self._store
-        if store.identity != past.identity or (store.complete and store.end < past.reach):
-            return False
-        if not store.end:
-            return True
-        note = await store.note(min(store.end, past.reach) - 1)
-        if note is None or past.origin is None:
-            return False
-        alike = note.origin.effect(self._input) == past.origin.effect(self._input)
-        return note.writer == past.writer or (past.settled and note.settled and alike)
+    async def _prepare(self) -> int:
+        """Settle the mode for the next element, and say how many elements may now be read from the store.
 
-    def _can_refill(self, past: Trace) -> bool:
-        """Whether computing what the store lacks gives the same elements, and costs only what was not committed."""
-        storing = past.stopped is None or self._resumed_at <= past.stopped
-        return past.settled and storing and past.kept <= self._store.end
-
-    def _go_astray(self) -> None:
-        self._following, self._astray = False, True
-        self._tracker.update(writer="", stopped=-1)
-
-    async def _stored(self) -> int:
-        """How many elements may now be read from the store. If none, and that is not the end, it stops following."""
-        store, tracker = self._store, self._tracker
-        if not self._started:
-            await self._start()
-        if tracker.past is not None and not self.context.replaying:
-            tracker.past = None
-            tracker.update(reach=self._at)
-            self._add_leg(self._current_way())
-        if not self._following:
+        If that is none and the mode is still READ, the data has ended.
+        """
+        if self._mode is None:
+            await self._open_store()
+        if self._tracker.saved is not None and not self.context.replaying:
+            self._tracker.end_replay(self._next)
+            self._upstream.log_mark(self._next, self._upstream.mark())
+        if self._mode is not Mode.READ:
             return 0
-        if self._at < store.end:
-            return await self._enter_leg()
-        if tracker.past is not None and self._at < tracker.past.reach and not self._can_refill(tracker.past):
-            self._go_astray()
+        store = self._store
+        if self._next < store.end:
+            return await self._prepare_to_read()
+        saved = self._tracker.saved
+        if saved is not None and self._next < saved.given and not saved.can_refill(store, self._resumed_at):
+            self._begin_bypass()
         elif not store.complete:
-            await self._carry_on()
+            await self._begin_writing()
         return 0
 
-    async def _enter_leg(self) -> int:
-        note = await self._store.note(self._at)
-        if note is None:
-            if isinstance(self._way, Unsaveable):
+    async def _prepare_to_read(self) -> int:
+        """Make the latest waypoint the upstream's mark, and say how many elements lie before the next one."""
+        store = self._store
+        previous = self._upstream.mark()
+        segment = await store.metadata(self._next)
+        if segment is None:
+            if isinstance(previous, Unsaveable):
                 raise DataError(
                     f"{self.context.name}: the cache was deleted while it was being read, and its input cannot carry "
                     "on from the middle; start the pass again"
                 )
-            self._go_astray()
+            self._begin_bypass()
             return 0
-        index = bisect_right(note.positions, self._at)
-        way: UpstreamMark = note.waypoints[index - 1] if index else self._way
-        if note.refusal is not None and not isinstance(way, Unsaveable):
-            way = Unsaveable(note.refusal)
-        if way is not self._way or self._tracker.trace.writer != note.writer:
-            self._adopt(note.origin, writer=note.writer, settled=note.settled)
-            if note.positions[:1] == [0]:
-                self._tracker.update(start=note.waypoints[0])
-            self._add_leg(way)
-        return (note.positions[index] if index < len(note.positions) else self._store.end) - self._at
+        passed = bisect_right(segment.positions, self._next)
+        mark = segment.waypoints[passed - 1] if passed else previous
+        if segment.unsaveable_reason is not None and not isinstance(mark, Unsaveable):
+            mark = Unsaveable(segment.unsaveable_reason)
+        if mark is not previous or segment.writer != self._tracker.progress.writer:
+            self._tracker.begin_reading(segment, store.identity)
+            self._upstream.log_mark(self._next, mark)
+        stop = segment.positions[passed] if passed < len(segment.positions) else store.end
+        return stop - self._next
 
-    def _adopt(self, origin: Origin, **changes: Any) -> None:
-        self._visit.origin = origin
-        self._tracker.update(origin=origin, identity=self._store.identity, **changes)
-
-    def _current_way(self) -> UpstreamMark:
-        return self._way if self._upstream is None else self._upstream.mark()
-
-    def _add_leg(self, way: UpstreamMark) -> None:
-        trace = self._tracker.trace
-        if self._tracker.past is not None:
+    async def _begin_writing(self) -> None:
+        """Open the upstream where the stored elements end, with the seeds that they were made with."""
+        store = self._store
+        tracker = self._tracker
+        last = await store.metadata(store.end - 1) if store.end else None
+        if store.end and last is None:
+            self._begin_bypass()
             return
-        # A live mark is not kept, for it would hold on to upstream's tapes.
-        self._way = way if self._upstream is None else None
-        if trace.settled and not (trace.origin and trace.origin.effect(self._input)):
-            self._tape._insert((self._at, way))  # a fresh stage would give the same elements, so states may drop this
-        else:
-            self._tape.write((self._at, way))
-
-    def _follow_legs(self) -> bool:
-        moved = False
-        while self._tracker.past is not None and (leg := self._tape.peek()) is not None and leg[0] <= self._at:
-            self._tape.advance()
-            self._way, moved = leg[1], True
-        return moved
-
-    def _within_leg(self, n: int) -> tuple[int, bool]:
-        """`n`, cut at the end of the leg that is being replayed, and whether it reaches that end."""
-        leg = self._tape.peek() if self._astray and self._tracker.past is not None else None
-        return (leg[0] - self._at, True) if leg is not None and leg[0] <= self._at + n else (n, False)
-
-    def _advance(self, count: int) -> bool:
-        self._at += count
-        self._tracker.update(reach=self._at, kept=min(self._at, self._store.durable))
-        return self._follow_legs()
-
-    async def _carry_on(self) -> None:
-        """From the end of what is stored, with the epoch and seeds that it was stored with."""
-        store, tracker = self._store, self._tracker
-        note = await store.note(store.end - 1) if store.end else None
-        if store.end and note is None:
-            return self._go_astray()
-        self._following = False
-        await store.begin()
-        origin = note.origin if note else self._origin()
-        self._adopt(origin, settled=note is None or note.settled, stopped=None)
-        tracker.unsettled.value |= not tracker.trace.settled
+        self._mode = Mode.WRITE
+        await store.start_writing()
+        seeds = tracker.choose_seeds(self._upstream.node, self.context) if last is None else last.seeds
+        tracker.begin_writing(seeds, store.identity, reproducible=last is None or last.reproducible)
         try:
-            port = self._open(note.end if note else tracker.trace.start)
-            tracker.recording = Recording.start(origin, tracker.unsettled, self.context, port.mark())
-            tracker.update(writer=tracker.recording.writer)
-            self._add_leg(port.mark())
-            if note is not None:
-                await port.skip(0)
+            port = self._upstream.open(tracker.progress.first_mark if last is None else last.end_mark, self._next)
+            allow_pickle = self.context.session.options.allow_pickle
+            self._recorder.start(Recording.start(seeds, tracker.decisions, port.mark(), allow_pickle=allow_pickle))
+            if last is not None:
+                await port.skip(0)  # Restoring is lazy, and its error must be raised here.
         except CheckpointError as error:
-            if note is not None:
-                await store.reject(remove=True)
+            if last is not None:
+                await store.abandon(remove=True)
                 error.add_note(f"{self.context.name} could not carry on its unfinished pass; the next starts afresh")
             raise
 
-    def _origin(self) -> Origin:
-        return self._tracker.trace.origin or self._visit.origin or Origin.here(self._input, self.context)
+    def _begin_bypass(self) -> None:
+        self._mode = Mode.BYPASS
+        self._tracker.begin_bypass()
 
-    def _open(self, way: UpstreamMark) -> Port:
-        context, origin = self.context, self._origin()
-        self._tracker.update(origin=origin)
-        context.session.drawn.update(zip(drawn_seedings(self._input), origin.drawn, strict=False))
-        self._upstream = Port(
-            context,
-            self._input,
-            thawed(way, self._input, self._at, context),
-            env=context.env._replace(scope=Scope(origin.epoch, origin.path), seed=origin.seed),
-            log_usage=self._tracker.unsettled,
-        )
-        return self._upstream
+    # Computing.
 
-    def _port(self) -> Port:
-        if self._upstream is not None:
-            return self._upstream
-        port = self._open(self._way)
-        self._add_leg(port.mark())
-        return port
+    async def _refill(self) -> None:
+        """Compute and store the elements between the end of the store and the restored position."""
+        position = self._next
+        self._next = self._store.end
+        await self._begin_writing()
+        while self._next < position:
+            if not await self._compute(position - self._next):
+                raise state_mismatch(self.context.name, f"it had given {position} elements, and now ends before that")
 
     async def _compute(self, n: int) -> list[Any]:
-        tracker = self._tracker
-        if tracker.recording is not None and not self._store.wanted:
-            await self._stop_storing(complete=False)
-        n = min(n, self._pace.stride) if tracker.recording is not None else self._within_leg(n)[0]
-        run = await self._port().pull(n)
-        if self._checking:
-            run = self._checked(run)
-        if tracker.recording is not None and run:
-            run = await self._record(run)
-        await self._computed(len(run))
-        if not run or self._at == self._total:  # a `take` may never ask for the end
-            await self._stop_storing(complete=True)
+        port = self._upstream.ensure_open(self._next)
+        if self._mode is Mode.BYPASS:
+            stop = self._upstream.next_logged_position()
+            run = await port.pull(n if stop is None else min(n, stop - self._next))
+            await self._advance_in_bypass(len(run))
+            return run
+        run = await self._recorder.pull(port, self._next, n)
+        self._advance(len(run))
+        if not run or self._next == self._length:
+            await self._recorder.finish(complete=True)
         return run
 
-    async def _computed(self, count: int) -> None:
-        if self._advance(count) and self._astray and self._upstream is not None:
-            upstream, self._upstream = self._upstream, None
-            await upstream.aclose()
+    async def _skip_in_bypass(self, n: int) -> int:
+        stop = self._upstream.next_logged_position()
+        if stop is not None and stop <= self._next + n:
+            skipped = stop - self._next  # The upstream will be opened at that mark, so it need not get there itself.
+        else:
+            skipped = await self._upstream.ensure_open(self._next).skip(n)
+        await self._advance_in_bypass(skipped)
+        return skipped
 
-    async def _record(self, run: list[Any]) -> list[Any]:
-        tracker, started = self._tracker, perf_counter()
-        assert self._upstream is not None and tracker.recording is not None
-        kinds = list(map(type, run)) if type(run) is RunWithFailures else []
-        good = kinds.index(Failure) if Failure in kinds else len(run)
+    async def _advance_in_bypass(self, count: int) -> None:
+        """Each saved mark holds only the decisions up to the next, so a replay opens the upstream anew at each."""
+        if self._advance(count):
+            await self._upstream.aclose()
+
+
+class _Recorder:
+    """Does the work of WRITE: it pulls from the upstream, and appends to the store up to the first failed element.
+
+    It is used on the loop, except `contents`. Marks keep it alive, so it holds neither the context nor the port.
+    """
+
+    def __init__(self, stage: str, store: Store, tracker: ProgressTracker, timer: CallTimer) -> None:
+        self._stage = stage
+        self._store = store
+        self._tracker = tracker
+        self._timer = timer  # Encoding runs on the loop, so a run must be short enough to encode in one time slice.
+        self._recording: Recording | None = None
+        self._checks_each = False  # Set once an element could not be stored, since there may be more like it.
+
+    @property
+    def is_storing(self) -> bool:
+        return self._recording is not None
+
+    def contents(self) -> Contents | None:
+        return self._store.contents(self._recording)
+
+    def start(self, recording: Recording) -> None:
+        self._recording = recording
+        self._tracker.set_writer(recording.writer)
+
+    async def pull(self, port: Port, position: int, n: int) -> list[Any]:
+        """The upstream's next run, which begins at `position`. An element that cannot be stored becomes a failure."""
+        if not self._store.accepting:
+            await self.finish(complete=False)
+        run = await port.pull(n if self._recording is None else min(n, self._timer.stride))
+        if self._checks_each:
+            run = self._fail_unstorable(run, position)
+        if self._recording is None or not run:
+            return run
+        return await self._record(self._recording, run, position, port)
+
+    async def finish(self, *, complete: bool) -> None:
+        """Stop storing, unless it has stopped already."""
+        recording = self._recording
+        if recording is not None:
+            await self._store.finish(recording, complete=complete)
+            self._recording = None
+            self._tracker.end_writing(self._store.committed, stopped_at=None if complete else recording.end.position)
+
+    def close(self) -> None:
+        self._store.close(self._recording)
+
+    async def _record(self, recording: Recording, run: list[Any], position: int, port: Port) -> list[Any]:
+        started = perf_counter()
+        good = _count_before_failure(run)
         try:
-            copies = self._store.add(run[:good]) if good else []
+            stored = self._store.append(run[:good]) if good else []
         except EncodeError:
-            if self._checking:
+            if self._checks_each:
                 raise
-            self._checking = True
-            return await self._record(self._checked(run))
-        self._pace.learn(len(run), started)
+            self._checks_each = True
+            return await self._record(recording, self._fail_unstorable(run, position), position, port)
+        self._timer.learn(len(run), started)
         if good < len(run):
-            tracker.recording = tracker.recording.to(tracker.recording.tail.at(self._at + good))
-            await self._stop_storing(complete=False)
-            return RunWithFailures(copies + run[good:])
-        if not self._at:
-            tracker.update(start=tracker.recording.frozen(tracker.recording.tail)[0])
-        tracker.recording = tracker.recording.to(self._upstream.mark())
-        tracker.recording = await self._store.keep(tracker.recording)
-        return copies
+            self._recording = recording.extended_to(recording.end.at(position + good))
+            await self.finish(complete=False)
+            return RunWithFailures(stored + run[good:])
+        if position == 0:
+            first_mark, _ = recording.encode_mark(recording.end)
+            self._tracker.set_first_mark(first_mark)
+        # The recording is brought up to date before the wait, since the stage may be saved or closed during it.
+        self._recording = recording.extended_to(port.mark())
+        self._recording = await self._store.commit_if_due(self._recording)
+        return stored
 
-    def _checked(self, run: list[Any]) -> list[Any]:
+    def _fail_unstorable(self, run: list[Any], position: int) -> list[Any]:
         checked = RunWithFailures(run)
         for offset, element in enumerate(run):
             try:
                 if type(element) is not Failure:
                     self._store.check(element)
             except EncodeError as error:
-                checked[offset] = Failure(error, element, self.context.location(self._at + offset))
+                checked[offset] = Failure(error, element, describe_location(self._stage, position + offset))
         return checked
 
-    async def _stop_storing(self, complete: bool) -> None:
-        tracker = self._tracker
-        if (recording := tracker.recording) is not None:
-            await self._store.finish(recording, complete)
-            tracker.recording = None
-            tracker.update(kept=self._store.durable, stopped=None if complete else recording.tail.position)
+
+def _count_before_failure(run: list[Any]) -> int:
+    types = list(map(type, run)) if type(run) is RunWithFailures else []
+    return types.index(Failure) if Failure in types else len(run)

@@ -15,15 +15,15 @@ import pytest
 
 import asyncpipe as ap
 from asyncpipe._checkpoint.replay_log import LogCursor
-from asyncpipe._ops.cache import disk, notes
-from tests.ops.cache.test_memory import UNPREDICTABLE, counted, jitter
+from asyncpipe._ops.cache.store import SIZES
+from tests.ops.cache.support import UNPREDICTABLE, counted, jitter
 from tests.support.helpers import ERROR, outcomes, read, state_after
 
 
 @pytest.fixture
 def eager(monkeypatch):
     """Each run is committed by itself."""
-    monkeypatch.setattr(disk, "_SEGMENT_BYTES", 0)
+    monkeypatch.setattr(SIZES, "segment_bytes", 0)
 
 
 def files(folder, pattern="*"):
@@ -128,8 +128,8 @@ async def test_a_state_ahead_of_the_last_commit_fills_the_gap(tmp_path, monkeypa
     def make(folder):
         return counted(ap.range(50), calls).cache(tmp_path / folder).with_options(max_run_length=1)
 
-    monkeypatch.setattr(disk, "_SHORTEST_SECONDS", 1e9)
-    monkeypatch.setattr(disk, "_LONGEST_SECONDS", 1e9)
+    monkeypatch.setattr(SIZES, "min_segment_seconds", 1e9)
+    monkeypatch.setattr(SIZES, "max_segment_seconds", 1e9)
     await make("live").take(10).to_list()
     async with make("live").open() as iterator:
         await read(iterator, 30)
@@ -157,7 +157,7 @@ async def test_of_two_writers_the_first_to_finish_is_kept(tmp_path, eager):
     dataset = ap.range(60).shuffle().cache(tmp_path).with_options(max_run_length=5)
     async with dataset.open() as slow:
         head = await read(slow, 10)
-        for path in files(tmp_path, "*.segment"):  # so that the next writer draws an order of its own
+        for path in files(tmp_path, "*.segment"):  # With these hidden, the next writer draws an order of its own.
             path.rename(path.with_suffix(".hidden"))
         winner = await dataset.to_list()
         for path in files(tmp_path, "*.hidden"):
@@ -326,7 +326,7 @@ async def test_the_decisions_of_a_sloppy_upstream_do_not_pile_up(tmp_path, monke
     def decisions():
         return sum(type(thing) is LogCursor for thing in gc.get_objects())
 
-    monkeypatch.setattr(notes, "_UNSETTLED_SPACING", 50)
+    monkeypatch.setattr(SIZES, "waypoint_spacing_with_decisions", 50)
     dataset = ap.range(1500).map(jitter, 2, sloppy=True).cache(tmp_path).with_options(max_run_length=1)
     before = decisions()
     for _ in range(2):
@@ -347,7 +347,7 @@ async def test_large_arrays_come_back_whole_alone_and_in_batches(tmp_path, lengt
     dataset = ap.range(13).map(make).cache(tmp_path, version="1")
     first = [(element["odd"][-1], element["floats"][-1]) async for element in dataset.with_options(max_run_length=1)]
     assert first == [(x, x) for x in range(13)]
-    reused[:] = 0  # it is part of the function, and so of the cache's identity
+    reused[:] = 0  # It is part of the function, and so of the cache's identity.
     elements, batches = await dataset.to_list(), await dataset.batch(5).to_list()
     for field in "odd", "floats":
         assert all(element[field].flags.aligned and element[field].flags.writeable for element in elements)

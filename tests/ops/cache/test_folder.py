@@ -1,3 +1,5 @@
+"""The files of a cache on disk, without a pipeline: segments, branches and publishing."""
+
 import errno
 import os
 
@@ -21,9 +23,9 @@ def store(cache, runs, after=None):
     writer = SegmentWriter(cache.path, after.end if after else 0, after.id if after else ROOT)
     for run in runs:
         writer.add(codec.encode_parts(run), len(run))
-        if writer.due:
+        if writer.write_is_due:
             writer.write(writer.take())
-    return writer.commit(b"note")
+    return writer.commit(b"metadata")
 
 
 def load(cache, segment, position=None):
@@ -76,14 +78,14 @@ def test_a_sound_file_under_another_name_is_refused(cache):
 
 
 def test_the_longest_branch_is_continued_and_the_first_published_wins(cache):
-    assert cache.survey() == ([], False)
+    assert cache.find_chain() == ([], False)
     trunk = store(cache, [[0]])
     short, long = store(cache, [[1]], trunk), store(cache, [[1, 2]], trunk)
-    assert cache.survey() == ([trunk, long], False)
+    assert cache.find_chain() == ([trunk, long], False)
     cache.publish(short.id)
     late = store(cache, [[1, 2, 3]], trunk)
     cache.publish(late.id)
-    assert cache.survey() == ([trunk, short], True)
+    assert cache.find_chain() == ([trunk, short], True)
     assert sorted(os.listdir(cache.path)) == [trunk.name, short.name, "complete", "identity"]
 
 
@@ -95,13 +97,13 @@ def test_publishing_works_without_hard_links(cache, monkeypatch):
     first = store(cache, [[0]])
     cache.publish(first.id)
     cache.publish(store(cache, [[1]]).id)
-    assert cache.survey() == ([first], True)
+    assert cache.find_chain() == ([first], True)
 
 
 def test_no_segment_is_empty_so_no_name_can_shorten_a_pass_unread():
     segment = Segment(6, 5, ROOT, "f" * 16)
-    assert Segment.named(segment.name) == segment
-    assert Segment.named(segment._replace(size=0).name) is None
+    assert Segment.from_name(segment.name) == segment
+    assert Segment.from_name(segment._replace(size=0).name) is None
 
 
 def test_a_pass_with_a_gap_is_not_complete(cache):
@@ -110,9 +112,9 @@ def test_a_pass_with_a_gap_is_not_complete(cache):
     third = store(cache, [[2]], second)
     cache.publish(third.id)
     os.remove(cache.path / second.name)
-    assert cache.survey() == ([first], False)
+    assert cache.find_chain() == ([first], False)
     cache.publish(third.id)
-    assert cache.survey() == ([first], False)
+    assert cache.find_chain() == ([first], False)
 
 
 def test_only_the_caches_own_leftovers_are_removed(cache):
@@ -126,7 +128,7 @@ def test_only_the_caches_own_leftovers_are_removed(cache):
     assert set(os.listdir(cache.path)) == {*foreign, recent, "identity"}
     cache.publish(ROOT)
     assert set(os.listdir(cache.path)) == {*foreign, "identity", "complete"}
-    assert cache.survey() == ([], True)
+    assert cache.find_chain() == ([], True)
 
 
 def test_neighbours_are_the_other_caches_with_data(cache, tmp_path):

@@ -12,7 +12,9 @@ import numpy as np
 import pytest
 
 import asyncpipe as ap
+from asyncpipe._checkpoint.envelope import seal, unseal
 from asyncpipe.testing import assert_resumable
+from tests.ops.cache.support import UNPREDICTABLE, counted, jitter
 from tests.support.helpers import ERROR, Boom, outcomes, read, state_after
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -26,16 +28,6 @@ class Box:
 @pytest.fixture(params=["memory", "disk"])
 def path(request, tmp_path):
     return tmp_path / "cache" if request.param == "disk" else None
-
-
-def counted(dataset, calls):
-    return dataset.map(lambda x: calls.append(x) or x)
-
-
-async def jitter(x):
-    for _ in range(random.randrange(6)):
-        await asyncio.sleep(0)
-    return x
 
 
 @pytest.mark.parametrize("count", [0, 1, 5000])
@@ -176,16 +168,6 @@ async def test_errors_ignored_before_it_do_not_keep_it_from_completing(path):
     dataset = counted(ap.range(4), calls).map(lambda x: 6 // x).ignore_errors().cache(path)
     assert await dataset.to_list() == await dataset.to_list() == [6, 3, 2]
     assert calls == [0, 1, 2, 3]
-
-
-UNPREDICTABLE = {
-    "unseeded": lambda ds: ds.shuffle(16),
-    "permuted": lambda ds: ds.shuffle(),
-    "seeded": lambda ds: ds.shuffle(16, seed=1),
-    "sloppy": lambda ds: ds.map(jitter, 8, sloppy=True),
-    "sloppy, then shuffled": lambda ds: ds.map(jitter, 8, sloppy=True).shuffle(8),
-    "inner": lambda ds: ds.batch(10, collate=list).interleave(lambda part: ap.from_items(part).shuffle(), 3),
-}
 
 
 @pytest.mark.parametrize("upstream", UNPREDICTABLE)
@@ -361,6 +343,14 @@ async def test_contents_that_a_state_cannot_carry_are_named():
         await read(iterator)
         with pytest.raises(ap.CheckpointError, match="cache.*deque.*'set'.*allow_pickle"):
             iterator.save(caches=True)
+
+
+async def test_a_state_whose_cache_has_no_entry_is_damaged(path):
+    dataset = ap.range(5).cache(path)
+    _, state = await state_after(dataset, 2)
+    *header, (tag, base, (log_tag, _), skip) = unseal(state)
+    with pytest.raises(ap.CheckpointError, match="damaged.*cache"):
+        await outcomes(dataset, state=seal([*header, [tag, base, [log_tag], skip]]))
 
 
 async def test_a_state_over_changed_files_is_refused(path, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and SIGKILL")
 
-# It never runs a pipeline itself, so it has no threads and can fork a warm writer in a millisecond.
+# The program never runs a pipeline itself, so it has no threads and can fork a warm writer in a millisecond.
 PRELUDE = """
 import json, os, pathlib, random, signal, sys, time, traceback, warnings
 import numpy as np
@@ -53,8 +53,8 @@ def program(source, folder, **environment):
 def test_a_writer_killed_fifty_times_computes_again_only_what_it_had_not_committed(tmp_path):
     lives, whole, last_calls = program(
         """
-        from asyncpipe._ops.cache import disk
-        disk._SHORTEST_SECONDS = 0.002  # so that many kills land in a commit
+        from asyncpipe._ops.cache.store import SIZES
+        SIZES.min_segment_seconds = 0.002  # Many kills then land in a commit.
         rnd = random.Random(0)
 
         def work(x):
@@ -77,7 +77,10 @@ def test_a_writer_killed_fifty_times_computes_again_only_what_it_had_not_committ
             os.environ["LIFE"] = name = f"life-{life}"
             before = committed()
             pid = spawn(lambda: write(2900) or time.sleep(60))
-            while life % 10 and not logged(name) and not logged("passes"):  # every tenth dies while it starts
+            while life % 10 and not logged(name) and not logged("passes"):  # Every tenth dies while it starts.
+                assert os.waitpid(pid, os.WNOHANG) == (0, 0)
+                time.sleep(0.002)
+            while life % 5 == 1 and committed() == before and not logged("passes"):  # Some commit, however slowly.
                 assert os.waitpid(pid, os.WNOHANG) == (0, 0)
                 time.sleep(0.002)
             time.sleep(rnd.uniform(0, 0.025))
@@ -106,7 +109,7 @@ def test_writers_in_several_processes_all_get_right_data(tmp_path):
     passes, stored = program(
         """
         def work(x):
-            if x == 100:  # nobody finishes before all have begun
+            if x == 100:  # Nobody finishes before all have begun.
                 log("begun", os.getpid())
                 while len(logged("begun")) < 3:
                     time.sleep(0.005)

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from asyncpipe._ops.cache import disk, identity, notes
+from tests.ops.cache.support import small_caches
 from tests.support.helpers import ERROR, outcomes, read, settle
 from tests.support.pipelines import ORDER_FREE, Speed, draw
 from tests.support.properties import check_same
@@ -14,13 +14,9 @@ SEEDS = range(12)
 
 
 @pytest.fixture(autouse=True)
-def _small_stretches(monkeypatch):
-    monkeypatch.setattr(disk, "_SEGMENT_WAYPOINTS", 2)
-    monkeypatch.setattr(notes, "_UNSETTLED_SPACING", 2)
-    monkeypatch.setattr(notes, "_SETTLED_SPACING", 3)
-    monkeypatch.setattr(notes, "_BYTES_PER_ELEMENT", 10**9)
-    # Each build wraps the same functions in other delays.
-    monkeypatch.setattr(identity, "_ingredients", lambda node: {})
+def _small_caches():
+    with small_caches():
+        yield
 
 
 def planned(seed, folder):
