@@ -16,20 +16,28 @@ from asyncpipe._ops.shard import Shard
 
 @dataclass(eq=False, repr=False)
 class Keyed(OneToOne):
+    """The immutable node that gives (element, key) pairs. A key depends only on the seeding and the position.
+
+    The map that follows makes a generator from the key, so neither parallelism nor a retry changes a random value.
+    """
+
     kind = "random_map"
     hidden = True
 
     seeding: Seeding
-    shards: int  # directly beneath it
+    shards: int  # How many lie upstream of it with only one-to-one nodes between.
 
     @classmethod
     def over(cls, input: Node, seed: int | None, name: str) -> "Keyed":
-        # Straight after a shard, the key is the position before it. That sets ranks apart as well as a salt does,
-        # and gives an element the same values on any number of ranks.
-        base, shards = beneath_one_to_one(input), 0
+        # Straight after a shard, an element is keyed by its position before that shard. This sets the ranks apart as
+        # well as a salt does, and it gives an element the same values on any number of ranks.
+        shards = 0
+        base = beneath_one_to_one(input)
         while isinstance(base, Shard):
-            base, shards = beneath_one_to_one(base.input), shards + 1
-        return cls(input, replace(seeding_after(input, seed=seed), salt=shard_salt(base)), shards, name=name)
+            shards += 1
+            base = beneath_one_to_one(base.input)
+        seeding = replace(seeding_after(input, seed=seed), salt=shard_salt(base))
+        return cls(input, seeding, shards, name=name)
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _KeyedStage(self, context, mark)
@@ -45,6 +53,8 @@ class Keyed(OneToOne):
 
 
 class _KeyedStage(PairWithPosition):
+    """Makes each element's key from its position and the stage's own 64-bit key. It runs on the loop."""
+
     def __init__(self, node: Keyed, context: Context, mark: Mark | None) -> None:
         super().__init__(node, context, mark, node.shards)
         self._key = context.random_key(node.seeding)
@@ -54,7 +64,11 @@ class _KeyedStage(PairWithPosition):
 
 
 def with_generator(fn: Callable[[Any, Any], Any]) -> Callable[[tuple[Any, int]], Any]:
-    """A closure, not a class, so that it is sent by value and a worker process need not import asyncpipe."""
+    """The function of a pair that calls `fn(element, generator)`.
+
+    It is a closure and not a class, so that it is sent by value and a worker process need not import asyncpipe.
+    The names here are part of a file cache's identity.
+    """
 
     def call(pair: tuple[Any, int]) -> Any:
         from numpy.random import PCG64, Generator

@@ -1,66 +1,162 @@
-"""A parallel map that keeps the order. It is a first-in, first-out buffer, so it leaves no trace in a state."""
+"""`map`: its node, the stages that give the results in the order of the inputs, and the task that reads ahead."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from time import perf_counter
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._engine.buffers import TrackedInput
+from asyncpipe._engine.calls import Caller, MappedInput, input_location
 from asyncpipe._engine.context import Context
+from asyncpipe._engine.failures import Failure, RunWithFailures, join_runs, same_run_type
+from asyncpipe._engine.node import OneToOne
 from asyncpipe._engine.port import Port
+from asyncpipe._engine.stage import Stage
+from asyncpipe._engine.stage_group import BUFFER_SIZE
 from asyncpipe._executors.work_queue import BatchLayout
-from asyncpipe._ops.map.base import MapStage
-from asyncpipe._ops.map.dispatch import CallScheduler
-from asyncpipe._ops.map.settings import Settings
-from asyncpipe._ops.map.shortcut import Shortcut
-from asyncpipe._ops.map.window import Window
+from asyncpipe._ops.map.executor import Settings
+from asyncpipe._ops.map.scheduler import ResultWindow
+
+_MAX_QUEUED_BYTES = 128 << 20  # Of the calls that are queued only to keep the workers busy.
+# The most calls to queue for each element that has been given, so that a peek computes little.
+_QUEUE_GROWTH = 2
+_BATCHED_QUEUE_GROWTH = 6
 
 
-class OrderedMap(MapStage):
-    def __init__(self, context: Context, port: Port, fn: Callable[[Any], Any], settings: Settings, depth: int) -> None:
-        super().__init__(context, port)
-        self._tracked = TrackedInput(port)
-        self._dispatch = CallScheduler(context, port, fn, settings, depth)
-        self._window = (
-            None if settings.parallelism is None else Window(context, self._tracked, self._dispatch, settings)
-        )
-        self._shortcut = Shortcut(context, self._tracked, self._dispatch, fn) if settings.executor == "auto" else None
+@dataclass(eq=False, repr=False)
+class Map(OneToOne):
+    """The immutable node of an ordered `map`. Its input's mark is its own, so its settings may change on resuming."""
+
+    kind = "map"
+    maps = True
+
+    fn: Callable[[Any], Any]
+    settings: Settings
+
+    def open(self, context: Context, mark: Mark | None) -> Stage:
+        if not self.settings.needs_scheduler:
+            return _InlineStage(self, context, mark)
+        if self.settings.executor == "auto":
+            return _AutoStage(self, context, mark)
+        return _ScheduledStage(self, context, mark)
+
+    def functions(self) -> dict[str, Any]:
+        return {"fn": self.fn}
+
+
+class _MapStage(Stage):
+    """The base for the stages below, which run on the loop. A result has the position and the origin of its input."""
+
+    def __init__(self, node: Map, context: Context, mark: Mark | None) -> None:
+        super().__init__(context)
+        self._input = Port(context, node.input, mark)
+
+    def origins(self, positions: Sequence[int], depth: int) -> Sequence[int]:
+        return self._input.stage.origins(positions, depth)
+
+    def locate(self, position: int) -> str | None:
+        return self._input.stage.locate(position)
+
+
+class _InlineStage(_MapStage):
+    """Calls the function on the loop, for one element after another, and only for those that are asked for."""
+
+    lazy = True
+
+    def __init__(self, node: Map, context: Context, mark: Mark | None) -> None:
+        super().__init__(node, context, mark)
+        self._settings = node.settings
+        self._depth = node.moved_selections
+        self._mapped = MappedInput(context, self._input, node.fn, self._depth)
+        self._update_executor()
+
+    async def pull(self, n: int) -> list[Any]:
+        inputs, results = await self._mapped.next(n)
+        self._update_executor()
+        if type(results) is RunWithFailures:
+            for offset in _failed_calls(inputs, results):
+                results[offset].argument = self._settings.element_of(inputs[offset])
+        return results
+
+    def mark(self) -> Mark:
+        return self._mapped.mark()
+
+    async def skip(self, n: int) -> int | None:
+        return await self._mapped.skip(n)
+
+    async def gather(self, positions: Sequence[int]) -> list[Any] | None:
+        inputs = await self._mapped.gather_inputs(positions)
+        if inputs is None:
+            return None
+        caller = self._mapped.caller
+        results: list[Any] = []
+        while (done := len(results)) < len(inputs):
+            arguments = same_run_type(inputs, inputs[done : done + caller.timer.stride])
+            results = join_runs(results, await caller.apply(positions[done], arguments))
+        self._update_executor()
+        if type(results) is RunWithFailures:
+            for offset in _failed_calls(inputs, results):
+                failure = results[offset]
+                failure.argument = self._settings.element_of(inputs[offset])
+                # The caller has assumed consecutive positions, which these need not be.
+                failure.location = input_location(self.context, self._input, positions[offset], self._depth)
+        return results
+
+    def close(self) -> None:
+        self._mapped.close()
+
+    def _update_executor(self) -> None:
+        self.executor = "coroutine" if self._mapped.caller.awaits else "inline"
+
+
+def _failed_calls(inputs: list[Any], results: list[Any]) -> list[int]:
+    """The offsets at which the function failed, as opposed to those whose input had failed already."""
+    return [offset for offset, result in enumerate(results) if type(result) is Failure and result is not inputs[offset]]
+
+
+class _ScheduledStage(_MapStage):
+    """Has its calls made through a `ResultWindow`, and takes the results out in order. It runs on the loop.
+
+    Reading ahead starts at the first `pull`, so whatever is skipped or replayed before that is not computed ahead.
+    With only retries or a timeout, it never starts. The mark is the input's mark at the oldest element in the window.
+    """
+
+    def __init__(self, node: Map, context: Context, mark: Mark | None) -> None:
+        super().__init__(node, context, mark)
+        self._tracked = TrackedInput(self._input)
+        self._window = ResultWindow(context, self._input, node.fn, node.settings, node.moved_selections)
+        self._read_ahead: ReadAhead | None = None
+        if node.settings.parallelism is not None:
+            self._read_ahead = ReadAhead(context, self._tracked, self._window, node.settings, self._may_read_ahead)
 
     @property
     def lazy(self) -> bool:
-        return self._window is None or not self._window.running
-
-    def expect_batches(self, size: int, start: int) -> None:
-        self._dispatch.rows = BatchLayout(size, -start % size)
+        return self._read_ahead is None or not self._read_ahead.started
 
     @property
     def gives_any_length(self) -> bool:  # type: ignore[override]
-        return self._dispatch.rows is not None and not self.lazy and self._shortcut is None
+        return self._window.scheduler.batch_layout is not None and not self.lazy
+
+    def expect_batches(self, size: int, start: int) -> None:
+        self._window.scheduler.expect_batches(BatchLayout(size, phase=-start % size))
 
     async def pull(self, n: int) -> list[Any]:
-        tracked, dispatch, window, start = self._tracked, self._dispatch, self._window, self.position
-        tracked.at(start)
-        if window is None or self.context.replaying:
-            run = await tracked.pull(1 if window is None else n)
-            return await dispatch.compute(list(range(start, start + len(run))), run)
-        shortcut = self._shortcut
-        if not window.running:
-            window.start(lambda: shortcut is None or not (dispatch.placed_inline or shortcut.reading))
-        results = dispatch.results
-        while start not in results:
-            if tracked.ended and start >= tracked.position:
+        if self._read_ahead is None:
+            return await self._compute_next(1)
+        if not self._read_ahead.started:
+            self._read_ahead.start()
+        tracked = self._tracked
+        tracked.forget_before(self.position)
+        while not (positions := self._window.finished_from(self.position, n)):
+            if tracked.ended and self.position >= tracked.position:
                 return tracked.finish()
-            if shortcut is not None:
-                if dispatch.placed_inline and start == tracked.position and not window.fetching:
-                    if run := await shortcut.pull(n):
-                        return run
-                    continue
-                window.freed.set()  # the calls may have left the loop
-            await dispatch.wait()
-        stop = start + 1
-        while stop in results and stop - start < n:
-            stop += 1
-        window.freed.set()
-        return dispatch.take(range(start, stop))
+            if run := await self._wait(n):
+                return run
+        return self._window.take(positions)
+
+    async def replay(self, n: int) -> list[Any]:
+        return await self._compute_next(1 if self._read_ahead is None else n)
 
     def mark(self) -> Mark:
         return self._tracked.at(self.position)
@@ -72,7 +168,141 @@ class OrderedMap(MapStage):
         if not self.lazy:
             return None
         run = await self._tracked.gather(positions)
-        return await self._dispatch.compute(list(positions[: len(run)]), run)
+        return await self._window.compute(positions[: len(run)], run)
 
     def close(self) -> None:
-        self._dispatch.close()
+        self._window.close()
+
+    async def _compute_next(self, n: int) -> list[Any]:
+        self._tracked.forget_before(self.position)
+        run = await self._tracked.pull(n)
+        return await self._window.compute(range(self.position, self.position + len(run)), run)
+
+    # `_AutoStage` overrides these two.
+
+    def _may_read_ahead(self) -> bool:
+        return True
+
+    async def _wait(self, n: int) -> list[Any]:
+        """Wait until the next result may be in the window, or else return up to `n` results that bypass the window."""
+        await self._window.wait_for_results()
+        return []
+
+
+class _AutoStage(_ScheduledStage):
+    """The stage for `executor="auto"`, which calls the function itself while the tuner has placed it on the loop.
+
+    Those calls are so cheap that the window and the queue would cost several times as much. So reading ahead pauses,
+    and once the window is empty, `pull` reads the input itself. The two never read at the same time.
+    """
+
+    gives_any_length = False  # The results of its own calls are not in memory until it is pulled.
+
+    def __init__(self, node: Map, context: Context, mark: Mark | None) -> None:
+        super().__init__(node, context, mark)
+        self._scheduler = self._window.scheduler
+        self._caller = Caller(context, node.fn, context.location)
+        self._is_reading = False
+
+    def _may_read_ahead(self) -> bool:
+        return not self._scheduler.is_inline and not self._is_reading
+
+    async def _wait(self, n: int) -> list[Any]:
+        assert self._read_ahead is not None  # An executor implies a parallelism.
+        window_is_empty = self.position == self._tracked.position
+        if self._scheduler.is_inline and window_is_empty and not self._read_ahead.is_reading:
+            return await self._call_inline(n)
+        self._window.wake_read_ahead()  # It may have paused, and the calls may have left the loop since.
+        return await super()._wait(n)
+
+    async def _call_inline(self, n: int) -> list[Any]:
+        """Read up to `n` inputs, and return the results that need no scheduler. The other inputs go to the window."""
+        self._is_reading = True
+        run = await self._tracked.pull_ahead(min(n, self._caller.timer.stride))
+        self._is_reading = False
+        started = perf_counter()
+        results: list[Any] = []
+        unsettled: list[Any] = []  # Outcomes among which is a failure or an awaitable.
+        if run and type(run) is not RunWithFailures:
+            outcomes, all_plain = self._caller.attempt(run)
+            if all_plain:
+                results = outcomes
+            else:
+                unsettled = outcomes
+        self._scheduler.count_outside_calls(len(results) + len(unsettled), perf_counter() - started, len(results))
+        if len(results) < len(run):
+            positions = range(self.position + len(results), self.position + len(run))
+            self._window.submit(positions, same_run_type(run, run[len(results) :]), len(run), unsettled)
+        return results
+
+
+class ReadAhead:
+    """A task on the loop that pulls a map's input into its window, for as long as the window has room.
+
+    The window may hold as many elements as the parallelism and the buffer size together, so a slow element bounds how
+    many results wait behind it. The task ends with the input or the stage. The public fields are for reading.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        tracked: TrackedInput,
+        window: ResultWindow,
+        settings: Settings,
+        may_read: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """It pauses while `may_read` is false, and asks again after `ResultWindow.wake_read_ahead` or `take`."""
+        self.started = False
+        self.is_reading = False  # Whether a pull from the input is under way.
+        self._context = context
+        self._tracked = tracked
+        self._window = window
+        self._scheduler = window.scheduler
+        self._may_read = may_read
+        self._buffer_size = context.limit(BUFFER_SIZE, settings.buffer_size, self._scheduler.parallelism.value)
+
+    def start(self) -> None:
+        self.started = True
+        self._tracked.port.begin_read_ahead()
+        self._context.listen(self._buffer_size, self._window.wake_read_ahead)
+        self._context.listen(self._scheduler.parallelism, self._window.wake_read_ahead)
+        self._window.begin_read_ahead()
+        self._context.spawn(self._fill())
+
+    def window_size(self) -> int:
+        """How many elements the window may hold now."""
+        buffer_size = self._buffer_size.value
+        if self._buffer_size.tunable:
+            buffer_size = max(buffer_size, self._queue_length())
+        return self._window.reserve(self._scheduler.parallelism.value + buffer_size)
+
+    def _queue_length(self) -> int:
+        """How far a tuned buffer is stretched so that workers with quick calls keep busy."""
+        context = self._context
+        layout = self._scheduler.batch_layout
+        if layout is None:
+            by_demand = _QUEUE_GROWTH * context.elements_given
+        else:  # The first batch is sure to be needed.
+            by_demand = _BATCHED_QUEUE_GROWTH * context.elements_given + layout.size
+        by_bytes = _MAX_QUEUED_BYTES // max(context.element_bytes, self._tracked.port.element_bytes, 1)
+        return min(self._scheduler.calls_to_keep_busy(), by_demand, by_bytes, context.session.max_run_length)
+
+    async def _fill(self) -> None:
+        tracked = self._tracked
+        window = self._window
+        while not tracked.ended:
+            size = self.window_size()
+            room = size - window.held
+            if room <= 0 or not self._may_read():
+                window.set_full(True)
+                await window.wait_for_room()
+                continue
+            window.set_full(False)
+            start = tracked.position
+            self.is_reading = True
+            run = await tracked.pull_ahead(room)
+            self.is_reading = False
+            window.submit(range(start, start + len(run)), run, size)
+            del run  # Or the inputs would stay in memory while it waits.
+        self._scheduler.end_input()
+        window.wake_reader()

@@ -1,137 +1,220 @@
-"""A parallel map that delivers in order of completion, and keeps that order on a tape."""
+"""`map(sloppy=True)`: a map that gives its results in order of completion, and logs that order."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate, chain, islice, pairwise
+from dataclasses import dataclass
+from itertools import accumulate, chain, pairwise
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, state_mismatch, state_of
+from asyncpipe._checkpoint.schemas import Many, MarkOf, Schema, count, log_of
 from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import as_run
-from asyncpipe._engine.node import Node
+from asyncpipe._engine.node import Cardinality, Unary
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
-from asyncpipe._ops.map.dispatch import CallScheduler
-from asyncpipe._ops.map.settings import Settings
-from asyncpipe._ops.map.window import Window
+from asyncpipe._ops.map.executor import Settings
+from asyncpipe._ops.map.ordered import ReadAhead
+from asyncpipe._ops.map.scheduler import ResultWindow
 
 # A state reaches back to the oldest unfinished call, so one straggler may not be overtaken without bound.
 _MAX_OVERTAKING = 100_000
+# A replay holds all the inputs that an element overtook. No real window is this large, so a state that says so is bad.
+_MAX_OFFSET = 1 << 26
 
 
-class SloppyMap(Stage):
-    """The tape holds, for each element given, how far its input's position is from its own.
+@dataclass(eq=False, repr=False)
+class SloppyMap(Unary):
+    """The immutable node of `map(sloppy=True)`.
 
-    A snapshot names the inputs that were overtaken: those before the horizon that had not been given.
+    The state in its marks has four parts:
+
+    - the input's mark at the oldest input whose result has not been given;
+    - the *horizon*, which is the position after the furthest input whose result has been given;
+    - the positions of the *overtaken* inputs, which lie before the horizon but have not been given, each as its
+      distance from the one before;
+    - the cursor of its log. An entry has an *offset* for each element of a run: its input's position, less its own.
+
+    So after it has given the results of inputs 1, 4 and 0, the horizon is 5, inputs 2 and 3 are overtaken, and the
+    offsets 1, 3 and -2 have been logged.
     """
 
-    def __init__(
-        self, context: Context, input: Node, fn: Callable[[Any], Any], settings: Settings, mark: Mark | None
-    ) -> None:
+    kind = "map(sloppy=True)"
+    maps = True
+
+    fn: Callable[[Any], Any]
+    settings: Settings
+
+    def open(self, context: Context, mark: Mark | None) -> Stage:
+        return _SloppyStage(self, context, mark)
+
+    def state_schema(self) -> Schema:
+        return MarkOf(self.input), count, Many(list, count), log_of(Many(list, _is_offset))
+
+    def state_is_consistent(self, mark: Mark) -> bool:
+        """Each input before the horizon was given or overtaken, and the log gives no input a second time."""
+        _, horizon, gaps, cursor = mark.state
+        overtaken = set(accumulate(gaps))
+        if horizon != mark.base + len(overtaken) or sum(gaps) > horizon:
+            return False
+        order = _input_positions(list(chain.from_iterable(cursor)), mark.base)
+        if len(set(order)) < len(order):
+            return False
+        return all(position >= horizon or position in overtaken for position in order)
+
+    def functions(self) -> dict[str, Any]:
+        return {"fn": self.fn}
+
+    def nondeterminism_reason(self) -> str:
+        return "it is sloppy, so its order depends on timing"
+
+    def cardinality(self) -> Cardinality:
+        return self.input.cardinality()
+
+
+def _is_offset(value: Any) -> bool:
+    return type(value) is int and value < _MAX_OFFSET
+
+
+def _input_positions(offsets: list[int], start: int) -> list[int]:
+    """The positions of the inputs for the elements from `start` on, which were logged with `offsets`."""
+    return [position + offset for position, offset in enumerate(offsets, start)]
+
+
+class _SloppyStage(Stage):
+    """Has its calls made through a `ResultWindow`, and takes out whichever results are ready. It runs on the loop.
+
+    A replay gives the elements in the logged order, whatever the parallelism now is, and computes only those that are
+    asked for. Without a parallelism the stage makes one call at a time, and so keeps the order of its inputs.
+    """
+
+    def __init__(self, node: SloppyMap, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
-        input_mark, self._horizon, gaps, cursor = state_of(mark, (None, 0, [], None))
-        self._tracked = TrackedInput(Port(context, input, input_mark))
-        self._dispatch = CallScheduler(context, self._tracked.port, fn, settings, 0)
-        self._window = (
-            None if settings.parallelism is None else Window(context, self._tracked, self._dispatch, settings)
-        )
-        self._tape = context.replay_log(cursor)
-        self._unsent: dict[int, Any] = dict.fromkeys(accumulate(gaps))  # overtaken inputs that a restore has read
+        input_mark, horizon, gaps, cursor = state_of(mark, (None, 0, [], None))
+        port = Port(context, node.input, input_mark)
+        self._tracked = TrackedInput(port)
+        self._window = ResultWindow(context, port, node.fn, node.settings, depth=0)
+        self._read_ahead: ReadAhead | None = None
+        if node.settings.parallelism is not None:
+            self._read_ahead = ReadAhead(context, self._tracked, self._window, node.settings, self._may_read_ahead)
+        self._log = context.replay_log(cursor)
+        self._horizon: int = horizon
+        # The overtaken inputs that a restore or a replay has read, and that are not in the window, by position.
+        self._unsubmitted: dict[int, Any] = dict.fromkeys(accumulate(gaps))
+        self._oldest_bound = 0  # No input that it holds lies before this position.
         self._snapshot: Mark | None = None
-        self._oldest = 0
 
     @property
     def lazy(self) -> bool:
         return self.context.replaying
 
-    async def restore(self) -> None:
-        positions = list(self._unsent)
-        self._unsent.update(zip(positions, await self._tracked.refetch(positions, self._horizon), strict=True))
-
     async def pull(self, n: int) -> list[Any]:
-        if self.context.replaying and self._tape.peek() is not None:
-            order = self._follow(n)
-            return await self._replay(order, order)
-        if self._window is None or self.context.replaying:
-            return await self._next_in_order()
-        tracked, dispatch, window = self._tracked, self._dispatch, self._window
-        if not window.running:
-            dispatch.submit(self._unsent, as_run(list(self._unsent.values())), window.size())
-            self._unsent = {}
-            window.start(self._may_admit)
-        while not dispatch.results:
-            if tracked.ended and not dispatch.arguments:
-                return tracked.finish()
-            await dispatch.wait()
-        window.freed.set()
-        return dispatch.take(self._record(list(islice(dispatch.results, n))))
+        read_ahead = self._read_ahead
+        window = self._window
+        if read_ahead is None:
+            return await self._compute_oldest()
+        if not read_ahead.started:
+            window.submit(self._unsubmitted, as_run(list(self._unsubmitted.values())), read_ahead.window_size())
+            self._unsubmitted = {}
+            read_ahead.start()
+        while not (order := window.finished_first(n)):
+            if self._tracked.ended and not window.held:
+                return self._tracked.finish()
+            await window.wait_for_results()
+        self._write_order(order)
+        return window.take(order)
 
     def mark(self) -> Mark:
-        dispatch = self._dispatch
-        held = len(dispatch.arguments) + len(dispatch.results) + len(self._unsent)
+        # A snapshot costs time for each held input, so one is taken only after as many elements have been given.
+        # In between, the last one serves with a count to skip, for which the log has the order.
+        held = self._window.held + len(self._unsubmitted)
         if self._snapshot is None or self.position - self._snapshot.base >= held:
-            overtaken = sorted(position for position in self._held() if position < self._horizon)
+            overtaken = sorted(position for position in self._held_positions() if position < self._horizon)
             gaps = [after - before for before, after in pairwise([0, *overtaken])]
             input_mark = self._tracked.at(overtaken[0] if overtaken else self._horizon)
-            self._snapshot = Mark(self.position, (input_mark, self._horizon, gaps, self._tape.cursor))
+            self._snapshot = Mark(self.position, (input_mark, self._horizon, gaps, self._log.cursor))
         return self._snapshot.at(self.position)
 
+    async def restore(self) -> None:
+        await self._refetch(list(self._unsubmitted), self._horizon)
+
+    async def replay(self, n: int) -> list[Any]:
+        if self._log.peek() is None:
+            return await self._compute_oldest()
+        order = self._read_order(n)
+        return await self._compute_logged(order, wanted=order)
+
+    # Only the log says which inputs lie at given positions, and it has entries to follow only in a replay.
+
     async def skip(self, n: int) -> int | None:
-        if not self.context.replaying or self._tape.peek() is None:
+        if self._log.peek() is None:
             return None
-        order = self._follow(n)
-        await self._replay(order, [])
+        order = self._read_order(n)
+        await self._compute_logged(order, wanted=[])
         return len(order)
 
     async def gather(self, positions: Sequence[int]) -> list[Any] | None:
-        wanted = positions[-1] + 1 - self.position
-        if not self.context.replaying or not any(n >= wanted for n in accumulate(map(len, self._tape.cursor))):
+        needed = positions[-1] + 1 - self.position
+        if not any(logged >= needed for logged in accumulate(map(len, self._log.cursor))):
             return None
-        order = self._follow(wanted)
-        return await self._replay(order, [order[position - self.position] for position in positions])
+        order = self._read_order(needed)
+        return await self._compute_logged(order, wanted=[order[position - self.position] for position in positions])
 
     def close(self) -> None:
-        self._dispatch.close()
+        self._unsubmitted = {}
+        self._window.close()
 
-    def _held(self) -> chain[int]:
-        return chain(self._unsent, self._dispatch.arguments, self._dispatch.results)
+    def _held_positions(self) -> chain[int]:
+        return chain(self._unsubmitted, self._window.positions())
 
-    def _may_admit(self) -> bool:
-        assert self._window is not None
-        limit = _MAX_OVERTAKING + self._window.size()
-        if self._tracked.position - self._oldest > limit:
-            self._oldest = min(self._held(), default=self._tracked.position)
-        return self._tracked.position - self._oldest <= limit
+    def _may_read_ahead(self) -> bool:
+        """Whether the oldest input that it holds may be overtaken further."""
+        assert self._read_ahead is not None
+        earliest = self._tracked.position - _MAX_OVERTAKING - self._read_ahead.window_size()
+        if self._oldest_bound < earliest:  # The search is slow, so it is made only when the bound does not suffice.
+            self._oldest_bound = min(self._held_positions(), default=self._tracked.position)
+        return self._oldest_bound >= earliest
 
-    def _record(self, order: list[int]) -> list[int]:
-        self._tape.write([source - position for position, source in enumerate(order, self.position)])
+    def _write_order(self, order: list[int]) -> None:
+        """Log that the next elements are the results of the inputs at `order`."""
+        self._log.write([source - position for position, source in enumerate(order, self.position)])
         self._horizon = max(self._horizon, max(order) + 1)
-        return order
 
-    def _follow(self, n: int) -> list[int]:
+    def _read_order(self, n: int) -> list[int]:
+        """Follow the log for up to `n` elements, and return the positions of their inputs."""
         offsets: list[int] = []
-        while len(offsets) < n and self._tape.peek() is not None:
-            offsets += self._tape.take(n - len(offsets))
-        return [position + offset for position, offset in enumerate(offsets, self.position)]
+        while len(offsets) < n and self._log.peek() is not None:
+            offsets += self._log.take(n - len(offsets))
+        return _input_positions(offsets, self.position)
 
-    async def _replay(self, order: list[int], wanted: list[int]) -> list[Any]:
-        """Move past the inputs in `order`, and compute only those that are `wanted`."""
+    async def _compute_logged(self, order: list[int], wanted: list[int]) -> list[Any]:
+        """Move past the inputs at `order`, and return the results of those that are `wanted`."""
         if not order:
             raise state_mismatch(self.context.name, "it has given more elements than the state holds an order for")
         unwanted = set(order).difference(wanted)
         horizon = max(self._horizon, max(order) + 1)
-        fresh = [position for position in range(self._horizon, horizon) if position not in unwanted]
-        self._unsent.update(zip(fresh, await self._tracked.refetch(fresh, horizon), strict=True))
+        unread = [position for position in range(self._horizon, horizon) if position not in unwanted]
+        await self._refetch(unread, horizon)
         self._horizon = horizon
         for position in unwanted:
-            self._unsent.pop(position, None)
-        return await self._dispatch.compute(wanted, as_run([self._unsent.pop(position) for position in wanted]))
+            self._unsubmitted.pop(position, None)
+        return await self._compute(wanted)
 
-    async def _next_in_order(self) -> list[Any]:
-        if not self._unsent:
+    async def _compute_oldest(self) -> list[Any]:
+        """The result of the oldest input that has not been given, without reading any further."""
+        if not self._unsubmitted:
             run = await self._tracked.pull(1)
             if not run:
                 return run
-            self._unsent[self._horizon] = run[0]
-        order = self._record([min(self._unsent)])
-        return await self._dispatch.compute(order, as_run([self._unsent.pop(order[0])]))
+            self._unsubmitted[self._horizon] = run[0]
+        order = [min(self._unsubmitted)]
+        self._write_order(order)
+        return await self._compute(order)
+
+    async def _refetch(self, positions: list[int], stop: int) -> None:
+        inputs = await self._tracked.refetch(positions, stop)
+        self._unsubmitted.update(zip(positions, inputs, strict=True))
+
+    async def _compute(self, positions: list[int]) -> list[Any]:
+        inputs = as_run([self._unsubmitted.pop(position) for position in positions])
+        return await self._window.compute(positions, inputs)
