@@ -93,9 +93,10 @@ class Driver:
 
     def ask(self, taken: int, request: ReadRequest, *, own_thread: bool) -> None:
         """Have a delivery made, unless there is one after number `taken`. The first call chooses the loop."""
+        if self._loop is None and own_thread and self.thread is None and not self._stop_requested:
+            self.thread = LoopThread(self.stop, self.session.options.close_timeout)
+        # Asked again, because a signal handler may have closed the pass before there was a thread for it to stop.
         if self._loop is None and not self._stop_requested:
-            if own_thread and self.thread is None:
-                self.thread = LoopThread(self.stop, self.session.options.close_timeout)
             self._loop = self.thread.start() if self.thread else asyncio.get_running_loop()
         if self._process != os.getpid():
             raise PipelineError("an iterator cannot be read after a fork; open the dataset in the new process")

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 class NullOwner:
     """An owner for a `WorkQueue` that has no stage. It waits for no clean-up."""
 
-    def linger(self, cleanup, *, cut=False):
+    def wait_at_close(self, cleanup, *, cut=False):
         pass
 
 

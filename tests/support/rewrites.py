@@ -3,10 +3,10 @@
 import contextlib
 from unittest import mock
 
-from asyncpipe._ops.collator import Batching
+from asyncpipe._ops.batch import Collation
 
 MODES = "always", "never"
 
 
 def applied(mode):
-    return mock.patch.object(Batching, "stacks_plainly", False) if mode == "never" else contextlib.nullcontext()
+    return mock.patch.object(Collation, "stacks_plainly", False) if mode == "never" else contextlib.nullcontext()
