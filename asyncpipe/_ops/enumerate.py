@@ -13,6 +13,8 @@ from asyncpipe._engine.stage import Stage
 
 @dataclass(eq=False, repr=False)
 class Enumerate(OneToOne):
+    """The immutable node of `enumerate`. A failed element uses up its number."""
+
     kind = "enumerate"
 
     start: int
@@ -25,6 +27,8 @@ class Enumerate(OneToOne):
 
 
 class _EnumerateStage(PairWithPosition):
+    """Numbers each element by its position, so it needs no counter and can skip. It runs on the loop."""
+
     def __init__(self, node: Enumerate, context: Context, mark: Mark | None) -> None:
         super().__init__(node, context, mark)
         self._start = node.start

@@ -1,49 +1,44 @@
-"""`shuffle()` over an input with random access: nothing is held, and nothing is waited for."""
+"""`shuffle()` of an input with random access. It holds nothing, so the first element comes at once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from asyncpipe._checkpoint.marks import Mark
+from asyncpipe._checkpoint.marks import Mark, state_of
 from asyncpipe._checkpoint.schemas import MarkOf, Schema
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage, existing_positions
 from asyncpipe._ops.permutation import Permutation
-from asyncpipe._ops.shuffle import Shuffle
+from asyncpipe._ops.shuffle import ShuffleBase
 
 
 @dataclass(eq=False, repr=False)
-class Permute(Shuffle):
+class Permute(ShuffleBase):
+    """The immutable node of a `shuffle` that reads its input out of order. It is moved upstream of one-to-one nodes."""
+
     random_access = True
-
-    def state_schema(self) -> Schema:
-        return MarkOf(self.input)
-
-    def state_is_consistent(self, mark: Mark) -> bool:
-        return True
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _PermuteStage(self, context, mark)
 
+    def state_schema(self) -> Schema:
+        return MarkOf(self.input)
+
 
 class _PermuteStage(Stage):
+    """Gives at each position the input's element at the permuted position. It runs on the loop.
+
+    The permutation follows from the key and the input's size, so a restore needs only the position.
+    """
+
+    lazy = True  # Skipping costs nothing.
+
     def __init__(self, node: Permute, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
-        self._input = Port(context, node.input, mark and mark.state)
+        self._input = Port(context, node.input, state_of(mark, None))
         self._key = context.random_key(node.seeding)
-        self._length = 0
-        self._permutation: Permutation | None = None
-
-    @property
-    def lazy(self) -> bool:
-        return True
-
-    async def size(self) -> int:
-        if self._permutation is None:
-            self._length = await self._input.size()
-            self._permutation = Permutation(self._key, self._length)
-        return self._length
+        self._permutation: Permutation | None = None  # It is made on first use, since the size may take I/O to find.
 
     async def pull(self, n: int) -> list[Any]:
         return await self.gather(range(self.position, min(self.position + n, await self.size())))
@@ -55,10 +50,19 @@ class _PermuteStage(Stage):
         return max(0, min(n, await self.size() - self.position))
 
     async def gather(self, positions: Sequence[int]) -> list[Any]:
-        return await self._input.gather(self.origins(existing_positions(await self.size(), positions), 1))
+        positions = existing_positions(await self.size(), positions)
+        return await self._input.gather(self._input_positions(positions))
+
+    async def size(self) -> int:
+        if self._permutation is None:
+            self._permutation = Permutation(self._key, await self._input.size())
+        return self._permutation.length
 
     def origins(self, positions: Sequence[int], depth: int) -> Sequence[int]:
         if not depth:
             return positions
+        return self._input.stage.origins(self._input_positions(positions), depth - 1)
+
+    def _input_positions(self, positions: Sequence[int]) -> list[int]:
         assert self._permutation is not None
-        return self._input.stage.origins(self._permutation.at(positions), depth - 1)
+        return self._permutation.at(positions)

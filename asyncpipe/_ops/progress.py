@@ -15,28 +15,34 @@ from asyncpipe._engine.port import PassThrough
 from asyncpipe._engine.stage import Stage
 
 
-@functools.cache
-def _bar_type() -> Any:
-    from tqdm.auto import tqdm
-
-    # Left to itself, tqdm starts a thread that never ends, and makes a lock between processes.
-    bar: Any = type("Bar", (tqdm,), {"monitor_interval": 0})
-    bar.set_lock(threading.RLock())
-    return bar
-
-
 def check_bar_options(options: Mapping[str, Any]) -> None:
+    """Refuse an unknown option when the dataset is built. tqdm would do so only once the pass has begun."""
     from tqdm import std
 
+    # Only the bar for notebooks has the option "display".
     known = {*inspect.signature(std.tqdm.__init__).parameters, "display"} - {"self", "iterable", "kwargs"}
     if unknown := sorted(options.keys() - known):
         raise TypeError(f"progress takes tqdm's options, and {unknown[0]} is not one of them")
 
 
+@functools.cache
+def _bar_type() -> Any:
+    """A tqdm class that leaves nothing behind. The usual one starts a thread for good, and a lock between processes."""
+    from tqdm.auto import tqdm
+
+    bar_type: Any = type("Bar", (tqdm,), {"monitor_interval": 0})
+    bar_type.set_lock(threading.RLock())
+    return bar_type
+
+
 @dataclass(eq=False, repr=False)
 class Progress(OneToOne):
+    """The immutable node of `progress`. It leaves no trace in a state, so it may come and go on resuming."""
+
     kind = "progress"
-    excluded_from_state = selects = ignores_values = True
+    excluded_from_state = True
+    selects = True
+    ignores_values = True
 
     options: Mapping[str, Any]
 
@@ -45,32 +51,35 @@ class Progress(OneToOne):
 
 
 class _ProgressStage(PassThrough):
+    """Shows its input's position, so the count is right after a restore or a skip. It draws the bar on the loop."""
+
     def __init__(self, node: Progress, context: Context, mark: Mark | None) -> None:
         super().__init__(node, context, mark)
         total = node.cardinality()
         self._options = {"total": None if total == math.inf else total, "miniters": 1, **node.options}
-        self._offset = self._options.pop("initial", 0)
+        self._initial = self._options.pop("initial", 0)
         self._bar: Any = None
 
     async def pull(self, n: int) -> list[Any]:
-        self._show()
+        self._update_bar()  # The bar should be there while the first element is awaited.
         run = await self.input.pull(n)
-        self._show()
+        self._update_bar()
         return run
 
     async def gather(self, positions: Sequence[int]) -> list[Any]:
         run = await self.input.gather(positions)
-        self._show()
+        self._update_bar()
         return run
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
 
-    def _show(self) -> None:
-        count = self._offset + self.input.position
+    def _update_bar(self) -> None:
+        if self.context.replaying:  # The bar starts after the replay, whose elements would inflate the rate.
+            return
+        count = self._initial + self.input.position
         if self._bar is None:
-            if not self.context.replaying:  # the rate would count what a restore skips
-                self._bar = _bar_type()(initial=count, **self._options)
+            self._bar = _bar_type()(initial=count, **self._options)
         elif not self._bar.disable:
             self._bar.update(count - self._bar.n)

@@ -1,4 +1,4 @@
-"""`repeat`: the input, round after round. Each round is a new epoch to the random stages in it."""
+"""`repeat`: the input, round after round. To the random stages in it, each round is a new epoch."""
 
 import math
 from dataclasses import dataclass
@@ -11,18 +11,19 @@ from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Cardinality, Unary
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
+from asyncpipe._ops.shard import EMPTY_SHARE
 
 
 @dataclass(eq=False, repr=False)
 class Repeat(Unary):
+    """The immutable node of `repeat`."""
+
     kind = "repeat"
+    selects = True
+    ignores_values = True
     repeats = True
-    selects = ignores_values = True
 
-    count: int | None  # at least 1
-
-    def state_schema(self) -> Schema:
-        return count, MarkOf(self.input), log_of(InnerMarkOf(MarkOf(self.input)))
+    count: int | None  # At least 1, or None for no limit.
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _RepeatStage(self, context, mark)
@@ -30,71 +31,93 @@ class Repeat(Unary):
     def arguments(self) -> dict[str, Any]:
         return {"count": self.count}
 
+    def state_schema(self) -> Schema:
+        """The round, the input's mark in that round, and the log with the first marks of later rounds."""
+        return count, MarkOf(self.input), log_of(InnerMarkOf(MarkOf(self.input)))
+
     def cardinality(self) -> Cardinality:
         each = self.input.cardinality()
-        return each and each * (self.count or math.inf)
+        if each is None or each == 0:
+            return each
+        return math.inf if self.count is None else each * self.count
 
     def endless(self) -> bool:
-        if self.count is None and self.input.cardinality() is None:  # a live iterable may run dry in a later round
+        if self.count is None and self.input.cardinality() is None:
+            # Only an empty round ends it. After one that was not, that can happen only if a user's iterable runs dry.
             return not any(node.reads_iterable for node in self.walk())
         return self.cardinality() == math.inf or self.input.endless()
 
 
 class _RepeatStage(Stage):
-    """Opens its input anew for each round, and ends after the last one or after one that was empty."""
+    """Opens its input anew for each round, and ends after the last round or an empty one. It runs on the loop.
+
+    A reader may keep a mark from one round, and replay from there into later ones. The stages of those rounds have
+    replay logs of their own, so the first mark of each round goes in this stage's log, where that mark can reach it.
+    """
 
     def __init__(self, node: Repeat, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
+        round, input_mark, cursor = state_of(mark, (0, None, None))
         self._node = node
-        self._depth = sum(inner.kind == node.kind for inner in node.walk())
-        self._round, input_mark, cursor = state_of(mark, (0, None, None))
-        self._heads = context.inner_mark_log(cursor)
-        self._input = self._open(input_mark, None)
+        self._round: int = round
+        self._depth = sum(1 for upstream in node.walk() if upstream.repeats)  # Sets nested repeats' epochs apart.
+        self._round_starts = context.inner_mark_log(cursor)
+        self._input = self._open_round(input_mark, None)
 
     @property
     def lazy(self) -> bool:
         return self._input.stage.lazy
 
     async def pull(self, n: int) -> list[Any]:
-        while not (run := await self._input.pull(n)) and await self._next_round():
-            pass
-        return run
+        while True:
+            run = await self._input.pull(n)
+            if run or not await self._begin_next_round():
+                return run
 
     def mark(self) -> Mark:
-        return Mark(self.position, (self._round, self._input.mark(), self._heads.cursor))
+        return Mark(self.position, (self._round, self._input.mark(), self._round_starts.cursor))
 
     async def skip(self, n: int) -> int:
-        while not (skipped := await self._input.skip(n)) and await self._next_round():
-            pass
-        return skipped
+        while True:
+            skipped = await self._input.skip(n)
+            if skipped or not await self._begin_next_round():
+                return skipped
 
     def locate(self, position: int) -> str | None:
-        inner = position - (self.position - self._input.position)
-        return self._input.stage.locate(inner) if inner >= 0 else None
+        round_start = self.position - self._input.position
+        if position < round_start:  # The stages of earlier rounds are closed.
+            return None
+        return self._input.stage.locate(position - round_start)
 
-    def _open(self, mark: Mark | None, used: LogUsage | None) -> Port:
-        scope = self.context.env.scope.round(self._depth, self._round)
-        return Port(self.context, self._node.input, mark, env=self.context.env._replace(scope=scope), log_usage=used)
+    def _open_round(self, mark: Mark | None, log_usage: LogUsage | None) -> Port:
+        env = self.context.env
+        env = env._replace(scope=env.scope.round(self._depth, self._round))
+        return Port(self.context, self._node.input, mark, env=env, log_usage=log_usage)
 
-    def _warn_of_a_shard(self) -> None:
-        """`repeat().take(steps)` is how ranks get equal steps, and the others would wait for this one for ever."""
+    async def _begin_next_round(self) -> bool:
+        """The input has ended. Open it again if there is to be another round, and say whether there is."""
+        rounds = self._node.count
+        if self._input.position == 0:
+            if self._round == 0 and rounds is None:
+                self._warn_if_sharded()
+            return False
+        if rounds is not None and self._round + 1 >= rounds:
+            return False
+        await self._input.aclose()
+        self._round += 1
+        saved_start = self._round_starts.saved_start(self._round)
+        log_usage = LogUsage()
+        self._input = self._open_round(saved_start, log_usage)
+        if saved_start is None:
+            self._round_starts.add_start(self._round, self._input.mark(), log_usage)
+        return True
+
+    def _warn_if_sharded(self) -> None:
+        """`repeat().take(steps)` is how ranks get equal steps, so the others would wait for an empty rank for ever."""
         shards = [node for node in self._node.walk() if (shard := node.shard_id()) and shard.num_shards > 1]
         if shards:
             self.context.session.warn(
                 f"{self._node.name} ends at once, since this rank has no element after {shards[-1].name}, so it takes "
                 "no steps; use fewer ranks, or shard something that there is more of",
-                (shards[-1], "no share"),
+                (shards[-1], EMPTY_SHARE),
             )
-
-    async def _next_round(self) -> bool:
-        if self._round == self._input.position == 0 and self._node.count is None:
-            self._warn_of_a_shard()
-        if self._input.position == 0 or self._round + 1 >= (self._node.count or math.inf):
-            return False
-        await self._input.aclose()
-        self._round += 1
-        start, used = self._heads.saved_start(self._round), LogUsage()
-        self._input = self._open(start, used)
-        if start is None:
-            self._heads.add_start(self._round, self._input.mark(), used)
-        return True

@@ -15,34 +15,11 @@ from asyncpipe._engine.node import Cardinality, Unary
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
 
-_CHEAP_SNAPSHOT = 2e-5
-
-
-@dataclass(eq=False, repr=False)
-class Scan(Unary):
-    kind = "scan"
-
-    initial_state: Any
-    fn: Callable[[Any, Any], Any]
-
-    def state_schema(self) -> Schema:
-        return MarkOf(self.input), POSITION_LOG, UserValue
-
-    def functions(self) -> dict[str, Any]:
-        return {"fn": self.fn}
-
-    def open(self, context: Context, mark: Mark | None) -> Stage:
-        return _ScanStage(self, context, mark)
-
-    def fingerprint_inputs(self) -> dict[str, Any]:
-        return {"fn": self.fn, "initial_state": self.initial_state}
-
-    def cardinality(self) -> Cardinality:
-        return self.input.cardinality()
+_CHEAP_COPY_SECONDS = 2e-5  # A state that is copied this quickly is copied for every mark.
 
 
 def checked_state(initial_state: Any) -> Any:
-    """A copy, since `fn` may change its state in place and each pass must start from the same one."""
+    """A copy for the node to keep, so that the user's later changes to `initial_state` do not reach the dataset."""
     try:
         return copy.deepcopy(initial_state)
     except Exception as error:
@@ -52,66 +29,103 @@ def checked_state(initial_state: Any) -> Any:
         ) from None
 
 
+@dataclass(eq=False, repr=False)
+class Scan(Unary):
+    """The immutable node of `scan`. A failed input, or a failed call, does not replace the state."""
+
+    kind = "scan"
+
+    initial_state: Any
+    fn: Callable[[Any, Any], Any]
+
+    def open(self, context: Context, mark: Mark | None) -> Stage:
+        return _ScanStage(self, context, mark)
+
+    def state_schema(self) -> Schema:
+        """The input's mark, the log of failures, and the user's state."""
+        return MarkOf(self.input), POSITION_LOG, UserValue
+
+    def functions(self) -> dict[str, Any]:
+        return {"fn": self.fn}
+
+    def fingerprint_inputs(self) -> dict[str, Any]:
+        return {"fn": self.fn, "initial_state": self.initial_state}
+
+    def cardinality(self) -> Cardinality:
+        return self.input.cardinality()
+
+
 class _ScanStage(Stage):
-    """A failed element leaves the state as it was."""
+    """Calls the function on the loop, once for each input and in order.
+
+    The function may change the state in place, so a mark needs a copy of it. That can be costly, so the stage takes
+    such a snapshot only now and then. In between, its mark is the last snapshot with a count to skip, and a restore
+    calls the function again for those elements.
+    """
 
     def __init__(self, node: Scan, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
-        input_mark, cursor, stored = state_of(mark, (None, None, UserValue(node.initial_state)))
+        input_mark, cursor, first_state = state_of(mark, (None, None, UserValue(node.initial_state)))
         self._fn = node.fn
-        self._state = copy.deepcopy(stored.value)
+        self._state = copy.deepcopy(first_state.value)
         step = self._step_async if is_async(node.fn) else self._step
-        self._calls = MappedInput(context, Port(context, node.input, input_mark), step)
-        self._verdicts = FailureLog(context, cursor)
-        self._begun: Any = None
-        self._snapshot = self._marked(UserValue(stored.value, context.name))
-        self._ration = SnapshotThrottle(_CHEAP_SNAPSHOT)
+        self._input = MappedInput(context, Port(context, node.input, input_mark), step)
+        self._failures = FailureLog(context, cursor)
+        self._unawaited: Awaitable[Any] | None = None  # What a plain function has returned, until it is awaited.
+        self._snapshot = self._mark_with(UserValue(first_state.value, context.name))
+        self._throttle = SnapshotThrottle(_CHEAP_COPY_SECONDS)
 
     async def pull(self, n: int) -> list[Any]:
-        start, upcoming = self._calls.position, self._verdicts.upcoming()
-        if upcoming == start:  # it failed before the save, so it must not touch the state now
-            await self._calls.skip(1)
-            return self._verdicts.screen(start, [None])
-        _, outputs = await self._calls.next(n if upcoming is None else min(n, upcoming - start))
-        return self._verdicts.screen(start, outputs)
+        start = self._input.position
+        next_failure = self._failures.upcoming()
+        if next_failure == start:  # It failed before the save, so it must not change the state now.
+            await self._input.skip(1)
+            return self._failures.screen(start, [None])
+        if next_failure is not None:
+            n = min(n, next_failure - start)
+        _, outputs = await self._input.next(n)
+        return self._failures.screen(start, outputs)
 
     def mark(self) -> Mark:
-        # While inputs are held, a call may be under way, and the state ahead of the position.
-        if self._snapshot.base < self.position and not self._calls.held and self._ration.is_due:
-            self._snapshot = self._marked(self._ration.take(self._copy))
+        # While inputs are held, a call may be under way, and the state may then be ahead of the position.
+        if self._snapshot.base < self.position and not self._input.held and self._throttle.is_due:
+            self._snapshot = self._mark_with(self._throttle.take(self._copy_state))
         return self._snapshot.at(self.position)
 
-    def locate(self, position: int) -> str | None:
-        return self._calls.tracked.port.stage.locate(position)
-
     def close(self) -> None:
-        self._calls.close()
-        discard(self._begun)
+        self._input.close()
+        discard(self._unawaited)
 
-    def _marked(self, state: UserValue | Unsaveable) -> Mark:
-        return Mark(self._calls.position, (self._calls.mark(), self._verdicts.cursor, state))
+    def locate(self, position: int) -> str | None:
+        return self._input.tracked.port.stage.locate(position)
 
-    def _copy(self) -> UserValue | Unsaveable:
+    def _mark_with(self, state: UserValue | Unsaveable) -> Mark:
+        return Mark(self._input.position, (self._input.mark(), self._failures.cursor, state))
+
+    def _copy_state(self) -> UserValue | Unsaveable:
+        """A state that cannot be copied is no error until somebody saves."""
         try:
             return UserValue(copy.deepcopy(self._state), self.context.name)
         except Exception as error:
             return Unsaveable(f"{self.context.name} cannot be saved: copying its state raised {error!r}")
 
     def _step(self, element: Any) -> Any:
+        """The output for `element`, or an awaitable of it if the plain function turns out to return one."""
         result = self._fn(self._state, element)
         if type(result) is tuple or not hasattr(type(result), "__await__"):
             return self._accept(result)
-        self._begun = result
-        return self._finish(result)
+        self._unawaited = result
+        return self._accept_later(result)
 
     async def _step_async(self, element: Any) -> Any:
         return self._accept(await self._fn(self._state, element))
 
-    async def _finish(self, result: Awaitable[Any]) -> Any:
-        self._begun = None
+    async def _accept_later(self, result: Awaitable[Any]) -> Any:
+        self._unawaited = None
         return self._accept(await result)
 
     def _accept(self, result: Any) -> Any:
+        """Keep the new state in `result`, and return its output."""
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise TypeError(f"{self.context.name}: fn must return a pair (new state, output), not {result!r:.60}")
         self._state, output = result

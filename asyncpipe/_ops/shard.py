@@ -1,7 +1,14 @@
-"""`shard`: every so-manyth element. It is moved beneath one-to-one stages, which then compute only this rank's."""
+"""`shard`: one rank's share of the elements.
+
+The input is dealt out in *rows* of `num_shards` consecutive elements, and a rank takes the one at its index from each.
+If the last row is incomplete, `remainder` decides: "keep" gives it to the ranks that it reaches, "drop" gives it to
+none, and "pad" gives its first element to the ranks that it does not reach.
+
+A shard is moved upstream of one-to-one nodes, which then compute only this rank's elements. `resharding.py` adapts a
+saved state to another number of ranks.
+"""
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +22,12 @@ from asyncpipe._engine.node import Cardinality, Node, ShardId, Unary
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
 
+# With a shard's node, the subject of a warning that a rank gets nothing. `repeat` uses it too, so only one is issued.
+EMPTY_SHARE = "empty share"
 
-def refuse_hazards(operator: str, input: Node) -> None:
+
+def refuse_nondeterminism(operator: str, input: Node) -> None:
+    """For an operator that divides elements by position: raise unless every process sees `input` in the same order."""
     for node in input.walk():
         if reason := node.nondeterminism_reason():
             raise ValueError(
@@ -25,181 +36,228 @@ def refuse_hazards(operator: str, input: Node) -> None:
             )
 
 
-def _gives_files(node: Node, context: Context) -> bool:
-    """Whether the elements of `node` are the names of files: a listing, or paths that a later stage opens."""
-    items = getattr(node, "sequence", None)
-    if not (isinstance(items, list | tuple) and items and isinstance(items[0], str | os.PathLike)):
-        return node.kind == "list_files"
-    return any(reader.info.opens_datasets for reader in context.ancestors())
+refuse_hazards = refuse_nondeterminism  # SHIM
 
 
 @dataclass(eq=False, repr=False)
 class Shard(Unary):
+    """The immutable node of `shard`."""
+
     kind = "shard"
-    selects = ignores_values = True
+    selects = True
+    ignores_values = True
 
     num_shards: int
     index: int
     remainder: str
 
-    @property
-    def random_access(self) -> bool:
-        return self.input.random_access
-
-    def state_schema(self) -> Schema:
-        return MarkOf(self.input), int
-
-    def shard_id(self) -> ShardId:
-        return ShardId(self.num_shards, self.index)
-
     def open(self, context: Context, mark: Mark | None) -> Stage:
-        return (_PickingShard if self.random_access else _StreamingShard)(self, context, mark)
+        if self.random_access:
+            return _RandomAccessShardStage(self, context, mark)
+        return _SequentialShardStage(self, context, mark)
 
     def arguments(self) -> dict[str, Any]:
         return {"num_shards": self.num_shards, "index": self.index, "remainder": self.remainder}
 
-    def cardinality(self) -> Cardinality:
-        count = self.input.cardinality()
-        return count if count is None or count == math.inf else self.share(int(count))
+    def state_schema(self) -> Schema:
+        """The input's mark, and the offset that `_ShardStage` describes."""
+        return MarkOf(self.input), int
 
-    def share(self, count: int) -> int:
-        """This rank's number of `count` elements."""
-        rounds, rest = divmod(max(count, 0), self.num_shards)
-        return rounds + {"keep": self.index < rest, "drop": 0, "pad": rest > 0}[self.remainder]
+    def state_is_consistent(self, mark: Mark) -> bool:
+        """The offset may be negative, but the next row cannot start before the input does."""
+        _, offset = mark.state
+        return bool(offset + mark.base * self.num_shards >= 0)
+
+    def shard_id(self) -> ShardId:
+        return ShardId(self.num_shards, self.index)
+
+    def cardinality(self) -> Cardinality:
+        available = self.input.cardinality()
+        if available is None or available == math.inf:
+            return available
+        return self.share_of(int(available))
+
+    @property
+    def random_access(self) -> bool:
+        return self.input.random_access
+
+    @property
+    def shortest_row(self) -> int:
+        """How many elements a row needs for this rank to get one."""
+        if self.remainder == "keep":
+            return self.index + 1
+        return self.num_shards if self.remainder == "drop" else 1
+
+    def share_of(self, inputs: int) -> int:
+        """How many elements this rank gets if there are so many `inputs` from the start of a row on."""
+        rows, rest = divmod(max(inputs, 0), self.num_shards)
+        return rows + 1 if rest >= self.shortest_row else rows
 
 
 class _ShardStage(Stage):
-    """Element `i` is from the round that starts at `offset + i * num_shards`; padding repeats a round's first.
+    """What the two stages of `shard` share. They run on the loop.
 
-    The offset is 0 unless the job was resumed on another number of ranks.
+    The element at `position` comes from the row that starts at `offset + position * num_shards` in the input. The
+    offset is 0 unless the job was resumed on another number of ranks, so that the earlier rows had another length.
     """
 
     def __init__(self, node: Shard, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
-        input_mark, self.offset = state_of(mark, (None, 0))
-        self.node = node
-        self.input = Port(context, node.input, input_mark)
-        self.end: int | float = math.inf  # of the input, once known
-
-    def round_start(self, position: int) -> int:
-        return int(self.offset + position * self.node.num_shards)
-
-    def sources(self, positions: Sequence[int]) -> list[int]:
-        first, step, index = self.offset + self.node.index, self.node.num_shards, self.node.index
-        sources = [first + position * step for position in positions]
-        if sources and max(sources) >= self.end:
-            return [source if source < self.end else source - index for source in sources]
-        return sources
+        input_mark, offset = state_of(mark, (None, 0))
+        self._node = node
+        self._port = Port(context, node.input, input_mark)
+        self._offset: int = offset
+        self._input_end: int | float = math.inf  # Once the end is found, a position at which there is no more input.
 
     def origins(self, positions: Sequence[int], depth: int) -> Sequence[int]:
-        return self.input.stage.origins(self.sources(positions), depth - 1) if depth else positions
-
-    def note_no_share(self) -> None:
-        """The input has ended before this rank got anything."""
-        sources = [node for node in self.node.input.walk() if not node.inputs]
-        opened = any(node.opens_datasets for node in self.node.input.walk())
-        if self.end and not opened and any(_gives_files(source, self.context) for source in sources):
-            self.context.session.warn(
-                f"{self.node.name} gives this rank no file, since there are only {self.end}, so it takes no steps; "
-                'write more files, shard the records instead, or pass remainder="pad"',
-                (self.node, "no share"),
-            )
+        if not depth:
+            return positions
+        return self._port.stage.origins(self._input_positions(positions), depth - 1)
 
     def locate(self, position: int) -> str | None:
-        return self.input.stage.locate(self.sources([position])[0])
+        (input_position,) = self._input_positions([position])
+        return self._port.stage.locate(input_position)
+
+    def _row_start(self, position: int) -> int:
+        return self._offset + position * self._node.num_shards
+
+    def _input_positions(self, positions: Sequence[int]) -> list[int]:
+        index = self._node.index
+        num_shards = self._node.num_shards
+        first = self._offset + index
+        found = [first + position * num_shards for position in positions]
+        if found and max(found) >= self._input_end:  # That element is padding, which repeats the first of its row.
+            return [own if own < self._input_end else own - index for own in found]
+        return found
+
+    def _warn_if_no_file(self) -> None:
+        """The input has ended before this rank got anything. That is likely a mistake if the elements are files."""
+        if self._input_end and self._shards_files():
+            self.context.session.warn(
+                f"{self._node.name} gives this rank no file, since there are only {self._input_end}, so it takes no "
+                'steps; write more files, shard the records instead, or pass remainder="pad"',
+                (self._node, EMPTY_SHARE),
+            )
+
+    def _shards_files(self) -> bool:
+        """Whether the inputs name files that are yet to be opened: a listing, or paths that a later stage opens."""
+        upstream = list(self._node.input.walk())
+        if any(node.opens_datasets for node in upstream):
+            return False
+        # Strings in memory may be anything, so they count only if a later stage opens a dataset for each.
+        opened_later = any(reader.info.opens_datasets for reader in self.context.ancestors())
+        return any(node.gives_paths() and (opened_later or node.file_set() is not None) for node in upstream)
 
 
-class _PickingShard(_ShardStage):
-    lazy = True
+class _RandomAccessShardStage(_ShardStage):
+    """Asks an input with random access for just this rank's elements. It runs on the loop."""
 
-    async def size(self) -> int:
-        self.end = await self.input.size()
-        size = self.position + self.node.share(self.end - self.round_start(self.position))
-        if not size:
-            self.note_no_share()
-        return size
+    lazy = True  # Skipping costs nothing.
 
     async def pull(self, n: int) -> list[Any]:
         return await self.gather(range(self.position, min(self.position + n, await self.size())))
 
     def mark(self) -> Mark:
-        return Mark(self.position, (self.input.mark(), self.offset))
+        return Mark(self.position, (self._port.mark(), self._offset))
 
     async def skip(self, n: int) -> int:
         return min(n, await self.size() - self.position)
 
     async def gather(self, positions: Sequence[int]) -> list[Any]:
         size = await self.size()
-        return await self.input.gather(self.sources([position for position in positions if position < size]))
+        return await self._port.gather(self._input_positions([position for position in positions if position < size]))
+
+    async def size(self) -> int:
+        input_size = await self._port.size()
+        self._input_end = input_size
+        size = self.position + self._node.share_of(input_size - self._row_start(self.position))
+        if not size:
+            self._warn_if_no_file()
+        return size
 
 
-class _StreamingShard(_ShardStage):
-    """A shard of an input that is read in order. It skips the other ranks' elements where that spares work."""
+class _SequentialShardStage(_ShardStage):
+    """Reads its input in order, and skips the other ranks' elements where that spares work. It runs on the loop.
+
+    It reads a row only as far as it must to know which element is its own, and skips the rest on the next call.
+    """
 
     def __init__(self, node: Shard, context: Context, mark: Mark | None) -> None:
         super().__init__(node, context, mark)
-        self._tracked = TrackedInput(self.input)
-        self._held: list[Any] = []  # the start of a round that may prove incomplete
-        self._known = node.input.cardinality()
+        self._input = TrackedInput(self._port)
+        self._input_cardinality = node.input.cardinality()
+        self._pending: list[Any] = []  # What has been read from the start of the next row on.
+        # How many elements of a row settle this rank's. Only "drop" needs to see that the row is complete.
+        self._settling_length = node.num_shards if node.remainder == "drop" else node.index + 1
 
     @property
     def lazy(self) -> bool:
-        return self.input.stage.lazy
+        return self._port.stage.lazy
 
     async def pull(self, n: int) -> list[Any]:
-        node, tracked = self.node, self._tracked
-        start = self.round_start(self.position)
-        tracked.at(min(start, tracked.position - len(self._held)))
-        if tracked.position < start:
-            await tracked.skip(start - tracked.position)
-        if self.lazy and not self._held and tracked.position == start:
-            return await self._pick(start)
-        while True:
-            rounds = len(self._held) // node.num_shards
-            if node.remainder != "drop":
-                rounds += len(self._held) % node.num_shards > node.index
-            if rounds or tracked.ended:
-                break
-            last = start + (n - 1) * node.num_shards + (node.num_shards - 1 if node.remainder == "drop" else node.index)
-            self._held = join_runs(self._held, await tracked.pull(last + 1 - tracked.position))
-        held = self._held
-        if not rounds:
-            self._held, self.end = [], tracked.position
-            return self._own(held, held[:1] if node.remainder == "pad" else [])
-        rounds = min(rounds, n)
-        self._held = same_run_type(held, held[rounds * node.num_shards :])
-        del held[rounds * node.num_shards :]
-        return self._own(held, held[node.index :: node.num_shards])
+        start = self._row_start(self.position)
+        self._input.forget_before(self._consumed())
+        if self._input.position < start:
+            await self._input.skip(start - self._input.position)
+        if self.lazy and not self._pending and self._input.position == start:
+            return await self._pick_one(start)
+        stop = self._row_start(self.position + n - 1) + self._settling_length
+        while len(self._pending) < self._settling_length and not self._input.ended:
+            self._pending = join_runs(self._pending, await self._input.pull(stop - self._input.position))
+        if len(self._pending) < self._settling_length:
+            return self._take_remainder()
+        return self._take_rows(n)
 
     def mark(self) -> Mark:
-        consumed = min(self.round_start(self.position), self._tracked.position - len(self._held))
-        return Mark(self.position, (self._tracked.at(consumed), self.offset))
+        return Mark(self.position, (self._input.at(self._consumed()), self._offset))
 
     async def skip(self, n: int) -> int | None:
-        node, tracked = self.node, self._tracked
-        if self._held:
+        if self._pending:
             return None
-        start = self.round_start(self.position)
-        enough = {"keep": node.index + 1, "drop": node.num_shards, "pad": 1}[node.remainder]
-        await tracked.skip(start + (n - 1) * node.num_shards + enough - tracked.position)
-        return node.share(tracked.position - start)
+        stop = self._row_start(self.position + n - 1) + self._node.shortest_row
+        await self._input.skip(stop - self._input.position)
+        return self._node.share_of(self._input.position - self._row_start(self.position))
 
-    async def _pick(self, start: int) -> list[Any]:
-        """One element, without computing the other ranks'."""
-        node, tracked = self.node, self._tracked
+    def _consumed(self) -> int:
+        """The position up to which it is done with its input."""
+        return min(self._row_start(self.position), self._input.position - len(self._pending))
+
+    def _take_rows(self, n: int) -> list[Any]:
+        """This rank's elements of up to `n` pending rows, of which at least one is settled."""
+        num_shards = self._node.num_shards
+        run = self._pending
+        rows = min(n, 1 + (len(run) - self._settling_length) // num_shards)
+        self._pending = same_run_type(run, run[rows * num_shards :])
+        del run[rows * num_shards :]
+        return self._keep(run, run[self._node.index :: num_shards])
+
+    def _take_remainder(self) -> list[Any]:
+        """The input has ended within the pending row, or just before it."""
+        run = self._pending
+        self._pending = []
+        self._input_end = self._input.position
+        return self._keep(run, run[:1] if self._node.remainder == "pad" else [])
+
+    async def _pick_one(self, start: int) -> list[Any]:
+        """This rank's element of the row at `start`, without computing the other ranks'."""
+        node = self._node
         own = start + node.index
-        may_pad = node.remainder == "pad" and node.index and (self._known is None or own >= self._known)
-        run = await tracked.gather([start, own] if may_pad else [own])
-        if tracked.ended:
-            self.end = own
-        rest = node.num_shards - 1 - node.index
-        if run and node.remainder == "drop" and await tracked.skip(rest) < rest:
-            return self._own(run, [])
-        return self._own(run, run[-1:])
+        may_be_missing = self._input_cardinality is None or own >= self._input_cardinality
+        # The input cannot go back, so the padding is fetched before it is known to be needed.
+        may_pad = node.remainder == "pad" and node.index > 0 and may_be_missing
+        run = await self._input.gather([start, own] if may_pad else [own])
+        if self._input.ended:
+            self._input_end = own
+        if run and node.remainder == "drop":
+            rest_of_row = node.num_shards - 1 - node.index
+            if await self._input.skip(rest_of_row) < rest_of_row:
+                return self._keep(run, [])
+        return self._keep(run, run[-1:])
 
-    def _own(self, run: list[Any], kept: list[Any]) -> list[Any]:
+    def _keep(self, run: list[Any], kept: list[Any]) -> list[Any]:
+        """The run of the elements `kept` out of `run`. If there are none, the stage has ended."""
         if not kept and not self.position:
-            self.end = self._tracked.position
-            self.note_no_share()
+            self._input_end = self._input.position
+            self._warn_if_no_file()
         self.context.passed_over(run, kept)
         return same_run_type(run, kept)

@@ -1,4 +1,28 @@
-"""`shuffle` through a buffer. What the buffer holds follows from the key and a count, so a state is tiny."""
+"""`shuffle` through a buffer. `permute.py` has the `shuffle()` of an input with random access, which needs none.
+
+The order. Each input takes one *step*: it goes into the buffer's empty slot, and once the buffer is full, a hash of the
+step's number picks the slot whose element is given. When the input has ended, the rest is *drained* in the order of a
+keyed permutation. No choice depends on an element or on timing.
+
+The checkpoint. A mark holds none of the buffer, since the key and the number of steps tell which step's input is in
+each slot. It holds an *anchor*: the input's mark at some step no later than that of the oldest element in the buffer. A
+restore opens the input there, fetches the elements that were held, and skips those in between, which were given.
+
+Say that the buffer has 3 slots, and that steps 2, 3 and 4 empty slots 1, 1 and 0:
+
+    step    the buffer with its input    given
+    2       0 1 2                        1
+    3       0 3 2                        3
+    4       0 4 2                        0
+
+After these five steps it holds the inputs 2 and 4. A restore from an anchor at step 0 skips two inputs, reads one,
+skips one and reads one. The stage adds an anchor now and then, and forgets those that it no longer needs, so how far
+back a restore starts depends on the buffer's size and not on the length of the pass.
+
+Failures. An ordinary failure is shuffled like any element. An uncertain one may not be overtaken (see `Failure`), so
+it *bypasses* the buffer: it is given at once, and takes no step. Steps and input positions then differ, so the replay
+log records before which step each bypass came.
+"""
 
 from collections import deque
 from dataclasses import dataclass
@@ -13,37 +37,47 @@ from asyncpipe._checkpoint.replay_log import LogCursor
 from asyncpipe._checkpoint.schemas import POSITION_LOG, MarkOf, Schema, count, optional
 from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.context import Context
-from asyncpipe._engine.failures import Failure, RunWithFailures, as_run
+from asyncpipe._engine.failures import Failure, RunWithFailures, as_run, same_run_type
 from asyncpipe._engine.node import Cardinality, Unary
 from asyncpipe._engine.pacing import CallTimer
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.randomness import Seeding, derive, hashes
 from asyncpipe._engine.stage import Stage
+from asyncpipe._engine.stage_group import BUFFER_SIZE
 from asyncpipe._ops.permutation import Permutation
 
-_BLOCK = 4096
-_SHORTEST = 512  # of a run that is cut for time
-_EVERYTHING = 1 << 62
+_UNBOUNDED = 1 << 62  # The size of a buffer that takes the whole input.
+_MIN_HASHED_STEPS = 256  # NumPy is slow for a few values at a time, so at least so many steps are hashed together.
+_MAX_HASHED_STEPS = 4096  # Bounds the memory that it takes to work through many steps.
+_MIN_TIMED_RUN = 512  # No run is cut shorter than this to fit a time slice.
+_MIN_ANCHOR_SPACING = 8  # In steps.
+
+_Anchor = tuple[Mark, int, LogCursor]  # The input's mark, the number of steps, and the cursor of the log of bypasses.
 
 
 @dataclass(eq=False, repr=False)
-class Shuffle(Unary):
-    kind = "shuffle"
-    selects = ignores_values = True
+class ShuffleBase(Unary):
+    """What the two immutable nodes of `shuffle` share. The input decides which is used, so they have one kind."""
 
-    buffer_size: int | None
+    kind = "shuffle"
+    selects = True
+    ignores_values = True
+
+    buffer_size: int | None  # None stands for the whole input.
     seeding: Seeding
 
-    def state_schema(self) -> Schema:
-        return (MarkOf(self.input), count, POSITION_LOG), count, count, optional(count)
-
-    def state_is_consistent(self, mark: Mark) -> bool:
-        (input_mark, anchor_step, passed), steps, consumed, _ = mark.state
-        failures = consumed - input_mark.position - (steps - anchor_step)
-        return bool(anchor_step <= steps and 0 <= failures <= sum(1 for _ in passed))
+    def arguments(self) -> dict[str, Any]:
+        return {
+            "buffer_size": self.buffer_size,
+            "seed": self.seeding.seed,
+            "reshuffle_each_iteration": self.seeding.each_epoch,
+        }
 
     def randomness(self) -> Seeding:
         return self.seeding
+
+    def nondeterminism_reason(self) -> str | None:
+        return self.seeding.nondeterminism_reason()
 
     def repeated_order_warning(self) -> str | None:
         if self.seeding.seed is None or not self.seeding.each_epoch:
@@ -53,195 +87,298 @@ class Shuffle(Unary):
             "use open(epoch=n) or repeat() for a new order, or pass reshuffle_each_iteration=False to keep it"
         )
 
-    def open(self, context: Context, mark: Mark | None) -> Stage:
-        return _ShuffleStage(self, context, mark)
-
-    def arguments(self) -> dict[str, Any]:
-        return {
-            "buffer_size": self.buffer_size,
-            "seed": self.seeding.seed,
-            "reshuffle_each_iteration": self.seeding.each_epoch,
-        }
-
     def cardinality(self) -> Cardinality:
         return self.input.cardinality()
 
-    def nondeterminism_reason(self) -> str | None:
-        return self.seeding.nondeterminism_reason()
+
+@dataclass(eq=False, repr=False)
+class Shuffle(ShuffleBase):
+    """The immutable node of a `shuffle` through a buffer."""
+
+    def open(self, context: Context, mark: Mark | None) -> Stage:
+        return _ShuffleStage(self, context, mark)
+
+    def state_schema(self) -> Schema:
+        """The anchor, the steps taken, the inputs used, and how many were drained if the drain has begun."""
+        anchor = MarkOf(self.input), count, POSITION_LOG
+        return anchor, count, count, optional(count)
+
+    def state_is_consistent(self, mark: Mark) -> bool:
+        """Each input since the anchor has either taken a step, or has its bypass in the log."""
+        anchor, steps, consumed, _ = mark.state
+        _, anchor_step, cursor = anchor
+        return bool(anchor_step <= steps and 0 <= _bypasses_since(anchor, steps, consumed) <= len(list(cursor)))
 
 
-class _Slots:
-    """Which slot of the buffer each step empties, and so which step's input each slot holds.
+def _bypasses_since(anchor: _Anchor, steps: int, consumed: int) -> int:
+    """How many inputs have taken no step between `anchor` and the point with these counts."""
+    input_mark, anchor_step, _ = anchor
+    return (consumed - input_mark.position) - (steps - anchor_step)
 
-    Step `s` puts input `s` in the slot that step `s - 1` emptied, and from step `size - 1` on empties one.
+
+class _Schedule:
+    """Which slot each step empties, and so which step's input each slot holds. It is used on the loop.
+
+    The first `size` steps fill the slots in order. From step `size - 1` on each step empties a slot, and the next
+    step's input goes there. All this follows from the key, and the fields only save working it out again.
     """
 
     def __init__(self, key: int, size: int) -> None:
-        self._key, self._size = key, size
-        self._start = 0
-        self._block: list[int] = []
-        self._holders: Any = None
-        self._known = size  # the holders are right up to this step
-
-    def _hashed(self, start: int, stop: int) -> Any:
-        return (hashes(self._key, start, stop) % np.uint64(self._size)).astype(np.intp)
+        self._key = key
+        self._size = size
+        self._emptied: list[int] = []  # For some consecutive steps.
+        self._first_emptied = 0  # The first of those steps.
+        self._occupants: Any = None  # The array that `occupants` gave last.
+        self._occupants_steps = size  # The number of steps that it accounts for.
 
     def emptied(self, start: int, stop: int) -> list[int]:
-        if not self._start <= start <= stop <= self._start + len(self._block):
-            self._start, self._block = start, self._hashed(start, max(stop, start + 256)).tolist()
-        return self._block[start - self._start : stop - self._start]
+        """The slots that the steps from `start` up to `stop` empty."""
+        if start < self._first_emptied or stop > self._first_emptied + len(self._emptied):
+            self._first_emptied = start
+            self._emptied = self._hash(start, max(stop, start + _MIN_HASHED_STEPS)).tolist()
+        return self._emptied[start - self._first_emptied : stop - self._first_emptied]
 
-    def holders(self, steps: int, oldest: int = 0) -> Any:
-        """After `steps` steps, given that no input from before step `oldest` is still held."""
+    def occupants(self, steps: int, oldest: int) -> Any:
+        """An array with the step whose input each slot holds after `steps` steps. The empty slot has `steps` itself.
+
+        The caller knows that no input from before step `oldest` is still held, so those steps need no hashing. `steps`
+        must not fall from one call to the next.
+        """
         if steps < self._size:
             return np.arange(steps)
-        if self._holders is None:
-            self._holders = np.arange(self._size)
-        for start in range(max(self._known, oldest), steps, _BLOCK):
-            stop = min(start + _BLOCK, steps)
-            self._holders[self._hashed(start - 1, stop - 1)] = np.arange(start, stop)
-        self._known = steps
-        self._holders[self.emptied(steps - 1, steps)[0]] = steps  # empty now, and the next input's
-        return self._holders
+        if self._occupants is None:
+            self._occupants = np.arange(self._size)
+        for start in range(max(self._occupants_steps, oldest), steps, _MAX_HASHED_STEPS):
+            stop = min(start + _MAX_HASHED_STEPS, steps)
+            # Where a slot occurs twice, NumPy keeps the last value, which is the later step.
+            self._occupants[self._hash(start - 1, stop - 1)] = np.arange(start, stop)
+        self._occupants_steps = steps
+        (empty_slot,) = self.emptied(steps - 1, steps)
+        self._occupants[empty_slot] = steps
+        return self._occupants
+
+    def _hash(self, start: int, stop: int) -> Any:
+        return (hashes(self._key, start, stop) % np.uint64(self._size)).astype(np.intp)
+
+
+class _Buffer:
+    """The elements that a shuffle holds. It knows nothing of marks or failures, and is used on the loop.
+
+    Attributes:
+        steps: How many elements have been put in.
+        drained: How many have been given since the input ended, or None if it has not.
+    """
+
+    def __init__(self, key: int, size: int, steps: int, drained: int | None) -> None:
+        """Unless `steps` is 0, it needs `begin_restore` and `finish_restore` before anything else."""
+        self.size = size
+        self.steps = steps
+        self.drained = drained
+        self._key = key
+        self._schedule = _Schedule(key, size)
+        self._slots: list[Any] = []
+        self._empty_slot: int | None = None  # There is one from the first element given until the drain.
+        self._drain_order: Permutation | None = None
+
+    def __len__(self) -> int:
+        if self._empty_slot is not None:
+            return len(self._slots) - 1
+        return len(self._slots) - (self.drained or 0)
+
+    @property
+    def silent_steps(self) -> int:
+        """How many more steps only fill it, and give nothing."""
+        return max(0, self.size - 1 - self.steps)
+
+    def exchange(self, elements: list[Any]) -> list[Any]:
+        """Take a step for each of `elements`, and return what those steps give."""
+        slots = self._slots
+        silent = self.silent_steps
+        self.steps += len(elements)
+        if silent:
+            slots += elements[:silent]
+            elements = elements[silent:]
+        if not elements:
+            return []
+        empty = self._empty_slot
+        if empty is None:
+            empty = len(slots)
+            slots.append(None)
+        given = []
+        for element, slot in zip(elements, self._schedule.emptied(self.steps - len(elements), self.steps), strict=True):
+            slots[empty] = element
+            given.append(slots[slot])
+            empty = slot
+        slots[empty] = None
+        self._empty_slot = empty
+        return given
+
+    def oldest_step(self, at_least: int) -> int:
+        """The step of the oldest element that it holds, which is known to be `at_least`."""
+        if self.steps < self.size:
+            return 0
+        return int(self._schedule.occupants(self.steps, at_least).min())
+
+    def begin_drain(self) -> None:
+        self.drained = 0
+        self._order_for_drain()
+
+    def drain(self, n: int) -> list[Any]:
+        """Up to `n` of the elements that were left when the input ended."""
+        assert self._drain_order is not None and self.drained is not None
+        slots = self._slots
+        given = []
+        for slot in self._drain_order.at(range(self.drained, min(self.drained + n, len(slots)))):
+            given.append(slots[slot])
+            slots[slot] = None
+        self.drained += len(given)
+        return given
+
+    def begin_restore(self, oldest: int) -> tuple[list[int], list[int]]:
+        """The slots that held elements, and the rising steps of those. None of the steps is before `oldest`."""
+        # For now each slot holds its element's step, so that a drain moves the steps just as it moved the elements.
+        self._slots = self._schedule.occupants(self.steps, oldest).tolist()
+        if self.steps >= self.size:
+            self._empty_slot = self._slots.index(self.steps)
+        if self.drained is None:
+            occupied = [slot for slot in range(len(self._slots)) if slot != self._empty_slot]
+        else:
+            occupied = self._order_for_drain().at(range(self.drained, len(self._slots)))
+        steps = self._slots
+        occupied.sort(key=steps.__getitem__)
+        return occupied, [steps[slot] for slot in occupied]
+
+    def finish_restore(self, occupied: list[int], elements: list[Any]) -> None:
+        """Put `elements` in the slots that `begin_restore` gave."""
+        slots = [None] * len(self._slots)
+        for slot, element in zip(occupied, elements, strict=True):
+            slots[slot] = element
+        self._slots = slots
+
+    def clear(self) -> None:
+        self._slots = []
+
+    def _order_for_drain(self) -> Permutation:
+        """Move the last slot's element into the empty one, so that a permutation of the slots meets no gap."""
+        if self._empty_slot is not None:
+            self._slots[self._empty_slot] = self._slots[-1]
+            self._slots.pop()
+            self._empty_slot = None
+        self._drain_order = Permutation(derive(self._key, 1), len(self._slots))
+        return self._drain_order
 
 
 class _ShuffleStage(Stage):
-    """An uncertain failure is passed on at once instead of taking a step, and the tape notes before which step."""
+    """Feeds the buffer, lets uncertain failures bypass it, and keeps the anchors. It runs on the loop."""
 
     def __init__(self, node: Shuffle, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
-        anchor, self._steps, self._consumed, self._drained = state_of(mark, ((None, 0, None), 0, 0, None))
-        self._tracked = TrackedInput(Port(context, node.input, anchor[0]))
-        self._passed = context.replay_log(anchor[2])
-        # Each is (the input's mark, the step, the tape's cursor), and the first is from before the oldest element.
-        self._anchors: deque[tuple[Mark, int, LogCursor]] = deque(
-            [(self._tracked.port.mark(), anchor[1], self._passed.cursor)]
-        )
-        self._size = min(node.buffer_size or _EVERYTHING, _EVERYTHING)
-        self._key = context.random_key(node.seeding)
-        self._slots = _Slots(self._key, self._size)
-        self._buffer: list[Any] = []
-        self._hole = -1  # the empty slot, once the buffer has been full
-        self._unplaced: list[Any] = []  # read, but behind a failure that was passed on
-        self._flawed = False
-        self._order: Permutation | None = None  # of what is left when the input has ended
+        anchor, steps, consumed, drained = state_of(mark, ((None, 0, None), 0, 0, None))
+        input_mark, anchor_step, cursor = anchor
+        self._input = TrackedInput(Port(context, node.input, input_mark))
+        self._bypasses = context.replay_log(cursor)
+        # The first anchor is the latest one that is not past the oldest element in the buffer.
+        self._anchors: deque[_Anchor] = deque([(self._input.port.mark(), anchor_step, self._bypasses.cursor)])
+        size = min(node.buffer_size or _UNBOUNDED, _UNBOUNDED)
+        self._buffer = _Buffer(context.random_key(node.seeding), size, steps, drained)
+        self._consumed: int = consumed  # How many inputs have taken a step or bypassed the buffer.
+        self._unused: list[Any] = []  # Inputs that were read beyond those.
+        self._may_hold_failures = False
+        # In a large buffer each step misses the processor's cache, so a full run could outlast a time slice.
+        self._timer = context.shared(CallTimer)
         self.held = 0
-        self._pace = context.shared(
-            CallTimer
-        )  # in a large buffer each step misses the cache, and a whole run takes long
         if node.buffer_size:
-            context.limit("buffer_size", node.buffer_size, 0)
-
-    async def restore(self) -> None:
-        anchor_mark, anchor_step, _ = self._anchors[0]
-        holders = self._slots.holders(self._steps, anchor_step).tolist()
-        if self._steps >= self._size:
-            self._hole = holders.index(self._steps)
-        self._buffer = holders
-        slots = [slot for slot in range(len(holders)) if slot != self._hole]
-        if self._drained is not None:
-            slots = self._begin_drain().at(range(self._drained, len(holders)))
-        slots.sort(key=holders.__getitem__)
-        passed = []
-        for _ in range(self._consumed - anchor_mark.position - (self._steps - anchor_step)):
-            passed.append(self._passed.peek())
-            self._passed.advance()
-        steps = np.array([holders[slot] for slot in slots], np.int64)
-        positions = steps + np.searchsorted(passed, steps, "right") + (anchor_mark.position - anchor_step)
-        elements = await self._tracked.refetch(positions.tolist(), self._consumed)
-        self._buffer = [None] * len(holders)
-        for slot, element in zip(slots, elements, strict=True):
-            self._buffer[slot] = element
-        self._flawed = type(elements) is RunWithFailures
+            context.limit(BUFFER_SIZE, node.buffer_size, node.buffer_size)  # Only for the statistics.
 
     async def pull(self, n: int) -> list[Any]:
+        buffer = self._buffer
+        n = min(n, max(self._timer.stride, _MIN_TIMED_RUN))
         given: list[Any] = []
-        n = min(n, max(self._pace.stride, _SHORTEST))
-        while not given and self._order is None:
-            if run := self._unplaced or await self._tracked.pull(self._wanted(n)):
-                started = perf_counter()
-                if given := self._place(run, n):
-                    self._pace.learn(len(given), started)
-            else:
-                self._drained = 0
-                self._begin_drain()
-        given = given or self._drain(n)
-        self._show(len(self._buffer) - (self._drained or 0) - (self._hole >= 0))
-        return as_run(given) if self._flawed else given
+        while not given and buffer.drained is None:
+            run = self._unused or await self._input.pull(self._inputs_needed(n))
+            if not run:
+                buffer.begin_drain()
+                break
+            started = perf_counter()
+            given = self._consume(run, n)
+            if given:
+                self._timer.learn(len(given), started)
+        if not given:
+            given = buffer.drain(n)
+        self.held = len(buffer)
+        return as_run(given) if self._may_hold_failures else given
 
     def mark(self) -> Mark:
-        return Mark(self.position, (self._anchors[0], self._steps, self._consumed, self._drained))
+        return Mark(self.position, (self._anchors[0], self._buffer.steps, self._consumed, self._buffer.drained))
 
     def close(self) -> None:
-        self._buffer = []
-        self._show(0)
+        self._buffer.clear()
+        self._unused = []
 
-    def _show(self, held: int) -> None:
-        self.held = held
+    async def restore(self) -> None:
+        anchor = self._anchors[0]
+        input_mark, anchor_step, _ = anchor
+        occupied, held_steps = self._buffer.begin_restore(anchor_step)
+        bypass_steps = []
+        for _ in range(_bypasses_since(anchor, self._buffer.steps, self._consumed)):
+            bypass_steps.append(self._bypasses.peek())
+            self._bypasses.advance()
+        # An element lies as far beyond the anchor's input as there were steps and bypasses between the two.
+        steps = np.array(held_steps, np.int64)
+        positions = input_mark.position - anchor_step + steps + np.searchsorted(bypass_steps, steps, "right")
+        elements = await self._input.refetch(positions.tolist(), self._consumed)
+        self._buffer.finish_restore(occupied, elements)
+        self._may_hold_failures = type(elements) is RunWithFailures
 
-    def _wanted(self, n: int) -> int:
-        wanted = n + max(0, self._size - 1 - self._steps)
-        upcoming = self._passed.peek()  # a replay must not read on past a failure that may be its last element
-        return wanted if upcoming is None else min(wanted, upcoming - self._steps + 1)
+    def _inputs_needed(self, n: int) -> int:
+        """How many inputs it takes to give `n` elements."""
+        needed = self._buffer.silent_steps + n
+        next_bypass: int | None = self._bypasses.peek()
+        if next_bypass is None:
+            return needed
+        # This is a replay, which must not read beyond a failure that may be its last element.
+        return min(needed, next_bypass - self._buffer.steps + 1)
 
-    def _place(self, run: list[Any], n: int) -> list[Any]:
-        buffer, steps, size = self._buffer, self._steps, self._size
-        filling = max(0, size - 1 - steps)
-        count = min(len(run), filling + n)
+    def _consume(self, run: list[Any], n: int) -> list[Any]:
+        """Use one or more inputs from the start of `run`, and keep the rest. Returns up to `n` elements to give."""
+        steps = min(len(run), self._buffer.silent_steps + n)
         if type(run) is RunWithFailures:
-            self._flawed = True
-            uncertain = (index for index, x in enumerate(islice(run, count)) if type(x) is Failure and x.uncertain)
-            if (count := next(uncertain, count)) == 0:
-                return self._pass_on(run)
-        self._unplaced = type(run)(run[count:])
-        buffer += run[: min(filling, count)]
-        given = []
-        if count > filling:
-            if self._hole < 0:
-                buffer.append(None)
-            hole = self._hole
-            for element, slot in zip(
-                run[filling:count], self._slots.emptied(steps + filling, steps + count), strict=True
-            ):
-                buffer[hole] = element
-                given.append(buffer[slot])
-                hole = slot
-            buffer[hole], self._hole = None, hole
-        self._steps += count
-        self._consumed += count
-        self._anchor()
+            self._may_hold_failures = True
+            steps = _count_before_uncertain(run, steps)
+            if not steps:
+                return self._bypass(run)
+        self._unused = same_run_type(run, run[steps:])
+        given = self._buffer.exchange(run[:steps] if self._unused else run)
+        self._consumed += steps
+        self._update_anchors()
         return given
 
-    def _pass_on(self, run: list[Any]) -> list[Any]:
-        if self._passed.peek() is None:
-            self._passed.write(self._steps)
-        else:
-            self._passed.advance()
-        self._unplaced = RunWithFailures(run[1:])
+    def _bypass(self, run: list[Any]) -> list[Any]:
+        self._bypasses.record(self._buffer.steps)
+        self._unused = RunWithFailures(run[1:])
         self._consumed += 1
         return run[:1]
 
-    def _anchor(self) -> None:
-        anchors, input_mark = self._anchors, self._tracked.at(self._consumed)
-        if self._steps - anchors[-1][1] >= max(self._size // 2, 8):
-            anchors.append((input_mark, self._steps, self._passed.cursor))
-            oldest = self._slots.holders(self._steps, anchors[0][1]).min() if self._steps >= self._size else 0
-            while len(anchors) > 1 and anchors[1][1] <= oldest:
-                anchors.popleft()
+    def _update_anchors(self) -> None:
+        """Finding the oldest element means looking at every slot, so this is done once for each half of the buffer."""
+        anchors = self._anchors
+        buffer = self._buffer
+        self._input.forget_before(self._consumed)
+        if buffer.steps - _step_of(anchors[-1]) < max(buffer.size // 2, _MIN_ANCHOR_SPACING):
+            return
+        anchors.append((self._input.at(self._consumed), buffer.steps, self._bypasses.cursor))
+        oldest = buffer.oldest_step(at_least=_step_of(anchors[0]))
+        while len(anchors) > 1 and _step_of(anchors[1]) <= oldest:
+            anchors.popleft()
 
-    def _begin_drain(self) -> Permutation:
-        if self._hole >= 0:
-            self._buffer[self._hole] = self._buffer[-1]
-            self._buffer.pop()
-            self._hole = -1
-        self._order = Permutation(derive(self._key, 1), len(self._buffer))
-        return self._order
 
-    def _drain(self, n: int) -> list[Any]:
-        assert self._order is not None
-        buffer, given = self._buffer, []
-        for slot in self._order.at(range(self._drained, min(self._drained + n, len(buffer)))):
-            given.append(buffer[slot])
-            buffer[slot] = None
-        self._drained += len(given)
-        return given
+def _step_of(anchor: _Anchor) -> int:
+    return anchor[1]
+
+
+def _count_before_uncertain(run: list[Any], limit: int) -> int:
+    """How many elements of `run` come before its first uncertain failure, up to `limit`."""
+    for index, element in enumerate(islice(run, limit)):
+        if type(element) is Failure and element.uncertain:
+            return index
+    return limit

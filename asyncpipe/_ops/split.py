@@ -1,4 +1,9 @@
-"""`split`: one of several disjoint parts. Like a shard, it is moved beneath one-to-one stages."""
+"""`split`: one of several disjoint parts of a dataset.
+
+Each position of the input hashes to a fraction between 0 and 1, and each part takes one interval of those fractions.
+The hash depends on the seed alone, so the parts are the same in every epoch and process. Like a shard, a part is moved
+upstream of one-to-one nodes, which then compute only its elements.
+"""
 
 import math
 from bisect import bisect_left
@@ -9,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncpipe._checkpoint.marks import Mark
+from asyncpipe._checkpoint.marks import Mark, state_of
 from asyncpipe._checkpoint.schemas import MarkOf, Schema
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import same_run_type
@@ -17,17 +22,20 @@ from asyncpipe._engine.node import Cardinality, Node, Unary
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.randomness import derive, hashes
 from asyncpipe._engine.stage import Stage
-from asyncpipe._ops.shard import refuse_hazards
+from asyncpipe._ops.shard import refuse_nondeterminism
 
-_BLOCK = 4096
-_BITS = 53
+_BLOCK = 4096  # So many positions are hashed at a time.
+_FRACTION_BITS = 53  # As many as a float has. This decides who is in which part, so it can never change.
 
 
 def refuse_reordering(input: Node) -> None:
-    refuse_hazards("split", input)
+    """Raise unless `input` has the same order in every process and in every epoch."""
+    refuse_nondeterminism("split", input)
     for node in input.walk():
-        if (seeding := node.randomness()) and not node.transparent and seeding.each_epoch:
-            remedy = ", or give it reshuffle_each_iteration=False" if node.kind == "shuffle" else ""
+        seeding = node.randomness()
+        if seeding is not None and seeding.each_epoch and not node.transparent:
+            can_keep_order = "reshuffle_each_iteration" in node.arguments()
+            remedy = ", or give it reshuffle_each_iteration=False" if can_keep_order else ""
             raise ValueError(
                 f"split cannot follow {node.name}: it reshuffles in each epoch, so elements would move between the "
                 f"parts; put split before that stage{remedy}"
@@ -35,24 +43,26 @@ def refuse_reordering(input: Node) -> None:
 
 
 def intervals(weights: Sequence[float]) -> list[tuple[float, float]]:
-    """Each part's stretch of the way from 0 to 1."""
+    """Each part's interval of the fractions.
+
+    >>> intervals([3, 0, 1])
+    [(0.0, 0.75), (0.75, 0.75), (0.75, 1.0)]
+    """
     sums = [0.0, *accumulate(weights)]
     return list(pairwise(total / sums[-1] for total in sums))
 
 
 @dataclass(eq=False, repr=False)
 class Split(Unary):
-    """Keeps the positions whose hash, as a fraction, is at least `low` and below `high`."""
+    """The immutable node of one part. It keeps the positions whose fraction is at least `low` and below `high`."""
 
     kind = "split"
-    selects = ignores_values = True
+    selects = True
+    ignores_values = True
 
     low: float
     high: float
     seed: int
-
-    def state_schema(self) -> Schema:
-        return MarkOf(self.input)
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _SplitStage(self, context, mark)
@@ -60,95 +70,118 @@ class Split(Unary):
     def arguments(self) -> dict[str, Any]:
         return {"the part that the weights give it": [self.low, self.high], "seed": self.seed}
 
+    def state_schema(self) -> Schema:
+        return MarkOf(self.input)
+
     def cardinality(self) -> Cardinality:
-        count = self.input.cardinality()
-        return count if count in (0, math.inf) else None
+        available = self.input.cardinality()
+        return available if available in (0, math.inf) else None
 
 
-class _Part:
-    """The input positions that belong to the part, worked out a block at a time, forward or back."""
+class _Members:
+    """The input positions that belong to one part. It is used on the loop.
 
-    def __init__(self, node: Split, position: int, source: int) -> None:
-        """`position` of the part's elements lie before the input position `source`."""
-        self._key = derive(node.seed, sum(inner.kind == node.kind for inner in node.walk()))
-        self._low, self._high = (np.uint64(edge * 2**_BITS) for edge in (node.low, node.high))
-        self._load(source - source % _BLOCK)
-        self._before = position - bisect_left(self._own, source)
+    It knows the members in one block of positions, and how many come before that block. It moves a block at a time,
+    forward as the stage reads, and back when a failure asks where an earlier element came from.
+    """
 
-    def ahead(self, source: int, n: int) -> tuple[list[int], int]:
-        """Up to `n` of them in the block of `source`, from there on; and how far to read for that."""
-        while source >= self._start + _BLOCK:
-            self._forward()
-        while source < self._start:
-            self._back()
-        first = bisect_left(self._own, source)
-        own = self._own[first : first + n]
-        return own, own[-1] + 1 if own else self._start + _BLOCK
+    def __init__(self, node: Split, position: int, input_position: int) -> None:
+        """`position` members lie before `input_position`."""
+        # A split of a part gets another key, so that the two are independent even with one seed.
+        depth = sum(1 for upstream in node.walk() if isinstance(upstream, Split))
+        self._key = derive(node.seed, depth)
+        self._low = np.uint64(node.low * 2**_FRACTION_BITS)
+        self._high = np.uint64(node.high * 2**_FRACTION_BITS)
+        self._block_start = input_position - input_position % _BLOCK
+        self._in_block = self._find_in_block()
+        self._before_block = position - bisect_left(self._in_block, input_position)
 
-    def source(self, position: int) -> int:
-        while position >= self._before + len(self._own):
-            self._forward()
-        while position < self._before:
-            self._back()
-        return self._own[position - self._before]
+    def upcoming(self, input_position: int, n: int) -> tuple[list[int], int]:
+        """Up to `n` members from `input_position` to the end of its block, and the position after the last of them.
 
-    def _forward(self) -> None:
-        self._before += len(self._own)
-        self._load(self._start + _BLOCK)
+        If there are none, that position is the end of the block.
+        """
+        while input_position >= self._block_start + _BLOCK:
+            self._move_forward()
+        while input_position < self._block_start:
+            self._move_back()
+        first = bisect_left(self._in_block, input_position)
+        members = self._in_block[first : first + n]
+        stop = members[-1] + 1 if members else self._block_start + _BLOCK
+        return members, stop
 
-    def _back(self) -> None:
-        self._load(self._start - _BLOCK)
-        self._before -= len(self._own)
+    def input_position(self, position: int) -> int:
+        """Where the part's element at `position` is in the input."""
+        while position >= self._before_block + len(self._in_block):
+            self._move_forward()
+        while position < self._before_block:
+            self._move_back()
+        return self._in_block[position - self._before_block]
 
-    def _load(self, start: int) -> None:
-        values = hashes(self._key, start, start + _BLOCK) >> np.uint64(64 - _BITS)
-        self._start = start
-        self._own: list[int] = (np.flatnonzero((self._low <= values) & (values < self._high)) + start).tolist()
+    def _move_forward(self) -> None:
+        self._before_block += len(self._in_block)
+        self._block_start += _BLOCK
+        self._in_block = self._find_in_block()
+
+    def _move_back(self) -> None:
+        self._block_start -= _BLOCK
+        self._in_block = self._find_in_block()
+        self._before_block -= len(self._in_block)
+
+    def _find_in_block(self) -> list[int]:
+        start = self._block_start
+        fractions = hashes(self._key, start, start + _BLOCK) >> np.uint64(64 - _FRACTION_BITS)
+        members: list[int] = (np.flatnonzero((self._low <= fractions) & (fractions < self._high)) + start).tolist()
+        return members
 
 
 class _SplitStage(Stage):
-    """Keeps the input's positions that belong to its part, in order, and skips the gaps where that spares work."""
+    """Gives the members of its part in order, and skips the gaps where that spares work. It runs on the loop."""
 
     def __init__(self, node: Split, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
-        self._input = Port(context, node.input, mark and mark.state)
-        self._part = _Part(node, mark.base if mark else 0, self._input.position)
+        self._input = Port(context, node.input, state_of(mark, None))
+        self._members = _Members(node, 0 if mark is None else mark.base, self._input.position)
 
     @property
     def lazy(self) -> bool:
         return self._input.stage.lazy
 
     async def pull(self, n: int) -> list[Any]:
-        port = self._input
-        while not port.ended:
-            own, stop = self._part.ahead(port.position, n)
-            if gap := (own[0] if own else stop) - port.position:
-                await port.skip(gap)
-            if not own:
-                continue
-            if self.lazy:  # stop at the next gap, which is dear to compute
-                stop = next((before + 1 for before, after in pairwise(own) if after > before + 1), stop)
-            run = await port.pull(stop - own[0])
-            kept = [run[source - own[0]] for source in own[: bisect_left(own, own[0] + len(run))]]
-            self.context.passed_over(run, kept)
-            return same_run_type(run, kept)
+        while not self._input.ended:
+            members, stop = self._members.upcoming(self._input.position, n)
+            if members:
+                return await self._read(members, stop)
+            await self._input.skip(stop - self._input.position)
         return []
 
     def mark(self) -> Mark:
         return Mark(self.position, self._input.mark())
 
     async def skip(self, n: int) -> int:
-        port, skipped = self._input, 0
-        while not skipped and not port.ended:
-            own, stop = self._part.ahead(port.position, n)
-            await port.skip(stop - port.position)
-            skipped = bisect_left(own, port.position)
+        skipped = 0
+        while not skipped and not self._input.ended:
+            members, stop = self._members.upcoming(self._input.position, n)
+            await self._input.skip(stop - self._input.position)
+            skipped = bisect_left(members, self._input.position)
         return skipped
 
     def origins(self, positions: Sequence[int], depth: int) -> Sequence[int]:
         if not depth:
             return positions
-        return self._input.stage.origins(list(map(self._part.source, positions)), depth - 1)
+        return self._input.stage.origins(list(map(self._members.input_position, positions)), depth - 1)
 
     def locate(self, position: int) -> str | None:
-        return self._input.stage.locate(self._part.source(position))
+        return self._input.stage.locate(self._members.input_position(position))
+
+    async def _read(self, members: list[int], stop: int) -> list[Any]:
+        """The first of `members` and as many more as one run of the input holds, or none at the end."""
+        start = members[0]
+        if start > self._input.position:
+            await self._input.skip(start - self._input.position)
+        if self.lazy:  # The elements in a gap would be costly to compute, so the run stops at the first gap.
+            stop = next((member + 1 for member, following in pairwise(members) if following > member + 1), stop)
+        run = await self._input.pull(stop - start)
+        kept = [run[member - start] for member in members[: bisect_left(members, start + len(run))]]
+        self.context.passed_over(run, kept)
+        return same_run_type(run, kept)

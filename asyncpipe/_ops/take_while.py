@@ -13,25 +13,28 @@ from asyncpipe._engine.node import Cardinality, Unary
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
 from asyncpipe._ops.answers import Answers
-from asyncpipe._ops.ending import Ending
+from asyncpipe._ops.ending import ENDING_SCHEMA, Ending
 
 
 @dataclass(eq=False, repr=False)
 class TakeWhile(Unary):
+    """The immutable node of `take_while`. A failed input, or a failed call, is kept as an error and ends nothing."""
+
     kind = "take_while"
     selects = True
     stops_early = True
 
     fn: Callable[[Any], Any]
 
+    def open(self, context: Context, mark: Mark | None) -> Stage:
+        return _TakeWhileStage(self, context, mark)
+
     def state_schema(self) -> Schema:
-        return MarkOf(self.input), POSITION_LOG, (POSITION_LOG, bool)
+        """The input's mark, the log of failures, and the ending."""
+        return MarkOf(self.input), POSITION_LOG, ENDING_SCHEMA
 
     def functions(self) -> dict[str, Any]:
         return {"fn": self.fn}
-
-    def open(self, context: Context, mark: Mark | None) -> Stage:
-        return _TakeWhileStage(self, context, mark)
 
     def cardinality(self) -> Cardinality:
         return 0 if self.input.cardinality() == 0 else None
@@ -41,35 +44,40 @@ class TakeWhile(Unary):
 
 
 class _TakeWhileStage(Stage):
+    """Calls the predicate on the loop, in order and a run at a time, so it may see some inputs beyond the end."""
+
     def __init__(self, node: TakeWhile, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
         input_mark, cursor, ending = state_of(mark, (None, None, None))
-        self._answers = Answers(context, Port(context, node.input, input_mark), node.fn, bool)
-        self._verdicts = FailureLog(context, cursor)
+        self._input = Answers(context, Port(context, node.input, input_mark), node.fn, bool)
+        self._failures = FailureLog(context, cursor)
         self._ending = Ending(context, ending)
 
     async def pull(self, n: int) -> list[Any]:
-        if not (n := self._ending.allow(self.position, n)):
+        n = self._ending.allow(self.position, n)
+        if not n:
             return []
-        inputs, answers = await self._answers.next(n)
-        if type(answers) is not RunWithFailures and self._verdicts.upcoming() is None and all(answers):
+        inputs, answers = await self._input.next(n)
+        if type(answers) is not RunWithFailures and self._failures.upcoming() is None and all(answers):
             return inputs
-        kept = RunWithFailures()
-        for position, (element, answer) in enumerate(zip(inputs, answers, strict=True), self.position):
-            (answer,) = self._verdicts.screen(
-                position, RunWithFailures([answer])
-            )  # a failure past the end never happened
-            if not answer:
-                self._ending.reach(position)
-                break
-            kept.append(answer if type(answer) is Failure else element)
-        return kept
+        return self._before_end(inputs, answers)
 
     def mark(self) -> Mark:
-        return Mark(self.position, (self._answers.mark(), self._verdicts.cursor, self._ending.state))
-
-    def locate(self, position: int) -> str | None:
-        return self._answers.tracked.port.stage.locate(position)
+        return Mark(self.position, (self._input.mark(), self._failures.cursor, self._ending.state))
 
     def close(self) -> None:
-        self._answers.close()
+        self._input.close()
+
+    def locate(self, position: int) -> str | None:
+        return self._input.tracked.port.stage.locate(position)
+
+    def _before_end(self, inputs: list[Any], answers: list[Any]) -> list[Any]:
+        """The answers are screened one by one, since a failure beyond the end must leave no trace in the log."""
+        kept = RunWithFailures()
+        for position, (element, answer) in enumerate(zip(inputs, answers, strict=True), self.position):
+            (screened,) = self._failures.screen(position, RunWithFailures([answer]))
+            if not screened:
+                self._ending.reach(position)
+                break
+            kept.append(screened if type(screened) is Failure else element)
+        return kept

@@ -1,4 +1,4 @@
-"""`throttle`: a token bucket on the loop's clock."""
+"""`throttle`: a limit on the rate of elements, by a token bucket on the loop's clock."""
 
 import asyncio
 from collections.abc import Sequence
@@ -12,13 +12,19 @@ from asyncpipe._engine.node import OneToOne
 from asyncpipe._engine.port import PassThrough
 from asyncpipe._engine.stage import Stage
 
-_TIMER_GRAIN = 0.002  # so much of a timer's lateness is made up for, or no rate above a thousand could be reached
+# A timer that fires late by up to so many seconds is made up for. Timers are about a millisecond coarse, so no rate
+# above a thousand a second could be reached otherwise.
+_TIMER_LATENESS = 0.002
 
 
 @dataclass(eq=False, repr=False)
 class Throttle(OneToOne):
+    """The immutable node of `throttle`. It leaves no trace in a state, so it may come and go on resuming."""
+
     kind = "throttle"
-    excluded_from_state = selects = ignores_values = True
+    excluded_from_state = True
+    selects = True
+    ignores_values = True
 
     rate: float
     burst: int
@@ -27,54 +33,76 @@ class Throttle(OneToOne):
         return _ThrottleStage(self, context, mark)
 
 
-class _Bucket:
+class _TokenBucket:
+    """Gains `rate` tokens a second and holds up to `burst`. It starts full, and is used on the loop.
+
+    A taker that finds too few tokens runs into debt and sleeps until that is paid, so takers are served in order.
+    """
+
     def __init__(self, rate: float, burst: int) -> None:
-        self._rate, self._burst = rate, burst
+        self._rate = rate
+        self._burst = burst
         self._tokens = float(burst)
-        self._filled_at: float | None = None
+        self._refilled_at: float | None = None
 
     def available(self) -> int:
-        self._fill(self._burst)
+        self._refill(self._burst)
         return int(self._tokens)
 
     async def take(self, count: int) -> None:
-        self._fill(self._burst)
+        self._refill(self._burst)
         self._tokens -= count
         if self._tokens < 0:
             await asyncio.sleep(-self._tokens / self._rate)
-            self._fill(max(self._burst - 1, self._rate * _TIMER_GRAIN))
+            # The element that has waited goes out only now, so it counts as one of the next burst.
+            self._refill(max(self._burst - 1, self._rate * _TIMER_LATENESS))
 
-    def _fill(self, brim: float) -> None:
+    def _refill(self, most: float) -> None:
         now = asyncio.get_running_loop().time()
-        if self._filled_at is not None and self._tokens < brim:
-            self._tokens = min(brim, self._tokens + (now - self._filled_at) * self._rate)
-        self._filled_at = now
+        if self._refilled_at is not None and self._tokens < most:
+            self._tokens = min(most, self._tokens + (now - self._refilled_at) * self._rate)
+        self._refilled_at = now
 
 
-class _Buckets(WeakKeyDictionary[Throttle, _Bucket]):
-    pass
+class _Buckets:
+    """The token buckets of one stage group, one for each node. It is used on the loop.
+
+    Each round of a `repeat` opens a new stage of the same node, which must not start with a new burst. Inner datasets
+    are in one group too, but each that is built anew has a node, and so a rate, of its own.
+    """
+
+    def __init__(self) -> None:
+        self._by_node: WeakKeyDictionary[Throttle, _TokenBucket] = WeakKeyDictionary()
+
+    def of(self, node: Throttle) -> _TokenBucket:
+        return self._by_node.setdefault(node, _TokenBucket(node.rate, node.burst))
 
 
 class _ThrottleStage(PassThrough):
-    """Only elements that are handed on wait: not those that are skipped or replayed, and not the end."""
+    """Takes a token for each element that it hands on. It runs on the loop.
 
-    lazy = True
+    It reads first and waits afterwards, so the end of the data is never delayed. Neither are elements that are skipped
+    or replayed.
+    """
+
+    lazy = True  # An element that is skipped costs no token.
 
     def __init__(self, node: Throttle, context: Context, mark: Mark | None) -> None:
         super().__init__(node, context, mark)
-        # Each round of a repeat opens a new stage, which must not start with a new burst.
-        buckets = context.shared(_Buckets)
-        self._bucket: _Bucket = buckets.setdefault(node, _Bucket(node.rate, node.burst))
+        self._bucket = context.shared(_Buckets).of(node)
 
     async def pull(self, n: int) -> list[Any]:
-        if self.context.replaying:
-            return await self.input.pull(n)
-        if run := await self.input.pull(max(1, min(n, self._bucket.available()))):
+        run = await self.input.pull(max(1, min(n, self._bucket.available())))
+        if run:
             await self._bucket.take(len(run))
         return run
 
+    async def replay(self, n: int) -> list[Any]:
+        return await self.input.pull(n)
+
     async def gather(self, positions: Sequence[int]) -> list[Any] | None:
+        """Outside a replay the port must skip and pull, so that each element waits for its token."""
         return await self.input.gather(positions) if self.context.replaying else None
 
     def lend(self) -> None:
-        """An element that was let through ahead of the consumer would arrive together with the next."""
+        """It declines, since an element that is fetched before the consumer asks would arrive with the next one."""
