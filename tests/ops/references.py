@@ -7,18 +7,22 @@ from tests.support.pipelines import attempt
 
 
 def windows(values, size, shift, stride, drop):
-    span, out, seen = (size - 1) * stride + 1, [], 0
+    span = (size - 1) * stride + 1
+    out = []
+    seen = 0
     for start in range(0, len(values), shift):
         window = values[start : start + span : stride]
         if drop and len(window) < size:
-            return out + [ERROR] * (ERROR in values[max(seen, start) :])
+            # A remainder is not dropped silently if it holds a failure that no window has shown.
+            return [*out, ERROR] if ERROR in values[max(seen, start) :] else out
         out.append(ERROR if ERROR in window else window)
         seen = start + span
     return out
 
 
 def groups(values, key, size_of):
-    out, unfinished = [], {}
+    out = []
+    unfinished = {}
     for value in values:
         if (found := attempt(key, value)) == ERROR:
             out.append(ERROR)
@@ -39,7 +43,8 @@ def padded(sequences):
 
 
 def batches_by_size(values, size, most):
-    out, batch = [], []
+    out = []
+    batch = []
     for value in values:
         if attempt(size, value) == ERROR:
             out.append(ERROR)
@@ -48,11 +53,12 @@ def batches_by_size(values, size, most):
             batch = [value]
         else:
             batch.append(value)
-    return out + [batch] * bool(batch)
+    return [*out, batch] if batch else out
 
 
 def rebatched(batches, size, drop):
-    out, rows = [], []
+    out = []
+    rows = []
     for batch in batches:
         if batch == ERROR:
             out.append(ERROR)
@@ -61,12 +67,13 @@ def rebatched(batches, size, drop):
         while len(rows) >= size:
             out.append(rows[:size])
             rows = rows[size:]
-    return out + [rows] * (bool(rows) and not drop)
+    return [*out, rows] if rows and not drop else out
 
 
 def packed(sequences, length, num_bins):
     """Each row as its values, segment ids and positions."""
-    out, bins = [], []
+    out = []
+    bins = []
     for sequence in sequences:
         if sequence == ERROR:
             out.append(ERROR)
@@ -115,7 +122,9 @@ def uniques(values, key):
 
 
 def chosen(parts, choices, stop):
-    out, rests, empty = [], [list(part) for part in parts], set()
+    out = []
+    rests = [list(part) for part in parts]
+    empty = set()
     for choice in choices:
         if choice == ERROR:
             out.append(ERROR)

@@ -11,15 +11,23 @@ from tests.chaos.grouping import GROUPING
 from tests.support import pipelines, properties
 from tests.support.pipelines import EXACT, draw
 
-AFTER = [pipelines.add_shuffle, pipelines.add_regrouping, pipelines.add_sloppy_map, pipelines.add_ignore_errors]
-AFTER += [pipelines.add_repeat]
+# The operators that may follow any plan, and those that need its exact order to be known.
+AFTER_ANY = [
+    pipelines.add_shuffle,
+    pipelines.add_regrouping,
+    pipelines.add_sloppy_map,
+    pipelines.add_ignore_errors,
+    pipelines.add_repeat,
+]
+AFTER_EXACT = [*AFTER_ANY, pipelines.add_batch, pipelines.add_skip, pipelines.add_take]
 
 
 def planned(seed, operator):
+    """A random plan with `operator` in its middle."""
     rnd = random.Random(seed)
     plan = operator(rnd, draw(rnd, steps=rnd.randint(0, 2), longest=20), 0)
     for _ in range(rnd.randint(0, 2)):
-        after = AFTER + [pipelines.add_batch, pipelines.add_skip, pipelines.add_take] * (plan.order == EXACT)
+        after = AFTER_EXACT if plan.order == EXACT else AFTER_ANY
         longer = rnd.choice(GROUPING if rnd.random() < 0.4 else after)(rnd, plan, 0)
         plan = longer if len(longer.expected) <= pipelines.LONGEST else plan
     return rnd, plan

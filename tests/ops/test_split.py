@@ -1,3 +1,5 @@
+"""`split`."""
+
 import math
 
 import pytest

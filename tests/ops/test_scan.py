@@ -1,15 +1,14 @@
-"""`scan`, `take_while` and `unique`."""
+"""`scan`."""
 
 import asyncio
 import threading
-import time
 
-import numpy as np
 import pytest
 
 import asyncpipe as ap
+from asyncpipe._checkpoint import snapshots
 from asyncpipe.testing import assert_resumable
-from tests.support.helpers import ERROR, Boom, fail_on, outcomes, read, state_after
+from tests.support.helpers import ERROR, fail_on, outcomes, state_after
 
 
 def collect(seen, x):
@@ -20,6 +19,13 @@ def collect(seen, x):
 def running_sum(*failing):
     check = fail_on(*failing)
     return lambda total, x: (total + check(x), total + x)
+
+
+@pytest.fixture
+def copy_clock(stopwatch, monkeypatch):
+    """Copying the state takes no time unless a test advances this clock, so a busy machine delays no snapshot."""
+    monkeypatch.setattr(snapshots, "perf_counter", stopwatch)
+    return stopwatch
 
 
 async def test_each_pass_has_its_own_copy_of_the_state():
@@ -39,7 +45,7 @@ async def test_a_state_that_changes_in_mid_call_is_saved_whole():
     await assert_resumable(lambda: ap.range(30).scan([], slowly).prefetch(4))
 
 
-async def test_a_scan_is_restored_from_its_state_not_from_the_start():
+async def test_a_scan_is_restored_from_its_state_not_from_the_start(copy_clock):
     def make(calls):
         return ap.count().scan(0, lambda total, x: calls.append(x) or (total + x,) * 2).with_options(max_run_length=8)
 
@@ -48,11 +54,11 @@ async def test_a_scan_is_restored_from_its_state_not_from_the_start():
     assert len(calls) < 1000
 
 
-async def test_one_slow_copy_of_the_state_does_not_make_restores_slow():
+async def test_one_slow_copy_of_the_state_does_not_make_restores_slow(copy_clock):
     class Total(int):
         def __deepcopy__(self, memo):
             if self and not stalls:
-                stalls.append(time.sleep(0.05))
+                stalls.append(copy_clock.advance(0.05))
             return self
 
     def make(calls):
@@ -93,65 +99,3 @@ async def test_a_state_that_the_codec_cannot_carry():
     assert await locked.to_list() == list(range(300))
     with pytest.raises(ap.CheckpointError, match="scan.*cannot be saved.*lock"):
         await state_after(locked, 2)
-
-
-async def test_an_error_does_not_end_take_while_and_one_past_its_end_is_never_raised():
-    numbers = ap.range(3000).filter(lambda x: fail_on(2, 1003)(x) >= 0).take_while(lambda x: x < 1000)
-    assert await outcomes(numbers) == [0, 1, ERROR, *range(3, 1000)]
-
-
-@pytest.mark.parametrize(
-    "stop",
-    [
-        lambda ds: ds.take_while(lambda x: x < 5),
-        lambda ds: ap.choose_from_datasets([ds, ap.range(0)], [0] * 5 + [1] + [0] * 9),
-    ],
-)
-async def test_a_replay_does_not_read_beyond_an_early_end(stop):
-    def make(run_length):
-        numbers = ap.range(20).filter(lambda x: fail_on(6, 7)(x) >= 0)
-        return stop(numbers).group_by_window(int, 9).batch(4, collate=list).with_options(max_run_length=run_length)
-
-    _, state = await state_after(make(1), 1)
-    assert await outcomes(make(None), state=state) == [[[4]]]
-
-
-async def test_an_answer_that_is_neither_true_nor_false_fails_its_element():
-    found = await outcomes(ap.range(3).take_while(lambda x: np.ones(x + 1) if x == 1 else True), catch=ValueError)
-    assert found == [0, ERROR, 2]
-
-
-async def test_unique_keeps_first_sightings_and_names_the_remedy_for_arrays():
-    assert await ap.from_items([None, 1, None, 1.0, (1, "a"), (1, "a")]).unique().to_list() == [None, 1, (1, "a")]
-    arrays = ap.from_items([np.ones(2), np.ones(2)])
-    with pytest.raises(TypeError, match="ndarray is not; pass a key="):
-        await arrays.unique().to_list()
-    assert len(await arrays.unique(np.ndarray.tobytes).to_list()) == 1
-
-
-async def test_the_state_of_unique_holds_no_keys():
-    words = ap.count().map(lambda x: f"{x // 2:0100}").unique()
-    _, state = await state_after(words, 3000)
-    assert len(state) < 300
-    assert (await state_after(words, 1, state=state))[0] == [f"{3000:0100}"]
-
-
-@pytest.mark.parametrize(
-    "apply",
-    [
-        lambda ds, fn: ds.scan(0, lambda state, x: (state, fn(x)), name="mine"),
-        lambda ds, fn: ds.take_while(fn, name="mine"),
-        lambda ds, fn: ds.unique(fn, name="mine"),
-    ],
-)
-async def test_errors_name_the_stage_and_stop_iteration_is_one(apply):
-    def fn(x):
-        if x == 3:
-            raise StopIteration
-        return fail_on(2)(x)
-
-    async with apply(ap.range(1, 5), fn).open() as it:
-        assert await anext(it) == 1
-        with pytest.raises(Boom, match="stage mine, element 1"):
-            await anext(it)
-        assert await read(it, catch=RuntimeError) == [ERROR, 4]
