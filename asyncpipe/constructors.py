@@ -115,7 +115,8 @@ def from_iterable(
     >>> list(ap.from_iterable(ticks))
     ['tick', 'tock']
     """
-    from asyncpipe._sources.iterable import FromIterable, is_iterable
+    from asyncpipe._sources.from_iterable.opening import is_iterable
+    from asyncpipe._sources.from_iterable.stage import FromIterable
 
     if is_iterable(source):
         name = checks.named(name, "from_iterable")

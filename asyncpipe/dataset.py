@@ -276,13 +276,14 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(4).map(double, num_parallel_calls=ap.AUTOTUNE))
         [0, 2, 4, 6]
         """
-        from asyncpipe._ops.map import settings as mapping
-        from asyncpipe._ops.map.nodes import Map, Sloppy
+        from asyncpipe._ops.map.executor import checked_settings
+        from asyncpipe._ops.map.ordered import Map
+        from asyncpipe._ops.map.sloppy import SloppyMap
 
         name = checks.stage_name(name, "map", fn)
         checks.arity("fn", fn, "element")
-        settings = mapping.checked_settings(fn, num_parallel_calls, executor, buffer_size, retries, timeout)
-        kind = Sloppy if checks.flag("sloppy", sloppy) else Map
+        settings = checked_settings(fn, num_parallel_calls, executor, buffer_size, retries, timeout)
+        kind = SloppyMap if checks.flag("sloppy", sloppy) else Map
         return Dataset(kind(self._node, fn, settings, name=name))
 
     @overload
@@ -334,15 +335,16 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(noisy.open(epoch=0)) == list(noisy.open(epoch=0)) != list(noisy.open(epoch=1))
         True
         """
-        from asyncpipe._ops.map import settings as mapping
+        from asyncpipe._ops.map.executor import checked_settings
         from asyncpipe._ops.map.keyed import Keyed, with_generator
-        from asyncpipe._ops.map.nodes import Map, Sloppy
+        from asyncpipe._ops.map.ordered import Map
+        from asyncpipe._ops.map.sloppy import SloppyMap
 
         name = checks.stage_name(name, "random_map", fn)
         checks.arity("fn", fn, "element", "rng")
-        settings = mapping.checked_settings(fn, num_parallel_calls, executor, buffer_size, retries, timeout)
+        settings = checked_settings(fn, num_parallel_calls, executor, buffer_size, retries, timeout)
         keyed = Keyed.over(self._node, checks.optional_integer("seed", seed), name)
-        kind = Sloppy if checks.flag("sloppy", sloppy) else Map
+        kind = SloppyMap if checks.flag("sloppy", sloppy) else Map
         return Dataset(kind(keyed, with_generator(fn), replace(settings, keyed=True), name=name))
 
     def map_and_batch(
@@ -1020,7 +1022,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(squares), list(squares), calls
         ([0, 1, 4], [0, 1, 4], [0, 1, 2])
         """
-        from asyncpipe._ops.cache.node import Cache
+        from asyncpipe._ops.cache.stage import Cache
 
         folder = None if path is None else Path(checks.local_path("path", path))
         return Dataset(Cache(self._node, folder, version, name="cache"))

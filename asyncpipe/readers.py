@@ -297,7 +297,7 @@ def read_remote(
     Dataset(read_remote(train).batch(32))
     """
     from asyncpipe._codec import wire
-    from asyncpipe._sources.service_client.stage import ReadRemote, RemoteShard
+    from asyncpipe._sources.service_client.stage import ReadRemote, ServedShard
 
     address = _check_service_url(url)
     shard = _check_shard(shard)
@@ -306,7 +306,7 @@ def read_remote(
     extras.require("aiohttp", "read_remote")
     dataset_name = urlsplit(address).path.rpartition("/")[2]
     node = ReadRemote(address, token, shard, reconnect_timeout, name=f"read_remote({dataset_name})")
-    return Dataset(node if shard is None else RemoteShard(node, *shard, name=node.name))
+    return Dataset(node if shard is None else ServedShard(node, *shard, name=node.name))
 
 
 def _read_files(name: str, paths: Paths, format: Format, compression: object, storage_options: object) -> Dataset[Any]:

@@ -167,6 +167,3 @@ class InnerMarkLog(ReplayLog):
             self.write(entry)
         else:
             self.insert(entry)
-
-
-ReplayLog._insert = ReplayLog.insert  # type: ignore[attr-defined]  # SHIM

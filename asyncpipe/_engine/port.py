@@ -144,7 +144,8 @@ class Port:
     # For the context.
 
     async def confirm_stage(self) -> None:
-        await self.stage.confirm()
+        while await self.stage.confirm() is AGAIN:
+            await self.context.session.slicer.maybe_yield()
 
     def close_stage(self) -> None:
         self.ended = True
@@ -159,7 +160,8 @@ class Port:
 
     async def _restore(self, mark: Mark) -> None:
         self.context.begin_call(ReadMode.REPLAY)
-        await self.stage.restore()
+        while await self.stage.restore() is AGAIN:
+            await self.context.session.slicer.maybe_yield()
         if await self._skip(mark.skip) < mark.skip and not self.context.closed:
             raise self._too_short(mark.position)
         if not self._reader.replaying:  # Otherwise the replay goes on, and a port further downstream confirms it.

@@ -6,9 +6,10 @@ from typing import Any, Final
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._engine.context import Context
 
-# What `pull` returns when it has made progress but has no element yet. The port gives the loop a turn if one is due,
-# and calls it again. A stage needs this only if it can work for long without reading an input or calling a function.
+# What `pull`, `restore` or `confirm` returns when it has made progress but is not done. The port gives the loop a turn
+# if one is due, and calls it again. A stage needs this only if it can work for long without reading a port.
 AGAIN: Final[list[Any]] = []
+MaybeAgain = list[Any] | None  # `AGAIN`, or None when the work is done.
 
 
 class Stage:
@@ -47,15 +48,17 @@ class Stage:
 
     # For restoring.
 
-    async def restore(self) -> None:
-        """Refill what it held. This is called once, before anything else, if it was built from a mark."""
+    async def restore(self) -> MaybeAgain:
+        """Refill what it held. This is called before anything else, if it was built from a mark."""
+        return None
 
     async def replay(self, n: int) -> list[Any]:
         """`pull`, for elements that were consumed before the save. Override it if `pull` works ahead or waits."""
         return await self.pull(n)
 
-    async def confirm(self) -> None:
+    async def confirm(self) -> MaybeAgain:
         """A replay is over, and none of it has been handed on. Raise if the source no longer gives what it gave."""
+        return None
 
     # For not computing elements that nobody wants.
 

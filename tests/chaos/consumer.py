@@ -7,9 +7,7 @@ import random
 import sysconfig
 import weakref
 from typing import NamedTuple
-from unittest import mock
 
-from asyncpipe._ops.cache import disk, identity, notes
 from tests.chaos.speeds import MOST_PROCESSES
 from tests.support.helpers import ERROR, settle
 from tests.support.pipelines import FAILURES
@@ -22,17 +20,6 @@ class Leg(NamedTuple):
     outcomes: list
     state: bytes
     ended: bool
-
-
-@contextlib.contextmanager
-def small_caches():
-    """A few elements make several segments. A cache's identity leaves out functions, which each build wraps anew."""
-    with (
-        mock.patch.object(disk, "_SEGMENT_WAYPOINTS", 2),
-        mock.patch.multiple(notes, _UNSETTLED_SPACING=2, _SETTLED_SPACING=3, _BYTES_PER_ELEMENT=10**9),
-        mock.patch.object(identity, "_ingredients", lambda node: {}),
-    ):
-        yield
 
 
 class Consumer:
@@ -131,10 +118,10 @@ class Consumer:
             self.random.choice(busy).kill()
         if self.random.random() >= self.meddling:
             return
-        driver = iterator._reader.driver
-        if driver.loop is not None:
+        driver = iterator._consumer.driver
+        if driver._loop is not None:
             with contextlib.suppress(RuntimeError):  # a private loop ends with the data
-                driver.loop.call_soon_threadsafe(_move_limits, driver.metrics, self.random.random(), self.places)
+                driver._loop.call_soon_threadsafe(_move_limits, driver.group, self.random.random(), self.places)
         if self.random.random() < 0.1:
             self.random.choice([iterator.stats, iterator.explain, iterator.save])()
 
@@ -142,13 +129,14 @@ class Consumer:
 def _move_limits(root, seed, places):
     """As a tuner gone mad would."""
     rnd = random.Random(seed)
-    for metrics in list(root.walk()):
-        if metrics.choice is not None and (place := rnd.choice(places)) not in metrics.choice.barred:
-            metrics.choice.move(place, "at random")
-        for name, limit in metrics.limits.items():
+    for group in list(root.walk()):
+        placement = group.settings.placement
+        if placement is not None and (place := rnd.choice(places)) not in placement.barred:
+            placement.move(place, "at random")
+        for name, limit in group.settings.limits.items():
             if rnd.random() < 0.5:
                 value = rnd.choice([0, 1, 2, 3, 8, 40])
-                costly = name == "parallelism" and (metrics.executor == "process" or metrics.choice is not None)
+                costly = name == "parallelism" and (group.metrics.executor == "process" or placement is not None)
                 limit.resize(min(value, MOST_PROCESSES) if costly else value)
 
 

@@ -23,8 +23,8 @@ from asyncpipe._io.remote import client, retry
 from asyncpipe._util import threads as pool
 from asyncpipe.service import make_app
 from tests.chaos import sources
-from tests.chaos.consumer import small_caches
 from tests.chaos.plans import served_plans
+from tests.ops.cache.support import small_caches
 from tests.support.pipelines import Speed
 from tests.support.processes import worker_statistics
 
@@ -77,7 +77,7 @@ class Lab:
             "busy workers": workers.busy,
             "shared blocks": workers.leased_blocks,
             "generators": len(sources.STARTED) - len(sources.FINISHED),
-            "bytes of the budget": DEFAULT_BUDGET.claimed + DEFAULT_BUDGET.accounts,
+            "bytes of the budget": DEFAULT_BUDGET.claimed + DEFAULT_BUDGET.reservations,
             "tasks of the server": len(asyncio.all_tasks(self._loop)),
         }
         return +Counter(counts)

@@ -329,6 +329,3 @@ class DiskStore(Store):
             with contextlib.suppress(OSError):  # Nobody is left to tell, and the next pass will meet the same error.
                 self._commit_last(metadata, complete=False)
         self._writer.discard()
-
-
-_SEGMENT_WAYPOINTS = None  # SHIM

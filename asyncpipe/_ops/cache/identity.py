@@ -303,6 +303,3 @@ def _part_changes(was: Part, now: Part) -> list[str]:
     added = [f"{name} is new" for name in now.details if name not in was.details and was.details]
     removed = [f"{name} is gone" for name in was.details if name not in now.details and now.details]
     return changed or added + removed or [f"{now.label} changed"]
-
-
-_ingredients = None  # SHIM

@@ -7,6 +7,7 @@ on at once, and the open groups stay open.
 
 import itertools
 import operator
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from time import perf_counter
@@ -20,7 +21,7 @@ from asyncpipe._engine.failures import Failure, as_run, same_run_type
 from asyncpipe._engine.node import Cardinality, Unary
 from asyncpipe._engine.pacing import CallTimer
 from asyncpipe._engine.port import Port
-from asyncpipe._engine.stage import Stage
+from asyncpipe._engine.stage import AGAIN, MaybeAgain, Stage
 from asyncpipe._ops.answers import Answers
 from asyncpipe._ops.batch import Collation, Collator
 
@@ -166,19 +167,27 @@ class _GroupingStage(Stage):
         self._checked_misuse = False
         self._completing: Iterator[Any] | None = None  # Feeds the grouper the rest of the last run, as it is advanced.
         self._ready: list[Any] = []  # A run of groups that are complete, but not yet collated.
+        self._refetched: deque[tuple[int, Any, Any]] | None = None  # What a restore has yet to put back.
         self._next_snapshot = 0  # The input position from which on another snapshot is worth its cost.
         self._snapshot = self._take_snapshot() if mark is None else mark.at(mark.base)
 
-    async def restore(self) -> None:
+    async def restore(self) -> MaybeAgain:
+        if self._refetched is None:
+            self._refetched = await self._refetch()
+        if not self._refetched:
+            return None
+        if list(self._grouper.add_again(*self._refetched.popleft())):
+            raise state_mismatch(self.context.name, "the elements that it held now have other keys or sizes")
+        return AGAIN
+
+    async def _refetch(self) -> deque[tuple[int, Any, Any]]:
+        """The position, the element and the answer of each input that the open groups held at the snapshot."""
         _, gaps, inputs_read, offset, _ = self._snapshot.state
         self._next_snapshot = inputs_read + len(gaps)
         self._grouper.begin_restore(self._input.mark(), offset)
         positions = list(itertools.accumulate(gaps))
         inputs, answers = await self._input.refetch(positions, inputs_read)
-        for position, element, answer in zip(positions, inputs, answers, strict=True):
-            if list(self._grouper.add_again(position, element, answer)):
-                raise state_mismatch(self.context.name, "the elements that it held now have other keys or sizes")
-            await self.context.session.slicer.maybe_yield()  # This loop may be long, and reads no port.
+        return deque(zip(positions, inputs, answers, strict=True))
 
     async def pull(self, n: int) -> list[Any]:
         await self._make_ready(n)
@@ -206,6 +215,7 @@ class _GroupingStage(Stage):
         return skipped
 
     def close(self) -> None:
+        self._refetched = deque()
         self._ready = []
         self._completing = None
         self._grouper.close()

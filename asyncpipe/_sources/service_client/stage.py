@@ -67,9 +67,6 @@ class ServedShard(Unary):
         return ShardId(self.num_shards, self.index)
 
 
-RemoteShard = ServedShard  # SHIM
-
-
 class _ReadRemoteStage(Stage):
     """Reads a message from the server whenever it has handed on the one before. It runs on the loop.
 

@@ -1,3 +1,0 @@
-"""SHIM"""
-
-from asyncpipe._ops.cache.stage import Cache as Cache
