@@ -67,7 +67,7 @@ class Driver:
         self.finished: concurrent.futures.Future[None] = concurrent.futures.Future()
         self.reached_end = False  # Whether the pass ended because the data did.
         self.thread: LoopThread | None = None
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self.loop: asyncio.AbstractEventLoop | None = None
         self._root = root
         self._setup = setup
         self._tuning = Tuning(root, self.group, session)
@@ -93,11 +93,11 @@ class Driver:
 
     def ask(self, taken: int, request: ReadRequest, *, own_thread: bool) -> None:
         """Have a delivery made, unless there is one after number `taken`. The first call chooses the loop."""
-        if self._loop is None and own_thread and self.thread is None and not self._stop_requested:
+        if self.loop is None and own_thread and self.thread is None and not self._stop_requested:
             self.thread = LoopThread(self.stop, self.session.options.close_timeout)
         # Asked again, because a signal handler may have closed the pass before there was a thread for it to stop.
-        if self._loop is None and not self._stop_requested:
-            self._loop = self.thread.start() if self.thread else asyncio.get_running_loop()
+        if self.loop is None and not self._stop_requested:
+            self.loop = self.thread.start() if self.thread else asyncio.get_running_loop()
         if self._process != os.getpid():
             raise PipelineError("an iterator cannot be read after a fork; open the dataset in the new process")
         if self._loop_has_stopped():
@@ -111,10 +111,10 @@ class Driver:
 
         A read then finds its run in the mailbox, and need not wait for this task.
         """
-        if self._free_room is None or self._loop is None:
+        if self._free_room is None or self.loop is None:
             return
-        if self._loop is asyncio._get_running_loop():
-            self._loop.call_soon(self._accept_early, taken, length)  # Later, so that the consumer gets its run first.
+        if self.loop is asyncio._get_running_loop():
+            self.loop.call_soon(self._accept_early, taken, length)  # Later, so that the consumer gets its run first.
         else:
             self._call_on_loop(self._accept_early, taken, length)
 
@@ -129,9 +129,9 @@ class Driver:
             return
         repeated = self._stop_requested
         self._stop_requested = True
-        if self._loop is not None and not self._loop_has_stopped():
+        if self.loop is not None and not self._loop_has_stopped():
             with contextlib.suppress(RuntimeError):  # The loop has just closed.
-                self._loop.call_soon_threadsafe(self._stop_on_loop)
+                self.loop.call_soon_threadsafe(self._stop_on_loop)
         elif not repeated:
             self._close_stages()
             self._finish(None)
@@ -143,16 +143,16 @@ class Driver:
         return Pipeline(self._root, mark, session, self.group, env, access=access, scope=scope, log_usage=log_usage)
 
     def _loop_has_stopped(self) -> bool:
-        return self.thread is None and self._loop is not None and not self._loop.is_running()
+        return self.thread is None and self.loop is not None and not self.loop.is_running()
 
     def _call_on_loop(self, fn: Callable[..., None], *args: Any) -> None:
-        if self._loop is None:
+        if self.loop is None:
             return
-        if self._loop is asyncio._get_running_loop():
+        if self.loop is asyncio._get_running_loop():
             fn(*args)
         else:
             with contextlib.suppress(RuntimeError):  # The pass has ended, and its loop with it.
-                self._loop.call_soon_threadsafe(fn, *args, context=contextvars.copy_context())
+                self.loop.call_soon_threadsafe(fn, *args, context=contextvars.copy_context())
 
     # The rest runs on the loop, or after the loop has stopped.
 

@@ -119,9 +119,9 @@ class Consumer:
         if self.random.random() >= self.meddling:
             return
         driver = iterator._consumer.driver
-        if driver._loop is not None:
+        if driver.loop is not None:
             with contextlib.suppress(RuntimeError):  # a private loop ends with the data
-                driver._loop.call_soon_threadsafe(_move_limits, driver.group, self.random.random(), self.places)
+                driver.loop.call_soon_threadsafe(_move_limits, driver.group, self.random.random(), self.places)
         if self.random.random() < 0.1:
             self.random.choice([iterator.stats, iterator.explain, iterator.save])()
 

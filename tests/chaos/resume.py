@@ -5,9 +5,10 @@ import sys
 import warnings
 
 import asyncpipe as ap
-from tests.chaos.consumer import Consumer, small_caches
+from tests.chaos.consumer import Consumer
 from tests.chaos.plans import planned
 from tests.chaos.speeds import Wild
+from tests.ops.cache.support import small_caches
 
 if __name__ == "__main__":
     where, seed, state, count, expected_warnings = pickle.load(sys.stdin.buffer)
