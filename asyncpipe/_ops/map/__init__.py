@@ -4,7 +4,7 @@ Read these three in order. They are all that an ordinary map runs through.
 
     ordered    the node, its stages, and `ReadAhead`, which feeds a parallel one
     scheduler  what lies between an input and its result: `ResultWindow` and `CallScheduler`
-    executor   where the calls are made: the user's `Settings`, `ExecutorSwitch` and `CallMeter`
+    executor   where the calls are made: the user's `Settings`, `ExecutorSwitch`, and the meters for the tuner
 
 The others each add one feature.
 

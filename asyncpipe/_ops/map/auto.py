@@ -3,26 +3,13 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure
 from asyncpipe._engine.limits import Placement
 from asyncpipe._executors.threads import ThreadWorkers
 from asyncpipe._executors.work_queue import Call, WorkQueue
-from asyncpipe._ops.map.executor import ExecutorSwitch, Settings
+from asyncpipe._ops.map.executor import ExecutorSwitch
 
 _UNSENDABLE = "the function or its elements cannot be sent to another process"
-
-
-def group_placement(context: Context, settings: Settings) -> Placement:
-    """The placement that all the stages of the group follow. It starts on threads, or where the last pass ended."""
-    tuned = context.group.settings
-    placement = tuned.placement
-    if placement is None:
-        # Nothing can interrupt a plain function on the loop, so a timeout rules that out.
-        placement = Placement("thread", barred=set() if settings.timeout is None else {"inline"})
-        tuned.placement = placement
-        tuned.warm_start(tuned.earlier)
-    return placement
 
 
 class PlacementFollower:
@@ -33,10 +20,7 @@ class PlacementFollower:
     If it succeeds there, pickling was the cause, and processes are barred for the rest of the pass.
     """
 
-    def __init__(
-        self, context: Context, placement: Placement, executors: ExecutorSwitch, on_switch: Callable[[], None]
-    ) -> None:
-        self._context = context
+    def __init__(self, placement: Placement, executors: ExecutorSwitch, on_switch: Callable[[], None]) -> None:
         self._placement = placement
         self._executors = executors
         self._on_switch = on_switch
@@ -79,13 +63,11 @@ class PlacementFollower:
         if self._executors.workers is None:  # The placement was on threads already, so it called no listener.
             self._executors.start(queue)
 
-    def end_placement(self) -> None:
-        """The function has proved to be async, so the tuner has nothing to choose any more."""
+    def stop_following(self) -> None:
         self._placement.listeners.discard(self._follow)
-        self._context.group.settings.placement = None
 
     def close(self) -> None:
-        self._placement.listeners.discard(self._follow)
+        self.stop_following()
         self._close_fallback()
 
     def _follow(self) -> None:

@@ -1,15 +1,21 @@
-"""Where a map's calls run: what the user asked for, the workers that make the calls now, and what the calls cost."""
+"""Where a map's calls run: what the user asked for, the workers that make the calls now, and what the calls cost.
+
+All that a map reads from or writes to its `StageGroup` is here. The port cannot measure a map that works ahead,
+because its calls run and its results arrive while nobody is pulling it.
+"""
 
 import math
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from asyncpipe import _checks as checks
+from asyncpipe._engine.buffers import declare_buffer
 from asyncpipe._engine.calls import is_async
 from asyncpipe._engine.context import Context
-from asyncpipe._engine.limits import AUTOTUNE, Autotune, Limit
+from asyncpipe._engine.limits import AUTOTUNE, Autotune, Limit, Placement, Reservation
 from asyncpipe._engine.metrics import Probe
 from asyncpipe._engine.session import Options
 from asyncpipe._engine.stage_group import PARALLELISM
@@ -92,6 +98,18 @@ def first_executor(context: Context, fn: Callable[[Any], Any], settings: Setting
     return settings.executor
 
 
+def group_placement(context: Context, settings: Settings) -> Placement:
+    """The placement that all the stages of the group follow. It starts on threads, or where the last pass ended."""
+    tuned = context.group.settings
+    placement = tuned.placement
+    if placement is None:
+        # Nothing can interrupt a plain function on the loop, so a timeout rules that out.
+        placement = Placement("thread", barred=set() if settings.timeout is None else {"inline"})
+        tuned.placement = placement
+        tuned.warm_start(tuned.earlier)
+    return placement
+
+
 def _parallelism_range(executor: str | Executor, options: Options) -> tuple[int, int]:
     """The value at which a tuned parallelism starts on `executor`, and its maximum."""
     cores = math.ceil(usable_cores())
@@ -126,6 +144,7 @@ class ExecutorSwitch:
     def __init__(self, context: Context, settings: Settings, executor: str | Executor) -> None:
         """No worker exists until `start`, since there may be no loop yet."""
         self.executor = executor
+        self.has_used_processes = False  # Whether a result may still come from a worker process.
         self._context = context
         self._metrics = context.group.metrics
         self._queue: WorkQueue | None = None
@@ -139,11 +158,6 @@ class ExecutorSwitch:
     def workers(self) -> Workers | None:
         """Those that take new calls, if any have been started."""
         return self._workers[-1] if self._workers else None
-
-    @property
-    def has_used_processes(self) -> bool:
-        """Whether a result may still come from a worker process."""
-        return any(workers.kind == "process" for workers in self._workers)
 
     def start(self, queue: WorkQueue) -> None:
         """Put workers on `queue`."""
@@ -175,6 +189,7 @@ class ExecutorSwitch:
     def await_on_loop(self, position: int, argument: Any, awaitable: Awaitable[Any]) -> None:
         """A call has returned an awaitable. Have a task await it, and make all further calls in tasks."""
         if self.executor != "coroutine":
+            self._context.group.settings.placement = None  # The tuner has nothing to choose any more.
             self.switch_to("coroutine")
         workers = self.workers
         assert isinstance(workers, TaskWorkers)
@@ -186,6 +201,7 @@ class ExecutorSwitch:
         for workers in self._workers:
             workers.close()
         self._workers = []
+        self.has_used_processes = False
 
     def _declare_parallelism(self, settings: Settings) -> Limit:
         context = self._context
@@ -221,6 +237,7 @@ class ExecutorSwitch:
         if self.executor == "process":
             from asyncpipe._executors.process.pool import ProcessPool
 
+            self.has_used_processes = True
             return ProcessPool(queue)
         if self.executor == "thread":
             return ThreadWorkers(queue)
@@ -233,10 +250,7 @@ async def _stay_awake_for_first_result(workers: ThreadWorkers) -> None:
 
 
 class CallMeter:
-    """Measures a stage's calls for the statistics and the tuner, since the port cannot see work that is done ahead.
-
-    It is used on the loop, and its public field is for reading.
-    """
+    """Measures a stage's calls for the statistics and the tuner. It is used on the loop, and others only read it."""
 
     def __init__(self, context: Context, executors: ExecutorSwitch) -> None:
         self.seconds_each = 0.0  # A moving average of the time of a call, or 0 until one has finished.
@@ -291,3 +305,49 @@ class CallMeter:
         if calls:
             weight = calls / (calls + _AVERAGED_CALLS) if self.seconds_each else 1.0
             self.seconds_each += weight * (max(seconds / calls, _MIN_CALL_SECONDS) - self.seconds_each)
+
+
+class ResultMeter:
+    """Counts and sizes the results that a stage holds, and books them against the memory budget.
+
+    The budget applies only if the user has left the parallelism or the buffer size to us. It is used on the loop.
+    """
+
+    def __init__(self, context: Context, settings: Settings) -> None:
+        self._metrics = context.group.metrics
+        self._sizer = context.group.sizer
+        self._usage = self._metrics.usage()
+        is_tuned = settings.parallelism is AUTOTUNE or settings.buffer_size in (None, AUTOTUNE)
+        budget = context.session.budget if settings.parallelism is not None and is_tuned else None
+        self._reservation = Reservation(self._usage, budget)
+        declare_buffer(context)
+
+    @property
+    def expected_bytes(self) -> int | None:
+        """The likely size of the next result, or None before the group's first."""
+        return self._usage.expected_size
+
+    def allow(self, wanted: int, pending: int, least_bytes: int) -> int:
+        """Claim memory for `wanted` results, of which `pending` are being made, and say how many fit."""
+        return self._reservation.allow(wanted, pending, least_bytes)
+
+    def newest_bytes(self, results: dict[int, Any], count: int) -> int:
+        """The mean size of the last `count` of `results`. Unless the user has set a budget, one stands for all."""
+        newest = list(islice(reversed(results.values()), count if self._sizer.precise else 1))
+        return self._sizer.mean_size(newest[::-1])
+
+    def add(self, count: int, element_bytes: int) -> None:
+        self._reservation.add(count, element_bytes)
+        self._metrics.add_buffered(count)
+
+    def remove(self, count: int) -> None:
+        self._reservation.remove(count)
+        self._metrics.add_buffered(-count)
+
+    def note_level(self) -> None:
+        """Tell the tuner how many results the reader has left."""
+        self._metrics.utilization().note_level(self._reservation.held)
+
+    def close(self) -> None:
+        self.remove(self._reservation.held)
+        self._reservation.close()

@@ -9,18 +9,23 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from asyncpipe._engine.buffers import declare_buffer
 from asyncpipe._engine.calls import discard, input_location
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure, RunWithFailures, as_run
-from asyncpipe._engine.limits import AUTOTUNE, Reservation
 from asyncpipe._engine.metrics import FULL, STARVED, Probe
 from asyncpipe._engine.port import Port
 from asyncpipe._executors.retry import Retrier
 from asyncpipe._executors.threads import ThreadWorkers
 from asyncpipe._executors.work_queue import BatchLayout, Call, WorkQueue
-from asyncpipe._ops.map.auto import PlacementFollower, group_placement
-from asyncpipe._ops.map.executor import CallMeter, ExecutorSwitch, Settings, first_executor
+from asyncpipe._ops.map.auto import PlacementFollower
+from asyncpipe._ops.map.executor import (
+    CallMeter,
+    ExecutorSwitch,
+    ResultMeter,
+    Settings,
+    first_executor,
+    group_placement,
+)
 from asyncpipe._util.tasks import Wakeup
 
 _MAX_UNCOLLECTED_SECONDS = 0.1  # How long finished rows of a batch may go unnoticed by the loop, and so by the tuner.
@@ -58,7 +63,7 @@ class CallScheduler:
         if settings.executor == "auto" and executor != "coroutine":
             placement = group_placement(context, settings)
             self._executors = ExecutorSwitch(context, settings, placement.executor)
-            self._follower = PlacementFollower(context, placement, self._executors, on_switch)
+            self._follower = PlacementFollower(placement, self._executors, on_switch)
         else:
             self._executors = ExecutorSwitch(context, settings, executor)
         self._meter = CallMeter(context, self._executors)
@@ -222,8 +227,8 @@ class CallScheduler:
                 return False
             self._give_up(position, argument, outcome)
         elif hasattr(type(outcome), "__await__"):
-            if follower is not None and self._executors.executor != "coroutine":
-                follower.end_placement()
+            if follower is not None:
+                follower.stop_following()
             self._executors.await_on_loop(position, argument, outcome)
             return False
         else:
@@ -257,7 +262,7 @@ class CallScheduler:
         """
         if queue.batch_layout is None or not workers.releases_gil:
             return 1
-        if self._context.group.sizer.precise:  # The user has set a budget, so each result must be booked at once.
+        if self._context.session.budget.is_explicit:  # To keep to it, each result must be booked at once.
             return 1
         batch_size, phase = queue.batch_layout
         oldest = next(iter(self.pending), 0)
@@ -278,7 +283,7 @@ class ResultWindow:
         """`port` is the stage's input, and `depth` its node's `moved_selections`."""
         self._context = context
         self._port = port
-        self._metrics = context.group.metrics
+        self._meter = ResultMeter(context, settings)
         self._results: dict[int, Any] = {}  # By position, and in order of completion.
         self._has_failed_inputs = False
         self._wanted_size = 1  # The size that it would have without a budget.
@@ -293,11 +298,6 @@ class ResultWindow:
             on_outcomes=self._collect,
             on_switch=self.wake_reader,
         )
-        # The budget applies only if the user has left some part of the window's size to us.
-        is_tuned = settings.parallelism is AUTOTUNE or settings.buffer_size in (None, AUTOTUNE)
-        budget = context.session.budget if settings.parallelism is not None and is_tuned else None
-        self._reservation = Reservation(self._metrics.usage(), budget)
-        declare_buffer(context)
 
     @property
     def held(self) -> int:
@@ -312,8 +312,7 @@ class ResultWindow:
         self.scheduler.close()
         if self._probe is not None:
             self._probe.close()
-        self._reservation.close()
-        self._metrics.add_buffered(-len(self._results))
+        self._meter.close()
         self._results.clear()
 
     # Putting elements in.
@@ -328,7 +327,7 @@ class ResultWindow:
         self._wanted_size = wanted_size
         scheduler = self.scheduler
         unparked = len(scheduler.pending) - scheduler.parked_count
-        allowed = self._reservation.allow(wanted_size, unparked, self._port.element_bytes)
+        allowed = self._meter.allow(wanted_size, unparked, self._port.element_bytes)
         # A parallelism that the user fixed holds whatever the budget.
         return allowed if scheduler.parallelism.tunable else max(allowed, scheduler.parallelism.value)
 
@@ -340,8 +339,7 @@ class ResultWindow:
             calls = [(position, element) for position, element in calls if position not in failures]
             self._has_failed_inputs = True
             self._results.update(failures)
-            self._metrics.add_buffered(len(failures))
-            self._reservation.add(len(failures), self._context.element_bytes)
+            self._meter.add(len(failures), self._context.element_bytes)
             self._arrived.set()
         if calls:
             self.scheduler.submit(calls, size, outcomes)
@@ -375,13 +373,12 @@ class ResultWindow:
     def take(self, positions: Iterable[int]) -> list[Any]:
         """Remove the results at `positions`, and return them as a run."""
         run = list(map(self._results.pop, positions))
-        self._metrics.add_buffered(-len(run))
-        self._reservation.remove(len(run))
+        self._meter.remove(len(run))
         self._freed.set()
         if self._probe is not None:
             self._probe.set(STARVED, False)
             self._probe.set(FULL, False)
-            self._metrics.utilization().note_level(len(self._results))
+            self._meter.note_level()
         if self.scheduler.parked_count:
             self._fit_calls_to_budget()
         return as_run(run) if self._has_failed_inputs or self.scheduler.has_failed else run
@@ -415,13 +412,10 @@ class ResultWindow:
         self._arrived.set()
 
     def _book_newest(self, count: int) -> None:
-        """Add `count` new results to the reservation, and react if they are not of the size that was expected."""
-        sizer = self._context.group.sizer
-        expected_bytes = self._metrics.usage().expected_size
-        newest = list(islice(reversed(self._results.values()), count if sizer.precise else 1))
-        element_bytes = sizer.mean_size(newest[::-1])
-        self._reservation.add(count, element_bytes)
-        self._metrics.add_buffered(count)
+        """Book `count` new results against the budget, and react if they are not of the size that was expected."""
+        expected_bytes = self._meter.expected_bytes
+        element_bytes = self._meter.newest_bytes(self._results, count)
+        self._meter.add(count, element_bytes)
         if expected_bytes is None:  # Until a size is known, a budget allows only one element.
             self._freed.set()
         has_outgrown = element_bytes > 2 * (expected_bytes or 0)
