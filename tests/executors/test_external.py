@@ -121,15 +121,36 @@ def test_forked_workers_draw_different_values(tmp_path):
     assert len(set(values)) == 8
 
 
-@pytest.mark.parametrize("make", [lambda: ThreadPoolExecutor(1), lambda: forked(1)], ids=["thread", "fork"])
-def test_a_timeout_counts_from_the_start_of_the_call(make):
-    with make() as executor:
-        dataset = ap.range(5).map(lambda x: time.sleep(0.9 if x == 1 else 0) or x, 4, executor=executor, timeout=0.4)
+def test_on_threads_a_timeout_counts_from_the_start_of_the_call(monkeypatch, stopwatch):
+    monkeypatch.setattr(external, "monotonic", stopwatch)  # only the slow call takes any time by this clock
+    release = threading.Event()
+
+    def call(x):
+        if x == 1:
+            stopwatch.advance(0.1)
+            release.wait(30)
+        return x
+
+    with (
+        ThreadPoolExecutor(1) as executor,
+        ap.range(5).map(call, 4, executor=executor, timeout=0.05).open() as iterator,
+    ):
+        assert next(iterator) == 0
+        with pytest.raises(TimeoutError):
+            next(iterator)
+        release.set()
+        assert list(iterator) == [2, 3, 4]
+
+
+def test_in_processes_a_timeout_counts_from_the_start_of_the_call():
+    # The worker times the call with `Thread.join`, whose clock cannot be replaced, so the margin is wide.
+    with forked(1) as executor:
+        dataset = ap.range(5).map(lambda x: time.sleep(60 if x == 1 else 0) or x, 4, executor=executor, timeout=3)
         assert kinds(outcomes(dataset)) == [0, TimeoutError, 2, 3, 4]
 
 
 def test_a_pool_that_is_stuck_for_good_ends_the_pass(monkeypatch):
-    monkeypatch.setattr(external, "_STUCK_SECONDS", 0)
+    monkeypatch.setattr(external, "monotonic", lambda: 40 * time.monotonic())
     release = threading.Event()
     with ThreadPoolExecutor(1) as executor:
         found = outcomes(ap.count().map(lambda _: release.wait(), executor=executor, timeout=0.05))

@@ -1,3 +1,5 @@
+"""Seeds, epochs and ranks, as `shuffle` and `random_map` use them."""
+
 import asyncio
 import random
 import warnings

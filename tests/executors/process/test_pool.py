@@ -11,7 +11,7 @@ import pytest
 
 import asyncpipe as ap
 from asyncpipe._engine.limits import Limit
-from asyncpipe._executors.process.pool import ProcessPool
+from asyncpipe._executors.process import pool
 from asyncpipe._executors.work_queue import WorkQueue
 from tests.support.helpers import until
 from tests.support.processes import (
@@ -53,7 +53,7 @@ def test_the_limit_can_be_raised_and_lowered_in_use(tmp_path):
 
     async def main():
         queue = WorkQueue("m", call, Limit(1), None, NullOwner(), lambda: None)
-        workers = ProcessPool(queue)
+        workers = pool.ProcessPool(queue)
         queue.todo.extend([(0, 0), (1, 1)])
         workers.wake()
         await until((tmp_path / "0").exists)
@@ -147,27 +147,36 @@ def test_retries_cover_a_death(tmp_path):
     assert list(ap.range(9).map(call, 1, executor="process", retries=ap.Retry(1, backoff=0))) == list(range(9))
 
 
-def test_a_stuck_worker_is_killed_and_replaced(tmp_path):
+def test_a_stuck_worker_is_killed_and_replaced(tmp_path, monkeypatch):
+    def clock():
+        """It leaps past the timeout just once, during the stuck call, so that no stall can time another one out."""
+        leaps = (tmp_path / "stuck").exists() and first_time(tmp_path / "leapt")
+        return time.monotonic() + (600 if leaps else 0)
+
+    monkeypatch.setattr(pool, "monotonic", clock)
+
     def call(x):
         if x == 300:
             (tmp_path / "pid").write_text(str(os.getpid()))
+            (tmp_path / "stuck").touch()
             sum(range(10**15))  # holds the GIL
         return x
 
-    found = outcomes(ap.range(600).map(call, 1, executor="process", timeout=0.5))
+    found = outcomes(ap.range(600).map(call, 1, executor="process", timeout=600))
     assert kinds(found) == [TimeoutError if x == 300 else x for x in range(600)]
     assert has_exited(int((tmp_path / "pid").read_text()))
 
 
 def test_starting_a_worker_is_not_timed():
+    # The worker stamps the start of a call by its own clock, which cannot be replaced, so the margin is wide.
     class SlowToLoad:
         def __reduce__(self):
-            return (lambda: time.sleep(0.8) or abs), ()
+            return (lambda: time.sleep(2.5) or abs), ()
 
         def __call__(self, x):
             raise AssertionError
 
-    assert list(ap.from_items([-1]).map(SlowToLoad(), 1, executor="process", timeout=0.5)) == [1]
+    assert list(ap.from_items([-1]).map(SlowToLoad(), 1, executor="process", timeout=2)) == [1]
 
 
 def test_long_chunks_lose_nothing_when_a_call_stalls_fails_or_dies(tmp_path):

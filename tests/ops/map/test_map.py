@@ -1,8 +1,9 @@
+"""`map` on each executor: where and how many calls run, errors, retries and timeouts."""
+
 import asyncio
 import contextvars
 import gc
 import threading
-import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 import asyncpipe as ap
+from asyncpipe._executors import threads
 from tests.support.helpers import ERROR, Boom, fail_on, outcomes, read
 
 virtual = pytest.mark.looptime
@@ -20,7 +22,9 @@ class Sleeper:
     """Sleeps as long as the element says, and counts."""
 
     def __init__(self):
-        self.started, self.running, self.most = [], 0, 0
+        self.started = []
+        self.running = 0
+        self.most = 0
 
     async def __call__(self, seconds):
         self.started.append(seconds)
@@ -40,7 +44,8 @@ def now():
 @virtual
 @pytest.mark.parametrize("calls", [None, 1, 4, 20])
 async def test_exactly_so_many_calls_run_at_once(calls):
-    sleeper, started = Sleeper(), now()
+    sleeper = Sleeper()
+    started = now()
     assert await ap.from_items([1] * 20).map(sleeper, calls).to_list() == [1] * 20
     assert sleeper.most == (calls or 1)
     assert now() - started == pytest.approx(20 / (calls or 1), abs=0.1)
@@ -65,7 +70,8 @@ async def test_sloppy_delivers_in_order_of_completion():
 @virtual
 @pytest.mark.parametrize("calls", [None, 4])
 async def test_a_ready_element_does_not_wait_for_later_ones(calls):
-    started, delays = now(), [0] * 300 + [1, 1000]
+    started = now()
+    delays = [0] * 300 + [1, 1000]
     async with ap.from_items(delays).map(Sleeper(), calls).prefetch().open() as iterator:
         assert await read(iterator, 301) == delays[:-1]
         assert now() - started < 2
@@ -78,7 +84,8 @@ async def test_where_a_function_runs():
     async def loop(_):
         return asyncio.get_running_loop()
 
-    here, numbers = threading.get_ident(), ap.range(8)
+    here = threading.get_ident()
+    numbers = ap.range(8)
     assert set(await numbers.map(thread).to_list()) == {here}
     assert set(await numbers.map(thread, 2, executor="inline").to_list()) == {here}
     assert here not in await numbers.map(thread, 2).to_list()
@@ -91,10 +98,22 @@ async def test_where_a_function_runs():
 
 
 async def test_a_function_that_returns_an_awaitable_becomes_a_coroutine_function():
-    sleeper = Sleeper()
-    async with ap.from_items([0.01] * 400).map(lambda x: sleeper(x), 100).open() as iterator:
+    running = set()
+    peaks = []
+    all_running = asyncio.Event()
+
+    async def call(x):
+        running.add(x)
+        peaks.append(len(running))
+        if len(running) == 100:
+            all_running.set()
+        await all_running.wait()
+        await asyncio.sleep(0.01)
+        running.remove(x)
+
+    async with ap.range(400).map(lambda x: call(x), 100).open() as iterator:
         assert len(await read(iterator)) == 400
-    assert sleeper.most == 100
+    assert max(peaks) == 100
     assert iterator.stats()[-1].executor == "coroutine"
 
 
@@ -168,28 +187,54 @@ async def test_a_timeout_is_for_each_attempt_and_not_for_the_queue(calls):
     assert sleeper.started.count(99) == 2
 
 
-async def test_a_stuck_thread_times_out_and_is_replaced():
+@virtual
+@pytest.mark.parametrize("how", [{}, {"num_parallel_calls": 3}, {"num_parallel_calls": 3, "sloppy": True}])
+async def test_the_note_counts_the_attempts_at_that_element_only(how):
+    async def call(x):
+        return fail_on(1, 2)(x)
+
+    async with ap.range(3).map(call, retries=2, name="call", **how).open() as iterator:
+        assert await anext(iterator) == 0
+        notes = set()
+        for _ in range(2):
+            with pytest.raises(Boom) as caught:
+                await anext(iterator)
+            notes.update(caught.value.__notes__)
+    assert notes == {f"in the pipeline's stage call, element {x}, after 3 attempts" for x in (1, 2)}
+
+
+async def test_a_stuck_thread_times_out_and_is_replaced(monkeypatch, stopwatch):
+    monkeypatch.setattr(threads, "monotonic", stopwatch)  # Only the stuck call takes any time by this clock.
     release = threading.Event()
-    dataset = ap.range(4).map(lambda x: release.wait() if x == 1 else x, 1, timeout=0.3)
+
+    def call(x):
+        if x == 1:
+            stopwatch.advance(0.05)
+            release.wait()
+        return x
+
+    dataset = ap.range(4).map(call, 1, timeout=0.05)
     try:
         assert await outcomes(dataset, TimeoutError) == [0, ERROR, 2, 3]
     finally:
         release.set()
 
 
-async def test_an_inline_call_that_blocks_warns_once():
-    with pytest.warns(ap.PipelineWarning, match=r"map\(sleep\) held the event loop.*num_parallel_calls") as caught:
-        await ap.from_items([0.11, 0.11]).map(time.sleep).to_list()
+async def test_an_inline_call_that_blocks_warns_once(stopwatch):
+    with pytest.warns(ap.PipelineWarning, match=r"map\(advance\) held the event loop.*num_parallel_calls") as caught:
+        await ap.from_items([0.11, 0.11]).map(stopwatch.advance).to_list()
     assert [warning.filename for warning in caught] == [__file__]
 
 
 @pytest.mark.parametrize(("collects", "blocks", "warns"), [(3000, None, False), (0, None, True), (1000, 3000, True)])
-async def test_a_pause_of_the_collector_is_not_blamed_on_a_function_that_has_proved_quick(collects, blocks, warns):
+async def test_a_pause_of_the_collector_is_not_blamed_on_a_function_that_has_proved_quick(
+    stopwatch, collects, blocks, warns
+):
     def work(x):
         if x == collects:
             gc.collect()
         if x in (collects, blocks):
-            time.sleep(0.11)
+            stopwatch.advance(0.11)
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -198,12 +243,12 @@ async def test_a_pause_of_the_collector_is_not_blamed_on_a_function_that_has_pro
 
 
 @pytest.mark.parametrize("collects", [True, False])
-async def test_a_pause_of_the_collector_is_not_blamed_on_a_source_that_is_being_skipped(collects):
+async def test_a_pause_of_the_collector_is_not_blamed_on_a_source_that_is_being_skipped(stopwatch, collects):
     def source():
         yield from range(3000)
         if collects:
             gc.collect()
-        time.sleep(0.11)
+        stopwatch.advance(0.11)
         yield from range(3000, 4000)
 
     with warnings.catch_warnings(record=True) as caught:
