@@ -9,7 +9,7 @@ import pytest
 
 import asyncpipe as ap
 from asyncpipe.dask import DaskExecutor
-from tests.support.processes import first_time, kinds, outcomes
+from tests.support.processes import first_time, kinds, outcomes, wait_until
 
 distributed = pytest.importorskip("distributed")
 dask = pytest.importorskip("dask")
@@ -106,9 +106,16 @@ def test_an_input_whose_worker_is_only_busy_is_not_lost(client, executor, kind):
     assert found == [(x, at) for at in range(8) for x in range(2)]
 
 
-def test_a_timeout(executor):
-    dataset = ap.range(3).map(lambda x: time.sleep(2 if x == 1 else 0) or x, executor=executor, timeout=0.5)
-    assert kinds(outcomes(dataset)) == [0, TimeoutError, 2]
+def test_a_timeout(executor, tmp_path):
+    def call(x):
+        if x == 1:
+            wait_until((tmp_path / "released").exists)
+        return x
+
+    try:
+        assert kinds(outcomes(ap.range(3).map(call, executor=executor, timeout=0.5))) == [0, TimeoutError, 2]
+    finally:
+        (tmp_path / "released").touch()
 
 
 def test_the_clients_own_executor_works_too(client):

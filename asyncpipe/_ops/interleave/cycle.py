@@ -1,158 +1,273 @@
-"""Whose turn it is. Given the same inputs and the same jumps, the order is always the same."""
+"""The order of an interleave: which inputs are in the cycle, and whose turn it is."""
 
 from collections import deque
+from operator import attrgetter, itemgetter
 from time import perf_counter
 from typing import Any
 
+from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._checkpoint.replay_log import ReplayLog
+from asyncpipe._checkpoint.schemas import Many, Schema, count, count_below, fits
 from asyncpipe._engine.buffers import TrackedInput
-from asyncpipe._engine.context import Context
-from asyncpipe._engine.failures import Failure, as_run
+from asyncpipe._engine.failures import RunWithFailures, as_run
 from asyncpipe._engine.pacing import SLICE
-from asyncpipe._ops.interleave.opener import Opener
-from asyncpipe._ops.interleave.settings import Settings
-from asyncpipe._ops.interleave.slot import Slot
+from asyncpipe._engine.port import Port
+from asyncpipe._ops.interleave.slot import ENDED_STATES, SAVED_FAILURE, SLOT_SCHEMA, Opener, Slot, SlotState
 
-_LONG_RUN = 32
+_ENDLESS_BLOCK = 1 << 62  # The only input of a cycle keeps the turn until it ends.
+_LONG_REQUEST = 32  # A sloppy cycle that is asked for so many elements jumps in order to fill the run.
+
+
+def turns_schema(cycle_length: int, block_length: int) -> Schema:
+    """The schema of the turns in `Cycle.snapshot`."""
+    index = count_below(cycle_length)
+    given = count_below(block_length) if cycle_length > 1 else count
+    return count, index, given, count, Many(tuple, (index, count, SLOT_SCHEMA))
+
+
+def jump_schema(cycle_length: int) -> Schema:
+    """The schema of an entry in the log of jumps."""
+    return lambda jump: type(jump) is list and fits((count, count, count_below(cycle_length)), tuple(jump))
 
 
 class Cycle:
-    """Sloppy order is the ordinary order plus *jumps* past slots that had nothing ready.
+    """Takes elements from the slots' queues in turn. It is used on the loop, and `take` never waits.
 
-    A jump goes on the tape as the position, the count of slots seated and vacated so far, and where it went.
+    The cycle has indexes from 0 up to its length. Each is vacant or has an *active* slot. Outer elements are admitted
+    as *upcoming* slots, and the oldest of those becomes active when a vacant index has its turn. When none is left to
+    admit, such an index is dropped instead, and the interleave ends with the last.
+
+    A sloppy order is the ordinary order plus *jumps* past slots that had nothing ready. The same inputs and the same
+    jumps always give the same order, so only the jumps are logged. An entry is a list of the stage's position, the
+    number of changes so far, and the index that got the turn. A *change* is a slot's entering or leaving the cycle;
+    their number tells apart the moments between two elements.
     """
 
-    def __init__(
-        self, context: Context, settings: Settings, outer: TrackedInput, opener: Opener, jumps: ReplayLog
-    ) -> None:
-        self._context, self._opener, self._sloppy = context, opener, settings.sloppy
-        self.outer, self.jumps = outer, jumps
-        self.block = settings.block_length if settings.cycle_length > 1 else 1 << 62
-        self.ring = deque(range(settings.cycle_length))  # places, from the one whose turn it is
-        self.seated: dict[int, Slot] = {}
-        self.upcoming: deque[Slot] = deque()
-        self.next_input = 0  # the outer position of the next slot to be seated
-        self.given = 0  # in this turn
-        self.events = 0
-        self.touched: set[Slot] = set()
-        self.opens_inline = True
+    def __init__(self, outer: Port, opener: Opener, jumps: ReplayLog, length: int, block_length: int) -> None:
+        self.length = length
+        self._outer = TrackedInput(outer)
+        self._opener = opener
+        self._jumps = jumps
+        self._block_length = block_length if length > 1 else _ENDLESS_BLOCK
+        self._indexes = deque(range(length))  # The first has the turn.
+        self._active: dict[int, Slot] = {}
+        self._upcoming: deque[Slot] = deque()
+        self._next_position = 0  # In the outer input, of the next slot to become active.
+        self._given = 0  # In this turn.
+        self._changes = 0
 
-    def open_slots(self) -> list[Slot]:
-        return [*(self.seated[place] for place in self.ring if place in self.seated), *self.upcoming]
+    @property
+    def width(self) -> int:
+        """How many indexes are left. It is 0 once the interleave has ended."""
+        return len(self._indexes)
 
-    def admit(self, run: list[Any]) -> list[Slot]:
-        slots = [Slot(position, element) for position, element in enumerate(run, self.next_input + len(self.upcoming))]
-        self.upcoming += slots
+    @property
+    def active_count(self) -> int:
+        return len(self._active)
+
+    @property
+    def slot_count(self) -> int:
+        return len(self._active) + len(self._upcoming)
+
+    def current(self) -> Slot | None:
+        """The slot whose turn it is. After a `take` that gave nothing, None means that a slot must be admitted."""
+        return self._active.get(self._indexes[0])
+
+    def active_slots(self) -> list[Slot]:
+        """In the order of their turns."""
+        active = self._active
+        return [active[index] for index in self._indexes if index in active]
+
+    def slots(self) -> list[Slot]:
+        return [*self.active_slots(), *self._upcoming]
+
+    # The outer input.
+
+    @property
+    def outer_ended(self) -> bool:
+        return self._outer.ended
+
+    def begin_read_ahead(self) -> None:
+        self._outer.port.begin_read_ahead()
+
+    async def admit(self, n: int, *, ahead: bool = False) -> list[Slot]:
+        """Read up to `n` outer elements, and return their slots. With `ahead`, an exception waits for its turn."""
+        run = await (self._outer.pull_ahead(n) if ahead else self._outer.pull(n))
+        opener = self._opener
+        first = self._next_position + len(self._upcoming)
+        slots = [Slot(opener, position, element) for position, element in enumerate(run, first)]
+        self._upcoming += slots
         return slots
 
-    def bound(self, position: int, n: int) -> int:
-        """How many elements can be given without passing a jump on the tape."""
-        jump = self.jumps.peek()
+    # Taking turns.
+
+    def before_next_jump(self, position: int, n: int) -> int:
+        """How many of `n` elements from `position` on can be taken without passing a logged jump."""
+        jump = self._jumps.peek()
         return n if jump is None else min(n, max(1, jump[0] - position))
 
-    def need(self, n: int) -> int:
-        """How many of the next `n` elements the slot whose turn it is will give, if it lasts."""
-        now = min(n, self.block - self.given)
-        return now + (n - now) // (len(self.ring) * self.block) * self.block
+    def share_of_current(self, n: int) -> int:
+        """How many of the next `n` elements the slot whose turn it is will give, if every input lasts."""
+        this_turn = min(n, self._block_length - self._given)
+        later_rounds = (n - this_turn) // (len(self._indexes) * self._block_length)
+        return this_turn + later_rounds * self._block_length
 
-    def take(self, position: int, n: int) -> list[Any]:
-        """Up to `n` elements, as far as turns can be taken without waiting."""
-        ring, seated, block, touched = self.ring, self.seated, self.block, self.touched
-        out: list[Any] = []
-        flawed, until_rounds, deadline = False, 0, perf_counter() + SLICE
-        while ring and len(out) < n:
-            if not out and (jump := self.jumps.peek()) is not None and jump[:2] == [position, self.events]:
-                self.jumps.advance()
-                self._turn_to(jump[2])
-                return self.take(position, self.bound(position, n))
-            slot = seated.get(ring[0])
+    def take(
+        self, position: int, n: int, *, may_open: bool = False, may_jump: bool = False
+    ) -> tuple[list[Any], set[Slot]]:
+        """Up to `n` elements, as far as turns need no waiting, and the slots that gave some or left the cycle.
+
+        `position` is the stage's. With `may_open`, it calls the user's function itself, for a time slice at most.
+        """
+        indexes = self._indexes
+        active = self._active
+        block_length = self._block_length
+        unopened = SlotState.UNOPENED  # In this loop even the look-up of an enum's member shows.
+        broken = SlotState.BROKEN
+        run: list[Any] = []
+        visited: set[Slot] = set()
+        may_hold_failures = False
+        turns_until_bulk = 0
+        deadline = perf_counter() + SLICE
+        while indexes and len(run) < n:
+            if not run and (jump := self._jumps.peek()) is not None and jump[:2] == [position, self._changes]:
+                self._jumps.advance()
+                self._give_turn_to(jump[2])
+                n = self.before_next_jump(position, n)
+                continue
+
+            slot = active.get(indexes[0])
             if slot is None:
-                if self.upcoming:
-                    self._seat()
-                elif self.outer.ended:
-                    if out:
-                        break
-                    self.outer.finish()
-                    ring.popleft()
-                elif not self._jump(position, out, n):
+                if self._upcoming:
+                    self._activate_next()
+                elif self._outer.ended and not run:  # The elements in hand must come before the outer input's error.
+                    self._outer.finish()
+                    indexes.popleft()
+                elif self._outer.ended or not (may_jump and self._jump(position, len(run), n)):
                     break
                 continue
-            head = slot.head
-            available = len(slot.queue) - head
-            if not available and not slot.ended:
-                may_open = self.opens_inline and not slot.opened and perf_counter() < deadline
-                if (may_open and self._opener.open_now(slot)) or self._jump(position, out, n):
-                    continue
-                break
-            if slot.error is not None and not available:
-                if out:
+
+            if may_open and slot.state is unopened and perf_counter() < deadline:
+                slot.open_now()
+            wanted = min(block_length - self._given, n - len(run))
+            if block := slot.take(wanted):
+                run += block
+                self._given += len(block)
+                visited.add(slot)
+                if type(block) is RunWithFailures:
+                    may_hold_failures = True
+
+            if len(block) < wanted:  # It still has the turn, and its queue is empty.
+                if slot.state not in ENDED_STATES:
+                    if may_jump and self._jump(position, len(run), n):
+                        continue
                     break
-                error, slot.error = slot.error, None
-                raise error
-            if not slot.enrolled:
-                self._opener.enrol(slot)
-            if not available:
-                del seated[ring[0]]
-                self.events += 1
-                self.given = block
-            else:
-                count = min(available, block - self.given, n - len(out))
-                out += slot.queue[head : head + count]
-                slot.head = head + count
-                self.given += count
-                flawed = flawed or slot.flawed
-                touched.add(slot)
-            if self.given == block:
-                self.given = 0
-                ring.rotate(-1)
-                until_rounds -= 1
-                if until_rounds < 0 and n - len(out) >= 2 * len(ring) * block and (out or self.jumps.peek() is None):
-                    until_rounds = len(ring)
-                    flawed = self._take_rounds(out, n) or flawed
-        return as_run(out) if flawed else out
+                if slot.state is broken and run:  # The elements in hand must come before its error.
+                    break
+                slot.leave_cycle()
+                del active[indexes[0]]
+                visited.add(slot)
+                self._changes += 1
+                self._given = block_length
 
-    def _seat(self) -> None:
-        slot = self.seated[self.ring[0]] = self.upcoming.popleft()
-        slot.origin = self.outer.at(slot.position)
-        self.next_input += 1
-        self.events += 1
-        if type(slot.argument) is Failure:  # given at once, so that nothing overtakes it
-            self._opener.open_now(slot)
+            if self._given == block_length:
+                self._given = 0
+                indexes.rotate(-1)
+                # Trying for whole rounds visits every slot, so it is done once in a round at most.
+                turns_until_bulk -= 1
+                wants_rounds = turns_until_bulk < 0 and n - len(run) >= 2 * len(indexes) * block_length
+                if wants_rounds and (run or self._jumps.peek() is None):
+                    turns_until_bulk = len(indexes)
+                    if rounds := self._take_rounds(n - len(run)):
+                        run += rounds
+                        visited.update(active.values())
+                        if type(rounds) is RunWithFailures:
+                            may_hold_failures = True
 
-    def _take_rounds(self, out: list[Any], n: int) -> bool:
-        """Whole rounds at once, by slices. Says whether they may hold a failure."""
-        if len(self.seated) < len(self.ring):
-            return False
-        slots, block = [self.seated[place] for place in self.ring], self.block
-        width = len(slots) * block
-        rounds = min((n - len(out)) // width, *[slot.available // block if slot.enrolled else 0 for slot in slots])
-        if rounds <= block:
-            return False
-        merged: list[Any] = [None] * (rounds * width)
+        for slot in visited:
+            slot.compact()
+        return as_run(run) if may_hold_failures else run, visited
+
+    def _activate_next(self) -> None:
+        slot = self._upcoming.popleft()
+        self._active[self._indexes[0]] = slot
+        self._next_position += 1
+        self._changes += 1
+        slot.enter_cycle(self._outer.at(slot.position))
+
+    def _take_rounds(self, n: int) -> list[Any]:
+        """As many whole rounds as are ready and fit in `n` elements. Slices make them far quicker than turns do."""
+        if len(self._active) < len(self._indexes):
+            return []
+        slots = self.active_slots()
+        block_length = self._block_length
+        round_length = len(slots) * block_length
+        # A first turn goes into the log of inner marks, so it is never taken in bulk.
+        ready = min([slot.available if slot.has_had_turn else 0 for slot in slots])
+        rounds = min(n // round_length, ready // block_length)
+        if rounds <= block_length:  # A slot would need more slices than turns.
+            return []
+        merged: list[Any] = [None] * (rounds * round_length)
+        may_hold_failures = False
         for index, slot in enumerate(slots):
-            stop = slot.head + rounds * block
-            for offset in range(block):
-                merged[index * block + offset :: width] = slot.queue[slot.head + offset : stop : block]
-            slot.head = stop
-        out += merged
-        self.touched.update(slots)
-        return any(slot.flawed for slot in slots)
+            taken = slot.take(rounds * block_length)
+            if type(taken) is RunWithFailures:
+                may_hold_failures = True
+            if block_length == 1:
+                merged[index::round_length] = taken
+            else:
+                for offset in range(block_length):
+                    merged[index * block_length + offset :: round_length] = taken[offset::block_length]
+        return RunWithFailures(merged) if may_hold_failures else merged
 
-    def _jump(self, position: int, out: list[Any], n: int) -> bool:
-        # With a few elements in hand, deliver them instead: the slot may be ready by the next call.
-        if not self._sloppy or self._context.replaying or (out and n < _LONG_RUN):
+    def _jump(self, position: int, in_hand: int, wanted: int) -> bool:
+        """Give the turn to the next slot that is ready, and say whether there was one."""
+        if in_hand and wanted < _LONG_REQUEST:  # Give those elements first, since the slot may be ready by next time.
             return False
-        upcoming, vacant = iter(self.upcoming), None
-        for place in self.ring:
-            if (slot := self.seated.get(place)) is None:
-                slot, vacant = next(upcoming, None), place if vacant is None else vacant
-                place = vacant  # inputs are seated in their order, so those before the ready one go first
+        upcoming = iter(self._upcoming)
+        first_vacant = None
+        for index in self._indexes:
+            slot = self._active.get(index)
+            target = index
+            if slot is None:
+                # Slots become active in their order, so the way to an upcoming one leads through the first vacancy.
+                if first_vacant is None:
+                    first_vacant = index
+                slot = next(upcoming, None)
+                target = first_vacant
             if slot is not None and slot.ready:
-                self.jumps.write([position + len(out), self.events, place])
-                self._turn_to(place)
+                self._jumps.write([position + in_hand, self._changes, target])
+                self._give_turn_to(target)
                 return True
         return False
 
-    def _turn_to(self, place: int) -> None:
-        self.ring.rotate(-self.ring.index(place))
-        self.given = 0
+    def _give_turn_to(self, index: int) -> None:
+        self._indexes.rotate(-self._indexes.index(index))
+        self._given = 0
+
+    # Checkpoints.
+
+    def snapshot(self) -> tuple[Mark, tuple[Any, ...]]:
+        """The outer input's mark at the oldest element that a restore needs again, and the turns."""
+        slots = tuple((index, slot.position, slot.snapshot()) for index, slot in self._active.items())
+        needed = [self._active[index] for index, _, saved in slots if saved != SAVED_FAILURE]
+        if needed:
+            outer_mark = min(needed, key=attrgetter("position")).outer_mark
+            assert outer_mark is not None
+        else:
+            outer_mark = self._outer.at(self._next_position)
+        turn = self._indexes[0] if self._indexes else 0
+        return outer_mark, (self._next_position, turn, self._given, self._changes, slots)
+
+    async def restore(self, turns: tuple[Any, ...]) -> None:
+        """Go back to a snapshot's `turns`. Upcoming slots are not in it, and are admitted again."""
+        self._next_position, turn, self._given, self._changes, slots = turns
+        self._indexes.rotate(-turn)
+        slots = sorted(slots, key=itemgetter(1))
+        positions = [position for _, position, saved in slots if saved != SAVED_FAILURE]
+        outer_marks = {position: self._outer.at(position) for position in positions}
+        arguments = dict(zip(positions, await self._outer.refetch(positions, self._next_position), strict=True))
+        for index, position, saved in slots:
+            slot = Slot(self._opener, position, arguments.get(position))
+            slot.restore(outer_marks.get(position), saved)
+            self._active[index] = slot

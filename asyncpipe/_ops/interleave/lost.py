@@ -1,13 +1,15 @@
-"""An input that keeps killing its worker gives one error and ends, as a broken file does.
+"""Lost inputs. An input that keeps killing its worker gives one error and ends, as a broken file does.
 
-A state records the place as one more entry in the input's signature. So the states of all other inputs are the same
-under every executor, and this one can be restored under any.
+A state records where that happened as one more entry in the input's signature. So the states of all other inputs are
+the same under every executor, and this one can be restored under any, or under none.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, RestoreFailed
+from asyncpipe._checkpoint.schemas import count
+from asyncpipe._checkpoint.signature import Signature
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failure_log import earlier_failure
 from asyncpipe._engine.failures import Failure, RunWithFailures
@@ -15,85 +17,104 @@ from asyncpipe._engine.node import Unary
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
 
-Signature = list[list[Any]]
-
+# The kind of that entry, and the key of its one argument. Both are part of the state format.
 _KIND = "lost"
+_POSITION = "at"
 
 
 class InputLost(Exception):
-    """Carries the error that takes the place of the rest of an input."""
+    """Raised on the loop by an input that cannot go on. It carries the error that stands for the rest of the input."""
+
+    @property
+    def error(self) -> Exception:
+        error: Exception = self.args[0]
+        return error
 
 
-def lost_at(signature: Signature) -> int | None:
-    at: int | None = signature[-1][1]["at"] if signature and signature[-1][0] == _KIND else None
-    return at
+def loss_position(signature: Signature) -> int | None:
+    """Where the input was lost, if it was. A damaged entry is no loss, so the check of the signature refuses it."""
+    if not signature or signature[-1][0] != _KIND:
+        return None
+    position: int | None = signature[-1][1].get(_POSITION)
+    return position if count(position) else None
 
 
 def without_loss(signature: Signature) -> Signature:
-    return signature[: None if lost_at(signature) is None else -1]
+    """A copy of the signature of the dataset itself."""
+    return list(signature) if loss_position(signature) is None else signature[:-1]
 
 
 @dataclass(eq=False, repr=False)
 class Losable(Unary):
+    """The node around an input that may be lost, or was. It shows in a signature only once there has been a loss.
+
+    Unlike other nodes it belongs to one slot, and its stage changes `record` on the loop. Marks from before a loss
+    hold the node, and that is how they come to show the loss when they are saved.
+    """
+
     kind = _KIND
     hidden = True
     transparent = True
 
-    # The very list that the input was restored from, if it was: marks from before the restore save it again.
-    record: Signature = field(default_factory=list)
+    # A signature that ends with the loss, if there is one. For a restored input this is the very list from the state,
+    # which marks from before the input was opened again still hold.
+    record: Signature
 
     @property
     def excluded_from_state(self) -> bool:  # type: ignore[override]
-        return lost_at(self.record) is None
-
-    def arguments(self) -> dict[str, Any]:
-        return {"at": lost_at(self.record)}
+        return loss_position(self.record) is None
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _LosableStage(self, context, mark)
 
+    def arguments(self) -> dict[str, Any]:
+        return {_POSITION: loss_position(self.record)}
+
 
 class _LosableStage(Stage):
-    """Passes on an input from a worker. Its loss becomes one error, at a place that a restore finds again."""
+    """Turns `InputLost` into a last, failed element, at a position that a replay finds again. It runs on the loop."""
 
     def __init__(self, node: Losable, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
         self._record = node.record
         self._input = Port(context, node.input, mark)
 
-    @property
-    def lazy(self) -> bool:
-        return self._input.stage.lazy
-
     async def pull(self, n: int) -> list[Any]:
-        n = self._before_loss(n)
-        if n <= 0:
-            return RunWithFailures([earlier_failure()]) if n == 0 else []
+        n = self._count_before_loss(n)
+        if n < 0:
+            return []
+        if n == 0:
+            return RunWithFailures([earlier_failure()])
         try:
             return await self._input.pull(n)
         except InputLost as lost:
             if self.context.replaying:
-                raise RestoreFailed(lost.args[0]) from None
-            failure = Failure(lost.args[0], None, self.context.location(self.position))
-        failure.truncates(f"an input of {self.context.name}")
-        self._record.append([_KIND, {"at": self.position}])
-        self.context.note_decision()  # so that a state keeps this input's head
-        return RunWithFailures([failure])
-
-    async def skip(self, n: int) -> int | None:
-        n = self._before_loss(n)
-        try:
-            return await self._input.skip(n) if n > 0 else None
-        except InputLost:
-            return None  # pulling meets it again
+                raise RestoreFailed(lost.error) from None
+            failure = Failure(lost.error, None, self.context.location(self.position))
+        self._record.append([_KIND, {_POSITION: self.position}])
+        self.context.note_decision()
+        return RunWithFailures([failure.truncates(f"an input of {self.context.name}")])
 
     def mark(self) -> Mark:
         return self._input.mark().at(self.position)
 
-    def _before_loss(self, n: int) -> int:
-        """How many of the next `n` elements come before the loss; negative after it."""
-        at = lost_at(self._record)
-        if at is not None and self.position <= at and not self.context.replaying:
-            self._record.pop()  # the state stood before the error, so the input gets another try
+    async def skip(self, n: int) -> int | None:
+        n = self._count_before_loss(n)
+        try:
+            return await self._input.skip(n) if n > 0 else None
+        except InputLost:
+            return None  # The port now pulls, and that meets the loss again.
+
+    @property
+    def lazy(self) -> bool:
+        return self._input.stage.lazy
+
+    def _count_before_loss(self, n: int) -> int:
+        """How many of the next `n` elements come before the loss. It is 0 at the loss, and negative after it."""
+        position = loss_position(self._record)
+        if position is None:
             return n
-        return n if at is None else min(n, at - self.position)
+        if self.position <= position and not self.context.replaying:
+            self._record.pop()  # The state stood before the error, so the input gets another try.
+            return n
+        return min(n, position - self.position)

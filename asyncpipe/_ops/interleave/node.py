@@ -1,31 +1,80 @@
-"""The node of an interleave."""
+"""The interleave as an operator: its arguments, its node, and the stage that puts the other parts together."""
 
 from collections.abc import Callable
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any
 
-from asyncpipe._checkpoint.marks import Mark
-from asyncpipe._checkpoint.schemas import (
-    SIGNED_MARK,
-    Either,
-    InnerMarkOf,
-    Many,
-    MarkOf,
-    Schema,
-    count,
-    count_below,
-    fits,
-    log_of,
-)
-from asyncpipe._engine.context import Context
-from asyncpipe._engine.node import Cardinality, Unary
-from asyncpipe._engine.stage import Stage
-from asyncpipe._ops.interleave.settings import Settings
-from asyncpipe._ops.interleave.stage import InterleaveStage
+from asyncpipe import _checks as checks
+from asyncpipe._checkpoint.marks import Mark, state_of
+from asyncpipe._checkpoint.replay_log import InnerMarkLog
+from asyncpipe._checkpoint.schemas import InnerMarkOf, MarkOf, Schema, log_of
+from asyncpipe._engine.context import Access, Context
+from asyncpipe._engine.failures import same_run_type
+from asyncpipe._engine.limits import AUTOTUNE, Autotune
+from asyncpipe._engine.node import Cardinality, Unary, shard_salt
+from asyncpipe._engine.port import Port
+from asyncpipe._engine.stage import AGAIN, Stage
+from asyncpipe._ops.interleave.cycle import Cycle, jump_schema, turns_schema
+from asyncpipe._ops.interleave.readers import ParallelLimits, ParallelReader, SequentialReader
+from asyncpipe._ops.interleave.slot import SLOT_SCHEMA, InputPlan, Opener
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The immutable arguments of an interleave. The defaults are those of `flat_map`."""
+
+    cycle_length: int = 1
+    block_length: int = 1
+    sloppy: bool = False
+    # How many inputs are read at once. With None, which is never sloppy, they are read one at a time and on demand.
+    parallelism: int | Autotune | None = None
+    buffer_size: int | Autotune | None = None  # Of each slot's queue.
+    inputs_ahead: int | Autotune | None = None
+    executor: str | Executor | None = None
+    processes: int | None = None  # For `executor="process"`. With None, there is one for each core.
+
+
+def checked_settings(
+    cycle_length: Any,
+    block_length: Any,
+    num_parallel_calls: Any,
+    sloppy: Any,
+    buffer_output_elements: Any,
+    prefetch_input_elements: Any,
+    every_slot: bool = False,
+    executor: Any = None,
+) -> Settings:
+    """The settings for a user's arguments. `every_slot` has all the inputs of the cycle read at once."""
+    cycle_length = checks.integer("cycle_length", cycle_length, 1)
+    block_length = checks.integer("block_length", block_length, 1)
+    sloppy = checks.flag("sloppy", sloppy)
+    parallelism = checks.tunable("num_parallel_calls", num_parallel_calls, 1)
+    buffer_size = checks.tunable("buffer_output_elements", buffer_output_elements, 1)
+    inputs_ahead = checks.tunable("prefetch_input_elements", prefetch_input_elements, 0)
+    if not isinstance(executor, Executor):
+        if executor is not None and not isinstance(executor, str):
+            raise TypeError(f"executor must be a name or a concurrent.futures.Executor, not {executor!r}")
+        checks.choice("executor", executor, ("inline", "thread", "process", "auto", None))
+
+    processes = None
+    if isinstance(parallelism, int):
+        if parallelism > cycle_length:
+            raise ValueError(f"num_parallel_calls must be at most cycle_length ({cycle_length}), not {parallelism}")
+        processes = parallelism
+        if inputs_ahead is None:  # The user has said how many inputs may be busy, so no more are opened.
+            inputs_ahead = 0
+    elif every_slot or sloppy:  # A slot that is not being read could never be the first that is ready.
+        parallelism = cycle_length
+    elif executor not in (None, "inline"):
+        parallelism = AUTOTUNE
+    return Settings(cycle_length, block_length, sloppy, parallelism, buffer_size, inputs_ahead, executor, processes)
 
 
 @dataclass(eq=False, repr=False)
 class Interleave(Unary):
+    """The immutable node of `interleave`. A failed outer element, or a failed call, is an input of that one error."""
+
     kind = "interleave"
     opens_datasets = True
 
@@ -33,7 +82,7 @@ class Interleave(Unary):
     settings: Settings
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
-        return InterleaveStage(context, self.input, self.fn, self.settings, mark)
+        return _InterleaveStage(self, context, mark)
 
     def arguments(self) -> dict[str, Any]:
         settings = self.settings
@@ -41,26 +90,127 @@ class Interleave(Unary):
 
     def state_schema(self) -> Schema:
         settings = self.settings
-        index = count_below(settings.cycle_length)
-        given = count_below(settings.block_length) if settings.cycle_length > 1 else count
-        slot = Either(None, "failed", (count, count), SIGNED_MARK)
-        turns = count, index, given, count, Many(tuple, (index, count, slot))
-        jumps = log_of(lambda jump: type(jump) is list and fits((count, count, index), tuple(jump)))
-        return MarkOf(self.input), turns, log_of(InnerMarkOf(slot)), jumps
+        turns = turns_schema(settings.cycle_length, settings.block_length)
+        return MarkOf(self.input), turns, log_of(InnerMarkOf(SLOT_SCHEMA)), log_of(jump_schema(settings.cycle_length))
 
     def functions(self) -> dict[str, Any]:
         return {"fn": self.fn}
 
-    def parallel_inputs(self) -> int:
-        return 0 if self.settings.parallelism is None else self.settings.cycle_length
+    def nondeterminism_reason(self) -> str | None:
+        return "it is sloppy, so its order depends on timing" if self.settings.sloppy else None
 
     def cardinality(self) -> Cardinality:
         return 0 if self.input.cardinality() == 0 else None
 
-    def nondeterminism_reason(self) -> str | None:
-        return "it is sloppy, so its order depends on timing" if self.settings.sloppy else None
+    def parallel_inputs(self) -> int:
+        return 0 if self.settings.parallelism is None else self.settings.cycle_length
 
 
 @dataclass(eq=False, repr=False)
 class FlatMap(Interleave):
+    """The immutable node of `flat_map`."""
+
     kind = "flat_map"
+
+
+class _InterleaveStage(Stage):
+    """Chooses the reader for each call, and takes the marks. It runs on the loop.
+
+    A parallel interleave starts its tasks at the first `pull`. Until then it reads like a sequential one, so whatever
+    is skipped or replayed is not computed ahead.
+    """
+
+    def __init__(self, node: Interleave, context: Context, mark: Mark | None) -> None:
+        super().__init__(context)
+        settings = node.settings
+        outer_mark, saved_turns, inner_cursor, jump_cursor = state_of(mark, (None, None, None, None))
+        self._saved_turns = saved_turns
+        self._sloppy = settings.sloppy
+        self._inner_marks = context.inner_mark_log(inner_cursor)
+        self._jumps = context.replay_log(jump_cursor)
+        self._opener = _make_opener(node, context, self._inner_marks)
+        self.executor = self._opener.executor_name
+        outer = Port(context, node.input, outer_mark)
+        self._cycle = Cycle(outer, self._opener, self._jumps, settings.cycle_length, settings.block_length)
+        self._sequential = SequentialReader(context, self._cycle)
+        self._parallel: ParallelReader | None = None
+        self._limits: ParallelLimits | None = None
+        if settings.parallelism is not None:
+            asked = settings.parallelism, settings.buffer_size, settings.inputs_ahead
+            self._limits = ParallelLimits(context, settings.cycle_length, settings.block_length, *asked)
+        self._snapshot: Mark | None = None
+        self._surplus: list[Any] = []  # Elements that have left the cycle, but have not been given yet.
+
+    async def pull(self, n: int) -> list[Any]:
+        if self._limits is None:
+            return await self._sequential.read(self.position, n)
+        if self._parallel is None:
+            self._parallel = ParallelReader(self.context, self._cycle, self._limits, sloppy=self._sloppy)
+        run = self._surplus
+        if not run:
+            # While there is a surplus, the cycle is ahead of the stage, and only an earlier snapshot can give a mark.
+            wanted = n if self._snapshot is None else max(n, self._parallel.efficient_length())
+            run = await self._parallel.read(self.position, wanted)
+        self._surplus = same_run_type(run, run[n:]) if len(run) > n else []
+        del run[n:]
+        return run
+
+    def mark(self) -> Mark:
+        """A snapshot visits every slot, so one is taken only after as many elements as there are slots."""
+        snapshot = self._snapshot
+        if snapshot is None or (self.position - snapshot.base >= self._cycle.active_count and not self._surplus):
+            outer_mark, turns = self._cycle.snapshot()
+            snapshot = Mark(self.position, (outer_mark, turns, self._inner_marks.cursor, self._jumps.cursor))
+            self._snapshot = snapshot
+        return snapshot.at(self.position)
+
+    def close(self) -> None:
+        self._surplus = []
+        self._opener.close()
+        if self._parallel is not None:
+            self._parallel.close()
+        for slot in self._cycle.slots():
+            slot.close()
+
+    async def restore(self) -> None:
+        await self._cycle.restore(self._saved_turns)
+        self._saved_turns = None
+
+    async def replay(self, n: int) -> list[Any]:
+        return await self._sequential.read(self.position, n)
+
+    async def skip(self, n: int) -> int | None:
+        # Only reading can tell a sloppy order that is not in the log.
+        if self._parallel is not None or (self._sloppy and not self.context.replaying):
+            return None
+        session = self.context.session
+        n = min(n, session.max_run_length)
+        while (run := await self._sequential.read(self.position, n, skipping=True)) is AGAIN:
+            await session.slicer.maybe_yield()  # The port does this for `pull`, but `skip` cannot return `AGAIN`.
+        self.context.passed_over(run)
+        return len(run)
+
+    @property
+    def lazy(self) -> bool:
+        return self._parallel is None and self._opener.inputs_may_be_lazy
+
+
+def _make_opener(node: Interleave, context: Context, inner_marks: InnerMarkLog) -> Opener:
+    settings = node.settings
+    is_parallel = settings.parallelism is not None
+    is_limited = isinstance(settings.parallelism, int) and settings.parallelism < settings.cycle_length
+    env = context.env
+    # The ranks of a job, and interleaves in a row, open different inputs at equal positions.
+    interleaves_upstream = sum(1 for upstream in node.input.walk() if upstream.opens_datasets)
+    plan = InputPlan(
+        env=env._replace(stepwise=env.stepwise or is_limited, max_open=env.max_open * settings.cycle_length),
+        salt=(interleaves_upstream, *shard_salt(node.input)),
+        access=Access.AHEAD if is_parallel else Access.ON_DEMAND,
+        use_threads=is_parallel and settings.executor != "inline",
+    )
+    if settings.executor is None or settings.executor in ("inline", "auto"):
+        return Opener(context, node.fn, inner_marks, plan)
+
+    from asyncpipe._ops.interleave.workers.proxy import WorkerOpener  # Imported late, because it is slow to import.
+
+    return WorkerOpener(context, node.fn, inner_marks, plan, settings.executor, settings.processes)

@@ -154,6 +154,14 @@ async def test_the_turn_never_starves_behind_stalled_slots(calls):
             assert len(inputs.reading) <= calls
 
 
+async def test_one_call_at_a_time_leaves_no_task_behind_for_each_input():
+    async with ap.count().interleave(lambda x: [x], 2, num_parallel_calls=1, executor="inline").open() as iterator:
+        await read(iterator, 10)
+        tasks = len(asyncio.all_tasks())
+        await read(iterator, 300)
+        assert len(asyncio.all_tasks()) <= tasks + 2
+
+
 async def test_waits_overlap():
     loop = asyncio.get_running_loop()
 

@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import pytest
 
 import asyncpipe as ap
+from tests.support.helpers import until
 from tests.support.processes import file_barrier, first_time, kinds, outcomes, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork.*:DeprecationWarning")
@@ -156,7 +157,8 @@ def test_a_stalled_input_is_passed_and_all_are_closed(executor, tmp_path):
             await asyncio.sleep(0)
             (tmp_path / f"closed {x}").touch()
 
-    with ap.range(2).interleave(inner, 2, num_parallel_calls=2, sloppy=True, executor=executor).open() as iterator:
+    dataset = ap.range(2).interleave(inner, 2, num_parallel_calls=2, sloppy=True, executor=executor)
+    with dataset.with_options(close_timeout=60).open() as iterator:
         assert read(iterator, 50) == [1] * 50
         wait_until((tmp_path / "opened 0").exists)
     wait_until(lambda: len(list(tmp_path.glob("closed *"))) == 2)
@@ -191,19 +193,22 @@ async def test_a_clean_up_that_is_cut_elsewhere_warns_though_the_loop_was_busy_m
                 yield 1
         finally:
             try:
+                (tmp_path / "closing").touch()
                 await asyncio.sleep(600)
             finally:
                 (tmp_path / "cut").touch()
 
-    def hold_the_loop():
+    async def hold_the_loop():
+        await until((tmp_path / "closing").exists)
         wait_until((tmp_path / "cut").exists)
-        time.sleep(0.3)  # for the worker to finish closing
+        time.sleep(0.3)  # The worker should finish closing meanwhile. The warning is due even if it does not.
 
     iterator = aiter(ap.range(1).interleave(inner, 1, executor=executor).with_options(close_timeout=0.1))
     assert await anext(iterator) == 1
-    asyncio.get_running_loop().call_later(0.05, hold_the_loop)
+    holding = asyncio.create_task(hold_the_loop())
     with pytest.warns(ap.PipelineWarning, match="interleave.*close_timeout"):
         await iterator.aclose()
+    await holding
 
 
 def test_an_input_is_restarted_from_its_mark_when_its_worker_dies(tmp_path):
@@ -242,17 +247,21 @@ def test_an_input_that_keeps_killing_gives_one_error_and_ends():
     assert sorted(found[:place] + outcomes(build(None), state=states[place])) == [0, 1, 2, 3, 10, 11, 12, 13]
 
 
-def test_an_input_that_cannot_be_replayed_is_not_restarted():
+def test_an_input_that_cannot_be_replayed_is_not_restarted(tmp_path):
     def source():
         yield 1
-        time.sleep(0.1)
+        wait_until((tmp_path / "received").exists)
         os._exit(1)
 
     def inner(_):
         return ap.from_iterable(source)
 
-    found = outcomes(ap.range(1).interleave(inner, 1, buffer_output_elements=1, executor="process"))
-    assert kinds(found) == [1, ap.WorkerError] and "replayable" in str(found[1])
+    with ap.range(1).interleave(inner, 1, buffer_output_elements=1, executor="process").open() as iterator:
+        assert next(iterator) == 1
+        (tmp_path / "received").touch()
+        with pytest.raises(ap.WorkerError, match="replayable"):
+            next(iterator)
+        assert list(iterator) == []
 
 
 def test_what_cannot_be_sent_fails_alone():

@@ -1,12 +1,12 @@
-"""Copies marks to another process, and keeps the copies alive.
+"""Copies marks to another process, and keeps the copies up to date.
 
-A mark is not plain data. Its tapes grow, and its deferred parts change, after it was taken, and an old mark must show
-that when it is saved. So these parts get numbers, and each update tells what has become of them.
+A mark is not plain data. After it was taken, its replay logs grow, its `LogUsage`s get set and its `Deferred`s change,
+and saving an old mark must show all that. So each such *part* gets a number that both sides know, and every update
+brings the newest mark together with whatever has become of the parts.
 """
 
-import itertools
 from collections.abc import Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._checkpoint.encoding import freeze, thaw
@@ -15,154 +15,200 @@ from asyncpipe._checkpoint.replay_log import InnerMark, LogCursor, LogUsage
 from asyncpipe._checkpoint.signature import SignedMark
 from asyncpipe.errors import CheckpointError
 
-# On the way, every container is a tuple that starts with one of these.
-_MARK, _TUPLE, _HEAD, _STORED, _UNSAVEABLE, _CURSOR, _CELL, _FLAG = range(8)
+# In an update, every container is a tuple that starts with one of these tags. The last three are followed by the number
+# of a part. Nothing stores them.
+_MARK, _TUPLE, _INNER_MARK, _USER_VALUE, _UNSAVEABLE, _CURSOR, _DEFERRED, _USAGE = range(8)
 
 _Part = LogCursor | Deferred | LogUsage
 
 
-@dataclass
-class Update:
-    mark: Any = None
-    contents: dict[int, Any] = field(default_factory=dict)  # of the parts that are new or may have changed
-    live: list[int] = field(default_factory=list)  # the parts that can still change
+@dataclass(frozen=True)
+class MarkUpdate:
+    """An immutable message from one `MarkSync` to the other."""
+
+    mark: Any
+    contents: dict[int, Any]  # Of the parts that are new or may have changed.
+    live: list[int]  # The parts that later updates may still change. Both sides forget the numbers of all others.
 
 
-class _Cell(Deferred):
-    __slots__ = ("value",)
+class _DeferredCopy(Deferred):
+    """Holds the latest value of a `Deferred` on the other side. The loop sets it, and any thread may save it."""
+
+    __slots__ = ("_value",)
 
     def __init__(self) -> None:
-        self.value: Any = None
+        self._value: Any = None
+
+    def set(self, value: Any) -> None:
+        self._value = value
 
     def freeze(self, saving: SaveOptions) -> Any:
-        return self.value
+        return self._value
 
 
-class Mirror:
-    """One side of the copy. The first update may go either way; later ones come from where the dataset runs."""
+_NEW_PART: dict[int, type[_Part]] = {_CURSOR: LogCursor, _DEFERRED: _DeferredCopy, _USAGE: LogUsage}
+
+
+class MarkSync:
+    """One side of the copying, for one opening of one input. One thread at a time may use it.
+
+    The interleave may send a first update with `describe_start`. All later ones come from the worker's `describe`. The
+    other side must `apply` each update once, and in order.
+    """
 
     def __init__(self, allow_pickle: bool) -> None:
         self._saving = SaveOptions(allow_pickle=allow_pickle)
         self._parts: dict[int, _Part] = {}
-        self._numbers: dict[int, int] = {}  # by id
-        self._links: dict[int, Any] = {}  # of cursors, as the other side knows them
-        self._mentions: dict[int, list[int]] = {}  # the parts in each part's contents
-        self._next = 0
-        self._restoring = False
+        self._numbers: dict[int, int] = {}  # By the part's `id`.
+        self._links: dict[int, Any] = {}  # Each cursor's link, as the other side knows it.
+        self._references: dict[int, list[int]] = {}  # The parts that each part's contents refer to.
+        self._next_number = 0
+        self._describes_start = False
 
-    def describe_restart(self, mark: Mark) -> Update:
-        """`mark` as a restored stage must get it."""
-        self._restoring = True
+    def describe_start(self, mark: Mark) -> MarkUpdate:
+        """`mark` as stages must get it to be built from it, which is with the values of its `Deferred`s."""
+        self._describes_start = True
         update = self.describe(mark, None)
-        self.assume_used()
+        self.assume_all_logs_used()
         return update
 
-    def assume_used(self) -> None:
-        """A restarted dataset cannot tell which heads its later tape entries belong to, so keep them all."""
+    def assume_all_logs_used(self) -> None:
+        """A dataset that is opened again has new `LogUsage`s. Nobody will set the old ones now, so this does."""
         for part in self._parts.values():
             if isinstance(part, LogUsage):
                 part.value = True
 
-    def describe(self, mark: Mark, open_flags: Container[LogUsage] | None) -> Update:
-        """`open_flags` are those of the inner datasets that are still running; None keeps every flag."""
+    def describe(self, mark: Mark, open_usages: Container[LogUsage] | None) -> MarkUpdate:
+        """`open_usages` are those of the datasets that are still open, and so may yet be set. None stands for all."""
         roots: list[int] = []
-        update = Update(self._encode(mark, roots))
-        queue, seen = list(self._parts), set(self._parts)
-        for number in queue:
-            part, mentions = self._parts[number], list[int]()
+        encoded = self._encode(mark, roots)
+        contents = self._changed_contents()
+        for number, part in self._parts.items():
+            if isinstance(part, LogUsage) and (open_usages is None or (part in open_usages and not part.value)):
+                roots.append(number)
+        live = self._reachable(roots)
+        self._keep_only(live)
+        return MarkUpdate(encoded, contents, live)
+
+    def apply(self, update: MarkUpdate) -> Mark:
+        """Bring the copies of earlier marks up to date, and return the copy of the new one."""
+        mark: Mark = self._decode(update.mark, [])
+        values = {}
+        for number, encoded in update.contents.items():
+            self._references[number] = []
+            values[number] = self._decode(encoded, self._references[number])
+        # The newest parts come first, so that a save on another thread never finds a log cut short.
+        for number in sorted(values, reverse=True):
+            part = self._parts[number]
+            value = values[number]
+            if isinstance(part, LogCursor):
+                part.link = value
+                self._links[number] = value
+            elif isinstance(part, LogUsage):
+                part.value = part.value or value
+            elif isinstance(part, _DeferredCopy):
+                part.set(value)
+        self._keep_only(update.live)
+        return mark
+
+    # The table of parts.
+
+    def _changed_contents(self) -> dict[int, Any]:
+        contents = {}
+        numbers = list(self._parts)
+        seen = set(numbers)
+        for number in numbers:  # The list grows as we go. Recursion would overflow on a long log.
+            part = self._parts[number]
+            references: list[int] = []
             if isinstance(part, LogUsage):
-                update.contents[number] = part.value
+                contents[number] = part.value
             elif isinstance(part, Deferred):
-                update.contents[number] = self._encode_deferred(part, mentions)
+                contents[number] = self._encode_deferred(part, references)
             elif part.link is self._links.get(number):
                 continue
             else:
                 self._links[number] = part.link
-                update.contents[number] = self._encode(part.link, mentions)
-            self._mentions[number] = mentions
-            queue += [new for new in dict.fromkeys(mentions) if new not in seen]
-            seen.update(mentions)
-        flags = [(number, part) for number, part in self._parts.items() if isinstance(part, LogUsage)]
-        roots += [number for number, flag in flags if open_flags is None or (flag in open_flags and not flag.value)]
-        update.live = self._reachable(roots)
-        self._keep(update.live)
-        return update
-
-    def apply(self, update: Update) -> Mark:
-        mark: Mark = self._decode(update.mark, [])
-        self._mentions.update((number, []) for number in update.contents)
-        values = {number: self._decode(data, self._mentions[number]) for number, data in update.contents.items()}
-        # The newest first, so that saving on another thread never finds a tape cut short.
-        for number in sorted(values, reverse=True):
-            part = self._parts[number]
-            if isinstance(part, LogCursor):
-                part.link = self._links[number] = values[number]
-            elif isinstance(part, LogUsage):
-                part.value = part.value or values[number]
-            elif isinstance(part, _Cell):
-                part.value = values[number]
-        self._keep(update.live)
-        return mark
+                contents[number] = self._encode(part.link, references)
+            self._references[number] = references
+            numbers += [other for other in dict.fromkeys(references) if other not in seen]
+            seen.update(references)
+        return contents
 
     def _reachable(self, roots: list[int]) -> list[int]:
-        found = set(roots)
-        order = list(found)
-        for number in order:
-            for other in self._mentions.get(number, ()):
-                if other not in found:
-                    found.add(other)
-                    order.append(other)
-        return order
+        seen = set(roots)
+        numbers = list(seen)
+        for number in numbers:
+            for other in self._references.get(number, ()):
+                if other not in seen:
+                    seen.add(other)
+                    numbers.append(other)
+        return numbers
 
-    def _keep(self, live: list[int]) -> None:
+    def _keep_only(self, live: list[int]) -> None:
         for number in self._parts.keys() - set(live):
-            del self._numbers[id(self._parts.pop(number))]
+            part = self._parts.pop(number)
+            del self._numbers[id(part)]
             self._links.pop(number, None)
-            self._mentions.pop(number, None)
+            self._references.pop(number, None)
 
-    def _enrol(self, number: int, part: _Part) -> None:
-        self._parts[number], self._numbers[id(part)] = part, number
-        self._next = max(self._next, number + 1)
+    def _add_part(self, number: int, part: _Part) -> None:
+        self._parts[number] = part
+        self._numbers[id(part)] = number
+        self._next_number = max(self._next_number, number + 1)
 
-    def _encode(self, value: Any, mentions: list[int]) -> Any:
+    # Encoding and decoding. Both add the numbers of the parts that they meet to `references`.
+
+    def _encode(self, value: Any, references: list[int]) -> Any:
         if isinstance(value, Mark):
-            return _MARK, value.base, self._encode(value.state, mentions), value.skip
+            return _MARK, value.base, self._encode(value.state, references), value.skip
         if isinstance(value, UserValue):
             try:
-                return _STORED, freeze(value, self._saving), value.stage
-            except CheckpointError as error:
+                return _USER_VALUE, freeze(value, self._saving), value.stage
+            except CheckpointError as error:  # It is an error only if somebody saves the mark.
                 return _UNSAVEABLE, str(error)
         if isinstance(value, tuple):
-            return _TUPLE, *[self._encode(part, mentions) for part in value]
+            return _TUPLE, *[self._encode(item, references) for item in value]
         if isinstance(value, InnerMark):
-            return _HEAD, value.key, self._encode(value.start, mentions), self._encode(value.usage, mentions)
-        if isinstance(value, Deferred) and (self._restoring or isinstance(value, (SignedMark, Unsaveable))):
-            return self._encode_deferred(value, mentions)
-        if isinstance(value, (LogCursor, Deferred, LogUsage)):
-            if id(value) not in self._numbers:
-                self._enrol(self._next, value)
-            mentions.append(number := self._numbers[id(value)])
-            return _CURSOR if isinstance(value, LogCursor) else _FLAG if isinstance(value, LogUsage) else _CELL, number
+            return _INNER_MARK, value.key, self._encode(value.start, references), self._encode(value.usage, references)
+        if isinstance(value, LogCursor):
+            return _CURSOR, self._refer_to(value, references)
+        if isinstance(value, LogUsage):
+            return _USAGE, self._refer_to(value, references)
+        if isinstance(value, Deferred):
+            if self._describes_start or isinstance(value, (SignedMark, Unsaveable)):  # These two are immutable.
+                return self._encode_deferred(value, references)
+            return _DEFERRED, self._refer_to(value, references)
         return list(value) if isinstance(value, list) else value
 
-    def _encode_deferred(self, value: Deferred, mentions: list[int]) -> Any:
+    def _refer_to(self, part: _Part, references: list[int]) -> int:
+        if id(part) not in self._numbers:
+            self._add_part(self._next_number, part)
+        number = self._numbers[id(part)]
+        references.append(number)
+        return number
+
+    def _encode_deferred(self, value: Deferred, references: list[int]) -> Any:
         try:
-            return self._encode(value.freeze(self._saving), mentions)
+            return self._encode(value.freeze(self._saving), references)
         except CheckpointError as error:
             return _UNSAVEABLE, str(error)
 
-    def _decode(self, value: Any, mentions: list[int]) -> Any:
+    def _decode(self, value: Any, references: list[int]) -> Any:
         if type(value) is not tuple:
             return value
-        tag = value[0]
-        if tag == _STORED:
-            return UserValue(thaw(value[1], self._saving.allow_pickle).value, value[2])
+        tag, *items = value
+        if tag == _USER_VALUE:
+            frozen, stage = items
+            return UserValue(thaw(frozen, self._saving.allow_pickle).value, stage)
         if tag == _UNSAVEABLE:
-            return Unsaveable(value[1])
-        if tag in (_CURSOR, _CELL, _FLAG):
-            if (number := value[1]) not in self._parts:
-                self._enrol(number, LogCursor() if tag == _CURSOR else LogUsage() if tag == _FLAG else _Cell())
-            mentions.append(number)
+            return Unsaveable(items[0])
+        if tag in _NEW_PART:
+            number = items[0]
+            if number not in self._parts:
+                self._add_part(number, _NEW_PART[tag]())
+            references.append(number)
             return self._parts[number]
-        parts = [self._decode(part, mentions) for part in itertools.islice(value, 1, None)]
-        return Mark(*parts) if tag == _MARK else InnerMark(*parts) if tag == _HEAD else tuple(parts)
+        items = [self._decode(item, references) for item in items]
+        if tag == _MARK:
+            return Mark(*items)
+        return InnerMark(*items) if tag == _INNER_MARK else tuple(items)

@@ -1,143 +1,200 @@
-"""The node and the stage that stand in for an inner dataset that runs elsewhere."""
+"""What a slot sees of an inner dataset in a worker: a local dataset with the same signature, elements and marks."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
 from typing import Any
 
-from asyncpipe._checkpoint.marks import Mark, RestoreFailed
+from asyncpipe._checkpoint.marks import Mark
+from asyncpipe._checkpoint.replay_log import InnerMarkLog
+from asyncpipe._checkpoint.signature import Signature
 from asyncpipe._engine.context import Context, Environment
 from asyncpipe._engine.failures import Failure, RunWithFailures, same_run_type
 from asyncpipe._engine.node import Node
+from asyncpipe._engine.pipeline import ReadRequest
 from asyncpipe._engine.stage import Stage
-from asyncpipe._ops.interleave.lost import InputLost, without_loss
-from asyncpipe._ops.interleave.workers.messages import Opening, Reply
-from asyncpipe._ops.interleave.workers.outline import Outline
-from asyncpipe._ops.interleave.workers.stream import Stream
+from asyncpipe._ops.interleave.lost import InputLost, Losable, without_loss
+from asyncpipe._ops.interleave.slot import Input, InputPlan, Opener
+from asyncpipe._ops.interleave.workers.client import InputClient
+from asyncpipe._ops.interleave.workers.messages import Command, Opening, Reply, Status
 from asyncpipe._ops.interleave.workers.worker_group import WorkerGroup
 
 
-async def open_remotely(venue: WorkerGroup, argument: Any, env: Environment, saved: Any) -> list[Any] | Node | Failure:
-    """Have the function called there. `saved` is the input's part of a state, if any."""
-    context, session = venue.context, venue.context.session
-    signature, mark = None, None
-    if saved is not None and isinstance(saved[0], list):
-        signature, mark = without_loss(saved[0]), saved[1]
-    manner = venue.ours, env.stepwise, None if venue.elsewhere else session.folder
-    opening = Opening(context.name, argument, session.options, session.epoch, env.seed, env.scope, *manner)
-    stream = Stream(venue, opening, signature, mark)
-    try:
-        reply = await stream.open()
-    except InputLost as lost:
-        stream.release()
-        return Failure(lost.args[0], argument)
-    if reply.signature is not None:
-        outlines = tuple(Outline(kind, False, given, name=kind) for kind, given in reply.signature)
-        return _StandIn(outlines, [(stream, reply)], name=context.name)
-    stream.release()
-    if reply.error is not None:
-        raise _error_of(reply)
-    failure_or_list: list[Any] | Failure = reply.elements[0] if reply.failed else reply.elements
-    return failure_or_list
+class WorkerOpener(Opener):
+    """An `Opener` that has the function called in a worker. It is used on the loop.
 
+    A list comes back whole. A dataset stays in the worker, and the slot gets a proxy for it.
+    """
 
-def _error_of(reply: Reply) -> BaseException:
-    error: BaseException = RestoreFailed(reply.error) if reply.setback else reply.error
-    return error
+    def __init__(
+        self,
+        context: Context,
+        fn: Callable[[Any], Any],
+        inner_marks: InnerMarkLog,
+        plan: InputPlan,
+        executor: str | Executor,
+        processes: int | None,
+    ) -> None:
+        super().__init__(context, fn, inner_marks, plan)
+        self.calls_inline = False
+        self.executor_name = executor if isinstance(executor, str) else type(executor).__name__
+        self._workers = WorkerGroup(context, fn, executor, processes)
+
+    async def call(self, position: int, argument: Any, saved: Any) -> Input:
+        opening = self._opening(position, argument)
+        if saved is not None and isinstance(saved[0], list):
+            signature, mark = saved
+            client = InputClient(self._workers, opening, without_loss(signature), mark)
+        else:
+            client = InputClient(self._workers, opening, None, None)
+        try:
+            reply = await client.open()
+        except InputLost as lost:
+            client.close()
+            return Failure(lost.error, argument)
+        if reply.signature is not None:
+            entries = tuple(_SignatureEntry(kind, arguments, name=kind) for kind, arguments in reply.signature)
+            return _Proxy(entries, [(client, reply)], name=self.context.name)
+        client.close()
+        reply.raise_error()
+        if reply.status is Status.CALL_FAILED:
+            failure: Failure = reply.elements[0]
+            return failure
+        self._has_seen_input = True
+        return reply.elements
+
+    def prepare(self, node: Node, signature: Signature, mark: Mark | None) -> Node:
+        """Only the worker has the real nodes, so it has checked the mark."""
+        return Losable(node, signature, name=self.context.name)
+
+    def close(self) -> None:
+        self._workers.close()
+
+    def _opening(self, position: int, argument: Any) -> Opening:
+        session = self.context.session
+        env = self._plan.env_at(position)
+        return Opening(
+            stage=self.context.name,
+            argument=argument,
+            options=session.options,
+            epoch=session.epoch,
+            env=Environment(env.scope, env.seed, env.stepwise),
+            use_threads=self._workers.is_ours,
+            folder=None if self._workers.is_cluster else session.folder,
+        )
 
 
 @dataclass(eq=False, repr=False)
-class _StandIn(Node):
-    """It has the real dataset's signature, and its marks."""
+class _SignatureEntry(Node):
+    """An immutable node that is never opened, and only stands in a signature for one that is in a worker."""
+
+    kind: str = ""  # type: ignore[misc]
+    saved_arguments: dict[str, Any] = field(default_factory=dict)
+
+    def arguments(self) -> dict[str, Any]:
+        return self.saved_arguments
+
+
+@dataclass(eq=False, repr=False)
+class _Proxy(Node):
+    """The node of a dataset that is open in a worker. It belongs to one slot, which opens it once, on the loop."""
 
     kind = "stand-in"
-    excluded_from_state = hidden = True
-    transparent = True  # restoring happens over there
+    excluded_from_state = True  # Its inputs spell out the real dataset's signature.
+    hidden = True
+    transparent = True  # Its marks are the real dataset's, and the worker restores from them.
 
-    outlines: tuple[Node, ...]
-    handover: list[tuple[Stream, Reply]]  # emptied on opening, since marks keep the node
+    entries: tuple[Node, ...]
+    handover: list[tuple[InputClient, Reply]]  # Emptied on opening, because marks keep the node alive.
 
     @property
     def inputs(self) -> tuple[Node, ...]:
-        return self.outlines
+        return self.entries
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
-        return _StandInStage(context, *self.handover.pop())
+        client, first_reply = self.handover.pop()
+        return _ProxyStage(context, client, first_reply)
 
 
-class _StandInStage(Stage):
-    """Gives the elements of a `Stream`, with the marks that the inner dataset would have if it ran here."""
+class _ProxyStage(Stage):
+    """Gives the elements, marks and statistics that come in an `InputClient`'s replies. It runs on the loop."""
 
-    def __init__(self, context: Context, stream: Stream, opened: Reply) -> None:
+    def __init__(self, context: Context, client: InputClient, first_reply: Reply) -> None:
         super().__init__(context)
-        self._stream = stream
-        self._before: Mark | None = None  # of the elements in hand
-        self._held: list[Any] = []
+        self._client = client
         self._totals = context.totals_importer()
-        self._reply = opened
-        self._replayed = False  # a source that may have changed was read again
-        self._iterates = any(kind == "from_iterable" for kind, _ in stream.signature or ())
-        self._accept(opened)
-
-    @property
-    def lazy(self) -> bool:
-        return self._reply.lazy and not self._reply.busy and not self._held
+        self._reads_iterable = first_reply.reads_iterable
+        self._needs_confirming = False  # Whether a replay has read an iterable, which may have changed since the save.
+        self._received: list[Any] = []  # A reply to an earlier, longer request may bring more than is wanted now.
+        self._mark_before_received: Mark | None = None
+        self._accept(first_reply)
 
     async def pull(self, n: int) -> list[Any]:
-        if not self._held and not self._over():
-            self._before = self._stream.mark
-            await self._read(n, skipping=False)
-            self._held, self._reply.elements = self._reply.elements, []
-            self._place_failures()
-        if not self._held:
-            self._over()
-        run, self._held = self._held, same_run_type(self._held, self._held[n:])
+        if not self._received and not self._has_ended():
+            self._mark_before_received = self._client.mark
+            await self._send(ReadRequest(n, self.context.mode))
+            self._received = self._reply.take_elements()
+            self._locate_failures()
+        run = self._received
+        if not run:
+            self._reply.raise_error()
+        self._received = same_run_type(run, run[n:])
         del run[n:]
         return run
 
-    async def skip(self, n: int) -> int | None:
-        if self._held or self._reply.busy:
-            return None
-        if self._over():
-            return 0
-        await self._read(n, skipping=True)
-        return self._reply.skipped or (0 if self._over() else None)
-
-    async def confirm(self) -> None:
-        reply = self._reply
-        if self._replayed and not (self._held or reply.busy or reply.ended):
-            self._over()
-            await self._read(0, skipping=False)
-            self._over()
-        self._replayed = False
-
     def mark(self) -> Mark:
-        mark = self._before if self._held else self._stream.mark
+        mark = self._mark_before_received if self._received else self._client.mark
         assert mark is not None
         return mark.at(self.position)
 
     def close(self) -> None:
-        self._stream.release()
-        self._held = []
+        self._client.close()
+        self._received = []
 
-    def _over(self) -> bool:
-        if self._reply.error is not None:
-            raise _error_of(self._reply)
-        return self._reply.ended
+    async def confirm(self) -> None:
+        if self._needs_confirming and not self._received and self._reply.status is Status.IDLE:
+            self._reply.raise_error()
+            await self._send(Command.CONFIRM)
+            self._reply.raise_error()
+        self._needs_confirming = False
 
-    async def _read(self, n: int, *, skipping: bool) -> None:
-        context, before = self.context, self._stream.id
-        self._replayed |= context.replaying and self._iterates
-        self._reply = await self._stream.read(n, skipping=skipping, replaying=context.replaying, exact=context.exact)
-        if self._stream.id != before:
+    async def skip(self, n: int) -> int | None:
+        if self._received or self._reply.status is Status.BUSY:
+            return None
+        if self._has_ended():
+            return 0
+        await self._send(ReadRequest(n, self.context.mode, skip=True))
+        if self._reply.skipped:
+            return self._reply.skipped
+        return 0 if self._has_ended() else None
+
+    @property
+    def lazy(self) -> bool:
+        return self._reply.lazy and self._reply.status is not Status.BUSY and not self._received
+
+    def _has_ended(self) -> bool:
+        """If an error ended the dataset, this raises it."""
+        self._reply.raise_error()
+        return self._reply.status is Status.ENDED
+
+    async def _send(self, action: ReadRequest | Command) -> None:
+        if self._reads_iterable and self.context.replaying:
+            self._needs_confirming = True
+        input_id = self._client.input_id
+        reply = await self._client.send(action)
+        if self._client.input_id != input_id:
             self._totals.restart()
-        self._accept(self._reply)
+        self._accept(reply)
 
     def _accept(self, reply: Reply) -> None:
-        if reply.used:
-            self.context.note_decision()  # so that a state keeps this input's head
-        self._totals.add(reply.figures)
+        self._reply = reply
+        if reply.has_logged:
+            self.context.note_decision()
+        self._totals.add(reply.totals)
 
-    def _place_failures(self) -> None:
-        if type(self._held) is RunWithFailures:
-            for position, element in enumerate(self._held, self.position):
+    def _locate_failures(self) -> None:
+        """An element that could not be sent has failed in no stage of the worker's, and so has no location yet."""
+        if type(self._received) is RunWithFailures:
+            for position, element in enumerate(self._received, self.position):
                 if type(element) is Failure and not element.location:
                     element.location = self.context.location(position)
