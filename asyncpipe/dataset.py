@@ -276,7 +276,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(4).map(double, num_parallel_calls=ap.AUTOTUNE))
         [0, 2, 4, 6]
         """
-        from asyncpipe._ops.map.executor import checked_settings
+        from asyncpipe._executors.switch import checked_settings
         from asyncpipe._ops.map.ordered import Map
         from asyncpipe._ops.map.sloppy import SloppyMap
 
@@ -335,7 +335,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(noisy.open(epoch=0)) == list(noisy.open(epoch=0)) != list(noisy.open(epoch=1))
         True
         """
-        from asyncpipe._ops.map.executor import checked_settings
+        from asyncpipe._executors.switch import checked_settings
         from asyncpipe._ops.map.keyed import Keyed, with_generator
         from asyncpipe._ops.map.ordered import Map
         from asyncpipe._ops.map.sloppy import SloppyMap
@@ -942,14 +942,14 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         >>> [list(ap.range(5).shard(2, rank, remainder="pad")) for rank in range(2)]
         [[0, 2, 4], [1, 3, 4]]
         """
-        from asyncpipe._ops.shard import Shard, refuse_hazards
+        from asyncpipe._ops.shard import Shard, refuse_nondeterminism
 
         count = checks.integer("num_shards", num_shards, 1)
         own = checks.integer("index", index, 0)
         if own >= count:
             raise ValueError(f"index must be below num_shards ({count}), not {own}")
         checks.choice("remainder", remainder, ("keep", "drop", "pad"))
-        refuse_hazards("shard", self._node)
+        refuse_nondeterminism("shard", self._node)
         name = f"shard({count}, {own})"
         return Dataset(select(self._node, lambda input: Shard(input, count, own, remainder, name=name)))
 

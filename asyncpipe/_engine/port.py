@@ -198,7 +198,9 @@ class Port:
         left = n
         while left and not self.ended:
             skipped = await self.stage.skip(left)
-            if skipped is None:
+            if isinstance(skipped, list):  # It is `AGAIN`.
+                skipped = 0
+            elif skipped is None:
                 run = await self._pull_uncounted(left)
                 self.context.passed_over(run)
                 skipped = len(run)

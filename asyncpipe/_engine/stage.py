@@ -6,8 +6,8 @@ from typing import Any, Final
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._engine.context import Context
 
-# What `pull`, `restore` or `confirm` returns when it has made progress but is not done. The port gives the loop a turn
-# if one is due, and calls it again. A stage needs this only if it can work for long without reading a port.
+# What `pull`, `skip`, `restore` or `confirm` returns when it has made progress but is not done. The port gives the loop
+# a turn if one is due, and calls it again. A stage needs this only if it can work for long without reading a port.
 AGAIN: Final[list[Any]] = []
 MaybeAgain = list[Any] | None  # `AGAIN`, or None when the work is done.
 
@@ -62,7 +62,7 @@ class Stage:
 
     # For not computing elements that nobody wants.
 
-    async def skip(self, n: int) -> int | None:
+    async def skip(self, n: int) -> int | MaybeAgain:
         """Move past 1 to `n` elements without computing them, and say how many: 0 at the end.
 
         If it returns None, the port pulls elements and discards them.

@@ -7,5 +7,6 @@ A stage puts its calls in a `WorkQueue`, and one of these implementations of `Wo
     process/  `ProcessPool`: our own worker processes
     external  `ExternalWorkers`: any `concurrent.futures.Executor` of the user's
 
-`work_queue` defines the interface, and `retry` the public settings for trying a failed call again.
+`work_queue` defines the interface. `switch` puts the chosen workers on a map's queue, changes them when the tuner says
+so, and measures their calls. `retry` has the public settings for trying a failed call again.
 """

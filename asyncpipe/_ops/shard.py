@@ -36,7 +36,6 @@ def refuse_nondeterminism(operator: str, input: Node) -> None:
             )
 
 
-refuse_hazards = refuse_nondeterminism  # SHIM
 
 
 @dataclass(eq=False, repr=False)

@@ -2,14 +2,14 @@
 
 import enum
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from asyncpipe._engine.node import Node
 from asyncpipe._runtime.consumer import Consumer
 
 
 class Start(NamedTuple):
-    """Where a pass starts. It is immutable."""
+    """Where a pass starts. It is immutable, and its fields are part of the identity of a cache over a loader."""
 
     epoch: int
     position: bytes | None = None  # A saved state within the epoch.
@@ -44,17 +44,24 @@ class Epochs:
         self._latest: Pass | None = None
         self._choice = _Choice.NOTHING
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy knows the next pass, and nothing of the latest.
+
+        The keys and their order are part of the identity of a cache over a loader.
+        """
+        is_spent = self._choice is _Choice.THE_ENDED_EPOCH
+        return {"_next": self._next, "_latest": None, "_chosen": False, "_spent": is_spent}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._next = state["_next"]
+        self._latest = None
+        self._choice = _Choice.THE_ENDED_EPOCH if state["_spent"] else _Choice.NOTHING
+
     @property
     def current(self) -> int:
         """The epoch of the pass under way, or else of the next one."""
         latest = self._latest
         return latest.start.epoch if latest is not None and not latest.consumer.ended else self._next.epoch
-
-    def detached(self) -> "Epochs":
-        """A copy that knows the next pass, and nothing of the latest."""
-        copy = Epochs(self._next)
-        copy._choice = self._choice
-        return copy
 
     def choose(self, epoch: int) -> None:
         """A loop that names its epochs may name the one that a loaded state is from. That must not restart it."""

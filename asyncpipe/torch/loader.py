@@ -1,5 +1,6 @@
 """`Loader`: its signature, documentation and argument checks."""
 
+import copy
 import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -90,12 +91,13 @@ class Loader:
         prefetch_factor: int | None = None,
         persistent_workers: bool = False,
     ) -> None:
+        # The names and the order of these attributes are part of the identity of a cache over a loader.
         self.dataset = dataset
         self.sampler = sampler
         self.batch_sampler = batch_sampler
         self._recipe: Recipe | None = None
         self._seed: int | None = None
-        self._buffer_size: int | None = None
+        self._ahead: int | None = None  # How many batches may wait, unless that is tuned.
         checks.flag("persistent_workers", persistent_workers)
         if isinstance(dataset, Dataset):
             given = locals()
@@ -108,7 +110,7 @@ class Loader:
             workers = 0 if num_workers is None else num_workers
             self._recipe = Recipe(dataset, size, shuffle, sampler, batch_sampler, workers, collate_fn, drop_last)
             if factor := checks.optional_integer("prefetch_factor", prefetch_factor, 1):
-                self._buffer_size = factor * (1 if isinstance(workers, Autotune) else workers or 1)
+                self._ahead = factor * (1 if isinstance(workers, Autotune) else workers or 1)
             if generator is not None and not isinstance(generator, torch.Generator):
                 raise TypeError(f"generator must be a torch.Generator, not {type(generator).__name__}")
             if shuffle:
@@ -126,7 +128,7 @@ class Loader:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as one sent to a spawned rank, starts where this loader's next pass would."""
-        return {**vars(self), "_built": None, "_epochs": self._epochs.detached()}
+        return {**vars(self), "_built": None, "_epochs": copy.copy(self._epochs)}
 
     def __iter__(self) -> Iterator[Any]:
         return self._begin(Iterator)
@@ -214,7 +216,7 @@ class Loader:
         basis = device, self._seed, None if self._recipe is None else self._recipe.index_count()
         if self._built is None or self._built.basis != basis:
             transfer = Transfer(device, self._pin_memory, convert=self._recipe is None)
-            self._built = _Built(basis, transfer, transfer.after(self._pipeline(self._seed), self._buffer_size))
+            self._built = _Built(basis, transfer, transfer.after(self._pipeline(self._seed), self._ahead))
         current = self._epochs.begin(self._built.pipeline._node)
         current.consumer.hand_over = None if device is None else self._built.transfer.hand_over
         iterator = kind(current.consumer)

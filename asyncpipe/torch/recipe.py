@@ -13,7 +13,10 @@ from asyncpipe.torch.tensors import torch
 
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """A torch dataset with checked arguments. It is immutable, and builds a pipeline with a `DataLoader`'s batches."""
+    """A torch dataset with checked arguments. It is immutable, and builds a pipeline with a `DataLoader`'s batches.
+
+    The names and the order of its fields are part of the identity of a cache over a loader.
+    """
 
     dataset: Any
     batch_size: int | None

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._engine.limits import AUTOTUNE
-from asyncpipe._ops.map.executor import Settings
+from asyncpipe._executors.switch import Settings
 from asyncpipe._ops.map.ordered import Map
 from asyncpipe.dataset import Dataset
 from asyncpipe.torch.tensors import map_leaves, moves_itself, to_tensors, torch

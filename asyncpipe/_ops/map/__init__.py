@@ -1,10 +1,9 @@
 """`map` and `random_map`.
 
-Read these three in order. They are all that an ordinary map runs through.
+Read these two in order, and then `_executors/switch.py`, which decides where the calls are made.
 
     ordered    the node, its stages, and `ReadAhead`, which feeds a parallel one
     scheduler  what lies between an input and its result: `ResultWindow` and `CallScheduler`
-    executor   where the calls are made: the user's `Settings`, `ExecutorSwitch`, and the meters for the tuner
 
 The others each add one feature.
 

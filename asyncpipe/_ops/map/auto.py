@@ -5,9 +5,9 @@ from typing import Any
 
 from asyncpipe._engine.failures import Failure
 from asyncpipe._engine.limits import Placement
+from asyncpipe._executors.switch import ExecutorSwitch
 from asyncpipe._executors.threads import ThreadWorkers
 from asyncpipe._executors.work_queue import Call, WorkQueue
-from asyncpipe._ops.map.executor import ExecutorSwitch
 
 _UNSENDABLE = "the function or its elements cannot be sent to another process"
 

@@ -14,8 +14,8 @@ from asyncpipe._engine.node import OneToOne
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
 from asyncpipe._engine.stage_group import BUFFER_SIZE
+from asyncpipe._executors.switch import Settings
 from asyncpipe._executors.work_queue import BatchLayout
-from asyncpipe._ops.map.executor import Settings
 from asyncpipe._ops.map.scheduler import ResultWindow
 
 _MAX_QUEUED_BYTES = 128 << 20  # Of the calls that are queued only to keep the workers busy.

@@ -15,10 +15,7 @@ from asyncpipe._engine.failures import Failure, RunWithFailures, as_run
 from asyncpipe._engine.metrics import FULL, STARVED, Probe
 from asyncpipe._engine.port import Port
 from asyncpipe._executors.retry import Retrier
-from asyncpipe._executors.threads import ThreadWorkers
-from asyncpipe._executors.work_queue import BatchLayout, Call, WorkQueue
-from asyncpipe._ops.map.auto import PlacementFollower
-from asyncpipe._ops.map.executor import (
+from asyncpipe._executors.switch import (
     CallMeter,
     ExecutorSwitch,
     ResultMeter,
@@ -26,6 +23,9 @@ from asyncpipe._ops.map.executor import (
     first_executor,
     group_placement,
 )
+from asyncpipe._executors.threads import ThreadWorkers
+from asyncpipe._executors.work_queue import BatchLayout, Call, WorkQueue
+from asyncpipe._ops.map.auto import PlacementFollower
 from asyncpipe._util.tasks import Wakeup
 
 _MAX_UNCOLLECTED_SECONDS = 0.1  # How long finished rows of a batch may go unnoticed by the loop, and so by the tuner.

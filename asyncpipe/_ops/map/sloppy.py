@@ -13,7 +13,7 @@ from asyncpipe._engine.failures import as_run
 from asyncpipe._engine.node import Cardinality, Unary
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
-from asyncpipe._ops.map.executor import Settings
+from asyncpipe._executors.switch import Settings
 from asyncpipe._ops.map.ordered import ReadAhead
 from asyncpipe._ops.map.scheduler import ResultWindow
 
