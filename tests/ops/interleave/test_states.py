@@ -58,9 +58,9 @@ def test_a_damaged_record_of_a_loss_is_refused(executor, arguments):
 async def test_a_mark_taken_in_a_replay_keeps_the_log_of_an_input_that_was_just_opened():
     def build(*failing):
         def inner(x):
-            return ap.range(10, 13).map(fail_on(*failing)).ignore_errors() if x else [0, 1]
+            return ap.range(10, 13).map(fail_on(*failing)).ignore_errors() if x else [0, 1, 2]
 
-        return ap.range(2).interleave(inner, 2, 2)
+        return ap.range(2).interleave(inner, 2, 3)
 
     async def replay(mark, count):
         """The next `count` elements with nothing failing, and a saved copy of the mark after each run."""
@@ -76,10 +76,10 @@ async def test_a_mark_taken_in_a_replay_keeps_the_log_of_an_input_that_was_just_
 
     async with opened(build(10)) as pipeline:
         outer, _, *logs = pipeline.mark().state
-        assert [element async for run in pipeline for element in run.elements] == [0, 1, 11, 12]
+        assert [element async for run in pipeline for element in run.elements] == [0, 1, 2, 11, 12]
     # Both inputs are in the cycle and neither has had a turn, as when a sloppy interleave has jumped past them.
     turns = 2, 0, 0, 2, ((0, 0, None), (1, 1, None))
-    elements, marks = await replay(Mark(0, (outer, turns, *logs)), 4)
-    assert elements == [0, 1, 11, 12]
-    elements, _ = await replay(marks[2], 2)
+    elements, marks = await replay(Mark(0, (outer, turns, *logs)), 5)
+    assert elements == [0, 1, 2, 11, 12]
+    elements, _ = await replay(marks[3], 2)
     assert elements == [11, 12]
