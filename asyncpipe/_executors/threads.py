@@ -12,9 +12,7 @@ from asyncpipe._engine.calls import discard
 from asyncpipe._engine.failures import Failure
 from asyncpipe._executors.work_queue import WorkQueue
 from asyncpipe._util import threads
-
-# Threads that together use no more cores than this are taking turns with the GIL. The excess over 1 allows for noise.
-ONE_CORE = 1.25
+from asyncpipe._util.machine import ONE_CORE
 
 # A thread may keep the GIL from the loop for 5 ms at a time, so its queue must last for two such turns.
 _LOOKAHEAD_SECONDS = 0.012

@@ -1,15 +1,17 @@
-"""The public face of `explain()`."""
+"""`Report`, which `explain()` returns. `import asyncpipe` loads this file, so it imports the others only on use."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from asyncpipe._report.findings import Findings
+    from asyncpipe._report.render import Findings
 
 
 class Report:
     """What holds a pipeline back, and what to do about it. Print it for a table; a notebook shows a picture.
+
+    It is a snapshot: it does not follow the pass, and any thread may use it.
 
     Attributes:
         bottleneck: A stage's name, or `"consumer"`.
@@ -33,8 +35,10 @@ class Report:
 
     def __init__(self, findings: Findings) -> None:
         self._findings = findings
-        self.bottleneck, self.bound = findings.bottleneck, findings.bound
-        self.advice, self.gain = list(findings.advice), findings.gain
+        self.bottleneck = findings.bottleneck
+        self.bound = findings.bound
+        self.advice = list(findings.advice)
+        self.gain = findings.gain
 
     def to_dict(self) -> dict[str, Any]:
         """All of it, as values that `json.dumps` takes.
@@ -55,16 +59,16 @@ class Report:
         ...     it.explain().to_html()[:15]
         '<!doctype html>'
         """
-        from asyncpipe._report.page import page
+        from asyncpipe._report.render import as_html_page
 
-        return page(self._findings)
+        return as_html_page(self._findings)
 
     def __repr__(self) -> str:
-        from asyncpipe._report.text import table
+        from asyncpipe._report.render import as_text
 
-        return table(self._findings)
+        return as_text(self._findings)
 
     def _repr_html_(self) -> str:
-        from asyncpipe._report.page import fragment
+        from asyncpipe._report.render import as_html_fragment
 
-        return fragment(self._findings)
+        return as_html_fragment(self._findings)

@@ -1,8 +1,8 @@
-"""A pass in the Chrome trace format, which Perfetto opens."""
+"""Writes a pass's timeline in the Chrome trace format, which Perfetto opens."""
 
 import heapq
 import json
-import os
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,55 +10,66 @@ from typing import Any
 from asyncpipe._engine.session import Timeline
 from asyncpipe._engine.stage_group import StageGroup
 from asyncpipe._report.explain import argument_name
+from asyncpipe._util.files import atomic_write
 from asyncpipe._util.units import printable
 
-_LANES = 1000  # track numbers kept for each stage
+_TRACKS_PER_GROUP = 1000  # The tracks of group number `n` are numbered from `n` times this.
+
+# An event's "ph" says what it is: "M" is metadata, "C" a counter's value, and "X" a span. "tid" is its track.
+_Event = dict[str, Any]
 
 
-def write_trace(path: str, consumer: StageGroup, journal: Timeline) -> None:
-    """A reader finds the old file or the new one, never a part."""
-    target = Path(path).expanduser()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    draft = target.with_name(f".{target.name}.{os.urandom(6).hex()}")
-    try:
-        with draft.open("w", encoding="ascii") as file:
-            file.write('{"displayTimeUnit": "ms", "traceEvents": [\n')
-            for number, event in enumerate(_events(consumer, journal)):
-                file.write(",\n" * bool(number) + json.dumps({"pid": 1} | event))
-            file.write("\n]}\n")
-        os.replace(draft, target)
-    finally:
-        draft.unlink(missing_ok=True)
+def write_trace(path: str, consumer: StageGroup, timeline: Timeline) -> None:
+    """Write the trace of a pass that has ended, atomically. It blocks, so it is called off the loop."""
+    file_path = Path(path).expanduser()
+    file_path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_write(file_path, encoding="ascii") as file:
+        file.write('{"displayTimeUnit": "ms", "traceEvents": [')
+        separator = "\n"
+        for event in _events(consumer, timeline):
+            file.write(separator + json.dumps({"pid": 1} | event))
+            separator = ",\n"
+        file.write("\n]}\n")
 
 
-def _events(consumer: StageGroup, journal: Timeline) -> Iterator[dict[str, Any]]:
+def _events(consumer: StageGroup, timeline: Timeline) -> Iterator[_Event]:
+    groups = [group for last in consumer.children.values() for group in last.walk()]
     yield {"ph": "M", "name": "process_name", "tid": 0, "args": {"name": "asyncpipe"}}
-    meters = [metrics for child in consumer.children.values() for metrics in child.walk()]
-    numbers = {metrics: number for number, metrics in enumerate([*meters, None], 1)}
-    yield from _spans(journal, numbers)
-    labels: dict[StageGroup, str] = {}
-    for metrics in meters:  # counters of one name would be drawn as one
-        labels[metrics] = metrics.name if metrics.name not in labels.values() else f"{metrics.name} #{numbers[metrics]}"
-    for moment in journal.entries:
-        for (metrics, name), value in moment.settings.items():
-            counter = f"{labels[metrics]}: {argument_name(metrics, name)}"
-            yield {"ph": "C", "name": counter, "tid": 0, "ts": round(moment.time * 1e6), "args": {"value": value}}
+    yield from _spans(groups, timeline)
+    yield from _counters(groups, timeline)
 
 
-def _spans(journal: Timeline, numbers: dict[StageGroup | None, int]) -> Iterator[dict[str, Any]]:
-    """Spans on one track must not overlap, so a stage that is open several times at once gets several."""
-    origin = journal.began[0] if journal.began else 0.0
-    lanes: dict[StageGroup | None, list[tuple[int, int]]] = {
-        metrics: [] for metrics in numbers
-    }  # when each is free again
-    for metrics, started, ended, elements in sorted(journal.spans or (), key=lambda span: span[1]):
-        start, end = (max(0, round((moment - origin) * 1e6)) for moment in (started, ended))
-        name, free = "consumer waits" if metrics is None else metrics.name, lanes[metrics]
-        if free and (free[0][0] <= start or len(free) == _LANES):
-            track = heapq.heappop(free)[1]
+def _spans(groups: list[StageGroup], timeline: Timeline) -> Iterator[_Event]:
+    """A span for each read. Spans on one track must not overlap, so a group whose reads do gets several."""
+    origin = timeline.began.wall if timeline.began else 0.0
+    numbers = {group: number for number, group in enumerate([*groups, None], 1)}  # None stands for the consumer.
+    # For each group, a heap of its tracks by the time at which each is free again.
+    tracks: defaultdict[StageGroup | None, list[tuple[int, int]]] = defaultdict(list)
+    for group, started, ended, elements in sorted(timeline.spans or (), key=lambda span: span[1]):
+        name = "consumer waits" if group is None else group.name
+        start = _microseconds(started - origin)
+        end = _microseconds(ended - origin)
+        heap = tracks[group]
+        if heap and (heap[0][0] <= start or len(heap) == _TRACKS_PER_GROUP):
+            _, track = heapq.heappop(heap)
         else:
-            track = numbers[metrics] * _LANES + len(free)
+            track = numbers[group] * _TRACKS_PER_GROUP + len(heap)
             yield {"ph": "M", "name": "thread_name", "tid": track, "args": {"name": printable(name)}}
             yield {"ph": "M", "name": "thread_sort_index", "tid": track, "args": {"sort_index": track}}
-        heapq.heappush(free, (end, track))
+        heapq.heappush(heap, (end, track))
         yield {"ph": "X", "name": name, "tid": track, "ts": start, "dur": end - start, "args": {"elements": elements}}
+
+
+def _counters(groups: list[StageGroup], timeline: Timeline) -> Iterator[_Event]:
+    """The history of each tuned setting and of each buffer's contents."""
+    labels: dict[StageGroup, str] = {}
+    for number, group in enumerate(groups, 1):  # Counters of one name would be drawn as one.
+        labels[group] = f"{group.name} #{number}" if group.name in labels.values() else group.name
+    for entry in timeline.entries:
+        for (group, setting), value in entry.settings.items():
+            name = f"{labels[group]}: {argument_name(group, setting)}"
+            yield {"ph": "C", "name": name, "tid": 0, "ts": _microseconds(entry.time), "args": {"value": value}}
+
+
+def _microseconds(seconds: float) -> int:
+    return max(0, round(seconds * 1e6))

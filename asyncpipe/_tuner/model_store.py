@@ -1,4 +1,4 @@
-"""The model's file in `model_dir`. Its methods block, so they are called off the loop."""
+"""The model's file in `model_dir`, which carries the tuned settings over to the next run."""
 
 import threading
 import zlib
@@ -7,29 +7,31 @@ from typing import Any
 
 from asyncpipe._engine.node import Node
 from asyncpipe._engine.session import Session
-from asyncpipe._engine.stage_group import StageGroup
-from asyncpipe._tuner.model_builder import Cost, Mirror
+from asyncpipe._engine.stage_group import EXECUTOR, NAME, StageGroup
+from asyncpipe._tuner.planner import build_model, mean_cost
 from asyncpipe.autotune import Model
 from asyncpipe.errors import DataError
 
-_PLACES = ("inline", "thread", "process")
+_SETTINGS_KEY = "settings"  # In the model's notes. It is part of the file's format.
+_EXECUTORS = ("inline", "thread", "process")
 
 
 class ModelStore:
-    """Loads and saves one pipeline's model. A file that cannot be read or written gives a warning, and no error."""
+    """Loads and saves the model of one pass. A file that cannot be read or written gives a warning, and no error.
+
+    Its methods block, so they are called off the loop, on any thread. Saves take turns, and none follows the last one.
+    """
 
     def __init__(self, folder: str, root: Node, session: Session) -> None:
-        # Pipelines may share a folder. The names of sources and takes are left out, since they hold sizes and paths.
-        shape = [node.name if "fn" in node.functions() else node.kind for node in root.walk() if not node.has_no_stage]
-        self._path = Path(session.folder, folder) / f"model-{zlib.crc32(ascii(shape).encode()):08x}.json"
+        self._path = Path(session.folder, folder) / _file_name(root)
         self._session = session
         self._lock = threading.Lock()
-        self._closed = False
+        self._has_saved_last = False
 
     def load(self) -> dict[str, Any]:
-        """The settings that the last run ended with."""
+        """The settings that the last run ended with, for `StageGroup.warm_start`."""
         try:
-            return _checked(Model.load(self._path).notes.get("settings"))
+            return _valid_settings(Model.load(self._path).notes.get(_SETTINGS_KEY))
         except (FileNotFoundError, NotADirectoryError):
             return {}
         except (DataError, OSError) as error:
@@ -38,40 +40,53 @@ class ModelStore:
 
     def save(self, model: Model, settings: dict[str, Any], *, last: bool = False) -> None:
         with self._lock:
-            if self._closed:
+            if self._has_saved_last:  # This save was under way when the pass ended, and is out of date.
                 return
-            self._closed = last
-            model.notes["settings"] = settings
+            self._has_saved_last = last
+            model.notes[_SETTINGS_KEY] = settings
             try:
                 model.save(self._path)
             except OSError as error:
                 self._session.warn(f"the tuner's model could not be saved in model_dir: {error}", self)
 
     def save_last(self, consumer: StageGroup, model: Model | None) -> None:
-        """A pass that ended before its first optimisation has it now."""
+        """The pass has ended. If that was before the tuner had a `model`, build and optimise one now."""
         options = self._session.options
         try:
             if model is None:
-                model = Mirror(consumer, _mean_cost, 0.0).model
+                model = build_model(consumer, mean_cost, consumer_time=0.0).model
                 model.optimize(options.autotune, cpu_budget=options.cpu_budget, ram_budget=self._session.budget.size())
             self.save(model, consumer.tuned_settings(), last=True)
         except Exception as error:
             self._session.warn(f"the tuner's model could not be saved in model_dir: {error!r}", self)
 
 
-def _mean_cost(metrics: StageGroup) -> Cost:
-    time = metrics.metrics.self_time / max(metrics.metrics.elements, 1)
-    if metrics.metrics.executor == "inline":
-        return Cost(time, time, time)
-    return Cost(time, min(time, metrics.metrics.cpu_time / max(metrics.metrics.elements, 1)), 0.0)
+def _file_name(root: Node) -> str:
+    """A name for each shape of pipeline, so that several may share a folder. A run finds an older run's file by it.
+
+    An operator with a function counts by its name, which holds the function's. The others count by their kind, since
+    their names hold sizes and paths that change from run to run.
+    """
+    shape = [node.name if "fn" in node.functions() else node.kind for node in root.walk() if not node.has_no_stage]
+    return f"model-{zlib.crc32(ascii(shape).encode()):08x}.json"
 
 
-def _checked(settings: Any) -> dict[str, Any]:
-    """Whatever is not of the form that `StageGroup.settings` gives is left out."""
-    found: dict[str, Any] = {}
-    for key, value in settings.items() if isinstance(settings, dict) else ():
-        if " " in key:
-            found[key] = _checked(value)
-        elif (key == "name") or (value in _PLACES if key == "executor" else type(value) is int):
-            found[key] = value
-    return found
+def _valid_settings(settings: Any) -> dict[str, Any]:
+    """What a file says, less all that is not of the form that `StageGroup.tuned_settings` gives."""
+    if not isinstance(settings, dict):
+        return {}
+    valid: dict[str, Any] = {}
+    for key, value in settings.items():
+        if " " in key:  # It is the label of an input's group.
+            valid[key] = _valid_settings(value)
+        elif _is_valid_setting(key, value):
+            valid[key] = value
+    return valid
+
+
+def _is_valid_setting(key: str, value: Any) -> bool:
+    if key == NAME:  # It is only ever compared with a stage's name.
+        return True
+    if key == EXECUTOR:
+        return value in _EXECUTORS
+    return type(value) is int

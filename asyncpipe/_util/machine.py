@@ -1,4 +1,4 @@
-"""The cores and the memory that this process may use, which are the default budgets.
+"""The cores and the memory that this process may use, which are the default budgets, and when the cores count as busy.
 
 In a container the machine's totals mislead, so the limits of Linux control groups (versions 1 and 2) are applied too.
 The `root` parameters let tests supply their own `/proc` and `/sys`.
@@ -8,8 +8,72 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 _ASSUMED_MEMORY = 4 << 30  # For a system that does not report its memory.
+
+# Threads that together use no more cores than this are taking turns with the GIL. The excess over 1 allows for noise.
+ONE_CORE = 1.25
+# With more calls than this under way on average, threads that release the GIL would pass `ONE_CORE`.
+SEVERAL_CALLS = 1.7
+
+_BUSY_CORE = 0.75  # Of the one core that the event loop, or the GIL, can use.
+_BUSY_BUDGET = 0.7  # Of the CPU budget.
+_FULL = 0.92  # Of either. Scheduling wastes the rest.
+_TWO_CORES = 1.5  # A quota may be a fraction, and half a core is enough for a worker process to pay.
+
+
+class SystemLoad(NamedTuple):
+    """The CPU use over some span of time, in cores, and what it means. It is immutable.
+
+    The tuner makes one for the last moments, and `explain()` one for the whole pass. Both ask it whether the CPU or the
+    GIL is the bound, so that they judge by the same thresholds. *Busy* means that a resource is probably what bounds
+    the pipeline, and *full* that nothing is to be gained by asking more of it.
+
+    >>> load = SystemLoad(process_cores=1.0, loop_cores=0.1, used_cores=1.0, cpu_budget=4, machine_cores=4)
+    >>> load.cores_are_busy, load.threads_share_gil(running=8)
+    (False, True)
+    """
+
+    process_cores: float  # Used by all the threads of this process.
+    loop_cores: float  # Used by the event loop's thread.
+    used_cores: float  # All that counts against the budget, worker processes included.
+    cpu_budget: float  # At most `machine_cores`.
+    machine_cores: float
+
+    @property
+    def budget_is_strict(self) -> bool:
+        """Whether the budget is less than the machine has, so that nothing but the tuner enforces it."""
+        return self.cpu_budget < self.machine_cores
+
+    @property
+    def has_second_core(self) -> bool:
+        return self.cpu_budget >= _TWO_CORES
+
+    @property
+    def cores_are_busy(self) -> bool:
+        return self.used_cores > _BUSY_BUDGET * self.cpu_budget
+
+    @property
+    def cores_are_full(self) -> bool:
+        return self.used_cores > _FULL * self.cpu_budget
+
+    @property
+    def loop_is_busy(self) -> bool:
+        return self.loop_cores > _BUSY_CORE
+
+    @property
+    def loop_is_full(self) -> bool:
+        return self.loop_cores > _FULL
+
+    @property
+    def gil_is_released(self) -> bool:
+        """Whether the process uses more CPU than it could if all its threads held the GIL."""
+        return self.process_cores > ONE_CORE
+
+    def threads_share_gil(self, running: float) -> bool:
+        """Whether `running` calls at once keep one core busy, and no more."""
+        return running > SEVERAL_CALLS and self.process_cores > _BUSY_CORE and not self.gil_is_released
 
 
 def usable_cores(root: Path | None = None) -> float:

@@ -47,7 +47,7 @@ async def _chain(n, optimiser):
     seconds = perf_counter() - began
     if not np.array_equal(np.concatenate(batches), np.arange(2, n + 1, 2)):
         raise WrongOutput("the chain's elements are wrong")
-    return seconds, it._reader.session.journal.cost
+    return seconds, it._consumer.session.timeline.tuner_cpu
 
 
 async def cost_rows(n, rounds):
