@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import os
 import subprocess
 import sys
 from collections import defaultdict
 from html.parser import HTMLParser
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
@@ -85,8 +87,16 @@ async def test_a_trace_that_cannot_be_written_costs_only_a_warning(tmp_path):
 MODULE = """
 import asyncio
 import asyncpipe as ap
+from asyncpipe._util import clock
+from tests.tuner.virtual import Machine
+
+# The command runs on virtual time, so that a stall of the real machine changes neither its report nor its warnings.
+machine = Machine(setattr)
+asyncio.events.new_event_loop = machine.new_loop
+clock.stopwatch = machine.clock
 
 async def fetch(x):
+    assert asyncio.get_running_loop().time() == machine.now
     print("noise")
     await asyncio.sleep(0.02)
 
@@ -103,7 +113,8 @@ def short():
 def profile(tmp_path):
     (tmp_path / "train.py").write_text(MODULE)
     command = [sys.executable, "-m", "asyncpipe", "profile"]
-    return lambda *words: subprocess.run([*command, *words], cwd=tmp_path, capture_output=True, text=True)
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    return lambda *words: subprocess.run([*command, *words], cwd=tmp_path, env=env, capture_output=True, text=True)
 
 
 def test_profile_prints_the_report_and_writes_the_files(profile, tmp_path):

@@ -5,4 +5,4 @@ from tests.tuner.virtual import Machine
 
 @pytest.fixture
 def machine(monkeypatch):
-    return Machine(monkeypatch)
+    return Machine(monkeypatch.setattr)

@@ -8,7 +8,7 @@ import pytest
 
 import asyncpipe as ap
 from asyncpipe import AUTOTUNE
-from asyncpipe._engine import budget
+from asyncpipe._engine.limits import DEFAULT_BUDGET
 from asyncpipe.autotune import Model
 from tests.tuner.virtual import Server, pause, settings
 
@@ -76,10 +76,10 @@ def test_an_element_larger_than_the_budget_still_gets_through(machine):
 
 
 def test_iterators_share_the_default_budget(machine, monkeypatch):
-    monkeypatch.setattr(budget.SHARED, "size", lambda: 400 * MB)
+    monkeypatch.setattr(DEFAULT_BUDGET, "size", lambda: 400 * MB)
     dataset = ap.count().map(Loads(lambda x: 8 * MB).load, AUTOTUNE).prefetch()
     assert most_buffered(machine, dataset, dataset) <= 400 * MB
-    assert budget.SHARED.claimed == 0
+    assert DEFAULT_BUDGET.claimed == 0
 
 
 def test_the_next_epoch_starts_warm(machine):

@@ -1,4 +1,4 @@
-"""`executor="auto"` on real threads and processes. The place is chosen here, so that no timing decides a test."""
+"""`executor="auto"` on real threads and processes. The executor is chosen here, so that no timing decides a test."""
 
 import asyncio
 import os
@@ -7,18 +7,17 @@ import threading
 import pytest
 
 import asyncpipe as ap
-from asyncpipe._tuner.placer import Placer
+from asyncpipe._tuner.placement import ExecutorChooser
 from tests.support.helpers import ERROR, Boom, read
 
 
 @pytest.fixture(autouse=True)
-def _no_placer(monkeypatch):
-    monkeypatch.setattr(Placer, "step", lambda *_: None)
+def _no_chooser(monkeypatch):
+    monkeypatch.setattr(ExecutorChooser, "step", lambda *args, **keywords: None)
 
 
-def move(iterator, place):
-    (metrics,) = iterator._reader.driver.metrics.children.values()
-    metrics.choice.move(place, "")
+def move(iterator, executor):
+    iterator._consumer.last_stage.settings.placement.move(executor, "")
 
 
 def located(x):
@@ -27,15 +26,22 @@ def located(x):
     return x, "inline" if threading.current_thread() is threading.main_thread() else "thread", os.getpid()
 
 
+def executor_of_last(results):
+    _, where, pid = next(each for each in reversed(results) if each != ERROR)
+    return where if pid == os.getpid() else "process"
+
+
 async def test_it_moves_in_mid_run_and_loses_nothing():
     seen = []
     async with ap.count().map(located, executor="auto").with_options(max_run_length=32).open() as iterator:
-        for place in ("thread", "inline", "process", "inline", "thread"):
-            move(iterator, place)
+        for executor in ("thread", "inline", "process", "inline", "thread"):
+            move(iterator, executor)
             seen += await read(iterator, 500)
-            _, where, pid = next(each for each in reversed(seen) if each != ERROR)
-            assert (where if pid == os.getpid() else "process") == place == iterator.stats()[-1].executor
-    assert [each if each == ERROR else each[0] for each in seen] == [ERROR if x % 97 == 13 else x for x in range(2500)]
+            while executor_of_last(seen) != executor:  # How much was computed before the move depends on timing.
+                seen += await read(iterator, 100)
+            assert iterator.stats()[-1].executor == executor
+    expected = [ERROR if x % 97 == 13 else x for x in range(len(seen))]
+    assert [each if each == ERROR else each[0] for each in seen] == expected
 
 
 async def test_inline_calls_are_made_once_retried_counted_and_resumable():

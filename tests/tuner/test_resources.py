@@ -33,7 +33,7 @@ def test_both_optimisers_match_the_best_fixed_setting_within_two_seconds(name):
     for algorithm in ("hill_climb", "gradient_descent"):
         runs = [settled(jobs, seed, algorithm=algorithm) for seed in SEEDS]
         assert mean(seen.rate for _, seen in runs) >= 0.95 * best
-        assert {world.policy.model.result.algorithm for world, _ in runs} == {algorithm}
+        assert {world.policy.planner.model.result.algorithm for world, _ in runs} == {algorithm}
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_only_waiting_earns_many_calls(job, least, most):
 
 
 @pytest.mark.parametrize(
-    ("job", "place"),
+    ("job", "executor"),
     [
         (Job("thread", gil=0.002, auto=True), "process"),
         (Job("thread", gil=1e-6, auto=True), "inline"),
@@ -63,11 +63,11 @@ def test_only_waiting_earns_many_calls(job, least, most):
     ],
 )
 @pytest.mark.parametrize("seed", SEEDS)
-def test_placement_follows_what_the_calls_use(job, place, seed):
+def test_placement_follows_what_the_calls_use(job, executor, seed):
     world = World([job], seed)
     world.run(2.0)
-    assert world.stages[0].metrics.executor == place
-    assert world.stages[0].metrics.choice.reason
+    assert world.stages[0].executor == executor
+    assert world.stages[0].placement.reason
 
 
 @pytest.mark.parametrize(
@@ -76,31 +76,33 @@ def test_placement_follows_what_the_calls_use(job, place, seed):
 )
 def test_pure_python_stays_in_threads_where_processes_would_not_pay(how, size, reason):
     world = World([Job("thread", gil=0.002, auto=True)], 0, **how)
-    metrics = world.stages[0].metrics
-    metrics.element_bytes = size
+    (stage,) = world.stages
+    stage.group.sizer.element_bytes = size
     world.run(2.0)
-    assert metrics.executor == "thread"
-    assert reason in metrics.choice.reason
+    assert stage.executor == "thread"
+    assert reason in stage.placement.reason
 
 
 def test_a_function_that_turns_dear_leaves_the_loop():
     job = Job("thread", gil=1e-6, auto=True)
     world = World([job], 0)
     world.run(1.0)
-    assert world.stages[0].metrics.executor == "inline"
+    assert world.stages[0].executor == "inline"
     job.gil = 0.002
     world.run(2.0)
-    assert world.stages[0].metrics.executor == "process"
+    assert world.stages[0].executor == "process"
 
 
 def test_processes_that_prove_no_faster_are_given_up():
     job = Job("thread", gil=0.002, auto=True)
     world = World([job], 0)
-    metrics = world.stages[0].metrics
-    metrics.choice.listeners.add(lambda: setattr(job, "gil", 0.006 if metrics.choice.executor == "process" else 0.002))
+    (stage,) = world.stages
+    stage.placement.listeners.add(
+        lambda: setattr(job, "gil", 0.006 if stage.placement.executor == "process" else 0.002)
+    )
     world.run(2.0)
-    assert metrics.executor == "thread"
-    assert "no faster" in metrics.choice.reason
+    assert stage.executor == "thread"
+    assert "no faster" in stage.placement.reason
 
 
 @pytest.mark.parametrize(
@@ -144,9 +146,9 @@ def test_planning_slows_to_once_a_minute_and_quickens_when_the_workload_changes(
     assert times[0] < 0.02
     assert gaps[-1] / gaps[-2] == pytest.approx(2, rel=0.1)
     assert len(times) <= 11
-    world.policy._interval = 50.0
+    world.policy.planner.interval = 50.0
     list(plan(1 << 32))
-    assert world.policy._interval == 60.0
+    assert world.policy.planner.interval == 60.0
     times.clear()
     job.wait = 0.2
     world.run(1.5)

@@ -176,9 +176,9 @@ def test_short_inner_datasets_do_not_hide_the_knee(machine):
     assert seen.rate > 0.8 * 16 / 0.02
 
 
-def test_calls_stop_rising_when_descriptors_run_short(machine, monkeypatch):
+def test_calls_stop_rising_when_descriptors_run_short(machine):
     server = Server(0.1)
-    monkeypatch.setattr("asyncpipe._tuner.tuner.descriptors_used", lambda: server.in_flight / 256)
+    machine.descriptors_used = lambda: server.in_flight / 256
     seen = machine.measure(ap.count().map(server.fetch, AUTOTUNE))
     assert 64 <= server.most < 256
     assert "descriptors" in settings(seen.report)["num_parallel_calls"].reason
