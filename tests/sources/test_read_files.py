@@ -136,6 +136,7 @@ def test_when_the_loop_ends_first_files_are_closed_in_silence(write):
         import asyncio, gc, sys, time, psutil, asyncpipe as ap
         gc.disable()
         async def main():
+            asyncio.get_running_loop().slow_callback_duration = float("inf")  # Or debug mode would log a stall.
             async for line in ap.read_text(sys.argv[1]).prefetch(2):
                 break
         asyncio.run(main())
