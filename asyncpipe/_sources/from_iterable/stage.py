@@ -7,7 +7,7 @@ from asyncpipe._checkpoint.marks import Mark, Movable, RestoreFailed, UserValue,
 from asyncpipe._checkpoint.schemas import POSITION_LOG, Schema, log_of, optional
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Node
-from asyncpipe._engine.stage import Stage
+from asyncpipe._engine.stage import AGAIN, MaybeAgain, Stage
 from asyncpipe._fingerprint.resolve import is_iterator
 from asyncpipe._sources.from_iterable.feeds import Feed, Truncation, TruncationLog, is_truncated
 from asyncpipe._sources.from_iterable.opening import EarlierPasses, Opener, is_iterable
@@ -90,23 +90,25 @@ class _FromIterableStage(Stage):
         self._held: list[Any] = []  # What was read to reach the witness. It lies before `_feed_position`.
 
     async def pull(self, n: int) -> list[Any]:
-        if self._checkpointer.expected is not None:
+        if self._checkpointer.expected is not None:  # The source must be checked before any new element is given.
             await self.confirm()
+            return AGAIN
         return await self._truncations.read(self._take, self.position, n)
 
     async def replay(self, n: int) -> list[Any]:
         return await self._truncations.read(self._take, self.position, n)
 
-    async def confirm(self) -> None:
+    async def confirm(self) -> MaybeAgain:
         checkpointer = self._checkpointer
         if self._feed_position == checkpointer.first_position:  # Nothing was skipped by count, so nothing can be lost.
             checkpointer.waive_check()
-        while checkpointer.expected is not None:
-            run = await self._read_feed(checkpointer.expected.position - self._feed_position)
-            if is_truncated(run):
-                raise RestoreFailed(run[-1].failure.release())
-            self._held += run
-            await self.context.session.slicer.maybe_yield()  # This loop may be long, and reads no port that would.
+        if checkpointer.expected is None:
+            return None
+        run = await self._read_feed(checkpointer.expected.position - self._feed_position)
+        if is_truncated(run):
+            raise RestoreFailed(run[-1].failure.release())
+        self._held += run
+        return AGAIN
 
     def mark(self) -> Mark:
         history = self._checkpointer.history
