@@ -14,7 +14,7 @@ from asyncpipe._engine.failures import same_run_type
 from asyncpipe._engine.limits import AUTOTUNE, Autotune
 from asyncpipe._engine.node import Cardinality, Unary, shard_salt
 from asyncpipe._engine.port import Port
-from asyncpipe._engine.stage import AGAIN, Stage
+from asyncpipe._engine.stage import AGAIN, MaybeAgain, Stage
 from asyncpipe._ops.interleave.cycle import Cycle, jump_schema, turns_schema
 from asyncpipe._ops.interleave.readers import ParallelLimits, ParallelReader, SequentialReader
 from asyncpipe._ops.interleave.slot import SLOT_SCHEMA, InputPlan, Opener
@@ -179,14 +179,13 @@ class _InterleaveStage(Stage):
     async def replay(self, n: int) -> list[Any]:
         return await self._sequential.read(self.position, n)
 
-    async def skip(self, n: int) -> int | None:
+    async def skip(self, n: int) -> int | MaybeAgain:
         # Only reading can tell a sloppy order that is not in the log.
         if self._parallel is not None or (self._sloppy and not self.context.replaying):
             return None
-        session = self.context.session
-        n = min(n, session.max_run_length)
-        while (run := await self._sequential.read(self.position, n, skipping=True)) is AGAIN:
-            await session.slicer.maybe_yield()  # The port does this for `pull`, but `skip` cannot return `AGAIN`.
+        run = await self._sequential.read(self.position, min(n, self.context.session.max_run_length), skipping=True)
+        if run is AGAIN:
+            return AGAIN
         self.context.passed_over(run)
         return len(run)
 
