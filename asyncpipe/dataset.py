@@ -485,10 +485,9 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.range(4).flat_map(range))
         [0, 0, 1, 0, 1, 2]
         """
-        from asyncpipe._ops.interleave import settings as interleaving
-        from asyncpipe._ops.interleave.node import FlatMap
+        from asyncpipe._ops.interleave.node import FlatMap, Settings
 
-        return Dataset(FlatMap(self._node, fn, interleaving.Settings(), name=checks.stage_name(name, "flat_map", fn)))
+        return Dataset(FlatMap(self._node, fn, Settings(), name=checks.stage_name(name, "flat_map", fn)))
 
     def interleave(
         self,
@@ -519,12 +518,11 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.from_items(["abc", "12", "XYZ"]).interleave(list, cycle_length=2))
         ['a', '1', 'b', '2', 'c', 'X', 'Y', 'Z']
         """
-        from asyncpipe._ops.interleave import settings as interleaving
-        from asyncpipe._ops.interleave.node import Interleave
+        from asyncpipe._ops.interleave.node import Interleave, checked_settings
 
         name = checks.stage_name(name, "interleave", fn)
         buffers = buffer_output_elements, prefetch_input_elements
-        settings = interleaving.checked_settings(
+        settings = checked_settings(
             cycle_length, block_length, num_parallel_calls, sloppy, *buffers, executor=executor
         )
         return Dataset(Interleave(self._node, fn, settings, name=name))
@@ -546,12 +544,11 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.from_items(["ab", "12"]).parallel_interleave(list, cycle_length=2))
         ['a', '1', 'b', '2']
         """
-        from asyncpipe._ops.interleave import settings as interleaving
-        from asyncpipe._ops.interleave.node import Interleave
+        from asyncpipe._ops.interleave.node import Interleave, checked_settings
 
         name = checks.stage_name(name, "parallel_interleave", fn)
         buffers = buffer_output_elements, prefetch_input_elements
-        settings = interleaving.checked_settings(
+        settings = checked_settings(
             cycle_length, block_length, None, sloppy, *buffers, every_slot=True, executor=executor
         )
         return Dataset(Interleave(self._node, fn, settings, name=name))
@@ -680,10 +677,10 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
         >>> list(ap.from_items([{"x": [1, 2]}]).unbatch())
         [{'x': 1}, {'x': 2}]
         """
-        from asyncpipe._ops.interleave import settings as interleaving
+        from asyncpipe._ops.interleave.node import Settings
         from asyncpipe._ops.unbatch import Unbatch, rows_of
 
-        return Dataset(Unbatch(self._node, rows_of, interleaving.Settings(), name="unbatch"))
+        return Dataset(Unbatch(self._node, rows_of, Settings(), name="unbatch"))
 
     def rebatch(self, batch_size: int, *, drop_remainder: bool = False) -> Dataset[Any]:
         """The same rows in batches of another size. Arrays stay arrays, and lists stay lists.
