@@ -1,4 +1,7 @@
-"""Argument checks. Each names the argument, and returns its value in plain form."""
+"""The errors for a wrong use of the public interface: a bad argument, or a method that does not exist.
+
+Each check names the argument in its error, and otherwise returns the value in plain form.
+"""
 
 import inspect
 import math
@@ -6,7 +9,7 @@ import numbers
 import operator
 import os
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from asyncpipe._engine.limits import AUTOTUNE, Autotune
 
@@ -157,3 +160,37 @@ def _option(name: str, value: Any) -> Any:
     if name == "ram_budget":
         return math.ceil(positive(name, value, wanted="a number of bytes"))
     return integer(name, value, 1) if name == "max_run_length" else local_path(name, value)
+
+
+# What to tell somebody who reaches for a name that another library, or another of our objects, has.
+
+_USE_OPEN = "get the iterator with `async with dataset.open() as it:` or `with dataset.open() as it:`, and use `it.{}`"
+
+ITERATOR_HINTS = {name: _USE_OPEN.format(name) for name in ("aclose", "close", "epoch", "explain", "save", "stats")}
+DATASET_HINTS = ITERATOR_HINTS | {
+    "as_numpy_iterator": "loop over the dataset itself",
+    "counter": "use asyncpipe.count",
+    "from_generator": "use asyncpipe.from_iterable",
+    "from_tensor_slices": "use asyncpipe.from_slices",
+    "from_tensors": "use asyncpipe.from_items([element])",
+    "snapshot": "use cache(path)",
+}
+DATASET_HINTS |= {
+    name: f"sources are functions of the package: use asyncpipe.{name}"
+    for name in ("choose_from_datasets", "list_files", "range", "sample_from_datasets")
+}
+
+
+def missing_attribute(owner: object, name: str, hints: dict[str, str]) -> AttributeError:
+    kind = owner.__name__ if isinstance(owner, type) else type(owner).__name__
+    hint = f"; {hints[name]}" if name in hints else ""
+    return AttributeError(f"{kind!r} object has no attribute {name!r}{hint}", name=name, obj=owner)
+
+
+class DatasetType(type):
+    """The metaclass of `Dataset`. In tf.data, sources are attributes of the class, so these get a hint too."""
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(cls, name: str) -> Any:
+            raise missing_attribute(cls, name, DATASET_HINTS)

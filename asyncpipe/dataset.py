@@ -18,7 +18,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncpipe import _checks as checks
-from asyncpipe import _hints as hints
 from asyncpipe._engine.limits import AUTOTUNE, Autotune
 from asyncpipe._engine.node import (
     DatasetBase,
@@ -57,7 +56,7 @@ class _Unchanged:
 _UNCHANGED: Any = _Unchanged()
 
 
-class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
+class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
     """A description of a stream of elements. Start from a source such as `range` or `read_text`.
 
     Building one does no work, and methods return a new dataset. Each `async for` or `for` over it is a pass of its
@@ -83,7 +82,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
     if not TYPE_CHECKING:  # Otherwise a type checker would accept every name.
 
         def __getattr__(self, name: str) -> Any:
-            raise hints.missing(self, name, hints.DATASET)
+            raise checks.missing_attribute(self, name, checks.DATASET_HINTS)
 
     # Running
 
@@ -522,9 +521,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=hints.DatasetType):
 
         name = checks.stage_name(name, "interleave", fn)
         buffers = buffer_output_elements, prefetch_input_elements
-        settings = checked_settings(
-            cycle_length, block_length, num_parallel_calls, sloppy, *buffers, executor=executor
-        )
+        settings = checked_settings(cycle_length, block_length, num_parallel_calls, sloppy, *buffers, executor=executor)
         return Dataset(Interleave(self._node, fn, settings, name=name))
 
     def parallel_interleave(

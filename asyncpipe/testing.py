@@ -33,7 +33,7 @@ async def assert_resumable(make_dataset: Callable[[], Dataset[Any]]) -> None:
     dataset = checks.function("make_dataset", make_dataset)()
     if dataset.cardinality() == math.inf or dataset._node.endless():
         raise ValueError("assert_resumable cannot read an endless dataset; bound it with take")
-    timed = any("timing" in (node.nondeterminism_reason() or "") for node in dataset._node.walk())
+    timed = any(node.depends_on_timing() for node in dataset._node.walk())
     compare = _miscounted if timed else _misplaced
     outcomes: list[Any] = []
     async with dataset.open(epoch=0) as iterator:

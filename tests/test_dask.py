@@ -112,8 +112,8 @@ def test_a_timeout(executor, tmp_path):
             wait_until((tmp_path / "released").exists)
         return x
 
-    try:
-        assert kinds(outcomes(ap.range(3).map(call, executor=executor, timeout=0.5))) == [0, TimeoutError, 2]
+    try:  # A worker's clock cannot be replaced, so the timeout must outlast a stall of the quick calls.
+        assert kinds(outcomes(ap.range(3).map(call, executor=executor, timeout=3))) == [0, TimeoutError, 2]
     finally:
         (tmp_path / "released").touch()
 

@@ -23,7 +23,7 @@ LAYERS = [
     {"_formats"},
     {"_io"},
     {"_executors"},
-    {"_checks", "_hints"},
+    {"_checks"},
     {"_engine"},
     {"_checkpoint"},
     {"_fingerprint"},

@@ -120,6 +120,10 @@ class Node:
     def random(self) -> bool:
         return self.randomness() is not None
 
+    def depends_on_timing(self) -> bool:
+        """Whether the order or the grouping of its elements depends on how long things take."""
+        return False
+
     def nondeterminism_reason(self) -> str | None:
         """Why two processes could see its elements at different positions, if they could."""
         return None

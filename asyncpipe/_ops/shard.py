@@ -36,8 +36,6 @@ def refuse_nondeterminism(operator: str, input: Node) -> None:
             )
 
 
-
-
 @dataclass(eq=False, repr=False)
 class Shard(Unary):
     """The immutable node of `shard`."""

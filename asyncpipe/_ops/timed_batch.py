@@ -32,6 +32,9 @@ class TimedBatch(Batching):
         """The input's mark at the next batch, and a log with the position and the size of each short batch."""
         return MarkOf(self.input), log_of((count, count))
 
+    def depends_on_timing(self) -> bool:
+        return True
+
     def nondeterminism_reason(self) -> str:
         return "it has a timeout, so its batches depend on timing"
 

@@ -14,7 +14,6 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from asyncpipe import _checks as checks
-from asyncpipe import _hints as hints
 from asyncpipe._engine.metrics import StageStats
 from asyncpipe._engine.pacing import SLICE
 from asyncpipe._engine.pipeline import ReadRequest, Run
@@ -278,7 +277,7 @@ class Opening(Generic[T_co]):
     if not TYPE_CHECKING:  # Or a type checker would accept every name.
 
         def __getattr__(self, name: str) -> Any:
-            raise hints.missing(self, name, hints.ITERATOR)
+            raise checks.missing_attribute(self, name, checks.ITERATOR_HINTS)
 
     def __aiter__(self) -> AsyncIterator[T_co]:
         return AsyncIterator(self._take_consumer())

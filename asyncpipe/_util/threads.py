@@ -93,10 +93,12 @@ async def soon(future: concurrent.futures.Future[Any], seconds: float) -> bool:
     """
     loop = asyncio.get_running_loop()
     real = getattr(loop.time, "__func__", None) is asyncio.BaseEventLoop.time or type(loop).__module__ == "uvloop"
-    deadline, modules = perf_counter() + seconds, len(sys.modules)
+    deadline = perf_counter() + seconds
+    modules = len(sys.modules)
     while not future.done() and (left := deadline - perf_counter()) > 0:
         await (finished(future, left) if real else asyncio.sleep(0))
-        if modules != (modules := len(sys.modules)):  # an operator's first use says nothing of how long calls take
+        if modules != len(sys.modules):  # Time spent on an import says nothing of how long calls take.
+            modules = len(sys.modules)
             deadline = max(deadline, perf_counter() + _IMPORT_SECONDS)
     return future.done()
 

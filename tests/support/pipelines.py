@@ -172,7 +172,7 @@ def add_filter(rnd, plan, depth):
 
 
 def add_chain(rnd, plan, depth):
-    """Plain functions in a row, which may be fused."""
+    """Plain functions in a row, which all run on the loop."""
     for _ in range(rnd.randint(1, 3)):
         fn, text = failing(rnd, lambda x: x + 2)
         expected = [attempt(fn, x) for x in plan.expected]

@@ -96,6 +96,9 @@ class Interleave(Unary):
     def functions(self) -> dict[str, Any]:
         return {"fn": self.fn}
 
+    def depends_on_timing(self) -> bool:
+        return self.settings.sloppy
+
     def nondeterminism_reason(self) -> str | None:
         return "it is sloppy, so its order depends on timing" if self.settings.sloppy else None
 

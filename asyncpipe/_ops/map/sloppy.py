@@ -65,6 +65,9 @@ class SloppyMap(Unary):
     def functions(self) -> dict[str, Any]:
         return {"fn": self.fn}
 
+    def depends_on_timing(self) -> bool:
+        return True
+
     def nondeterminism_reason(self) -> str:
         return "it is sloppy, so its order depends on timing"
 
