@@ -42,12 +42,6 @@ def size_of(value: Any, depth: int = _MAX_DEPTH) -> int:
     return sum(sizes) * len(value) // len(sizes) if sizes else 0
 
 
-def has_fixed_size(value: Any) -> bool:
-    """Whether `size_of` is sure to give the same answer after the value has been changed in place."""
-    members = value[:_SAMPLE_LENGTH] if type(value) is tuple else [value]
-    return _FIXED_SIZE_CLASSES.issuperset(map(type, members))
-
-
 def _size_of_object(value: Any, depth: int) -> int:
     try:
         nbytes = getattr(value, "nbytes", None)

@@ -79,6 +79,11 @@ class TrackedInput:
         self._marks.append(self.port.mark())
         return run
 
+    def end_bypass(self, count: int, started: float, ended: float) -> None:
+        self.port.end_bypass(count, started, ended)
+        if count:
+            self._marks.append(self.port.mark())
+
     async def pull_ahead(self, n: int) -> list[Any]:
         """`pull` for a background task. An exception ends the input, and waits for `finish` to raise it in its turn."""
         try:

@@ -4,7 +4,6 @@ import asyncio
 import inspect
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from operator import length_hint
 from time import perf_counter
 from typing import Any
 
@@ -109,7 +108,7 @@ class Caller:
         """`location` gives the note for the argument at a position. Nobody is warned of a slow `builtin` function."""
         self.timer = context.shared(CallTimer)
         self._context = context
-        self._fn = fn
+        self.fn = fn
         self._location = location
         self._builtin = builtin
         self._producer = Producer(context, self._await_calls) if is_async(fn) else None
@@ -168,48 +167,11 @@ class Caller:
             return list(outcomes), False
         return outcomes, True
 
-    def keep_accepted(self, arguments: list[Any]) -> tuple[int, list[Any]]:
-        """For a predicate that `is_idle`: how many of the first `arguments` it has judged, and those that it accepts.
-
-        This spares `filter` a list of answers and a second pass, which is a tenth of a cheap chain's time. It stops
-        before a call that fails or returns an awaitable, and leaves that outcome to `apply`.
-        """
-        fn = self._fn
-        plain: type = bool  # The last answer's type, which is known not to be awaitable.
-        accepted: list[Any] = []
-        argument = None
-        blocking_since = self._context.session.stopwatch()
-        started = perf_counter()
-        deadline = started + SLICE
-        step = self.timer.untimed_calls
-        for first in range(0, len(arguments), step):
-            rest = iter(arguments[first : first + step])
-            try:
-                for argument in rest:
-                    answer = fn(argument)
-                    if answer is True:
-                        accepted.append(argument)
-                    elif answer is not False:
-                        if type(answer) is not plain:
-                            plain = type(answer)
-                            if hasattr(plain, "__await__"):
-                                self._go_on_with(answer)
-                                break
-                        if answer:
-                            accepted.append(argument)
-                else:
-                    if perf_counter() < deadline:
-                        continue
-            except BaseException as error:
-                self._next_outcome.append(self._context.as_failure(error, argument))
-            judged = min(first + step, len(arguments)) - length_hint(rest) - len(self._next_outcome)
-            break
-        else:
-            judged = len(arguments)
-        self._context.warn_if_blocking(blocking_since, INLINE_REMEDY)
-        if judged:
-            self.timer.learn(judged, started)
-        return judged, accepted
+    def resume_with(self, outcome: Any) -> None:
+        """The next argument's call was made elsewhere, and gave this `Failure` or awaitable."""
+        self._next_outcome.append(outcome)
+        if type(outcome) is not Failure:  # A plain function has turned out to be async.
+            self._producer = Producer(self._context, self._await_calls)
 
     def close(self) -> None:
         self._queue.clear()
@@ -219,7 +181,7 @@ class Caller:
     def _call_plainly(self, arguments: list[Any], started: float) -> list[Any]:
         """Call the function until the arguments or the time slice run out, or it returns an awaitable."""
         has_failures = type(arguments) is RunWithFailures
-        fn = self._call_unless_failed if has_failures else self._fn
+        fn = self._call_unless_failed if has_failures else self.fn
         results: list[Any] = []
         blocking_since = self._context.session.stopwatch()
         deadline = started + SLICE
@@ -248,19 +210,14 @@ class Caller:
                 if type_of(result) is not plain:
                     plain = type_of(result)
                     if hasattr(plain, "__await__"):
-                        self._go_on_with(result)
+                        self.resume_with(result)
                         return
                 results.append(result)
             if perf_counter() >= deadline:
                 return
 
-    def _go_on_with(self, awaitable: Any) -> None:
-        """A plain function has turned out to be async."""
-        self._next_outcome.append(awaitable)
-        self._producer = Producer(self._context, self._await_calls)
-
     def _call_unless_failed(self, argument: Any) -> Any:
-        return argument if type(argument) is Failure else self._fn(argument)
+        return argument if type(argument) is Failure else self.fn(argument)
 
     async def _await_calls(self) -> None:
         producer = self._producer
@@ -296,26 +253,14 @@ class MappedInput:
 
     async def next(self, n: int) -> tuple[list[Any], list[Any]]:
         """From 1 to `n` inputs and their results, or none at the end."""
-        inputs = await self._peek(n)
+        inputs = await self.peek(n)
         if not inputs:
             return [], []
         results = await self.caller.apply(self.position, inputs)
-        self._advance(len(results))
+        self.advance(len(results))
         if len(results) < len(inputs):
             inputs = same_run_type(inputs, inputs[: len(results)])
         return inputs, results
-
-    async def next_accepted(self, n: int) -> tuple[int, list[Any]]:
-        """For a predicate: how many of up to `n` inputs it has judged, and those that it accepts.
-
-        If it has judged none, the next input needs `next`: it has failed, its call is async, or the data has ended.
-        """
-        inputs = await self._peek(n)
-        if type(inputs) is RunWithFailures or not self.caller.is_idle:
-            return 0, []
-        judged, accepted = self.caller.keep_accepted(inputs)
-        self._advance(judged)
-        return judged, accepted
 
     async def skip(self, n: int) -> int | None:
         """Pass over inputs without calling the function. Returns None if the next call may have begun."""
@@ -325,7 +270,7 @@ class MappedInput:
             skipped = min(n, len(self.held))
         else:
             return None
-        self._advance(skipped)
+        self.advance(skipped)
         return skipped
 
     async def gather_inputs(self, positions: Sequence[int]) -> list[Any] | None:
@@ -343,7 +288,9 @@ class MappedInput:
         self.held = []
         self.caller.close()
 
-    async def _peek(self, n: int) -> list[Any]:
+    # `fusion` uses these three to make the calls itself.
+
+    async def peek(self, n: int) -> list[Any]:
         """Up to `n` of the next inputs, which stay in `held`."""
         self.tracked.forget_before(self.position)
         if self.held:
@@ -353,6 +300,12 @@ class MappedInput:
         held = self.held
         return held if len(held) <= n else same_run_type(held, held[:n])
 
-    def _advance(self, count: int) -> None:
+    def resume_with(self, argument: Any, outcome: Any) -> None:
+        """The call for the next input, which is `argument`, has given this `Failure` or awaitable."""
+        self.held = self.held or [argument]
+        self.caller.resume_with(outcome)
+
+    def advance(self, count: int) -> None:
+        """The results of so many more inputs have been given."""
         self.position += count
         self.held = same_run_type(self.held, self.held[count:]) if count < len(self.held) else []

@@ -258,8 +258,11 @@ class Context:
                     "passed over",
                 )
 
-    def warn_if_blocking(self, started: float, remedy: str) -> None:
-        """User code has run on the loop since `started`, by `session.stopwatch`. Warn if that was too long."""
+    def warn_if_blocking(self, started: float, remedy: str, others: Sequence[Context] = ()) -> None:
+        """User code has run on the loop since `started`, by `session.stopwatch`. Warn if that was too long.
+
+        `others` are the stages whose code ran in between, and may be to blame instead.
+        """
         seconds = self.session.stopwatch() - started
         if seconds <= _BLOCKING_SECONDS or not self.session.shares_loop:
             return
@@ -267,7 +270,10 @@ class Context:
         # code that has proved quick is not blamed for one. The metrics leave out calls for skipped elements.
         proven_calls = max(self.elements_given, self.shared(CallTimer).calls)
         if proven_calls <= TRUSTED_CALLS or not self.session.slicer.collector_has_run():
-            self.warn(f"{self.name} held the event loop for {seconds * 1e3:.0f} ms; {remedy}", "blocking")
+            suspects = [self, *others]
+            names = " or ".join(suspect.name for suspect in suspects)
+            message = f"{names} held the event loop for {seconds * 1e3:.0f} ms; {remedy}"
+            self.session.warn(message, *[(suspect.group, "blocking") for suspect in suspects])
 
     def closing_failed(self, error: Exception) -> None:
         self.session.warn(f"{self.name}: closing it raised {error!r}")

@@ -26,6 +26,9 @@ _GROWTH = 3  # A stride grows by at most so many times the elements that were ju
 _SLICE_SHARE = 0.8  # Runs aim at this share of a slice, so that few are cut short by the deadline.
 _CLOCK_INTERVAL = 8e-6  # Seconds of calls between two clock readings, each of which costs as much as a trivial call.
 _MAX_UNTIMED_CALLS = 40  # Bounds the stall if a cheap function suddenly turns slow.
+_MAX_FUSED_RUNS = 64  # Between two runs in which a function is timed alone.
+_SURPRISE = 2  # A fused run may take so many times as long as expected.
+_ALONE_PER_EXCESS = 8  # For each second that it takes beyond that, its functions run alone for so many.
 _SIZE_SAMPLES = 32
 _LARGE_ELEMENT = 64 << 10
 _NBYTES = attrgetter("nbytes")
@@ -59,6 +62,11 @@ def fitting_slice(count: int, seconds: float) -> int:
     return int(count * SLICE / max(seconds, 1e-9))
 
 
+def fitting_run(seconds_each: float) -> int:
+    """How many calls of `seconds_each` make a run."""
+    return max(1, int(_SLICE_SHARE * SLICE / seconds_each))
+
+
 class CallTimer:
     """Learns how long one stage's calls take, so that a run of them fits a time slice. It is used on the loop."""
 
@@ -67,6 +75,8 @@ class CallTimer:
         self.seconds_each = SLICE  # In the last run.
         self.untimed_calls = 1  # How many calls may be made between two clock readings.
         self._stride = Stride()
+        self._fused_runs = 0  # Since it last ran alone.
+        self._alone_until = 0.0
 
     @property
     def stride(self) -> int:
@@ -75,9 +85,27 @@ class CallTimer:
 
     def learn(self, calls: int, started: float) -> None:
         """A run of `calls` calls, which began at `started` by `perf_counter`, has just ended."""
-        self.seconds_each = max(perf_counter() - started, 1e-9) / max(calls, 1)
+        self._fused_runs = 0
+        self._adapt(calls, perf_counter() - started)
+
+    def may_fuse(self) -> bool:
+        """Whether the calls are cheap, and `seconds_each` is a fair guide to their share of a fused loop's time."""
+        return self.untimed_calls > 1 and self._fused_runs < _MAX_FUSED_RUNS and perf_counter() >= self._alone_until
+
+    def learn_fused(self, calls: int, seconds: float, share: float) -> None:
+        """A fused loop has taken `seconds` for `calls` elements, of which this stage's part is probably `share`."""
+        self._fused_runs += 1
+        excess = seconds - _SURPRISE * calls * self.seconds_each / share
+        if excess > SLICE / 10:  # Nobody knows which function has turned slow, so each runs alone for a while.
+            self._fused_runs = _MAX_FUSED_RUNS
+            self._alone_until = perf_counter() + _ALONE_PER_EXCESS * excess
+        if calls:
+            self._adapt(calls, share * seconds)
+
+    def _adapt(self, calls: int, seconds: float) -> None:
+        self.seconds_each = max(seconds, 1e-9) / max(calls, 1)
         self.calls += calls
-        self._stride.adapt(calls, int(_SLICE_SHARE * SLICE / self.seconds_each))
+        self._stride.adapt(calls, fitting_run(self.seconds_each))
         if self.calls > TRUSTED_CALLS:
             self.untimed_calls = max(1, min(_MAX_UNTIMED_CALLS, int(_CLOCK_INTERVAL / self.seconds_each)))
 

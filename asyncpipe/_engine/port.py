@@ -141,6 +141,24 @@ class Port:
         """Close the input before its reader closes."""
         await self.context.aclose()
 
+    # For `fusion`, by which the reader makes the stage's calls itself.
+
+    def begin_bypass(self, n: int) -> int:
+        """Begin a call as `pull(n)` would, and say how many elements the run may have."""
+        self.context.begin_call(self._reader.mode)
+        return min(n, self.context.group.sizer.stride.length)
+
+    def end_bypass(self, count: int, started: float, ended: float) -> None:
+        """Count `count` elements as `pull` would. They are gone, so they are taken to be as large as the last ones."""
+        group = self.context.group
+        self.stage.position += count
+        group.metrics.elements += count
+        group.metrics.bytes += count * group.sizer.element_bytes
+        group.sizer.learn(count, group.sizer.element_bytes, self.context.session.max_run_length)
+        self._show_status()
+        self._add_time(started, ended, count)
+        self._reader.group.metrics.wait_time += ended - started
+
     # For the context.
 
     async def confirm_stage(self) -> None:
@@ -251,13 +269,18 @@ class Port:
         if not context.closed:
             self._show_status()
         now = perf_counter()
-        context.group.metrics.total_time += now - started
-        if session.timeline.spans is not None:
-            session.timeline.spans.append((context.group, started, now, len(run)))
+        self._add_time(started, now, len(run))
         if now > session.slicer.deadline:
             await session.slicer.maybe_yield()
             now = perf_counter()
         self._reader.group.metrics.wait_time += now - started
+
+    def _add_time(self, started: float, ended: float, count: int) -> None:
+        context = self.context
+        context.group.metrics.total_time += ended - started
+        spans = context.session.timeline.spans
+        if spans is not None:
+            spans.append((context.group, started, ended, count))
 
     def _count(self, run: list[Any]) -> None:
         context = self.context

@@ -12,6 +12,7 @@ from asyncpipe._engine.calls import MappedInput
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failure_log import FailureLog
 from asyncpipe._engine.failures import Failure, RunWithFailures, same_run_type
+from asyncpipe._engine.fusion import fused_accepted
 from asyncpipe._engine.node import Cardinality, Unary
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
@@ -81,7 +82,7 @@ class _FilterStage(Stage):
     async def _try(self, n: int) -> tuple[int, list[Any]]:
         """How many of up to `n` inputs it has tried, which is 0 at the end, and those that are kept."""
         if self._failures.upcoming() is None:
-            tried, kept = await self._input.next_accepted(n)
+            tried, kept = await fused_accepted(self._input, n)
             if tried:
                 return tried, kept
         start = self._input.position

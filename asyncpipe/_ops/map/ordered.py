@@ -10,6 +10,7 @@ from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.calls import Caller, MappedInput, input_location
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure, RunWithFailures, join_runs, same_run_type
+from asyncpipe._engine.fusion import FusibleStage, fused_results
 from asyncpipe._engine.node import OneToOne
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
@@ -59,7 +60,7 @@ class _MapStage(Stage):
         return self._input.stage.locate(position)
 
 
-class _InlineStage(_MapStage):
+class _InlineStage(_MapStage, FusibleStage):
     """Calls the function on the loop, for one element after another, and only for those that are asked for."""
 
     lazy = True
@@ -68,11 +69,13 @@ class _InlineStage(_MapStage):
         super().__init__(node, context, mark)
         self._settings = node.settings
         self._depth = node.moved_selections
-        self._mapped = MappedInput(context, self._input, node.fn, self._depth)
+        self.mapped = MappedInput(context, self._input, node.fn, self._depth)
         self._update_executor()
 
     async def pull(self, n: int) -> list[Any]:
-        inputs, results = await self._mapped.next(n)
+        if isinstance(self._input.stage, FusibleStage) and (results := await fused_results(self.mapped, n)):
+            return results
+        inputs, results = await self.mapped.next(n)
         self._update_executor()
         if type(results) is RunWithFailures:
             for offset in _failed_calls(inputs, results):
@@ -80,16 +83,16 @@ class _InlineStage(_MapStage):
         return results
 
     def mark(self) -> Mark:
-        return self._mapped.mark()
+        return self.mapped.mark()
 
     async def skip(self, n: int) -> int | None:
-        return await self._mapped.skip(n)
+        return await self.mapped.skip(n)
 
     async def gather(self, positions: Sequence[int]) -> list[Any] | None:
-        inputs = await self._mapped.gather_inputs(positions)
+        inputs = await self.mapped.gather_inputs(positions)
         if inputs is None:
             return None
-        caller = self._mapped.caller
+        caller = self.mapped.caller
         results: list[Any] = []
         while (done := len(results)) < len(inputs):
             arguments = same_run_type(inputs, inputs[done : done + caller.timer.stride])
@@ -104,10 +107,10 @@ class _InlineStage(_MapStage):
         return results
 
     def close(self) -> None:
-        self._mapped.close()
+        self.mapped.close()
 
     def _update_executor(self) -> None:
-        self.executor = "coroutine" if self._mapped.caller.awaits else "inline"
+        self.executor = "coroutine" if self.mapped.caller.awaits else "inline"
 
 
 def _failed_calls(inputs: list[Any], results: list[Any]) -> list[int]:

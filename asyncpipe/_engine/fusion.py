@@ -1,0 +1,170 @@
+"""Takes each element through a chain of cheap inline maps, and a filter after them, in one loop.
+
+Apart, each stage would build a list of thousands of results for the next. That costs a sixth of a chain of trivial
+functions, and far more if the results are small containers, which then live long enough to wake the garbage collector.
+
+Only plain calls are fused. At a failure or an awaitable the loop stops, every stage is left as if it had worked alone,
+and the stage concerned is handed that outcome. So fusion changes no element, error, count or mark.
+"""
+
+import functools
+from collections.abc import Callable
+from operator import length_hint
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from asyncpipe._engine.calls import INLINE_REMEDY, MappedInput
+from asyncpipe._engine.failures import RunWithFailures
+from asyncpipe._engine.pacing import SLICE, fitting_run
+from asyncpipe._engine.stage import Stage
+
+_MAX_CHAIN = 8
+
+
+class FusibleStage(Stage):
+    """A stage that only gives the results of `mapped`, so that its reader may make those calls for it, on the loop."""
+
+    mapped: MappedInput
+
+
+async def fused_results(last: MappedInput, n: int) -> list[Any]:
+    """For a map: up to `n` of its results. If there are none, the next input needs `MappedInput.next`."""
+    chain = _chain_ending_in(last)
+    if len(chain) < 2:
+        return []
+    _, results = await _run(chain, n, filters=False)
+    return results
+
+
+async def fused_accepted(last: MappedInput, n: int) -> tuple[int, list[Any]]:
+    """For a predicate: how many of up to `n` inputs it has judged, and those that it accepts.
+
+    If it has judged none, the next input needs `MappedInput.next`.
+    """
+    chain = _chain_ending_in(last)
+    return await _run(chain, n, filters=True) if chain else (0, [])
+
+
+def _chain_ending_in(link: MappedInput) -> list[MappedInput]:
+    """The stages whose functions can now be called in one loop, in order. Only the first may hold inputs."""
+    chain: list[MappedInput] = []
+    while len(chain) < _MAX_CHAIN and link.caller.is_idle and link.caller.timer.may_fuse():
+        chain.insert(0, link)
+        port = link.tracked.port
+        if link.held or port.ended or not isinstance(port.stage, FusibleStage):
+            break
+        if not port.element_bytes:  # A fused loop keeps no results to measure, so the statistics need an earlier one.
+            break
+        link = port.stage.mapped
+    return chain
+
+
+class _Stop(NamedTuple):
+    """An immutable record of the call at which the loop stopped."""
+
+    link: int  # The index of its function in the chain.
+    argument: Any
+    outcome: Any  # A `Failure` or an awaitable.
+
+
+async def _run(chain: list[MappedInput], n: int, *, filters: bool) -> tuple[int, list[Any]]:
+    """For how many of up to `n` inputs all the calls went plainly, and what came of those."""
+    first = chain[0]
+    context = first.context
+    timers = [link.caller.timer for link in chain]
+    seconds_each = sum(timer.seconds_each for timer in timers)
+    asked = perf_counter()
+    for link in reversed(chain[1:]):
+        link.tracked.forget_before(link.position)
+        n = link.tracked.port.begin_bypass(n)
+    arguments = await first.peek(min(n, fitting_run(seconds_each)))
+
+    functions = [link.caller.fn for link in chain]
+    step = min(timer.untimed_calls for timer in timers)
+    results: list[Any] = []
+    blocking_since = context.session.stopwatch()
+    started = perf_counter()
+    done, stop = _loop(len(chain), filters=filters)(
+        [] if type(arguments) is RunWithFailures else arguments, step, results, context.as_failure, *functions
+    )
+    seconds = perf_counter() - started
+    context.warn_if_blocking(blocking_since, INLINE_REMEDY, [link.context for link in chain[1:]])
+
+    # Each stage is credited with the share of the time that it took when it last ran alone.
+    ended = started
+    given = 0
+    for index, (link, timer) in enumerate(zip(chain, timers, strict=True)):
+        if index:
+            link.tracked.end_bypass(given, asked, ended)
+        # A function before the stop has had one more argument, whose result the stage of the stop now holds.
+        given = done + 1 if stop is not None and index < stop.link else done
+        link.advance(given)
+        share = timer.seconds_each / seconds_each
+        ended += share * seconds
+        timer.learn_fused(done, seconds, share)
+    if stop is not None:
+        chain[stop.link].resume_with(stop.argument, stop.outcome)
+    return done, results
+
+
+# An inner loop over a list of functions would cost as much as cheap functions do, so the loop is written out for each
+# length from these templates. Function number i is called with x{i}. The type of its last result is plain{i}, so it is
+# asked whether a result is awaitable only when the type changes. The clock is read after every `step` arguments.
+
+_LOOP = """
+def loop(arguments, step, results, as_failure, {functions}, type=type):
+    {plain_types} = None
+    deadline = perf_counter() + SLICE
+    for first in range(0, len(arguments), step):
+        rest = iter(arguments[first : first + step])
+        for x0 in rest:{calls}
+        else:
+            if perf_counter() < deadline:
+                continue
+            return min(first + step, len(arguments)), None
+        return min(first + step, len(arguments)) - length_hint(rest) - 1, stop
+    return len(arguments), None
+"""
+_MAP = """
+            try:
+                x{next} = fn{i}(x{i})
+                if type(x{next}) is not plain{i} and hasattr(plain{i} := type(x{next}), "__await__"):
+                    stop = Stop({i}, x{i}, x{next})
+                    break
+            except BaseException as error:
+                stop = Stop({i}, x{i}, as_failure(error, x{i}))
+                break"""
+_KEEP_RESULT = """
+            results.append(x{next})"""
+_FILTER = """
+            try:
+                answer = fn{i}(x{i})
+                if answer is True:
+                    results.append(x{i})
+                elif answer is not False:
+                    if type(answer) is not plain{i} and hasattr(plain{i} := type(answer), "__await__"):
+                        stop = Stop({i}, x{i}, answer)
+                        break
+                    if answer:
+                        results.append(x{i})
+            except BaseException as error:
+                stop = Stop({i}, x{i}, as_failure(error, x{i}))
+                break"""
+
+
+@functools.cache
+def _loop(length: int, *, filters: bool) -> Callable[..., tuple[int, _Stop | None]]:
+    """The loop for so many functions, of which the last is a predicate if it `filters`.
+
+    It appends to `results`, and returns how many arguments went through all the functions, and its stop if it had one.
+    """
+    templates = [_MAP] * (length - 1) + [_FILTER if filters else _MAP + _KEEP_RESULT]
+    source = _LOOP.format(
+        functions=", ".join(f"fn{i}" for i in range(length)),
+        plain_types=" = ".join(f"plain{i}" for i in range(length)),
+        calls="".join(template.format(i=i, next=i + 1) for i, template in enumerate(templates)),
+    )
+    names: dict[str, Any] = {"SLICE": SLICE, "Stop": _Stop, "length_hint": length_hint, "perf_counter": perf_counter}
+    exec(compile(source, f"{__file__}, generated", "exec"), names)
+    loop: Callable[..., tuple[int, _Stop | None]] = names["loop"]
+    return loop
