@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 _SCALARS = frozenset({int, float, bool, complex, type(None)})
-_FIXED_SIZE_CLASSES = _SCALARS | {str, bytes, np.ndarray}
 _SCALAR_BYTES = 8
 _UNKNOWN_OBJECT_BYTES = 64
 _SAMPLE_LENGTH = 16  # A longer container is judged by this many members.

@@ -8,7 +8,7 @@ and the stage concerned is handed that outcome. So fusion changes no element, er
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import length_hint
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -21,16 +21,24 @@ from asyncpipe._engine.stage import Stage
 _MAX_CHAIN = 8
 
 
-class FusibleStage(Stage):
+class FusibleMap(Stage):
     """A stage that only gives the results of `mapped`, so that its reader may make those calls for it, on the loop."""
 
     mapped: MappedInput
 
 
+class FusibleSource(Stage):
+    """A source whose position is all its state, so that its reader may take elements from it directly, on the loop."""
+
+    def upcoming(self, n: int) -> Sequence[Any]:
+        """The next `n` elements or all that are left, without moving past them. This is of use if it builds no list."""
+        raise NotImplementedError
+
+
 async def fused_results(last: MappedInput, n: int) -> list[Any]:
     """For a map: up to `n` of its results. If there are none, the next input needs `MappedInput.next`."""
     chain = _chain_ending_in(last)
-    if len(chain) < 2:
+    if not chain or (len(chain) == 1 and not isinstance(_bypassable_input(last), FusibleSource)):
         return []
     _, results = await _run(chain, n, filters=False)
     return results
@@ -50,13 +58,19 @@ def _chain_ending_in(link: MappedInput) -> list[MappedInput]:
     chain: list[MappedInput] = []
     while len(chain) < _MAX_CHAIN and link.caller.is_idle and link.caller.timer.may_fuse():
         chain.insert(0, link)
-        port = link.tracked.port
-        if link.held or port.ended or not isinstance(port.stage, FusibleStage):
+        upstream = _bypassable_input(link)
+        if not isinstance(upstream, FusibleMap):
             break
-        if not port.element_bytes:  # A fused loop keeps no results to measure, so the statistics need an earlier one.
-            break
-        link = port.stage.mapped
+        link = upstream.mapped
     return chain
+
+
+def _bypassable_input(link: MappedInput) -> FusibleMap | FusibleSource | None:
+    """The stage that `link` reads, if its next elements can be had without a call to its port."""
+    port = link.tracked.port
+    if isinstance(port.stage, (FusibleMap, FusibleSource)) and not link.held and port.may_bypass:
+        return port.stage
+    return None
 
 
 class _Stop(NamedTuple):
@@ -71,13 +85,17 @@ async def _run(chain: list[MappedInput], n: int, *, filters: bool) -> tuple[int,
     """For how many of up to `n` inputs all the calls went plainly, and what came of those."""
     first = chain[0]
     context = first.context
+    await context.session.slicer.maybe_yield()  # No port may be called, and a filter may reject elements for ever.
     timers = [link.caller.timer for link in chain]
     seconds_each = sum(timer.seconds_each for timer in timers)
     asked = perf_counter()
-    for link in reversed(chain[1:]):
+    source = _bypassable_input(first)
+    bypassing = chain if isinstance(source, FusibleSource) else chain[1:]  # Those that do not call their ports.
+    n = min(n, fitting_run(seconds_each))
+    for link in reversed(bypassing):
         link.tracked.forget_before(link.position)
         n = link.tracked.port.begin_bypass(n)
-    arguments = await first.peek(min(n, fitting_run(seconds_each)))
+    arguments = source.upcoming(n) if isinstance(source, FusibleSource) else await first.peek(n)
 
     functions = [link.caller.fn for link in chain]
     step = min(timer.untimed_calls for timer in timers)
@@ -92,13 +110,12 @@ async def _run(chain: list[MappedInput], n: int, *, filters: bool) -> tuple[int,
 
     # Each stage is credited with the share of the time that it took when it last ran alone.
     ended = started
-    given = 0
+    stopped_at = -1 if stop is None else stop.link
     for index, (link, timer) in enumerate(zip(chain, timers, strict=True)):
-        if index:
-            link.tracked.end_bypass(given, asked, ended)
-        # A function before the stop has had one more argument, whose result the stage of the stop now holds.
-        given = done + 1 if stop is not None and index < stop.link else done
-        link.advance(given)
+        # The element of the stop has come as far as the stage of the stop, which now holds it.
+        if link in bypassing:
+            link.tracked.end_bypass(done + 1 if index <= stopped_at else done, asked, ended)
+        link.advance(done + 1 if index < stopped_at else done)
         share = timer.seconds_each / seconds_each
         ended += share * seconds
         timer.learn_fused(done, seconds, share)

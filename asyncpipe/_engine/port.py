@@ -141,7 +141,12 @@ class Port:
         """Close the input before its reader closes."""
         await self.context.aclose()
 
-    # For `fusion`, by which the reader makes the stage's calls itself.
+    # For `fusion`, by which the reader does the stage's work itself.
+
+    @property
+    def may_bypass(self) -> bool:
+        """Whether the stage needs no restoring, and an element has been measured, which `end_bypass` relies on."""
+        return not self.ended and self._unrestored is None and self.element_bytes > 0
 
     def begin_bypass(self, n: int) -> int:
         """Begin a call as `pull(n)` would, and say how many elements the run may have."""

@@ -12,6 +12,7 @@ from asyncpipe._elements.structure import Rows, fields_of
 from asyncpipe._engine.calls import Caller
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import join_runs
+from asyncpipe._engine.fusion import FusibleSource
 from asyncpipe._engine.node import Cardinality, Node
 from asyncpipe._engine.stage import Stage, existing_positions
 
@@ -91,17 +92,33 @@ class Range(Indexed):
         # This divides and rounds up. `len(range(...))` would overflow beyond 64 bits.
         return max(0, -((self.start - self.stop) // self.step))
 
+    def open(self, context: Context, mark: Mark | None) -> Stage:
+        return _RangeStage(self, context)
+
     def at(self, positions: Sequence[int]) -> list[Any]:
+        return list(self.values(positions))
+
+    def values(self, positions: Sequence[int]) -> Sequence[int]:
+        """Like `at`, but a range of positions usually gives a range."""
         start = self.start
         step = self.step
         if start == 0 and step == 1:
-            return list(positions)
+            return positions
         if isinstance(positions, range) and step != 0:
-            return list(range(start + positions.start * step, start + positions.stop * step, step * positions.step))
+            return range(start + positions.start * step, start + positions.stop * step, step * positions.step)
         return [start + position * step for position in positions]
 
     def arguments(self) -> dict[str, Any]:
         return {"start": self.start, "stop": self.stop, "step": self.step}
+
+
+class _RangeStage(_IndexedStage, FusibleSource):
+    """Lets a fused loop count through the numbers, so that they are never put in a list. It runs on the loop."""
+
+    _node: Range
+
+    def upcoming(self, n: int) -> Sequence[Any]:
+        return self._node.values(range(self.position, self.position + self._available(n)))
 
 
 @dataclass(eq=False, repr=False)

@@ -33,15 +33,16 @@ def link(kind, odd_at, oddity, calls):
         return plain(element)
 
     def fn(element):
+        element = (element, 0) if type(element) is int else element
         calls.append(element[0])
         return later(element) if oddity == "awaits" and element[0] in odd_at else plain(element)
 
     return fn
 
 
-async def observed(links, longest):
+async def observed(links, longest, from_range):
     calls = [[] for _ in links]
-    ds = ap.from_items([(position, 0) for position in range(COUNT)])
+    ds = ap.range(COUNT) if from_range else ap.from_items([(position, 0) for position in range(COUNT)])
     for number, (kind, odd_at, oddity) in enumerate(links):
         add = ds.map if kind == "map" else ds.filter
         ds = add(link(kind, odd_at, oddity, calls[number]), name=f"link {number}")
@@ -69,12 +70,12 @@ LINKS = st.tuples(
 
 
 @settings(derandomize=True, deadline=None, database=None, max_examples=80)
-@given(links=st.lists(LINKS, min_size=1, max_size=11), longest=st.sampled_from([1, 7, None]))
-def test_elements_errors_calls_statistics_and_states_are_the_same(links, longest):
+@given(links=st.lists(LINKS, min_size=1, max_size=11), longest=st.sampled_from([1, 7, None]), from_range=st.booleans())
+def test_elements_errors_calls_statistics_and_states_are_the_same(links, longest, from_range):
     seen = []
     for mode in rewrites.MODES:
         with rewrites.applied(mode):
-            seen.append(asyncio.run(observed(links, longest)))
+            seen.append(asyncio.run(observed(links, longest, from_range)))
     assert seen[0] == seen[1]
 
 
@@ -183,3 +184,12 @@ async def test_an_answer_that_is_false_until_it_is_awaited_is_awaited(mode):
     with rewrites.applied(mode):
         kept = await ap.range(5000).map(abs).filter(lambda x: Pending() if x == 4000 else True).to_list()
     assert kept == list(range(5000))
+
+
+async def test_the_loop_turns_while_a_fused_filter_rejects_a_whole_range():
+    stop = asyncio.Event()
+    deadline = time.monotonic() + 20
+    asyncio.get_running_loop().call_later(0.05, stop.set)
+    with rewrites.applied("always"):
+        answers = ap.count().map(abs).filter(lambda _: stop.is_set() or time.monotonic() > deadline).take(1)
+        assert await answers.map(lambda _: stop.is_set()).to_list() == [True]

@@ -10,7 +10,7 @@ from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.calls import Caller, MappedInput, input_location
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure, RunWithFailures, join_runs, same_run_type
-from asyncpipe._engine.fusion import FusibleStage, fused_results
+from asyncpipe._engine.fusion import FusibleMap, fused_results
 from asyncpipe._engine.node import OneToOne
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
@@ -60,7 +60,7 @@ class _MapStage(Stage):
         return self._input.stage.locate(position)
 
 
-class _InlineStage(_MapStage, FusibleStage):
+class _InlineStage(_MapStage, FusibleMap):
     """Calls the function on the loop, for one element after another, and only for those that are asked for."""
 
     lazy = True
@@ -73,7 +73,7 @@ class _InlineStage(_MapStage, FusibleStage):
         self._update_executor()
 
     async def pull(self, n: int) -> list[Any]:
-        if isinstance(self._input.stage, FusibleStage) and (results := await fused_results(self.mapped, n)):
+        if results := await fused_results(self.mapped, n):
             return results
         inputs, results = await self.mapped.next(n)
         self._update_executor()
