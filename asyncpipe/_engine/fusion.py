@@ -8,7 +8,8 @@ and the stage concerned is handed that outcome. So fusion changes no element, er
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from operator import length_hint
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -97,14 +98,10 @@ async def _run(chain: list[MappedInput], n: int, *, filters: bool) -> tuple[int,
         n = link.tracked.port.begin_bypass(n)
     arguments = source.upcoming(n) if isinstance(source, FusibleSource) else await first.peek(n)
 
-    functions = [link.caller.fn for link in chain]
-    step = min(timer.untimed_calls for timer in timers)
     results: list[Any] = []
     blocking_since = context.session.stopwatch()
     started = perf_counter()
-    done, stop = _loop(len(chain), filters=filters)(
-        [] if type(arguments) is RunWithFailures else arguments, step, results, context.as_failure, *functions
-    )
+    done, stop = _call_in_turn(chain, arguments, results, filters=filters)
     seconds = perf_counter() - started
     context.warn_if_blocking(blocking_since, INLINE_REMEDY, [link.context for link in chain[1:]])
 
@@ -124,9 +121,23 @@ async def _run(chain: list[MappedInput], n: int, *, filters: bool) -> tuple[int,
     return done, results
 
 
+def _call_in_turn(
+    chain: list[MappedInput], arguments: Sequence[Any], results: list[Any], *, filters: bool
+) -> tuple[int, _Stop | None]:
+    """Append to `results` for a time slice at most. Returns how many arguments went through all the functions."""
+    if not arguments or type(arguments) is RunWithFailures:
+        return 0, None
+    functions = [link.caller.fn for link in chain]
+    step = min(link.caller.timer.untimed_calls for link in chain)
+    loop = _loop(len(chain), filters=filters)
+    first, rest, stop = loop(arguments, step, results, chain[0].context.as_failure, *functions)
+    begun = min(first + step, len(arguments)) - length_hint(rest)
+    return (begun, None) if stop is None else (begun - 1, _Stop(*stop))
+
+
 # An inner loop over a list of functions would cost as much as cheap functions do, so the loop is written out for each
-# length from these templates. Function number i is called with x{i}. The type of its last result is plain{i}, so it is
-# asked whether a result is awaitable only when the type changes. The clock is read after every `step` arguments.
+# length from these templates. Function number i is called with x{i}. The type of its last result is plain{i}, so a
+# result is examined only when the type changes. The clock is read after every `step` arguments.
 
 _LOOP = """
 def loop(arguments, step, results, as_failure, {functions}, type=type):
@@ -135,22 +146,17 @@ def loop(arguments, step, results, as_failure, {functions}, type=type):
     for first in range(0, len(arguments), step):
         rest = iter(arguments[first : first + step])
         for x0 in rest:{calls}
-        else:
-            if perf_counter() < deadline:
-                continue
-            return min(first + step, len(arguments)), None
-        return min(first + step, len(arguments)) - length_hint(rest) - 1, stop
-    return len(arguments), None
+        if perf_counter() >= deadline:
+            break
+    return first, rest, None
 """
 _MAP = """
             try:
                 x{next} = fn{i}(x{i})
-                if type(x{next}) is not plain{i} and hasattr(plain{i} := type(x{next}), "__await__"):
-                    stop = Stop({i}, x{i}, x{next})
-                    break
-            except BaseException as error:
-                stop = Stop({i}, x{i}, as_failure(error, x{i}))
-                break"""
+            except BaseException:
+                return first, rest, ({i}, x{i}, as_failure(exception(), x{i}))
+            if type(x{next}) is not plain{i} and hasattr(plain{i} := type(x{next}), "__await__"):
+                return first, rest, ({i}, x{i}, x{next})"""
 _KEEP_RESULT = """
             results.append(x{next})"""
 _FILTER = """
@@ -160,20 +166,18 @@ _FILTER = """
                     results.append(x{i})
                 elif answer is not False:
                     if type(answer) is not plain{i} and hasattr(plain{i} := type(answer), "__await__"):
-                        stop = Stop({i}, x{i}, answer)
-                        break
+                        return first, rest, ({i}, x{i}, answer)
                     if answer:
                         results.append(x{i})
-            except BaseException as error:
-                stop = Stop({i}, x{i}, as_failure(error, x{i}))
-                break"""
+            except BaseException:
+                return first, rest, ({i}, x{i}, as_failure(exception(), x{i}))"""
 
 
 @functools.cache
-def _loop(length: int, *, filters: bool) -> Callable[..., tuple[int, _Stop | None]]:
-    """The loop for so many functions, of which the last is a predicate if it `filters`.
+def _loop(length: int, *, filters: bool) -> Callable[..., tuple[int, Iterator[Any], tuple[int, Any, Any] | None]]:
+    """The loop for so many functions, of which the last is a predicate if it `filters`. It needs an argument at least.
 
-    It appends to `results`, and returns how many arguments went through all the functions, and its stop if it had one.
+    It returns the index at which its last step began, an iterator of what is left of that step, and a `_Stop`'s fields.
     """
     templates = [_MAP] * (length - 1) + [_FILTER if filters else _MAP + _KEEP_RESULT]
     source = _LOOP.format(
@@ -181,7 +185,6 @@ def _loop(length: int, *, filters: bool) -> Callable[..., tuple[int, _Stop | Non
         plain_types=" = ".join(f"plain{i}" for i in range(length)),
         calls="".join(template.format(i=i, next=i + 1) for i, template in enumerate(templates)),
     )
-    names: dict[str, Any] = {"SLICE": SLICE, "Stop": _Stop, "length_hint": length_hint, "perf_counter": perf_counter}
+    names: dict[str, Any] = {"SLICE": SLICE, "exception": sys.exception, "perf_counter": perf_counter}
     exec(compile(source, f"{__file__}, generated", "exec"), names)
-    loop: Callable[..., tuple[int, _Stop | None]] = names["loop"]
-    return loop
+    return names["loop"]  # type: ignore[no-any-return]

@@ -40,6 +40,7 @@ class LoopThread:
         self._serving = False
         self._launched = threading.Lock()
         self._started: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._ended: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="asyncpipe-loop", daemon=True)
 
     def start(self) -> asyncio.AbstractEventLoop:
@@ -63,12 +64,17 @@ class LoopThread:
             self._thread.join(seconds)
 
     def _launch(self) -> None:
+        if not self._launched.acquire(blocking=False):
+            return
         try:
-            if self._launched.acquire(blocking=False):
-                self._thread.start()
+            self._thread.start()
         except RuntimeError as error:
             self._error = error
             self.finished.set_result(None)
+            return
+        # glibc gives a new thread the heap of the thread that ended last. If this one ended first, the next pass's
+        # launcher would get the loop's heap, and that pass would have to fault in all its memory afresh.
+        self._ended.get()
 
     def _stop_serving(self) -> None:
         if self._serving:  # Stopping it later would cut the runner's own clean-up short.
@@ -91,6 +97,7 @@ class LoopThread:
         finally:
             _live.discard(self)
             self.finished.set_result(None)
+            self._ended.put(None)
 
 
 @atexit.register
