@@ -1,9 +1,10 @@
 """Rewrites: what each of the library's short cuts is worth, and one that is left to the user
 
 Nanoseconds for each source element. Slices: 60,000 rows of 784 float32 and a label -> shuffle() -> batch(128); "row by
-row" has a map in between. Handover: the median wait of a plain `for` whose step takes 2 ms, behind prefetch(4); "not
-last" has a skip(0) after that. Hops: 640 of W3's files, decoded and resized in worker processes -> batch(32), by one
-map or by two with 560 kB between them.
+row" has a map in between. Chain: W1 with three maps. Records: maps to a dict, a tuple and a number. "Apart" turns
+fusion off, through a private method. Handover: the median wait of a plain `for` whose step takes 2 ms, behind
+prefetch(4); "not last" has a skip(0) after that. Hops: 640 of W3's files, decoded and resized in worker processes ->
+batch(32), by one map or by two with 560 kB between them.
 """
 
 import statistics
@@ -15,6 +16,7 @@ from PIL import Image
 from harness.spec import Target, case
 from workloads import photos, w3_images
 from workloads.common import Pass, check_equal
+from workloads.w1_overhead import even, inc
 
 ROUNDS = 3
 ROWS, WIDTH, BATCH = 60_000, 784, 128
@@ -58,6 +60,21 @@ def dataloader(rows, labels):
     return DataLoader(TensorDataset(torch.from_numpy(rows), torch.from_numpy(labels)), BATCH, shuffle=True)
 
 
+def chain(quick, fused, records=False):
+    import asyncpipe as ap
+
+    if not fused:
+        from asyncpipe._engine.pacing import CallTimer
+
+        CallTimer.may_fuse = lambda timer: False
+    if records:
+        n = 1024 if quick else 256_000
+        ds = ap.range(n).map(lambda x: {"id": x, "text": "two words"}).map(lambda row: (row["id"], row["text"].split()))
+        return ds.map(lambda pair: pair[0] + len(pair[1])).batch(BATCH), n, np.asarray, np.arange(2, n + 2)
+    n = 1024 if quick else 1_024_000
+    return ap.range(n).map(inc).map(inc).map(inc).filter(even).batch(BATCH), n, np.asarray, np.arange(4, n + 3, 2)
+
+
 def handover(quick, last):
     """The driver fetches a run from a buffer before the consumer asks for it, if that buffer is the last stage."""
     import asyncpipe as ap
@@ -99,6 +116,10 @@ CASES = [
     CUT := case("asyncpipe", "slices", slices, way=cut),
     BY_ROW := case("asyncpipe", "slices, row by row", slices, way=lambda *columns: cut(*columns, by_row=True)),
     case("DataLoader", "slices, TensorDataset", slices, way=dataloader),
+    FUSED := case("asyncpipe", "chain, fused", chain, fused=True),
+    APART := case("asyncpipe", "chain, apart", chain, fused=False).but(aside=True),
+    FUSED_RECORDS := case("asyncpipe", "records, fused", chain, fused=True, records=True),
+    RECORDS_APART := case("asyncpipe", "records, apart", chain, fused=False, records=True).but(aside=True),
     EARLY := case("asyncpipe", "handover, buffer last", handover, last=True),
     LATE := case("asyncpipe", "handover, buffer not last", handover, last=False),
     ONE := case("asyncpipe", "hops, one map", hops, functions=[lambda i: resize(decode(i))]),
@@ -107,6 +128,10 @@ CASES = [
 TARGETS = [
     Target("Shuffled batches of `from_slices`: time, over NumPy indexing", CUT, "ns/element", "≤", None, INDEXED),
     Target("The same, over making each row", CUT, "ns/element", "≤", None, BY_ROW, among=None),
+    Target("Three cheap maps and a filter, fused: time, over apart", FUSED, "ns/element", "≤", None, APART, among=None),
+    Target(
+        "Three maps over small records, likewise", FUSED_RECORDS, "ns/element", "≤", None, RECORDS_APART, among=None
+    ),
     Target("A read from a buffer that is last: wait, over one that is not", EARLY, "ns/element", "≤", None, LATE, None),
     Target("Two process maps in a row: time, over one that does both", TWO, "ns/element", "≤", None, ONE, among=None),
 ]
