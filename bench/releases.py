@@ -90,7 +90,7 @@ def compare(workload, pattern, roots, rounds):
     with workload.prepared(False) as extra, tempfile.TemporaryDirectory(dir=scratch()) as folder:
         environment = ENVIRONMENT | (extra or {}) | {"BENCH_FOLDER": folder}
         for case in workload.cases:
-            if case.peer != "asyncpipe" or case.aside or not re.search(pattern, case.config):
+            if case.peer != "asyncpipe" or case.private or not re.search(pattern, case.config):
                 continue
             try:
                 for row in rows(workload, case, *play(workload, case, environment, roots, rounds)):

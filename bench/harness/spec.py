@@ -48,6 +48,7 @@ class Case:
     kwargs: dict
     cold: bool = False  # a new process for each turn, and no warm-up
     aside: bool = False  # shown, but does other work or is no pipeline library, so no target is held against it
+    private: bool = False  # it uses private names, so it cannot run on another revision
     most_rounds: int | None = None  # for a case that is slow, and far from deciding a target
 
     @property

@@ -66,7 +66,7 @@ class Pass:
         self.digests.append(self._digest(batch))
         self._times.append(now())
 
-    def join_runs(self):
+    def joined(self):
         """The digests, where each has a value for each element."""
         return np.concatenate(self.digests)
 
