@@ -511,7 +511,8 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
             sloppy: When the input whose turn it is has nothing ready, take from one that has.
             buffer_output_elements: The size of each input's queue, when they are read in parallel.
             prefetch_input_elements: Further inputs that are opened and started before their turn.
-            executor: Run each input there as a whole, as for `map`.
+            executor: Run each input as a whole on "thread", "process" or your executor. If an input keeps killing its
+                worker, one error takes the place of its rest. "auto" only tunes how many inputs are read at once.
             name: For statistics and errors.
 
         >>> list(ap.from_items(["abc", "12", "XYZ"]).interleave(list, cycle_length=2))

@@ -22,7 +22,8 @@ async def assert_resumable(make_dataset: Callable[[], Dataset[Any]]) -> None:
     """Save at every position of a pass, restore each state into a new dataset, and check the rest.
 
     Raises `AssertionError` at the first position that resumes wrongly. Errors count as elements, by their type. After
-    a sloppy stage or a timed batch, the rest may come in any order and grouping, but each value exactly once. The
+    a sloppy stage or a timed batch, the rest may come in any order and grouping, but each value exactly once. So it
+    cannot check a stage whose output depends on such an order, such as `take` or `unique(key)` after a sloppy map. The
     work grows with the square of the length, so keep the dataset short.
 
     >>> from asyncpipe.testing import assert_resumable

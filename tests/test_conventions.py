@@ -53,7 +53,7 @@ def looks_for_an_attribute(node):
 
 
 # A slot's task opens its input before it reads any port, and a long cycle starts very many such tasks at once.
-EXCEPTIONS = {measures_or_yields: ["_ops/interleave/readers.py: self._context.session.slicer"]}
+EXCEPTIONS = {measures_or_yields: ["_ops/interleave/fillers.py: self._context.session.slicer"]}
 
 
 @pytest.mark.parametrize(

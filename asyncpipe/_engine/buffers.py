@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._engine.context import Context
@@ -16,8 +16,8 @@ _DEMAND_PERIOD = 0.05  # A run that passes a tuned limit holds no more than its 
 class TrackedInput:
     """A port that remembers its mark after each run, for a stage that reads elements before it uses them.
 
-    `at` then gives the input's mark at any element that the stage still holds, even while a read is under way. Like a
-    port, it is an async iterator of runs, and is used on the loop.
+    `at` then gives the input's mark at any element that the stage still holds, even while a read is under way. It is
+    used on the loop.
     """
 
     def __init__(self, port: Port) -> None:
@@ -41,14 +41,6 @@ class TrackedInput:
         marks = self._marks
         while len(marks) > 1 and marks[1].position <= position:
             marks.popleft()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> list[Any]:
-        if run := await self.pull(self.port.stride):
-            return run
-        raise StopAsyncIteration
 
     async def pull(self, n: int) -> list[Any]:
         run = await self.port.pull(n)

@@ -77,7 +77,7 @@ class Context:
     """All that one stage gets from the engine, apart from its inputs. It is used on the pipeline's loop.
 
     Contexts form a tree like that of the stages. Closing one closes its stage, its tasks and all that is upstream.
-    Each task is cancelled just once and then awaited, so that a user's `finally` block may itself await.
+    Each task is cancelled once and then awaited, so that a user's `finally` block may await until `close_timeout`.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Keeps positions still when an element fails in one run of a program and not in the next."""
+"""Keeps positions still when an element fails before a save and not after the restore, or the other way round."""
 
 from typing import Any
 

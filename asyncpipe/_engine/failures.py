@@ -25,9 +25,8 @@ class Failure:
         error: The exception, or None once it has been released.
         argument: What the failing function was given.
         location: The stage, the position and the file. It becomes the exception's note.
-        uncertain: Whether a success might have been more or less than one element, as with a broken file or a failed
-            predicate. No stage lets later elements overtake such a failure, or a state that stands before it could not
-            try it again.
+        uncertain: Whether another try might give more or fewer than one element, as with a broken file or a failed
+            predicate. Later elements must not overtake such a failure, so that a restore can try it again.
         covers: How many elements fail with this one: a whole batch, say.
         truncation: The file or the iterable that it has ended early, if any.
         masked_truncation: The same, of another failure in its batch.

@@ -78,8 +78,7 @@ class Pipeline:
             if length and not skipped:
                 raise StopAsyncIteration
         else:
-            port.stride = length
-            elements = await anext(port)
+            elements = await anext(port.runs(length))
         if self.context.closed:  # User code swallowed its cancellation, and closed stages have no marks.
             raise StopAsyncIteration
         return Run(elements, port.mark())

@@ -21,8 +21,8 @@ _SHORT_GAP = 256  # Reading through so many cheap elements is quicker than a cal
 class Port:
     """An open operator, as its reader sees it: an async iterator of runs.
 
-    `async for run in port` suits a reader that takes whatever comes. `pull(n)` is the refinement for one that needs a
-    count, and `skip` and `gather` for one that needs only some elements.
+    `async for run in port` suits a reader that takes whatever comes, and `port.runs(n)` bounds the runs' length.
+    `pull(n)` is the refinement for one that needs a count, and `skip` and `gather` for one that needs some elements.
 
     Around each call the port counts and times, keeps runs within a few megabytes, and gives the loop a turn when the
     time slice is used up. If it was opened at a mark, it restores the stage before the first call. It is used on the
@@ -50,7 +50,7 @@ class Port:
         group.parallel_inputs = node.parallel_inputs() or group.parallel_inputs
         self.context = Context(reader.session, node.name, group, env or reader.env, reader, access, log_usage)
         self.ended = False
-        self.stride = reader.session.max_run_length  # The most that `async for` takes. The reader may change it.
+        self._longest_run = reader.session.max_run_length  # For `async for`.
         self._reader = reader
         self._shown_held = 0
         self._shown_dropped = 0
@@ -77,14 +77,19 @@ class Port:
         return self.stage.mark() if self._unrestored is None else self._unrestored
 
     def begin_read_ahead(self) -> None:
-        """From now on the reader works ahead, so a `take` further downstream no longer keeps this input exact."""
+        """The reader starts to work ahead, so this input may now read more than is asked, even under a `take`."""
         self.context.access = Access.AHEAD
+
+    def runs(self, longest: int) -> Self:
+        """This port, which from now on gives `async for` runs of at most `longest` elements."""
+        self._longest_run = longest
+        return self
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> list[Any]:
-        if run := await self.pull(self.stride):
+        if run := await self.pull(self._longest_run):
             return run
         raise StopAsyncIteration
 
@@ -204,6 +209,7 @@ class Port:
         read = stage.replay if context.replaying else stage.pull
         while (run := await read(n)) is AGAIN:
             await context.session.slicer.maybe_yield()
+        assert len(run) <= n, f"{context.name} gave {len(run)} elements when it was asked for {n} at most"
         stage.position += len(run)
         if not run:
             self.ended = True

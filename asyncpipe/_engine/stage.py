@@ -15,8 +15,8 @@ MaybeAgain = list[Any] | None  # `AGAIN`, or None when the work is done.
 class Stage:
     """An operator's logic and state during one pass. It gives runs: short lists of consecutive elements.
 
-    Only `pull` and `mark` must be written. Nobody but its `Port` calls a stage, and the port adds counting, timing,
-    yielding to the loop, lazy restoring and `async for`.
+    Only `pull` and `mark` must be written. Only its `Port` reads a stage, and the port adds counting, timing, yielding
+    to the loop, lazy restoring and `async for`. Readers reach the hints and the locations through `port.stage`.
 
     Every method runs on the pipeline's loop, one call at a time, and `mark` is asked between calls. A call is cancelled
     only by closing. An exception that leaves a call ends the whole pass, so the error of one element is a `Failure` in
@@ -36,7 +36,10 @@ class Stage:
         self.context = context
 
     async def pull(self, n: int) -> list[Any]:
-        """From 1 to `n` elements, or none at the end. Give what is ready; the list then belongs to the caller."""
+        """From 1 to `n` elements, or none at the end. Give what is ready; the list then belongs to the caller.
+
+        An empty run ends the data, so a stage that drops elements must read on until it has one to give.
+        """
         raise NotImplementedError
 
     def mark(self) -> Mark:

@@ -1,7 +1,7 @@
 """Stage groups: what outlives a stage.
 
 Every round of a `repeat` and every inner dataset of an `interleave` opens new stages. To the user and the tuner, all
-those that come from one line of the program are one stage. They form a group, and share its metrics and settings.
+those that come from one operator of the program are one stage. They form a group, and share its metrics and settings.
 """
 
 from __future__ import annotations

@@ -78,7 +78,7 @@ class WorkQueue:
         self.done: deque[tuple[int, Any]] = deque() if done is None else done  # (index, the result or a Failure)
 
         # Hints that the stage writes and the workers read.
-        self.window = 1  # how many calls and unread results the stage allows at once
+        self.window_size = 1  # how many calls and unread results the stage allows at once
         self.input_ended = False  # no new calls will be added, except for retries
         self.wake_threshold = 1  # a thread need not notify the loop until `done` holds this many results
 
@@ -184,7 +184,7 @@ class Chunker:
         queue = self._queue
         by_time = int(seconds / max(self._call_seconds, _MIN_CALL_SECONDS))
         by_size = _MAX_CHUNK_BYTES // (self._argument_bytes + 1)
-        by_window = queue.window // (_CHUNKS_IN_WINDOW * queue.limit.value)
+        by_window = queue.window_size // (_CHUNKS_IN_WINDOW * queue.limit.value)
         return max(1, min(by_time, by_size, by_window, queue.max_chunk_length))
 
     def take(self, count: int) -> list[Call]:

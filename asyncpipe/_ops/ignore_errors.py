@@ -86,13 +86,12 @@ class _IgnoreErrorsStage(Stage):
         return self.context.replaying and self._input.stage.lazy
 
     async def pull(self, n: int) -> list[Any]:
-        while True:
-            start = self._input.position
-            run = await self._input.pull(n)
-            if not run or (type(run) is not RunWithFailures and self._dropped.peek() is None):
+        async for run in self._input.runs(n):
+            if type(run) is not RunWithFailures and self._dropped.peek() is None:
                 return run
-            if kept := await self._drop_failures(start, run):
+            if kept := await self._drop_failures(self._input.position - len(run), run):
                 return as_run(kept)
+        return []
 
     def mark(self) -> Mark:
         return Mark(self.position, (self._input.mark(), self._dropped.cursor))

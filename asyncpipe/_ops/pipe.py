@@ -103,9 +103,9 @@ class _InputElements:
         context = self._context
         port = self._port
         start = port.position
-        port.stride = 1 if context.exact else self._stride.length
+        runs = port.runs(1 if context.exact else self._stride.length)
         try:
-            run = self._failures.screen(start, await anext(port, []))
+            run = self._failures.screen(start, await anext(runs, []))
         except Exception as error:
             # This must end the whole pass, so the generator may not catch it. The task waits to be cancelled instead.
             context.session.abort(error)

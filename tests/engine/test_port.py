@@ -59,8 +59,7 @@ async def test_async_for_over_a_port_gives_what_a_user_gets(name, stride, site):
     found = []
     async with opened(root) as pipeline:
         port = pipeline.port
-        port.stride = stride
-        async for run in port:
+        async for run in port.runs(stride):
             assert 1 <= len(run) <= stride
             found += outcomes_in(run)
             assert port.position == port.mark().position == len(found)
@@ -135,3 +134,14 @@ async def test_an_operator_without_a_schema_is_named_when_its_state_is_loaded():
         state = iterator.save()
     with pytest.raises(NotImplementedError, match="Spinning must declare state_schema"):
         dataset.open(state=state)
+
+
+async def test_a_stage_that_gives_too_much_is_named():
+    class Generous(SpinningStage):
+        async def pull(self, n):
+            return [0] * (n + 1)
+
+    node = Spinning(None)
+    node.open = lambda context, mark: Generous(context, None)
+    with pytest.raises(AssertionError, match="spinning gave 2 elements when it was asked for 1"):
+        await ap.Dataset(node).take(3).to_list()

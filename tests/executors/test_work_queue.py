@@ -28,12 +28,12 @@ async def test_notifications_are_merged_until_the_stage_is_called():
 
 async def test_a_chunk_is_bounded_by_time_window_and_size():
     queue = queue_of(0)
-    queue.window = 3000
+    queue.window_size = 3000
     chunker = Chunker(queue)
     assert chunker.chunk_length(100) == 1
     chunker.record_timing(4, seconds=2.0, cpu_seconds=0.0)
     assert chunker.chunk_length(100) == 200
-    queue.window = 30
+    queue.window_size = 30
     assert chunker.chunk_length(100) == 10
     chunker.record_size(1, 64 << 20)
     assert chunker.chunk_length(100) == 1

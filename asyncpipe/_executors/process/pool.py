@@ -281,16 +281,16 @@ class ProcessPool:
         queue = self._queue
         number = timed_out_call or worker.status().call_number
         was_unpickling = number < 0  # so any call of that chunk may be the cause
-        position = abs(number) - worker.oldest_number
+        offset = abs(number) - worker.oldest_number
         calls = self._transport.take_back(worker, after=0)
 
-        if not 0 <= position < len(calls):
+        if not 0 <= offset < len(calls):
             self._count_unexplained_death(worker, exit_code)
         elif timed_out_call is not None:
-            index, _ = calls.pop(position)
+            index, _ = calls.pop(offset)
             self._chunker.post(index, Failure(queue.timeout_error()))
         elif not was_unpickling or len(calls) == 1:
-            index, _ = calls.pop(position)
+            index, _ = calls.pop(offset)
             message = f"the worker process died on this element ({describe_exit(exit_code)})"
             self._chunker.post(index, worker_failure(queue.name, message))
 

@@ -352,7 +352,7 @@ class ResultBuffers:
 
     def _new_batch(self, number: int, batch_size: int) -> _Batch | None:
         # Failures and skipping leave batches unfilled. One that lies outside the stage's window never will be filled.
-        batches_in_window = self._queue.window // batch_size + 1
+        batches_in_window = self._queue.window_size // batch_size + 1
         for other in list(self._batches):
             if abs(number - other) > batches_in_window:
                 del self._batches[other]

@@ -8,8 +8,8 @@ Deciding the order is kept apart from waiting for elements, which is why paralle
 
 1. `slot`: a `Slot` is one input, with a queue of the elements that have been read from it.
 2. `cycle`: the `Cycle` takes elements from those queues in turn, and stops at the first turn that would have to wait.
-3. `readers`: a reader calls the cycle, and fills the queues when it stops. `SequentialReader` reads only the slot whose
-   turn it is. `ParallelReader` has a task for each slot, which keeps its queue filled.
+3. `fillers`: a filler calls the cycle, and fills the queues when it stops. `SequentialFiller` reads only the slot whose
+   turn it is. `ParallelFiller` has a task for each slot, which keeps its queue filled.
 4. `node`: the arguments, the schema of the state, and the stage that puts these parts together.
 
 With `executor=`, the function and its inner datasets run in `workers`, and a slot reads a local proxy instead. `lost`

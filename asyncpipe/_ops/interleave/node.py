@@ -16,7 +16,7 @@ from asyncpipe._engine.node import Cardinality, Unary, shard_salt
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import AGAIN, MaybeAgain, Stage
 from asyncpipe._ops.interleave.cycle import Cycle, jump_schema, turns_schema
-from asyncpipe._ops.interleave.readers import ParallelLimits, ParallelReader, SequentialReader
+from asyncpipe._ops.interleave.fillers import ParallelFiller, ParallelLimits, SequentialFiller
 from asyncpipe._ops.interleave.slot import SLOT_SCHEMA, InputPlan, Opener
 
 
@@ -117,7 +117,7 @@ class FlatMap(Interleave):
 
 
 class _InterleaveStage(Stage):
-    """Chooses the reader for each call, and takes the marks. It runs on the loop.
+    """Chooses the filler for each call, and takes the marks. It runs on the loop.
 
     A parallel interleave starts its tasks at the first `pull`. Until then it reads like a sequential one, so whatever
     is skipped or replayed is not computed ahead.
@@ -135,8 +135,8 @@ class _InterleaveStage(Stage):
         self.executor = self._opener.executor_name
         outer = Port(context, node.input, outer_mark)
         self._cycle = Cycle(outer, self._opener, self._jumps, settings.cycle_length, settings.block_length)
-        self._sequential = SequentialReader(context, self._cycle)
-        self._parallel: ParallelReader | None = None
+        self._sequential = SequentialFiller(context, self._cycle)
+        self._parallel: ParallelFiller | None = None
         self._limits: ParallelLimits | None = None
         if settings.parallelism is not None:
             asked = settings.parallelism, settings.buffer_size, settings.inputs_ahead
@@ -148,7 +148,7 @@ class _InterleaveStage(Stage):
         if self._limits is None:
             return await self._sequential.read(self.position, n)
         if self._parallel is None:
-            self._parallel = ParallelReader(self.context, self._cycle, self._limits, sloppy=self._sloppy)
+            self._parallel = ParallelFiller(self.context, self._cycle, self._limits, sloppy=self._sloppy)
         run = self._surplus
         if not run:
             # While there is a surplus, the cycle is ahead of the stage, and only an earlier snapshot can give a mark.

@@ -39,6 +39,11 @@ _LONGEST_PATH = 200  # In an error's note.
 _BLOCKING_REMEDY = "use interleave with num_parallel_calls=, or make the function async"
 
 
+def is_saved_dataset(saved: Any) -> bool:
+    """Whether what a mark holds of a slot is a signature and a mark. A signature is the only list among the shapes."""
+    return saved is not None and isinstance(saved[0], list)
+
+
 def as_input(result: Any, argument: Any, stage: str, *, use_threads: bool) -> Input:
     """What the function returned for `argument`, as an `Input`. `use_threads` is as in `InputPlan`."""
     if type(result) is list or type(result) is Failure:
@@ -188,7 +193,7 @@ ENDED_STATES = SlotState.ENDED, SlotState.FAILED, SlotState.BROKEN
 class Slot:
     """One input, from its outer element to its last inner one, with a queue of what has been read and not yet taken.
 
-    A reader calls `fill`, and the cycle calls `take`. Both run on the loop, and `take` may be called while a `fill` is
+    A filler calls `fill`, and the cycle calls `take`. Both run on the loop, and `take` may be called while a `fill` is
     waiting, but only one `fill` may be under way. Nobody but the slot changes its fields.
     """
 
@@ -290,7 +295,7 @@ class Slot:
             return self._head, len(self._queue)
         return SAVED_FAILURE if self.state is SlotState.FAILED else self._saved
 
-    # For the readers.
+    # For the fillers.
 
     async def fill(self, n: int, *, skipping: bool = False) -> int:
         """Open it if need be, read up to `n` elements from its dataset into the queue, and say how many.

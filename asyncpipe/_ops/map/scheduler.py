@@ -102,7 +102,7 @@ class CallScheduler:
     def submit(self, calls: list[Call], window_size: int, outcomes: Sequence[Any] = ()) -> None:
         """Have `calls` made. The first of them may have been made already, and have these `outcomes`."""
         queue = self._queue or self._start()
-        queue.window = window_size
+        queue.window_size = window_size
         self.pending.update(calls)
         if outcomes:
             queue.done.extend((position, outcome) for (position, _), outcome in zip(calls, outcomes, strict=False))

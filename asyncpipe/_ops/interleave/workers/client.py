@@ -12,7 +12,7 @@ from asyncpipe._engine.pipeline import ReadRequest
 from asyncpipe._executors.process.worker.pickling import process_uid
 from asyncpipe._ops.interleave.lost import InputLost
 from asyncpipe._ops.interleave.workers.mark_sync import MarkSync
-from asyncpipe._ops.interleave.workers.messages import Action, Command, Opening, Reply, Request, Status, WorkerId
+from asyncpipe._ops.interleave.workers.messages import Action, Command, OpenRequest, Reply, Request, Status, WorkerId
 from asyncpipe._ops.interleave.workers.worker_group import WorkerGroup
 from asyncpipe.errors import CheckpointError, WorkerError
 
@@ -41,7 +41,9 @@ class InputClient:
     once, or else raises `InputLost`, as it then does on every later call.
     """
 
-    def __init__(self, workers: WorkerGroup, opening: Opening, signature: Signature | None, mark: Mark | None) -> None:
+    def __init__(
+        self, workers: WorkerGroup, opening: OpenRequest, signature: Signature | None, mark: Mark | None
+    ) -> None:
         """`signature` and `mark` are those from a state, if the input is being restored."""
         self.mark = mark  # After all the elements that have been received.
         self.input_id = workers.new_input_id()
@@ -117,7 +119,7 @@ class InputClient:
             workers.set_holder(self.input_id, None if reply.is_last else reply.sender)
             if reply.is_last or reply.update is not None:
                 return reply
-            if isinstance(action, Opening):  # Another worker that got this would open the input a second time.
+            if isinstance(action, OpenRequest):  # Another worker that got this would open the input a second time.
                 action = Command.WAIT
 
     async def _deliver(self, action: Action) -> Reply:

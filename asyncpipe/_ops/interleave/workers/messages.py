@@ -32,7 +32,7 @@ class WorkerId(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Opening:
+class OpenRequest:
     """An immutable order to call the function, with all that an inner dataset inherits from its pipeline."""
 
     stage: str
@@ -54,7 +54,7 @@ class Command(enum.Enum):
     CONFIRM = enum.auto()  # A replay is over. See `Stage.confirm`.
 
 
-Action = Opening | ReadRequest | Command
+Action = OpenRequest | ReadRequest | Command
 
 
 @dataclass(frozen=True)

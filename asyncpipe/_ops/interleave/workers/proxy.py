@@ -14,9 +14,9 @@ from asyncpipe._engine.node import Node
 from asyncpipe._engine.pipeline import ReadRequest
 from asyncpipe._engine.stage import Stage
 from asyncpipe._ops.interleave.lost import InputLost, Losable, without_loss
-from asyncpipe._ops.interleave.slot import Input, InputPlan, Opener
+from asyncpipe._ops.interleave.slot import Input, InputPlan, Opener, is_saved_dataset
 from asyncpipe._ops.interleave.workers.client import InputClient
-from asyncpipe._ops.interleave.workers.messages import Command, Opening, Reply, Status
+from asyncpipe._ops.interleave.workers.messages import Command, OpenRequest, Reply, Status
 from asyncpipe._ops.interleave.workers.worker_group import WorkerGroup
 
 
@@ -42,7 +42,7 @@ class WorkerOpener(Opener):
 
     async def call(self, position: int, argument: Any, saved: Any) -> Input:
         opening = self._opening(position, argument)
-        if saved is not None and isinstance(saved[0], list):
+        if is_saved_dataset(saved):
             signature, mark = saved
             client = InputClient(self._workers, opening, without_loss(signature), mark)
         else:
@@ -70,10 +70,10 @@ class WorkerOpener(Opener):
     def close(self) -> None:
         self._workers.close()
 
-    def _opening(self, position: int, argument: Any) -> Opening:
+    def _opening(self, position: int, argument: Any) -> OpenRequest:
         session = self.context.session
         env = self._plan.env_at(position)
-        return Opening(
+        return OpenRequest(
             stage=self.context.name,
             argument=argument,
             options=session.options,

@@ -26,7 +26,7 @@ from asyncpipe._ops.interleave.workers.messages import (
     CloseInputs,
     Command,
     InputId,
-    Opening,
+    OpenRequest,
     Reply,
     Request,
     Status,
@@ -52,7 +52,7 @@ class InputRunner:
     that buffers fill and timers fire on time. Each action is a task, which adds what it finds to the next reply.
     """
 
-    def __init__(self, opening: Opening) -> None:
+    def __init__(self, opening: OpenRequest) -> None:
         self.last_request_time = monotonic()
         self._session = Session(
             opening.options, opening.epoch, opening.env.seed, {}, folder=opening.folder, shares_loop=False
@@ -123,7 +123,7 @@ class InputRunner:
         action = request.action
         if isinstance(action, ReadRequest):
             return self._skip(action) if action.skip else self._read(action, request.seconds)
-        if not isinstance(action, Opening):
+        if not isinstance(action, OpenRequest):
             return self._confirm()
         try:
             result = fn(action.argument)  # No loop is running yet, so the function may run one of its own.
@@ -185,7 +185,7 @@ class InputRunner:
         if self._action is not None:
             stop_task(self._action)
 
-    async def _open(self, opening: Opening, result: Any) -> None:
+    async def _open(self, opening: OpenRequest, result: Any) -> None:
         if hasattr(type(result), "__await__"):
             try:
                 result = await result
@@ -206,7 +206,7 @@ class InputRunner:
             reply.elements = inner
             reply.status = Status.ENDED
 
-    def _open_dataset(self, opening: Opening, root: Node) -> None:
+    def _open_dataset(self, opening: OpenRequest, root: Node) -> None:
         mark = None if opening.start is None else self._marks.apply(opening.start)
         if opening.signature is not None:
             check_state(opening.signature, mark, root)
@@ -278,7 +278,7 @@ def serve(
         close_inputs(request.group)
         return None
     input_id = request.input
-    if isinstance(request.action, Opening) and input_id not in _runners:
+    if isinstance(request.action, OpenRequest) and input_id not in _runners:
         _close_runners(lambda _, runner: monotonic() - runner.last_request_time > _ABANDONED_SECONDS)
         _runners[input_id] = InputRunner(request.action)
         if input_id.group in _closed_groups:  # Checked second, so that a `close_inputs` on another thread misses none.

@@ -47,7 +47,7 @@ def _bulk_limit(context: Context) -> int:
     return min(_MAX_BULK, MAX_RUN_BYTES // (context.element_bytes + 1), context.elements_given)
 
 
-class SequentialReader:
+class SequentialFiller:
     """Reads only the slot whose turn it is, when the stage is called. It runs on the loop, and has no tasks."""
 
     def __init__(self, context: Context, cycle: Cycle) -> None:
@@ -329,7 +329,7 @@ class _Prefetcher:
         self._may_read.set()
 
 
-class ParallelReader:
+class ParallelFiller:
     """Reads the slots ahead of their turns, with a `_Prefetcher` for each, and one more task that admits new slots.
 
     It runs on the loop. Making one starts the tasks, and they end when the stage closes.
