@@ -2,8 +2,10 @@
 
 import asyncio
 import copy
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Awaitable, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 # Raised as they are, these would end the consumer's loop or look like a cancellation of its task.
 _CONTROL_FLOW = (StopIteration, StopAsyncIteration, asyncio.CancelledError, GeneratorExit)
@@ -103,6 +105,14 @@ class Failure:
         copied = Failure(error, self.argument)
         copied.details = self.details
         return copied
+
+
+async def not_the_end(read: Awaitable[T]) -> T:
+    """Await a stage's `read` inside an `__anext__`, where a `StopAsyncIteration` from it would pass for the end."""
+    try:
+        return await read
+    except StopAsyncIteration as error:
+        raise Failure(error).release() from error
 
 
 class RunWithFailures(list[Any]):

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Self
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._checkpoint.replay_log import LogUsage
 from asyncpipe._engine.context import Access, Context, Environment, ReadMode
+from asyncpipe._engine.failures import not_the_end
 from asyncpipe._engine.node import Node
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.randomness import Scope
@@ -74,7 +75,7 @@ class Pipeline:
         self.context.begin_call(mode)
         if skip:
             elements = []
-            skipped = await port.skip(length)
+            skipped = await not_the_end(port.skip(length))
             if length and not skipped:
                 raise StopAsyncIteration
         else:

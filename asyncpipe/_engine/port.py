@@ -11,7 +11,7 @@ from asyncpipe._checkpoint.marks import Mark, state_mismatch
 from asyncpipe._checkpoint.replay_log import LogUsage
 from asyncpipe._elements.sizes import size_of
 from asyncpipe._engine.context import Access, Context, Environment, ReadMode
-from asyncpipe._engine.failures import Failure, RunWithFailures, join_runs, same_run_type
+from asyncpipe._engine.failures import Failure, RunWithFailures, join_runs, not_the_end, same_run_type
 from asyncpipe._engine.node import Node, OneToOne, Unary
 from asyncpipe._engine.stage import AGAIN, Stage
 
@@ -89,7 +89,7 @@ class Port:
         return self
 
     async def __anext__(self) -> list[Any]:
-        if run := await self.pull(self._longest_run):
+        if run := await not_the_end(self.pull(self._longest_run)):
             return run
         raise StopAsyncIteration
 

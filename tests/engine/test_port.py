@@ -145,3 +145,39 @@ async def test_a_stage_that_gives_too_much_is_named():
     node.open = lambda context, mark: Generous(context, None)
     with pytest.raises(AssertionError, match="spinning gave 2 elements when it was asked for 1"):
         await ap.Dataset(node).take(3).to_list()
+
+
+class StoppingColumn:
+    """A lazy column that lets `StopAsyncIteration` out, which then leaves its stage like any fault of the pass."""
+
+    shape = (6,)
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        raise StopAsyncIteration
+
+
+async def forward(elements):
+    async for element in elements:
+        yield element
+
+
+@pytest.mark.parametrize(
+    "apply",
+    [lambda ds: ds, lambda ds: ds.prefetch(2), lambda ds: ds.pipe(forward)],
+    ids=["the driver", "a buffer", "pipe"],
+)
+async def test_stop_async_iteration_from_a_stage_is_an_error_and_not_the_end(apply):
+    async with apply(ap.from_slices(StoppingColumn())).open() as iterator:
+        with pytest.raises(RuntimeError, match="raised StopAsyncIteration") as caught:
+            await anext(iterator, None)
+    assert isinstance(caught.value.__cause__, StopAsyncIteration)
+
+
+async def test_stop_async_iteration_during_a_skip_is_an_error_and_not_the_end():
+    async with opened(ap.from_slices(StoppingColumn()).filter(bool)._node) as pipeline:
+        pipeline.request = ReadRequest(3, skip=True)
+        with pytest.raises(RuntimeError, match="raised StopAsyncIteration"):
+            await anext(pipeline, None)
