@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 _SCALARS = frozenset({int, float, bool, complex, type(None)})
+_OF_FIXED_SIZE = _SCALARS | {str, bytes, np.ndarray}
 _SCALAR_BYTES = 8
 _UNKNOWN_OBJECT_BYTES = 64
 _SAMPLE_LENGTH = 16  # A longer container is judged by this many members.
@@ -39,6 +40,12 @@ def size_of(value: Any, depth: int = _MAX_DEPTH) -> int:
         return _size_of_object(value, depth)
     sizes = [size_of(member, depth - 1) for member in islice(value, _SAMPLE_LENGTH)]
     return sum(sizes) * len(value) // len(sizes) if sizes else 0
+
+
+def has_fixed_size(value: Any) -> bool:
+    """Whether `size_of` says the same of `value` after a function may have changed it in place."""
+    members = value[:_SAMPLE_LENGTH] if type(value) is tuple else [value]
+    return _OF_FIXED_SIZE.issuperset(map(type, members))
 
 
 def _size_of_object(value: Any, depth: int) -> int:

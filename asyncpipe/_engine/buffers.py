@@ -71,8 +71,8 @@ class TrackedInput:
         self._marks.append(self.port.mark())
         return run
 
-    def end_bypass(self, count: int, started: float, ended: float) -> None:
-        self.port.end_bypass(count, started, ended)
+    def end_bypass(self, count: int, samples: Sequence[Any], started: float, ended: float) -> None:
+        self.port.end_bypass(count, samples, started, ended)
         if count:
             self._marks.append(self.port.mark())
 

@@ -99,9 +99,10 @@ async def _run(chain: list[MappedInput], n: int, *, filters: bool) -> tuple[int,
     arguments = source.upcoming(n) if isinstance(source, FusibleSource) else await first.peek(n)
 
     results: list[Any] = []
+    samples: list[Any] = []
     blocking_since = context.session.stopwatch()
     started = perf_counter()
-    done, stop = _call_in_turn(chain, arguments, results, filters=filters)
+    done, stop = _call_in_turn(chain, arguments, results, samples, filters=filters)
     seconds = perf_counter() - started
     context.warn_if_blocking(blocking_since, INLINE_REMEDY, [link.context for link in chain[1:]])
 
@@ -111,7 +112,7 @@ async def _run(chain: list[MappedInput], n: int, *, filters: bool) -> tuple[int,
     for index, (link, timer) in enumerate(zip(chain, timers, strict=True)):
         # The element of the stop has come as far as the stage of the stop, which now holds it.
         if link in bypassing:
-            link.tracked.end_bypass(done + 1 if index <= stopped_at else done, asked, ended)
+            link.tracked.end_bypass(done + 1 if index <= stopped_at else done, samples[index : index + 1], asked, ended)
         link.advance(done + 1 if index < stopped_at else done)
         share = timer.seconds_each / seconds_each
         ended += share * seconds
@@ -122,15 +123,18 @@ async def _run(chain: list[MappedInput], n: int, *, filters: bool) -> tuple[int,
 
 
 def _call_in_turn(
-    chain: list[MappedInput], arguments: Sequence[Any], results: list[Any], *, filters: bool
+    chain: list[MappedInput], arguments: Sequence[Any], results: list[Any], samples: list[Any], *, filters: bool
 ) -> tuple[int, _Stop | None]:
-    """Append to `results` for a time slice at most. Returns how many arguments went through all the functions."""
+    """Append to `results` for a time slice at most. Returns how many arguments went through all the functions.
+
+    Unless the loop stops at a call, `samples` gets each function's last argument.
+    """
     if not arguments or type(arguments) is RunWithFailures:
         return 0, None
     functions = [link.caller.fn for link in chain]
     step = min(link.caller.timer.untimed_calls for link in chain)
     loop = _loop(len(chain), filters=filters)
-    first, rest, stop = loop(arguments, step, results, chain[0].context.as_failure, *functions)
+    first, rest, stop = loop(arguments, step, results, samples, chain[0].context.as_failure, *functions)
     begun = min(first + step, len(arguments)) - length_hint(rest)
     return (begun, None) if stop is None else (begun - 1, _Stop(*stop))
 
@@ -140,7 +144,7 @@ def _call_in_turn(
 # result is examined only when the type changes. The clock is read after every `step` arguments.
 
 _LOOP = """
-def loop(arguments, step, results, as_failure, {functions}, type=type):
+def loop(arguments, step, results, samples, as_failure, {functions}, type=type):
     {plain_types} = None
     deadline = perf_counter() + SLICE
     for first in range(0, len(arguments), step):
@@ -148,6 +152,7 @@ def loop(arguments, step, results, as_failure, {functions}, type=type):
         for x0 in rest:{calls}
         if perf_counter() >= deadline:
             break
+    samples += [{last_arguments}]
     return first, rest, None
 """
 _MAP = """
@@ -182,6 +187,7 @@ def _loop(length: int, *, filters: bool) -> Callable[..., tuple[int, Iterator[An
     templates = [_MAP] * (length - 1) + [_FILTER if filters else _MAP + _KEEP_RESULT]
     source = _LOOP.format(
         functions=", ".join(f"fn{i}" for i in range(length)),
+        last_arguments=", ".join(f"x{i}" for i in range(length)),
         plain_types=" = ".join(f"plain{i}" for i in range(length)),
         calls="".join(template.format(i=i, next=i + 1) for i, template in enumerate(templates)),
     )

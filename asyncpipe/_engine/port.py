@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from asyncpipe._checkpoint.marks import Mark, state_mismatch
 from asyncpipe._checkpoint.replay_log import LogUsage
-from asyncpipe._elements.sizes import size_of
+from asyncpipe._elements.sizes import has_fixed_size, size_of
 from asyncpipe._engine.context import Access, Context, Environment, ReadMode
 from asyncpipe._engine.failures import Failure, RunWithFailures, join_runs, not_the_end, same_run_type
 from asyncpipe._engine.node import Node, OneToOne, Unary
@@ -158,13 +158,18 @@ class Port:
         self.context.begin_call(self._reader.mode)
         return min(n, self.context.group.sizer.stride.length)
 
-    def end_bypass(self, count: int, started: float, ended: float) -> None:
-        """Count `count` elements as `pull` would. They are gone, so they are taken to be as large as the last ones."""
+    def end_bypass(self, count: int, samples: Sequence[Any], started: float, ended: float) -> None:
+        """Count `count` elements as `pull` would. `samples` holds the last of them, or nothing.
+
+        The reader's function has had that one, and may have emptied it. Unless its size cannot have changed, the
+        elements are taken to be as large as the earlier ones.
+        """
         group = self.context.group
+        size = size_of(samples[0]) if samples and has_fixed_size(samples[0]) else group.sizer.element_bytes
         self.stage.position += count
         group.metrics.elements += count
-        group.metrics.bytes += count * group.sizer.element_bytes
-        group.sizer.learn(count, group.sizer.element_bytes, self.context.session.max_run_length)
+        group.metrics.bytes += count * size
+        group.sizer.learn(count, size, self.context.session.max_run_length)
         self._show_status()
         self._add_time(started, ended, count)
         self._reader.group.metrics.wait_time += ended - started

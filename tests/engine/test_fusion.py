@@ -193,3 +193,13 @@ async def test_the_loop_turns_while_a_fused_filter_rejects_a_whole_range():
     with rewrites.applied("always"):
         answers = ap.count().map(abs).filter(lambda _: stop.is_set() or time.monotonic() > deadline).take(1)
         assert await answers.map(lambda _: stop.is_set()).to_list() == [True]
+
+
+@pytest.mark.parametrize("make", [bytes, lambda size: (np.zeros(size, np.uint8), "")], ids=["bytes", "tuples"])
+async def test_a_fused_map_is_credited_with_elements_that_have_grown(make, chains, monkeypatch):
+    monkeypatch.setattr(CallTimer, "may_fuse", lambda self: self.stride > 1)  # after its first run
+    dataset = ap.range(2000).map(lambda x: make(1 if x < 1000 else 100)).map(len).with_options(max_run_length=50)
+    async with dataset.open() as iterator:
+        assert len([None async for _ in iterator]) == 2000
+    assert 2 in chains
+    assert iterator.stats()[1].bytes == pytest.approx(1000 * 1 + 1000 * 100, abs=50 * 100)
