@@ -104,8 +104,13 @@ class Shuffle(ShuffleBase):
         return anchor, count, count, optional(count)
 
     def state_is_consistent(self, mark: Mark) -> bool:
-        """Each input since the anchor has either taken a step, or has its bypass in the log."""
-        anchor, steps, consumed, _ = mark.state
+        """Each input since the anchor has either taken a step, or has its bypass in the log.
+
+        A drain gives no more than was left in the buffer, where one slot is empty between steps.
+        """
+        anchor, steps, consumed, drained = mark.state
+        if drained is not None and drained > min(steps, (self.buffer_size or _UNBOUNDED) - 1):
+            return False
         _, anchor_step, cursor = anchor
         return bool(anchor_step <= steps and 0 <= _bypasses_since(anchor, steps, consumed) <= len(list(cursor)))
 

@@ -74,3 +74,15 @@ async def test_counts_that_contradict_each_other_are_refused(more_steps, more_in
     mark = Mark(base, (anchor, steps + more_steps, consumed + more_inputs, drained), skip)
     with pytest.raises(ap.CheckpointError, match="shuffle stage contradict"):
         await outcomes(dataset, state=seal([*contents, freeze(mark, SaveOptions())]))
+
+
+@pytest.mark.parametrize(("count", "size", "left_at_the_end"), [(20, 8, 7), (5, 8, 5)])
+async def test_a_state_that_has_drained_more_than_the_buffer_held_is_refused(count, size, left_at_the_end):
+    dataset = ap.range(count).shuffle(size, seed=0).with_options(max_run_length=1)
+    *contents, frozen = unseal((await state_after(dataset, count))[1])
+    base, (anchor, steps, consumed, drained), skip = thaw(frozen, False)
+    assert drained == left_at_the_end
+    assert await outcomes(dataset, state=seal([*contents, frozen])) == []
+    mark = Mark(base, (anchor, steps, consumed, drained + 1), skip)
+    with pytest.raises(ap.CheckpointError, match="shuffle stage contradict"):
+        await outcomes(dataset, state=seal([*contents, freeze(mark, SaveOptions())]))
