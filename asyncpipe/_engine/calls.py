@@ -190,8 +190,9 @@ class Caller:
                 self._extend(results, fn, arguments, deadline)
                 break
             except BaseException as error:
-                failed = min(len(results), len(arguments) - 1)  # Ctrl-C may come after the last call.
-                results.append(self._context.as_failure(error, arguments[failed]))
+                if len(results) == len(arguments) or self._next_outcome:
+                    raise  # It comes from a signal handler, after the last call, so it is no element's error.
+                results.append(self._context.as_failure(error, arguments[len(results)]))
                 has_failures = True
                 if perf_counter() >= deadline:
                     break
