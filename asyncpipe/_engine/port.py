@@ -209,6 +209,8 @@ class Port:
             return []
         context = self.context
         stage = self.stage
+        if n < 0:  # A reader such as `take` asks for what it has left, so its mark must have been wrong.
+            raise state_mismatch(self._reader.name, "it stands beyond this stage's end")
         if not stage.gives_any_length:
             n = min(n, context.group.sizer.stride.length)
         read = stage.replay if context.replaying else stage.pull

@@ -61,9 +61,10 @@ class Shard(Unary):
         return MarkOf(self.input), int
 
     def state_is_consistent(self, mark: Mark) -> bool:
-        """The offset may be negative, but the next row cannot start before the input does."""
-        _, offset = mark.state
-        return bool(offset + mark.base * self.num_shards >= 0)
+        """The offset may be negative, but the next row cannot start before the input does, or before it stands."""
+        input_mark, offset = mark.state
+        earliest = 0 if self.random_access else input_mark.position
+        return bool(offset + mark.base * self.num_shards >= earliest)
 
     def shard_id(self) -> ShardId:
         return ShardId(self.num_shards, self.index)

@@ -181,3 +181,9 @@ async def test_stop_async_iteration_during_a_skip_is_an_error_and_not_the_end():
         pipeline.request = ReadRequest(3, skip=True)
         with pytest.raises(RuntimeError, match="raised StopAsyncIteration"):
             await anext(pipeline, None)
+
+
+async def test_a_mark_beyond_a_readers_end_is_refused_and_does_not_pass_for_the_end():
+    async with opened(ap.range(10).take(3)._node, Mark(5)) as pipeline:
+        with pytest.raises(ap.CheckpointError, match=r"take\(3\): .*beyond this stage's end"):
+            await anext(pipeline, None)

@@ -3,6 +3,7 @@
 import pytest
 
 import asyncpipe as ap
+from asyncpipe._checkpoint.marks import Mark
 from tests.ops.helpers import SOURCES, recorded, warned
 
 
@@ -67,3 +68,9 @@ def test_a_listing_is_known_to_be_files_but_strings_in_memory_are_not(tmp_path):
     assert "gives this rank no file" in message
     assert warned(ap.from_items(["a"]).shard(2, 1)) == ([], [])
     assert warned(ap.list_files(tmp_path / "*").flat_map(ap.read_jsonl).shard(2, 1)) == ([], [])
+
+
+@pytest.mark.parametrize(("input_position", "is_sound"), [(8, True), (9, False)])
+def test_a_mark_whose_input_stands_beyond_its_next_row_is_refused(input_position, is_sound):
+    node = ap.from_iterable(lambda: range(50), replayable=True).shard(4, 0)._node
+    assert node.state_is_consistent(Mark(2, (Mark(input_position), 0))) is is_sound
