@@ -2,9 +2,10 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any, ParamSpec, TypeVar
 
@@ -98,21 +99,35 @@ class DaskExecutor(ClusterExecutor):
             self._max_workers = max(1, sum((await client.nthreads(asynchronous=True)).values()))
         if worker is not None:
             # With `allow_other_workers`, Dask would also hand the task to another worker while this one is only busy.
-            pinned = self._start(task, {**options, "workers": [worker], "allow_other_workers": False})
-            try:
+            with self._submitted(task, {**options, "workers": [worker], "allow_other_workers": False}) as fetch:
                 while True:
-                    await asyncio.wait([pinned], timeout=_WORKER_CHECK_SECONDS)
-                    if pinned.done():
-                        return pinned.result()
+                    await asyncio.wait([fetch], timeout=_WORKER_CHECK_SECONDS)
+                    if fetch.done():
+                        return fetch.result()
                     if worker not in await client.nthreads(asynchronous=True):
                         break
-            finally:
-                pinned.cancel()
-        return await self._start(task, options)
+        with self._submitted(task, options) as fetch:
+            await asyncio.wait([fetch])
+            return fetch.result()
 
-    def _start(self, task: Callable[[], Any], options: dict[str, Any]) -> asyncio.Task[Any]:
-        """Submit `task` to Dask. The returned task fetches its result, and frees it on the cluster however it ends."""
+    @contextlib.contextmanager
+    def _submitted(self, task: Callable[[], Any], options: dict[str, Any]) -> Iterator[asyncio.Task[Any]]:
+        """Submit `task` to Dask, and give the asyncio task that fetches its result. Leaving frees it on the cluster.
+
+        The fetch must never be cancelled, so wait for it with `asyncio.wait` and not with a plain `await`. A client's
+        fetches share one request, and once that has been cancelled, every later fetch of the client may fail. Freeing
+        the task ends a fetch that is still waiting.
+        """
         future = self._client.submit(task, key=f"asyncpipe-{os.urandom(16).hex()}", pure=False, **options)
-        result: asyncio.Task[Any] = asyncio.ensure_future(self._client.gather(future, asynchronous=True))
-        result.add_done_callback(lambda _: future.release())
-        return result
+        fetch: asyncio.Task[Any] = asyncio.ensure_future(self._client.gather(future, asynchronous=True))
+        fetch.add_done_callback(_mark_error_as_read)
+        try:
+            yield fetch
+        finally:
+            future.release()
+
+
+def _mark_error_as_read(fetch: asyncio.Task[Any]) -> None:
+    """Keep asyncio from logging the error of a fetch whose result is no longer wanted."""
+    if not fetch.cancelled():
+        fetch.exception()

@@ -1,6 +1,7 @@
 """`map` and `interleave` on a local Dask cluster."""
 
 import asyncio
+import gc
 import os
 import signal
 import time
@@ -155,6 +156,49 @@ def test_closing_the_client_in_mid_pass_is_an_error(client):
         next(iterator)
     with pytest.raises(ap.WorkerError):
         list(iterator)
+
+
+def test_cancelling_a_task_leaves_the_clients_other_fetches_alone(client):
+    """A client asks for all the results that are wanted at one moment in one request, which none may cancel."""
+
+    async def main():
+        async with distributed.Client(client.scheduler.address, asynchronous=True, set_as_default=False) as other:
+            request_is_due, send = asyncio.Event(), asyncio.Event()
+            gather_remote = other._gather_remote
+
+            async def held_back(*args):
+                request_is_due.set()
+                await send.wait()
+                return await gather_remote(*args)
+
+            other._gather_remote = held_back
+            abandoned = DaskExecutor(other).submit(int)
+            await request_is_due.wait()
+            assert abandoned.cancel()
+            while other.futures:  # until the executor has released its task
+                await asyncio.sleep(0.001)
+            send.set()
+            return await other.submit(pow, 2, 3)
+
+    assert asyncio.run(main()) == 8
+
+
+def test_a_pass_that_is_closed_leaves_no_task_and_logs_no_error(client, executor, tmp_path, caplog):
+    def call(x):
+        if x:
+            (tmp_path / "started").touch()
+            wait_until((tmp_path / "released").exists)
+
+    try:
+        with ap.count().map(call, executor=executor).open() as iterator:
+            next(iterator)
+            wait_until((tmp_path / "started").exists)
+        wait_until(lambda: not client.futures)
+    finally:
+        (tmp_path / "released").touch()
+    assert client.submit(int).result() == 0
+    gc.collect()  # A task's error that nobody has read is logged when the task is collected.
+    assert "never retrieved" not in caplog.text
 
 
 def test_an_asynchronous_client(client):
