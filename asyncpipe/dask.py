@@ -11,6 +11,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from asyncpipe._executors.external import ClusterExecutor
 from asyncpipe._util.extras import require
+from asyncpipe._util.tasks import mark_error_as_read
 
 __all__ = ["DaskExecutor"]
 
@@ -120,14 +121,8 @@ class DaskExecutor(ClusterExecutor):
         """
         future = self._client.submit(task, key=f"asyncpipe-{os.urandom(16).hex()}", pure=False, **options)
         fetch: asyncio.Task[Any] = asyncio.ensure_future(self._client.gather(future, asynchronous=True))
-        fetch.add_done_callback(_mark_error_as_read)
+        fetch.add_done_callback(mark_error_as_read)
         try:
             yield fetch
         finally:
             future.release()
-
-
-def _mark_error_as_read(fetch: asyncio.Task[Any]) -> None:
-    """Keep asyncio from logging the error of a fetch whose result is no longer wanted."""
-    if not fetch.cancelled():
-        fetch.exception()

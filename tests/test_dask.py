@@ -10,6 +10,7 @@ import pytest
 
 import asyncpipe as ap
 from asyncpipe.dask import DaskExecutor
+from tests.support.helpers import until
 from tests.support.processes import first_time, kinds, outcomes, wait_until
 
 distributed = pytest.importorskip("distributed")
@@ -175,8 +176,7 @@ def test_cancelling_a_task_leaves_the_clients_other_fetches_alone(client):
             abandoned = DaskExecutor(other).submit(int)
             await request_is_due.wait()
             assert abandoned.cancel()
-            while other.futures:  # until the executor has released its task
-                await asyncio.sleep(0.001)
+            await until(lambda: not other.futures)  # The executor has then released its task.
             send.set()
             return await other.submit(pow, 2, 3)
 

@@ -66,3 +66,9 @@ def is_aimed_at_task(error: BaseException) -> bool:
     except RuntimeError:  # A coroutine is being collected after its loop has closed.
         return True
     return task is None or bool(task.cancelling())
+
+
+def mark_error_as_read(task: asyncio.Task[Any]) -> None:
+    """A done callback that keeps asyncio from logging the error of a task whose result may never be read."""
+    if not task.cancelled():
+        task.exception()

@@ -17,7 +17,7 @@ from asyncpipe._runtime.checkpoint import Checkpoint
 from asyncpipe._runtime.consumer import Consumer
 from asyncpipe._runtime.driver import PassSetup
 from asyncpipe._runtime.iterators import RunIterator
-from asyncpipe._util.tasks import start_task, stop_task
+from asyncpipe._util.tasks import mark_error_as_read, start_task, stop_task
 
 # The second header keeps nginx from collecting the whole body before it passes any of it on.
 STREAMING_HEADERS = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
@@ -129,7 +129,7 @@ async def send_while_connected(
 
     task = start_task(send(), "stream")
     # The handler may be cancelled before it has seen the task's exception, and asyncio would then log that.
-    task.add_done_callback(_has_succeeded)
+    task.add_done_callback(mark_error_as_read)
     try:
         while not task.done() and _is_connected(request) and not should_stop():
             await asyncio.wait([task], timeout=_POLL_SECONDS)
@@ -149,5 +149,4 @@ def _is_connected(request: web.Request) -> bool:
 
 
 def _has_succeeded(task: asyncio.Task[None]) -> bool:
-    """This also marks the task's exception as retrieved."""
     return task.done() and not task.cancelled() and task.exception() is None
