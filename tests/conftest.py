@@ -1,7 +1,8 @@
-"""Fixtures for the tests that read files: local ones, a web server and an S3 server, both on 127.0.0.1."""
+"""Fixtures that many folders share: the log, local files, and a web server and an S3 server on 127.0.0.1."""
 
 import asyncio
 import concurrent.futures
+import gc
 import itertools
 import logging
 import random
@@ -13,6 +14,17 @@ import pytest
 from asyncpipe._io.byte_reader import LocalFile
 from asyncpipe._io.remote.retry import TIMING
 from tests.support.http_server import Server, s3_options, wait_for_clients_to_close
+
+
+@pytest.fixture(scope="module")
+def _no_earlier_garbage():
+    gc.collect()
+
+
+@pytest.fixture
+def caplog(_no_earlier_garbage, caplog):
+    """The log, without the errors of futures that other modules left unread, which asyncio logs at their collection."""
+    return caplog
 
 
 @pytest.fixture

@@ -183,22 +183,30 @@ def test_cancelling_a_task_leaves_the_clients_other_fetches_alone(client):
     assert asyncio.run(main()) == 8
 
 
-def test_a_pass_that_is_closed_leaves_no_task_and_logs_no_error(client, executor, tmp_path, caplog):
+def test_a_pass_that_is_closed_leaves_no_task_and_logs_no_error(client, tmp_path):
+    """This watches one new loop and not the log, since Dask leaves unread timeouts on the loops of closed clients."""
+
     def call(x):
         if x:
             (tmp_path / "started").touch()
             wait_until((tmp_path / "released").exists)
 
-    try:
-        with ap.count().map(call, executor=executor).open() as iterator:
-            next(iterator)
-            wait_until((tmp_path / "started").exists)
-        wait_until(lambda: not client.futures)
-    finally:
-        (tmp_path / "released").touch()
-    assert client.submit(int).result() == 0
-    gc.collect()  # A task's error that nobody has read is logged when the task is collected.
-    assert "never retrieved" not in caplog.text
+    async def main():
+        errors = []
+        asyncio.get_running_loop().set_exception_handler(lambda loop, context: errors.append(context))
+        async with distributed.Client(client.scheduler.address, asynchronous=True, set_as_default=False) as other:
+            try:
+                async with ap.count().map(call, executor=DaskExecutor(other)).open() as iterator:
+                    await anext(iterator)
+                    await until((tmp_path / "started").exists)
+                await until(lambda: not other.futures)
+            finally:
+                (tmp_path / "released").touch()
+            assert await other.submit(int) == 0
+            gc.collect()  # A task's error that nobody has read is reported when the task is collected.
+            assert errors == []
+
+    asyncio.run(main())
 
 
 def test_an_asynchronous_client(client):
