@@ -2,8 +2,12 @@ PYTHON ?= python3
 RUN_ENV := .venv-run
 DEV_ENV := .venv
 BENCH_ENV := .venv-bench
+# The tests that need long runs: the tuner on simulated machines, a cluster, and very large pipelines.
+SCALE_TESTS := tests/tuner tests/report/test_explain.py tests/test_dask.py tests/ops/test_long_chains.py \
+	tests/ops/mixing/test_base.py tests/ops/grouping/test_stragglers.py tests/io/test_cancelled_listings.py \
+	tests/runtime/test_parallel_restore.py
 
-.PHONY: run test docs bench
+.PHONY: run test test-scale docs bench
 
 run: $(RUN_ENV)/.installed
 	$(RUN_ENV)/bin/python examples/quickstart.py $(ARGS)
@@ -14,7 +18,10 @@ test: $(DEV_ENV)/.installed docs
 	$(DEV_ENV)/bin/ruff format --check .
 	$(DEV_ENV)/bin/mypy
 	$(DEV_ENV)/bin/python -m compileall -q asyncpipe
-	OMP_NUM_THREADS=1 $(DEV_ENV)/bin/pytest -q -rs -n 3 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(DEV_ENV)/bin/pytest -q -rs -n 3 --dist loadfile $(addprefix --ignore=,$(SCALE_TESTS)) $(ARGS)
+
+test-scale: $(DEV_ENV)/.installed
+	OMP_NUM_THREADS=1 $(DEV_ENV)/bin/pytest -q -rs -n 2 --dist loadfile $(SCALE_TESTS) $(ARGS)
 
 docs: $(DEV_ENV)/.installed
 	$(DEV_ENV)/bin/mkdocs build --strict

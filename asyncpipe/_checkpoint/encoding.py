@@ -1,5 +1,6 @@
 """Marks as plain data for the codec, and back."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Deferred, Mark, Movable, SaveOptions, UserValue, Witness
@@ -15,47 +16,97 @@ _LOG = 3
 _INNER_MARK = 4
 _USER_VALUE = 5
 _WITNESS = 6
+_SEALED = 7
+_PIECES = 8
+_PIECE = 9
 
 _WITNESS_VERSION = 2  # The first version of the state format that has witnesses.
+_SEALED_VERSION = 3  # Likewise, for sealed parts.
+_PIECES_VERSION = 4  # Likewise, for marks in pieces.
+
+_MAX_DEPTH = 128  # A mark that lies within more containers than this begins a new piece.
+
+
+@dataclass(frozen=True)
+class Sealed:
+    """An immutable part of a mark that was encoded when it was made. `data` is an envelope, as that of a state is."""
+
+    data: bytes
 
 
 def freeze(value: Any, saving: SaveOptions) -> Any:
-    """A mark, or a part of one, as plain data. It works on any thread."""
+    """A mark, or a part of one, as plain data. It works on any thread.
+
+    The mark of a long chain lies too deep for Python's stack and for msgpack. It becomes a list of *pieces*, of which
+    the first is the whole, and each may refer to later ones.
+    """
+    pieces = [value]
+    for index, piece in enumerate(pieces):  # The list grows as we go.
+        pieces[index] = _freeze(piece, saving, pieces, 0)
+    if len(pieces) == 1:
+        return pieces[0]
+    saving.versions.add(_PIECES_VERSION)
+    return [_PIECES, *pieces]
+
+
+def _freeze(value: Any, saving: SaveOptions, pieces: list[Any], depth: int) -> Any:
     if isinstance(value, Deferred):
-        return freeze(value.freeze(saving), saving)
+        return _freeze(value.freeze(saving), saving, pieces, depth + 1)
     if isinstance(value, Witness):
         saving.versions.add(_WITNESS_VERSION)
-        return [_WITNESS, value.position, value.state, value.element, freeze(value.start, saving)]
+        return [_WITNESS, value.position, value.state, value.element, _freeze(value.start, saving, pieces, depth + 1)]
+    if isinstance(value, Sealed):
+        saving.versions.add(_SEALED_VERSION)
+        return [_SEALED, value.data]
     if isinstance(value, Mark):
+        if depth > _MAX_DEPTH:
+            pieces.append(value)
+            return [_PIECE, len(pieces) - 1]
         if isinstance(value.state, Movable):
             value = value.state.moved(value)
-        return [_MARK, value.base, freeze(value.state, saving), value.skip]
+        return [_MARK, value.base, _freeze(value.state, saving, pieces, depth + 1), value.skip]
     if isinstance(value, UserValue):
         try:
             return [_USER_VALUE, bytes(codec.encode(value.value, allow_pickle=saving.allow_pickle))]
         except Exception as error:
             raise CheckpointError(f"{value.stage}: its state cannot be saved: {error}") from error
     if isinstance(value, tuple):
-        return [_TUPLE, *[freeze(part, saving) for part in value]]
+        return [_TUPLE, *[_freeze(part, saving, pieces, depth + 1) for part in value]]
     if isinstance(value, list):
         return [_LIST, *value]
     if isinstance(value, LogCursor):
-        return [_LOG, *[freeze(entry, saving) for entry in value if type(entry) is not InnerMark or entry.usage.value]]
+        entries = [entry for entry in value if type(entry) is not InnerMark or entry.usage.value]
+        return [_LOG, *[_freeze(entry, saving, pieces, depth + 1) for entry in entries]]
     if isinstance(value, InnerMark):
-        return [_INNER_MARK, value.key, freeze(value.start, saving)]
+        return [_INNER_MARK, value.key, _freeze(value.start, saving, pieces, depth + 1)]
     return value
 
 
 def thaw(value: Any, allow_pickle: bool) -> Any:
     """The inverse of `freeze`. The result is not to be trusted until it has been checked against its schema."""
+    pieces: dict[int, Any] = {}  # Those that are done, and that no other has referred to yet.
+    if not isinstance(value, list) or value[:1] != [_PIECES]:
+        return _thaw(value, allow_pickle, pieces)
+    _, whole, *later = value
+    for index in range(len(later), 0, -1):
+        pieces[index] = _thaw(later[index - 1], allow_pickle, pieces)
+    return _thaw(whole, allow_pickle, pieces)
+
+
+def _thaw(value: Any, allow_pickle: bool, pieces: dict[int, Any]) -> Any:
     if not isinstance(value, list):
         return value
     tag, *parts = value
     if tag == _LIST:
         return parts
+    if tag == _PIECE:
+        (index,) = parts
+        if type(index) is not int or index not in pieces:
+            raise ValueError("a piece is missing")
+        return pieces.pop(index)
     if tag == _USER_VALUE:
         return UserValue(codec.decode(parts[0], allow_pickle=allow_pickle))
-    parts = [thaw(part, allow_pickle) for part in parts]
+    parts = [_thaw(part, allow_pickle, pieces) for part in parts]
     if tag == _MARK:
         base, state, skip = parts
         if type(base) is not int or type(skip) is not int or base < 0 or skip < 0:
@@ -63,6 +114,11 @@ def thaw(value: Any, allow_pickle: bool) -> Any:
         return Mark(base, state, skip)
     if tag == _WITNESS:
         return Witness(*parts)
+    if tag == _SEALED:
+        (data,) = parts
+        if type(data) is not bytes:
+            raise ValueError("a sealed part is not bytes")
+        return Sealed(data)
     if tag == _TUPLE:
         return tuple(parts)
     if tag == _LOG:

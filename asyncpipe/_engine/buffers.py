@@ -157,7 +157,7 @@ class Capacity:
             return
         self._reservation.add(count, self._element_bytes())
         self._metrics.add_buffered(count)
-        self.stride = min(2 * count, self._longest_run)
+        self.stride = min(2 * count, self._longest_run, self._limit.most)
         if self._probe is not None:
             self._probe.set(STARVED, False)
             self.stride = min(self.stride, self._recent_demand())

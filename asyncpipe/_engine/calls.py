@@ -279,7 +279,7 @@ class MappedInput:
         if self.held:
             return None
         inputs = await self.tracked.gather(positions)
-        self.position = self.tracked.position
+        self.position = self.tracked.port.position
         return inputs
 
     def mark(self) -> Mark:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import enum
+import sys
 import warnings
-from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from asyncpipe._checkpoint.marks import RestoreFailed
@@ -17,7 +18,7 @@ from asyncpipe._engine.metrics import Probe
 from asyncpipe._engine.pacing import TRUSTED_CALLS, CallTimer
 from asyncpipe._engine.randomness import Scope, Seeding
 from asyncpipe._engine.session import Session
-from asyncpipe._engine.stage_group import StageGroup, StageInfo, TotalsImporter
+from asyncpipe._engine.stage_group import PARALLELISM, StageGroup, StageInfo, TotalsImporter
 from asyncpipe._util import threads
 from asyncpipe._util.tasks import is_aimed_at_task, start_task, stop_task
 from asyncpipe.errors import PipelineWarning
@@ -32,8 +33,8 @@ class ReadMode(enum.Enum):
 
     FREE = enum.auto()  # The stage may read more than the call needs.
     EXACT = enum.auto()  # It must not, since a stage such as `take` may never ask for the rest.
-    # The elements were consumed before the state was saved. The stage follows its logs, reads no more than it needs,
-    # and starts no work ahead. Once it has had a call in another mode, it has no more in this one.
+    # The elements were consumed before the state was saved. The stage follows its logs, and reads no more than it needs
+    # unless through a `Speculator`. Once it has had a call in another mode, it has no more in this one.
     REPLAY = enum.auto()
 
 
@@ -65,8 +66,20 @@ class Environment(NamedTuple):
     find_rows: Callable[[Sequence[int]], list[Any]] | None = None
 
 
+class InputUser(Protocol):
+    """What a context needs of the stages downstream of its own. `Stage` describes these. It is used on the loop."""
+
+    position: int
+    leaves_gaps: bool
+
+    def input_needed(self, stop: int) -> int: ...
+
+
 class StageOwner(Protocol):
     """What a context needs of the port that holds its stage. It is called on the loop, or after the loop has ended."""
+
+    @property
+    def stage(self) -> InputUser: ...
 
     async def confirm_stage(self) -> None: ...
 
@@ -95,12 +108,19 @@ class Context:
         self.group = group  # For the engine and the executors. Operators use the methods below.
         self.env = env
         self.parent = parent
+        self.depth: int = 0 if parent is None else parent.depth + 1
         self.access = access
         self.log_usage = log_usage
         self.closed = False
+        self.at_replay_end: set[Callable[[], None]] = set()  # Each is called once, at the first call in another mode.
+        self.saved_logs: tuple[ReplayLog, ...] = ()  # Those that came with entries.
+        self.is_confirmed = False  # Whether `confirm` has come this way.
+        # These three are for `speculation`.
+        self.in_doubt = False  # Whether the stage's current or next run is in doubt.
+        self.unused_doubts: set[object] = set()  # The speculators that hold elements in doubt.
+        self.is_speculative = False  # Whether its reader is making a speculative read.
         self._mode = ReadMode.FREE
         self._owner: StageOwner | None = None
-        self._restored_logs: list[ReplayLog] = []
         self._children: dict[Context, None] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         # Clean-ups that run off the loop, and whether each stops itself after `close_timeout`.
@@ -124,6 +144,20 @@ class Context:
         """Whether the stage must read no more than the current call needs."""
         return self._mode is not ReadMode.FREE
 
+    def needed_until(self) -> int:
+        """In an exact read, a position before which the stages downstream want every element, unless the pass stops."""
+        stop = sys.maxsize
+        for reader in reversed(list(self.ancestors())):
+            if reader._owner is None:
+                continue
+            stage = reader._owner.stage
+            if stage.leaves_gaps:
+                return 0
+            if not reader.exact:  # What a free reader is asked for sets no bound.
+                stop = sys.maxsize
+            stop = stage.input_needed(stop) if stop > stage.position else 0
+        return stop
+
     def begin_call(self, reader_mode: ReadMode) -> None:
         """For the port: the stage is about to be called by a reader that is in `reader_mode`."""
         if reader_mode is ReadMode.REPLAY:
@@ -135,8 +169,23 @@ class Context:
             self._mode = ReadMode.FREE
         else:
             self._mode = reader_mode
-        while self._restored_logs:
-            self._restored_logs.pop().cut()
+        while self.at_replay_end:
+            self.at_replay_end.pop()()
+
+    @property
+    def may_speculate(self) -> bool:
+        """Whether it is in a replay, and may read ahead through a `Speculator`."""
+        return self._mode is ReadMode.REPLAY and self.session.attempts.left > 0
+
+    @property
+    def may_be_overrun(self) -> bool:
+        """Whether the current call may be part of a speculative read, and so lie beyond the replay's end."""
+        return self.replaying and (self.is_speculative or any(reader.is_speculative for reader in self.ancestors()))
+
+    def note_doubt(self) -> None:
+        """If this is a replay, the stage is doing something that would be wrong beyond the replay's end."""
+        if self.replaying:
+            self.in_doubt = True
 
     def ancestors(self) -> Iterator[Context]:
         """The contexts of its reader, of that one's reader, and so on up to the consumer's."""
@@ -157,14 +206,16 @@ class Context:
     def replay_log(self, cursor: LogCursor | None, *, keep_ahead: bool = False) -> ReplayLog:
         """A new log, or a saved one. With `keep_ahead`, decisions made ahead of the consumer outlast a restore."""
         log = ReplayLog(cursor, self)
+        if cursor is not None and cursor.link is not None:
+            self.saved_logs += (log,)
         if cursor is not None and not keep_ahead:
-            self._restored_logs.append(log)
+            self.at_replay_end.add(log.cut)
         return log
 
     def inner_mark_log(self, cursor: LogCursor | None) -> InnerMarkLog:
         log = InnerMarkLog(cursor, self)
         if cursor is not None:
-            self._restored_logs.append(log)
+            self.at_replay_end.add(log.cut)
         return log
 
     def note_decision(self) -> None:
@@ -247,7 +298,10 @@ class Context:
 
     def passed_over(self, run: Sequence[Any], kept: Sequence[Any] = ()) -> None:
         """Of `run`, only `kept` goes on. Warn if that drops a failure which stands for the rest of a source."""
-        if type(run) is not RunWithFailures or self.replaying:
+        if type(run) is not RunWithFailures:
+            return
+        if self.replaying:
+            self.doubt_if_uncertain(run)
             return
         for element in run:
             source = type(element) is Failure and (element.truncation or element.masked_truncation)
@@ -257,6 +311,11 @@ class Context:
                     "error, so elements are missing, and ranks may disagree on their shares",
                     "passed over",
                 )
+
+    def doubt_if_uncertain(self, run: Sequence[Any]) -> None:
+        """In a replay, an uncertain failure comes from a log. Beyond the replay's end it would be tried again."""
+        if self.replaying and any(type(element) is Failure and element.uncertain for element in run):
+            self.in_doubt = True
 
     def warn_if_blocking(self, started: float, remedy: str, others: Sequence[Context] = ()) -> None:
         """User code has run on the loop since `started`, by `session.stopwatch`. Warn if that was too long.
@@ -289,6 +348,30 @@ class Context:
             task.cancel()
         return task
 
+    async def together(self, reads: Iterable[Callable[[], Awaitable[T]]]) -> list[T]:
+        """The results of reads from different inputs, each made in a task of its own. The first error is raised."""
+        results: dict[int, T] = {}
+        errors: list[Exception] = []
+
+        async def finish(index: int, read: Callable[[], Awaitable[T]]) -> None:
+            try:
+                results[index] = await read()
+            except Exception as error:
+                errors.append(error)
+
+        if tasks := [self.spawn(finish(index, read)) for index, read in enumerate(reads)]:
+            await asyncio.wait(tasks)
+        if self.closed:
+            raise asyncio.CancelledError
+        if errors:
+            raise errors.pop(0)
+        return [results[index] for index in sorted(results)]
+
+    def widest_parallelism(self) -> int:
+        """The most calls that this stage, or any one upstream, may now make at once. It is 0 if none is parallel."""
+        limits = [context.group.settings.limits.get(PARALLELISM) for context in self.subtree()]
+        return max((limit.value for limit in limits if limit is not None), default=0)
+
     def wait_at_close(self, cleanup: concurrent.futures.Future[Any], *, cut: bool = False) -> None:
         """Have closing wait until `cleanup` is done, for `close_timeout` at most.
 
@@ -303,7 +386,10 @@ class Context:
 
     async def confirm(self) -> None:
         """A replay is over. Have this stage and all those upstream check what they gave for it."""
-        for context in list(self.subtree()):
+        contexts = list(self.subtree())
+        for context in contexts:
+            context.is_confirmed = True
+        for context in contexts:
             if context._owner is not None and not context.closed:
                 await context._owner.confirm_stage()
 
@@ -329,7 +415,8 @@ class Context:
             context._owner = None
             context._children.clear()
             context._listeners.clear()
-            context._restored_logs.clear()
+            context.at_replay_end.clear()
+            context.unused_doubts.clear()
 
     def _stop(self) -> None:
         for limit, listener in self._listeners:

@@ -2,15 +2,16 @@
 
 import contextlib
 import enum
+import math
 import os
 import threading
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
-from typing import Final
+from typing import Final, NamedTuple
 
 from asyncpipe._util import threads
-from asyncpipe._util.machine import MEMORY_AT_START, available_memory
+from asyncpipe._util.machine import MEMORY_AT_START, available_memory, local_ranks
 
 DEFAULT_MAXIMUM = 1 << 16  # Of a limit.
 
@@ -19,6 +20,7 @@ _REFRESH_SECONDS = 10.0  # For how long the system's answer is trusted.
 _IN_TRANSIT = 2  # Elements that no buffer counts, because they are between two buffers or with the consumer.
 _DECAY = 0.95  # How much of an overestimate of the element size is left after each smaller element.
 _MAX_DECAY_STEPS = 512  # After so many steps nothing is left.
+_AVERAGED_ELEMENTS = 4096
 
 
 class Autotune(enum.Enum):
@@ -39,6 +41,14 @@ class Autotune(enum.Enum):
 AUTOTUNE: Final = Autotune.AUTOTUNE
 
 
+class CallKnowledge(NamedTuple):
+    """What the tuner has found out about the calls under one limit, by changing it. It is immutable."""
+
+    latency: float = 0.0  # Of a call that queues for nothing, or 0 if that is not known.
+    knee: float = math.inf  # With more calls at once than this, each only takes longer.
+    ceiling: float = math.inf  # With more than this, more of them fail.
+
+
 class Limit:
     """A parallelism or a buffer size, which stays between its minimum and its maximum.
 
@@ -46,7 +56,7 @@ class Limit:
     any thread may read `value`.
     """
 
-    __slots__ = ("listeners", "maximum", "minimum", "reason", "tunable", "value")
+    __slots__ = ("knowledge", "listeners", "maximum", "minimum", "most", "reason", "tunable", "value")
 
     def __init__(self, value: int, *, tunable: bool = False, minimum: int = 1, maximum: int = DEFAULT_MAXIMUM) -> None:
         self.value = value
@@ -54,6 +64,8 @@ class Limit:
         self.minimum = minimum
         self.maximum = maximum
         self.reason = ""  # Why the tuner chose the value.
+        self.knowledge = CallKnowledge()
+        self.most = DEFAULT_MAXIMUM  # A buffer's part of the memory budget. Its stage may stretch it up to here.
         self.listeners: set[Callable[[], None]] = set()
 
     def resize(self, value: int) -> None:
@@ -66,6 +78,7 @@ class Limit:
     def restart(self, value: int, maximum: int) -> None:
         """Start again from `value` under another maximum, because the calls have moved to another executor."""
         self.maximum = maximum
+        self.knowledge = CallKnowledge()
         self.resize(value)
 
 
@@ -94,13 +107,13 @@ class MemoryBudget:
     """
 
     def __init__(self, size: int | None) -> None:
-        """Without a size, it is half of the memory that is free or in our buffers."""
+        """Without a size, it is half of the memory that is free or in buffers, divided among the host's ranks."""
         self.is_explicit = size is not None
         self.claimed = 0  # Bytes that buffers hold or may soon hold.
         self.held = 0
         self.reservations = 0
         self.lock = threading.RLock()  # A finalizer may close one pipeline while its thread books for another.
-        self._size = size or MEMORY_AT_START // 2
+        self._size = size or MEMORY_AT_START // 2 // local_ranks()
         self._refreshed_at: float | None = None
 
     def size(self) -> int:
@@ -112,7 +125,7 @@ class MemoryBudget:
         return self._size
 
     def _refresh(self) -> None:
-        self._size = (available_memory() + self.held) // 2
+        self._size = (available_memory() // local_ranks() + self.held) // 2
 
 
 DEFAULT_BUDGET = MemoryBudget(None)  # Shared by all the pipelines of this process that have no `ram_budget`.
@@ -128,11 +141,16 @@ class BufferUsage:
         self.bytes = 0
         self.expected_size: int | None = None  # Of the next element. It rises at once, and falls slowly.
         self.budget_binds = False  # Whether it was the budget, and not the limit, that last bounded a buffer.
+        self._mean_size = 0.0  # It bounds the fall, for streams in which only some elements are large.
+        self._counted = 0
 
     def add(self, count: int, size: int) -> None:
         self.bytes += count * size
         overestimate = max(0, (self.expected_size or 0) - size)
-        self.expected_size = size + int(overestimate * _DECAY ** min(count, _MAX_DECAY_STEPS))
+        self._counted = min(self._counted + count, _AVERAGED_ELEMENTS)
+        self._mean_size += (size - self._mean_size) * min(1, count / self._counted)
+        recent = size + int(overestimate * _DECAY ** min(count, _MAX_DECAY_STEPS))
+        self.expected_size = max(recent, int(self._mean_size))
 
 
 class Reservation:

@@ -67,6 +67,7 @@ class StageMetrics:
         self.busy_time: float | None = None  # Seconds of work, for stages that work while nobody calls them.
         self.cpu_time = 0.0  # The part of `busy_time` that is known to be computing.
         self.executor: str | None = None
+        self.is_remote = False  # Whether the stages run in a worker, which sends these totals.
         self.buffered: int | None = None
         self.buffer_usage: BufferUsage | None = None
         self.utilizations: dict[str, Utilization] = {}
@@ -105,9 +106,12 @@ class UtilizationTotals(NamedTuple):
     open: float = 0.0
     starved: float = 0.0
     full: float = 0.0  # Full, with calls to spare.
+    saturated: float = 0.0
     short_of_calls: float = 0.0  # Starved and saturated, so more calls would have helped.
     short_of_room: float = 0.0  # Starved and full with calls to spare, so more room would have helped.
+    active: float = 0.0  # With any call under way.
     busy: float = 0.0  # The calls under way, times seconds.
+    crowding: float = 0.0  # Likewise for their square. Over `busy`, it is how many a call finds under way.
     finished: int = 0
     failed: int = 0
     latency: float = 0.0  # Summed over the finished calls.
@@ -128,7 +132,9 @@ class Utilization:
 
     def __init__(self) -> None:
         self.times = [0.0] * _COMBINATIONS
+        self.active = 0.0
         self.busy = 0.0
+        self.crowding = 0.0
         self.latency = 0.0
         self.started = 0
         self.finished = 0
@@ -138,18 +144,25 @@ class Utilization:
 
     def totals(self, now: float) -> UtilizationTotals:
         times = list(self.times)
+        active = self.active
         busy = self.busy
+        crowding = self.crowding
         for probe in list(self.probes):
             seconds = max(0.0, now - probe.since)
             times[probe.state] += seconds
+            active += seconds if probe.running else 0.0
             busy += probe.running * seconds
+            crowding += probe.running**2 * seconds
         return UtilizationTotals(
             open=sum(times),
             starved=sum(seconds for state, seconds in enumerate(times) if state & STARVED),
             full=times[FULL] + times[FULL | STARVED],
+            saturated=sum(seconds for state, seconds in enumerate(times) if state & SATURATED),
             short_of_calls=times[STARVED | SATURATED] + times[STARVED | SATURATED | FULL],
             short_of_room=times[STARVED | FULL],
+            active=active,
             busy=busy,
+            crowding=crowding,
             finished=self.finished,
             failed=self.failed,
             latency=self.latency,
@@ -233,6 +246,10 @@ class Probe:
         now = self._clock()
         seconds = now - self.since
         self.since = now
-        self._utilization.times[self.state] += seconds
-        self._utilization.busy += self.running * seconds
+        utilization = self._utilization
+        utilization.times[self.state] += seconds
+        if running := self.running:
+            utilization.active += seconds
+            utilization.busy += running * seconds
+            utilization.crowding += running * running * seconds
         return now

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextvars
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, SupportsIndex, TypeVar
 
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._checkpoint.schemas import Schema
@@ -17,7 +19,13 @@ from asyncpipe._engine.session import Options
 from asyncpipe._engine.stage import Stage
 from asyncpipe._engine.stage_group import StageInfo
 
+T = TypeVar("T")
+
 Cardinality = int | float | None  # A count, `math.inf`, or None if it is unknown.
+
+MAX_NESTING = 32  # The most nodes or stages in a chain that call each other. Any more could overflow Python's stack.
+_RECURSIVE_METHODS = "cardinality", "endless", "rows", "sliced"
+_answers: contextvars.ContextVar[dict[tuple[Node, str], Any] | None] = contextvars.ContextVar("answers", default=None)
 
 
 class ShardId(NamedTuple):
@@ -33,6 +41,38 @@ class FileSet(NamedTuple):
     patterns: tuple[str, ...]
     storage_options: Mapping[str, Any]
     format: Any = None  # The `Format` that finds and reads them, or None if the source only lists them.
+
+
+def _without_deep_recursion(method: Callable[[Node], T]) -> Callable[[Node], T]:
+    """For a method that asks the same of the node's inputs.
+
+    At intervals along a long chain, a node first has those further upstream answer, from the source on. Their answers
+    are kept only for that one question, since a source's length may change.
+    """
+
+    @functools.wraps(method)
+    def ask(node: Node) -> T:
+        if node.nesting:
+            return method(node)
+        answers = _answers.get()
+        if answers is None:
+            context = contextvars.copy_context()
+            context.run(_answers.set, {})
+            return context.run(ask, node)
+        name = method.__name__
+        if (node, name) not in answers:
+            unanswered = list(node.inputs)
+            for upstream in unanswered:  # The list grows as we go.
+                if (upstream, name) not in answers:
+                    unanswered += upstream.inputs
+            for upstream in reversed(unanswered):
+                if not upstream.nesting:
+                    getattr(upstream, name)()
+            answers[node, name] = method(node)
+        answer: T = answers[node, name]
+        return answer
+
+    return ask
 
 
 @dataclass(eq=False, repr=False)
@@ -53,6 +93,7 @@ class Node:
     only_buffers: ClassVar[bool] = False  # It reads ahead, and does no work of its own.
     opens_datasets: ClassVar[bool] = False  # A user's function gives it inner datasets, which may be random.
     stores_elements: ClassVar[bool] = False  # Later passes get what the first one read.
+    limits_rate: ClassVar[bool] = False  # Its time is spent in holding elements back, at the user's wish.
     repeats: ClassVar[bool] = False  # It reads its input in rounds.
     stops_early: ClassVar[bool] = False  # It may end before its input does.
     declares_length: ClassVar[bool] = False  # Its cardinality is the user's word, and is checked only at the end.
@@ -60,6 +101,15 @@ class Node:
 
     name: str = field(kw_only=True)  # For messages and statistics.
     serial: int = field(default_factory=itertools.count().__next__, kw_only=True)  # The order in the user's program.
+
+    def __init_subclass__(cls) -> None:
+        for name in _RECURSIVE_METHODS:
+            if name in vars(cls):
+                setattr(cls, name, _without_deep_recursion(vars(cls)[name]))
+
+    def __post_init__(self) -> None:
+        # How many nodes, itself included, lie between it and the nearest ones upstream where this is 0.
+        self.nesting: int = (1 + max([input.nesting for input in self.inputs], default=0)) % MAX_NESTING
 
     @property
     def inputs(self) -> tuple[Node, ...]:
@@ -174,7 +224,7 @@ class Node:
 
     def info(self) -> StageInfo:
         traits = self.hidden, self.random, self.maps, self.only_buffers, self.opens_datasets, self.stores_elements
-        return StageInfo(self.name, self.kind, self.serial, *traits)
+        return StageInfo(self.name, self.kind, self.serial, *traits, self.limits_rate)
 
     def walk(self) -> Iterator[Node]:
         """The whole tree, with every node after its inputs."""
@@ -248,6 +298,15 @@ class DatasetBase:
     def __init__(self, node: Node) -> None:
         self._node = node
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """A long chain goes as a list with inputs first, so that `pickle` and `deepcopy` need not recurse along it."""
+        nodes = list(self._node.walk())
+        return super().__reduce_ex__(protocol) if len(nodes) < MAX_NESTING else (_dataset_of, (type(self), nodes))
+
+
+def _dataset_of(cls: type[DatasetBase], nodes: list[Node]) -> DatasetBase:
+    return cls(nodes[-1])
+
 
 def options_of(root: Node) -> Options:
     """The options of a pipeline. Where two calls name one option, the later wins."""
@@ -267,20 +326,36 @@ def beneath_one_to_one(node: Node) -> Node:
 
 def select(node: Node, selection: Callable[[Node], Node]) -> Node:
     """Apply a shard or a permutation upstream of the one-to-one nodes, so that they compute only what is selected."""
-    if isinstance(node, OneToOne):
-        return replace(node, input=select(node.input, selection), moved_selections=node.moved_selections + 1)
-    return selection(node)
+    passed = []
+    while isinstance(node, OneToOne):
+        passed.append(node)
+        node = node.input
+    node = selection(node)
+    for reader in reversed(passed):
+        node = replace(reader, input=node, moved_selections=reader.moved_selections + 1)
+    return node
 
 
 def describe_chain(root: Node) -> str:
     """The stages' names, chained as the user wrote them."""
-    chain = [root]
-    while len(chain[-1].inputs) == 1:
-        chain.append(chain[-1].inputs[0])
-    source = chain.pop()
-    first = f"{source.name}({', '.join(map(describe_chain, source.inputs))})" if source.inputs else source.name
-    chain.sort(key=lambda node: node.serial)
-    return ".".join([first, *(node.name for node in chain if not node.hidden)])
+    pieces = []
+    pending: list[Node | str] = [root]  # The next to be written is last.
+    while pending:
+        source = pending.pop()
+        if isinstance(source, str):
+            pieces.append(source)
+            continue
+        chain = []
+        while len(source.inputs) == 1:
+            chain.append(source)
+            source = source.inputs[0]
+        chain.sort(key=lambda node: node.serial)
+        pieces.append(source.name)
+        pending.append("".join(f".{node.name}" for node in chain if not node.hidden))
+        if source.inputs:
+            separated = [piece for input in reversed(source.inputs) for piece in (input, ", ")]
+            pending += [")", *separated[:-1], "("]
+    return "".join(pieces)
 
 
 def shard_salt(root: Node) -> tuple[int, ...]:

@@ -7,6 +7,7 @@ a few megabytes. Nobody knows the elements' cost beforehand, so every length is 
 
 import asyncio
 import gc
+import math
 import sys
 from collections import deque
 from operator import attrgetter
@@ -15,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from asyncpipe._elements import footprint
 from asyncpipe._elements.sizes import size_of
 
 SLICE = 0.001  # Seconds of work in a run, and between two turns of the loop.
@@ -30,6 +32,11 @@ _MAX_FUSED_RUNS = 64  # Between two runs in which a function is timed alone.
 _SURPRISE = 2  # A fused run may take so many times as long as expected.
 _ALONE_PER_EXCESS = 8  # For each second that it takes beyond that, its functions run alone for so many.
 _SIZE_SAMPLES = 32
+_NEGLIGIBLE_BYTES = 1 << 10
+_ALLOWANCE = 4  # The work, as a `Footprint` counts it, that full measurements may add to each run on average.
+_PRECISE_ALLOWANCE = 128  # The same for each element, if the user has set a budget.
+_PROBATION_RUNS = 16
+_PEAK_HALF_LIFE = 8192  # In elements.
 _LARGE_ELEMENT = 64 << 10
 _NBYTES = attrgetter("nbytes")
 _FREE_THREADED = "t" in getattr(sys, "abiflags", "")
@@ -111,26 +118,70 @@ class CallTimer:
 
 
 class RunSizer:
-    """Estimates the size of a stage's elements, so that a run stays within `MAX_RUN_BYTES`. It is used on the loop."""
+    """Estimates the size of a stage's elements, so that a run stays within `MAX_RUN_BYTES`. It is used on the loop.
+
+    An estimate samples, and so may miss a large part of an element, or a large element of a run. So the first run is
+    also measured in full, and later ones as often as that costs little. When an estimate proves far out, the next few
+    runs are measured in full, which shows whether the elements merely share something. If it happens again, all are.
+    """
 
     def __init__(self, *, precise: bool) -> None:
         self.precise = precise  # Whether the user has set a budget, so that a wrong estimate would break a promise.
         self.element_bytes = 0  # Of a recent element.
         self.stride = Stride()
+        self._sightings = footprint.Sightings()
+        self._was_misled = False
+        self._full_runs: float = 0  # How many more are to be measured in full.
+        self._peak_bytes = 0.0  # The largest recent `element_bytes`.
+        self._debt = 0  # The work of the last full measurement that later runs have not yet made up for.
 
     def mean_size(self, run: list[Any]) -> int:
-        """Judged by the last element alone, unless a mistake could cost much memory."""
-        if len(run) == 1 or not (self.precise or self.element_bytes > _LARGE_ELEMENT):
-            return size_of(run[-1])
-        spacing = 1 + (len(run) - 1) // _SIZE_SAMPLES
-        samples = run[::-spacing]
-        if set(map(type, samples)) == {np.ndarray}:
-            return int(sum(map(_NBYTES, samples))) // len(samples)
-        return sum(map(size_of, samples)) // len(samples)
+        if self._full_runs:
+            self._full_runs -= 1
+            return self._measure(run, footprint.MOST_SAMPLES).bytes // len(run)
+        if self.precise:  # Every element counts, and only long containers are sampled.
+            found = self._measure(run, _SIZE_SAMPLES)
+            size = found.bytes // len(run)
+            if not found.is_sampled:
+                return size
+            self._debt -= _PRECISE_ALLOWANCE * len(run)
+        else:
+            size = size_of(run[-1]) if len(run) == 1 or self.element_bytes <= _LARGE_ELEMENT else _sampled_size(run)
+            self._debt -= _ALLOWANCE
+        return size if self._debt > 0 else self._check_estimate(run, size)
+
+    def _check_estimate(self, run: list[Any], size: int) -> int:
+        """Measure `run` in full, note whether the mean `size` was far out, and return the true one."""
+        found = self._measure(run, footprint.MOST_SAMPLES)
+        self._debt = found.work
+        smaller, larger = sorted((found.bytes, size * len(run)))
+        tolerance = _NEGLIGIBLE_BYTES
+        if len(run) > 1 and not self.precise:  # One element has stood for others, and ordinary ones differ too.
+            tolerance = min(_LARGE_ELEMENT * len(run), MAX_RUN_BYTES)
+        if larger > 2 * smaller + tolerance:
+            self._full_runs = math.inf if self._was_misled else _PROBATION_RUNS
+            self._was_misled = True
+            self._debt = 0
+        return found.bytes // len(run)
+
+    def _measure(self, run: list[Any], samples: int) -> footprint.Footprint:
+        return footprint.measure(run, samples, self._sightings, strict=self.precise)
 
     def learn(self, length: int, element_bytes: int, max_run_length: int) -> None:
         self.element_bytes = element_bytes
+        if self.precise:  # Large elements may come in bursts, and a long run would take in a whole one.
+            self._peak_bytes = max(element_bytes, self._peak_bytes * 0.5 ** (length / _PEAK_HALF_LIFE))
+            element_bytes = int(self._peak_bytes)
         self.stride.adapt(length, min(max_run_length, MAX_RUN_BYTES // (element_bytes + 1) + 1))
+
+
+def _sampled_size(run: list[Any]) -> int:
+    """The mean size of some evenly spaced elements of `run`."""
+    spacing = 1 + (len(run) - 1) // _SIZE_SAMPLES
+    samples = run[::-spacing]
+    if set(map(type, samples)) == {np.ndarray}:
+        return int(sum(map(_NBYTES, samples))) // len(samples)
+    return sum(map(size_of, samples)) // len(samples)
 
 
 class TimeSlicer:

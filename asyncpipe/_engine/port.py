@@ -12,10 +12,15 @@ from asyncpipe._checkpoint.replay_log import LogUsage
 from asyncpipe._elements.sizes import has_fixed_size, size_of
 from asyncpipe._engine.context import Access, Context, Environment, ReadMode
 from asyncpipe._engine.failures import Failure, RunWithFailures, join_runs, not_the_end, same_run_type
-from asyncpipe._engine.node import Node, OneToOne, Unary
+from asyncpipe._engine.node import MAX_NESTING, Node, OneToOne, Unary
+from asyncpipe._engine.relay import Relay
 from asyncpipe._engine.stage import AGAIN, Stage
 
 _SHORT_GAP = 256  # Reading through so many cheap elements is quicker than a call to skip them.
+# A restore asks for so many elements at a time, from so long a stretch, so that no stage holds the loop with them.
+_REFETCH_LENGTH = 8192
+_REFETCH_SPAN = 32_768
+_ALL = 1 << 62
 
 
 class Port:
@@ -50,11 +55,14 @@ class Port:
         group.parallel_inputs = node.parallel_inputs() or group.parallel_inputs
         self.context = Context(reader.session, node.name, group, env or reader.env, reader, access, log_usage)
         self.ended = False
+        self._has_random_access = node.random_access
+        self.doubts = 0  # How many calls were in doubt, as `speculation` describes.
         self._longest_run = reader.session.max_run_length  # For `async for`.
-        self._reader = reader
+        self.reader = reader
         self._shown_held = 0
         self._shown_dropped = 0
-        self.stage = node.open(self.context, mark)
+        self._relay = None if self.context.depth % MAX_NESTING else Relay(node, self.context, mark)
+        self.stage = self._relay or node.open(self.context, mark)
         # A transparent stage has handed the mark to its input, whose port does the restoring.
         self._unrestored = None if node.transparent else mark
         if mark is not None:
@@ -98,7 +106,7 @@ class Port:
         started = perf_counter()
         if self._unrestored is not None:
             await self._restore(self._unrestored)
-        self.context.begin_call(self._reader.mode)
+        self.context.begin_call(self.reader.mode)
         run = await self._pull(n)
         await self._end_call(started, run)
         return run
@@ -108,7 +116,7 @@ class Port:
         started = perf_counter()
         if self._unrestored is not None:
             await self._restore(self._unrestored)
-        self.context.begin_call(self._reader.mode)
+        self.context.begin_call(self.reader.mode)
         skipped = await self._skip(n)
         await self._end_call(started, [])
         return skipped
@@ -118,23 +126,43 @@ class Port:
         started = perf_counter()
         if self._unrestored is not None:
             await self._restore(self._unrestored)
-        self.context.begin_call(self._reader.mode)
-        run = [] if self.ended or not positions else await self.stage.gather(positions)
+        self.context.begin_call(self.reader.mode)
+        run: list[Any] | None = None
+        if self.ended or not positions:
+            run = []
+        # Looking positions up would pass by what a log says of them, such as that a listing failed.
+        elif not self._has_random_access or all(log.peek() is None for log in self.context.saved_logs):
+            run = await self.stage.gather(positions)
         if run is None:
             run = await self._gather_by_reading(positions)
+        elif len(run) < len(positions):
+            self.stage.position = max(self.stage.reached(), positions[len(run) - 1] + 1 if run else 0)
         elif run:
-            self.stage.position = positions[len(run) - 1] + 1
+            self.stage.position = positions[-1] + 1
         await self._end_call(started, run)
         return run
 
     async def refetch(self, positions: Sequence[int], stop: int) -> list[Any]:
         """For `restore`: the elements at `positions`, which the reader held. It then stands at `stop`, as it did."""
-        run = await self.gather(positions)
-        if len(run) == len(positions) and stop > self.position:
+        run: list[Any] = []
+        while (first := len(run)) < len(positions):
+            if positions[first] - self.position > _REFETCH_SPAN:
+                await self.skip(positions[first] - self.position)
+            last = bisect_left(positions, positions[first] + _REFETCH_SPAN, first)
+            wanted = positions[first : min(last, first + _REFETCH_LENGTH)]
+            run = join_runs(run, await self.gather(wanted))
+            if len(run) < first + len(wanted):
+                raise self._too_short(stop)
+        if stop > self.position:
             await self.skip(stop - self.position)
-        if len(run) < len(positions) or self.position != stop:
+        if self.position != stop:
             raise self._too_short(stop)
         return run
+
+    async def skip_rest(self) -> int:
+        """Once `gather` has met the end: move there, and say how many elements there are in all."""
+        await self.skip(_ALL)
+        return self.position
 
     async def size(self) -> int:
         """The number of elements, if the node has random access."""
@@ -155,7 +183,7 @@ class Port:
 
     def begin_bypass(self, n: int) -> int:
         """Begin a call as `pull(n)` would, and say how many elements the run may have."""
-        self.context.begin_call(self._reader.mode)
+        self.context.begin_call(self.reader.mode)
         return min(n, self.context.group.sizer.stride.length)
 
     def end_bypass(self, count: int, samples: Sequence[Any], started: float, ended: float) -> None:
@@ -172,7 +200,7 @@ class Port:
         group.sizer.learn(count, size, self.context.session.max_run_length)
         self._show_status()
         self._add_time(started, ended, count)
-        self._reader.group.metrics.wait_time += ended - started
+        self.reader.group.metrics.wait_time += ended - started
 
     # For the context.
 
@@ -197,7 +225,7 @@ class Port:
             await self.context.session.slicer.maybe_yield()
         if await self._skip(mark.skip) < mark.skip and not self.context.closed:
             raise self._too_short(mark.position)
-        if not self._reader.replaying:  # Otherwise the replay goes on, and a port further downstream confirms it.
+        if not self.reader.replaying:  # Otherwise the replay goes on, and a port further downstream confirms it.
             await self.context.confirm()
         self._unrestored = None
 
@@ -210,7 +238,7 @@ class Port:
         context = self.context
         stage = self.stage
         if n < 0:  # A reader such as `take` asks for what it has left, so its mark must have been wrong.
-            raise state_mismatch(self._reader.name, "it stands beyond this stage's end")
+            raise state_mismatch(self.reader.name, "it stands beyond this stage's end")
         if not stage.gives_any_length:
             n = min(n, context.group.sizer.stride.length)
         read = stage.replay if context.replaying else stage.pull
@@ -285,13 +313,19 @@ class Port:
         if run:
             self._count(run)
         if not context.closed:
+            if self._relay is not None:
+                self._relay.remember()
             self._show_status()
+        if context.in_doubt:
+            self.doubts += 1
+            self.reader.note_doubt()
+            context.in_doubt = bool(context.unused_doubts)
         now = perf_counter()
         self._add_time(started, now, len(run))
         if now > session.slicer.deadline:
             await session.slicer.maybe_yield()
             now = perf_counter()
-        self._reader.group.metrics.wait_time += now - started
+        self.reader.group.metrics.wait_time += now - started
 
     def _add_time(self, started: float, ended: float, count: int) -> None:
         context = self.context
@@ -306,6 +340,7 @@ class Port:
         metrics = group.metrics
         metrics.elements += len(run)
         if type(run) is RunWithFailures:
+            context.doubt_if_uncertain(run)
             good = [element for element in run if type(element) is not Failure]
             metrics.errors += len(run) - len(good)
             if not good:
@@ -331,6 +366,57 @@ class Port:
         if stage.dropped_failures != self._shown_dropped:
             self.context.group.metrics.errors += stage.dropped_failures - self._shown_dropped
             self._shown_dropped = stage.dropped_failures
+
+
+class Succession(Stage):
+    """The base for a stage that gives one input after another, each to its end. It runs on the loop."""
+
+    input: Port  # The one that is being read.
+
+    async def move_to_next_input(self) -> bool:
+        """The input has ended. Replace it with the next, and say whether there is one."""
+        raise NotImplementedError
+
+    @property
+    def lazy(self) -> bool:
+        return self.input.stage.lazy
+
+    async def pull(self, n: int) -> list[Any]:
+        while True:
+            run = await self.input.pull(n)
+            if run or not await self.move_to_next_input():
+                return run
+
+    async def skip(self, n: int) -> int:
+        while True:
+            skipped = await self.input.skip(n)
+            if skipped or not await self.move_to_next_input():
+                return skipped
+
+    async def gather(self, positions: Sequence[int]) -> list[Any] | None:
+        """Outside a replay, skipping and pulling is quicker, since a parallel input then works ahead."""
+        if not self.context.replaying:
+            return None
+        run: list[Any] = []
+        start = self.position - self.input.position
+        most = len(positions)
+        while (first := len(run)) < len(positions):
+            wanted = [position - start for position in positions[first : first + most]]
+            run = join_runs(run, await self.input.gather(wanted))
+            if len(run) == first + len(wanted):
+                most *= 2
+                continue
+            length = await self.input.skip_rest()
+            most = length + 1  # Or each of many short inputs would be asked for all the positions.
+            start += length
+            self.position = start
+            if not await self.move_to_next_input():
+                break
+        return run
+
+    def locate(self, position: int) -> str | None:
+        start = self.position - self.input.position
+        return self.input.stage.locate(position - start) if position >= start else None  # Earlier inputs are closed.
 
 
 class PassThrough(Stage):
@@ -359,11 +445,20 @@ class PassThrough(Stage):
     def lazy(self) -> bool:
         return self.input.stage.lazy
 
+    def reached(self) -> int:
+        return self.input.position
+
+    def input_needed(self, stop: int) -> int:
+        return stop
+
     def origins(self, positions: Sequence[int], depth: int) -> Sequence[int]:
         return self.input.stage.origins(positions, depth) if depth else positions
 
     def locate(self, position: int) -> str | None:
         return self.input.stage.locate(position)
+
+    def expect_gathers(self, positions: Sequence[int]) -> None:
+        self.input.stage.expect_gathers(positions)
 
     def lend(self) -> Callable[[int], None] | None:
         return self.input.stage.lend()

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from time import monotonic, perf_counter, process_time
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from asyncpipe._util.tasks import Wakeup
 
 _MAX_ENTRIES = 512
 _MAX_SPANS = 200_000
+_MAX_OVERRUNS = 6  # After so many, a pass restores without speculating.
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Options:
     model_dir: str | None = None
     trace: str | None = None
     close_timeout: float = 3.0
+    # It is no argument. The service sets it, since a client must not find in a state what a later stage has removed.
+    hides_elements: bool = False
 
 
 class Instant(NamedTuple):
@@ -59,7 +62,9 @@ class Timeline:
         self.began: Instant | None = None
         self.ended: Instant | None = None
         self.own_loop = False  # Whether the pass runs on a private loop thread.
-        self.loop_lag = 0.0  # How late the loop's timers have lately been.
+        self.timers = 0  # The tuner's, and the seconds by which they were late in all.
+        self.lateness = 0.0
+        self.loop_share = 1.0  # Of the process's CPU time, as far as the tuner has seen.
         self.tuner_cpu = 0.0
         self._spacing = 0.0
 
@@ -90,6 +95,46 @@ class ConsumerMetrics:
     delivered: int = 0
     waited: float = 0.0  # Seconds, without the wait that is under way.
     waiting_since: float | None = None
+    given_at: float | None = None  # When it last got a run.
+
+    def waited_until(self, now: float) -> float:
+        waiting_since = self.waiting_since  # It is read once, since the consumer's thread may clear it.
+        return self.waited if waiting_since is None else self.waited + max(0.0, now - waiting_since)
+
+
+@dataclass(slots=True)
+class Extent:
+    """How far a replay has got in an input that is read ahead. Its `Speculator` changes it on the loop."""
+
+    used: int  # The position up to which the replay has used the elements.
+    asked: int  # The position up to which they have been asked for.
+
+
+class RestoreAttempts:
+    """What each attempt at a restore leaves for the next, as `speculation` describes. It is used on the loop."""
+
+    def __init__(self) -> None:
+        self.left = 0  # How many more may speculate.
+        self._extents: dict[Hashable, Extent] = {}
+        self._barriers: dict[Hashable, range] = {}
+
+    def allow_speculation(self) -> None:
+        """For the owner of a pass who can start it over."""
+        self.left = _MAX_OVERRUNS
+
+    def enter(self, key: Hashable, extent: Extent) -> range | None:
+        """The input `key` is about to be read ahead. Returns its barrier, if it has one."""
+        self._extents[key] = extent
+        return self._barriers.get(key)
+
+    def leave(self, key: Hashable) -> None:
+        self._extents.pop(key, None)
+
+    def start_over(self) -> None:
+        """An attempt has ended in an `Overrun`."""
+        self._barriers = {key: range(at.used, max(at.asked, at.used + 1)) for key, at in self._extents.items()}
+        self._extents = {}
+        self.left -= 1
 
 
 class Session:
@@ -121,6 +166,8 @@ class Session:
         self.stopwatch = clock.stopwatch
         self.clock: Callable[[], float] = monotonic  # The loop's, once the pass has begun.
         self.consumer = ConsumerMetrics()
+        self.attempts = RestoreAttempts()
+        self.relayed_calls: list[Callable[[], Any]] = []  # For `Relay`.
         self.timeline = Timeline(tracing=options.trace is not None)
         self.activity = Wakeup()  # Set by stages that work ahead, so that the tuner can sleep while nothing moves.
         self.abort: Callable[[BaseException], None] = lambda error: None  # Ends the pass with that error.

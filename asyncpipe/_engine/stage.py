@@ -31,6 +31,7 @@ class Stage:
     dropped_failures = 0
 
     gives_any_length = False  # Whether its elements are in memory anyway, so that runs need no bound on their bytes.
+    leaves_gaps = False  # Whether it keeps passing over inputs that it does not want computed, as a shard does.
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -56,7 +57,10 @@ class Stage:
         return None
 
     async def replay(self, n: int) -> list[Any]:
-        """`pull`, for elements that were consumed before the save. Override it if `pull` works ahead or waits."""
+        """`pull`, for elements that were consumed before the save. Override it if `pull` works ahead or waits.
+
+        It must read just what it needs, unless through a `Speculator`.
+        """
         return await self.pull(n)
 
     async def confirm(self) -> MaybeAgain:
@@ -79,6 +83,10 @@ class Stage:
         """
         return None
 
+    def reached(self) -> int:
+        """Its position, after `gather` has met the end. Looking for that end may have taken its input further."""
+        return self.position
+
     @property
     def lazy(self) -> bool:
         """Whether skipping even a few elements is worth it, because that spares calls of a user's function."""
@@ -87,6 +95,13 @@ class Stage:
     async def size(self) -> int:
         """The number of elements, if its node has random access."""
         raise NotImplementedError
+
+    def input_needed(self, stop: int) -> int:
+        """A position up to which it must read its input, if it is itself read up to `stop`. 0 promises nothing.
+
+        Under a `take`, this lets a stage upstream work ahead and still compute only what is needed.
+        """
+        return 0
 
     # For saying where a failed element came from.
 
@@ -102,6 +117,9 @@ class Stage:
 
     def expect_batches(self, size: int, start: int) -> None:
         """From position `start` on, its elements will be stacked `size` at a time."""
+
+    def expect_gathers(self, positions: Sequence[int]) -> None:
+        """In a replay, the next calls will gather just these positions, a piece at a time."""
 
     def lend(self) -> Callable[[int], None] | None:
         """For a buffer at the end of a pipeline, so that the driver can fetch a run before the consumer asks for it.

@@ -41,6 +41,7 @@ class StageInfo(NamedTuple):
     only_buffers: bool = False
     opens_datasets: bool = False
     stores_elements: bool = False
+    limits_rate: bool = False
 
 
 class StageSettings:
@@ -127,24 +128,41 @@ class StageGroup:
 
     def tuned_settings(self) -> dict[str, Any]:
         """What was tuned here and upstream, as JSON for `warm_start`."""
-        upstream = {_label(key): child.tuned_settings() for key, child in self.children.items()}
-        return self.settings.tuned() | {label: settings for label, settings in upstream.items() if settings}
+        found: dict[StageGroup, dict[str, Any]] = {}
+        for group in reversed(self.breadth_first()):
+            upstream = {_label(key): found[child] for key, child in group.children.items() if found[child]}
+            found[group] = group.settings.tuned() | upstream
+        return found[self]
 
     def warm_start(self, earlier: dict[str, Any]) -> None:
         """Start from an earlier pass's settings, also in the groups that are yet to be opened."""
         self.settings.warm_start(earlier)
-        for key, child in self.children.items():
-            child.warm_start(earlier.get(_label(key), {}))
+        for group in self.breadth_first():
+            for key, child in group.children.items():
+                child.settings.warm_start(group.settings.earlier.get(_label(key), {}))
+
+    def breadth_first(self) -> list[StageGroup]:
+        """This group and all upstream of it, each before its inputs."""
+        groups = [self]
+        for group in groups:
+            groups += list(group.children.values())
+        return groups
+
+    def inputs(self) -> list[StageGroup]:
+        return [child for (role, _), child in list(self.children.items()) if role != INNER]
+
+    def inner_datasets(self) -> list[StageGroup]:
+        """The last group of each shape of inner dataset."""
+        return [child for (role, _), child in list(self.children.items()) if role == INNER]
 
     def walk(self) -> Iterator[StageGroup]:
         """From source to sink as the user wrote them, with inner datasets just before the stage that opens them."""
         outer = [self]
         for group in outer:
-            outer += [child for (role, _), child in list(group.children.items()) if role != INNER]
+            outer += group.inputs()
         for group in sorted(outer, key=lambda group: group.info.serial):
-            for (role, _), child in list(group.children.items()):
-                if role == INNER:
-                    yield from child.walk()
+            for last in group.inner_datasets():
+                yield from last.walk()
             yield group
 
     def stats(self) -> StageStats:
@@ -191,13 +209,15 @@ class GroupTotals(NamedTuple):
     wait_time: float = 0.0
 
 
-def totals_beneath(parent: StageGroup, path: tuple[GroupKey, ...] = ()) -> Iterator[GroupTotals]:
+def totals_beneath(parent: StageGroup) -> Iterator[GroupTotals]:
     """The totals of all the groups upstream of `parent`, each before those of its inputs."""
-    for key, group in parent.children.items():
-        metrics = group.metrics
-        counts = metrics.elements, metrics.errors, metrics.bytes
-        yield GroupTotals((*path, key), group.info, metrics.executor, *counts, metrics.self_time, metrics.wait_time)
-        yield from totals_beneath(group, (*path, key))
+    paths: dict[StageGroup, tuple[GroupKey, ...]] = {parent: ()}
+    for reader in parent.breadth_first():
+        for key, group in reader.children.items():
+            paths[group] = (*paths[reader], key)
+            metrics = group.metrics
+            counts = metrics.elements, metrics.errors, metrics.bytes
+            yield GroupTotals(paths[group], group.info, metrics.executor, *counts, metrics.self_time, metrics.wait_time)
 
 
 class TotalsImporter:
@@ -227,6 +247,7 @@ class TotalsImporter:
         self._seen[now.path] = now
         metrics = group.metrics
         metrics.executor = now.executor
+        metrics.is_remote = True
         metrics.elements += now.elements - before.elements
         metrics.errors += now.errors - before.errors
         metrics.bytes += now.bytes - before.bytes

@@ -133,7 +133,8 @@ class ExternalWorkers:
             if size and queue.limit.tunable:
                 queue.limit.resize(size)
         self._submit_chunks(size)
-        if self._pending_error is not None and not self._tasks and not self._closed:
+        is_under_way = self._tasks or (self._exporter is not None and self._exporter.is_decoding)
+        if self._pending_error is not None and not is_under_way and not self._closed:
             self._closed = True
             queue.fatal_error = self._pending_error
             self._pending_error = None
@@ -148,6 +149,8 @@ class ExternalWorkers:
             tasks = self._tasks
             self._tasks = {}
         self._chunker.close()
+        if self._exporter is not None:
+            self._exporter.close()
         if self._timeout_timer is not None:
             self._timeout_timer.cancel()
         for task, future in tasks.items():
@@ -216,7 +219,7 @@ class ExternalWorkers:
             elif future.exception() is not None:
                 self._on_task_lost(task.calls, future.exception())
             elif task.reduction is not None:
-                self._get_exporter().receive(task.calls, future.result())
+                self._get_exporter().receive(task.calls, future.result(), self.wake)
         except WorkerError as error:
             self._pending_error = error
         self.wake()

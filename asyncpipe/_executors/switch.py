@@ -19,12 +19,13 @@ from asyncpipe._engine.limits import AUTOTUNE, Autotune, Limit, Placement, Reser
 from asyncpipe._engine.metrics import Probe
 from asyncpipe._engine.session import Options
 from asyncpipe._engine.stage_group import PARALLELISM
+from asyncpipe._executors.process.lazy_pool import LazyProcessPool
 from asyncpipe._executors.retry import Retry
 from asyncpipe._executors.tasks import TaskWorkers
 from asyncpipe._executors.threads import ThreadWorkers
 from asyncpipe._executors.work_queue import Workers, WorkQueue
 from asyncpipe._util import threads
-from asyncpipe._util.machine import usable_cores
+from asyncpipe._util.machine import default_cpu_budget, usable_cores
 
 # The bounds on a tuned parallelism.
 _FIRST_TASKS = 16  # Few, since a server may be on the other end.
@@ -113,13 +114,13 @@ def group_placement(context: Context, settings: Settings) -> Placement:
 def _parallelism_range(executor: str | Executor, options: Options) -> tuple[int, int]:
     """The value at which a tuned parallelism starts on `executor`, and its maximum."""
     cores = math.ceil(usable_cores())
-    allowed_cores = max(1, min(cores, int(options.cpu_budget or cores)))
+    allowed_cores = max(1, min(cores, int(options.cpu_budget or default_cpu_budget())))
     match executor:
         case "inline":
             return 1, 1
         case "coroutine":
             return _FIRST_TASKS if options.autotune else _UNTUNED_TASKS, _MAX_TASKS
-        case "thread" if options.cpu_budget:
+        case "thread" if options.cpu_budget or default_cpu_budget() < usable_cores():
             return allowed_cores, _MAX_THREADS
         case "thread":
             first = max(cores, 2) if options.autotune else cores + _UNTUNED_EXTRA_THREADS
@@ -235,10 +236,8 @@ class ExecutorSwitch:
 
             return ExternalWorkers(queue, self.executor)
         if self.executor == "process":
-            from asyncpipe._executors.process.pool import ProcessPool
-
             self.has_used_processes = True
-            return ProcessPool(queue)
+            return LazyProcessPool(queue, self._context.session.options.cpu_budget)
         if self.executor == "thread":
             return ThreadWorkers(queue)
         return TaskWorkers(queue, self._context, self.executor)
@@ -277,7 +276,9 @@ class CallMeter:
             limit = self._executors.parallelism.value
             # Lowering the limit revokes nothing, so more calls than it allows may still be running.
             running = min(runnable, max(limit, probe.running - finished))
-            probe.calls(finished, running, saturated=runnable >= limit)
+            if isinstance(workers := self._executors.workers, LazyProcessPool):
+                running = min(running, workers.worker_count)  # The others are waiting for a shared worker.
+            probe.calls(finished, running, saturated=running >= limit)
 
     def update(self, queue: WorkQueue, finished: int, runnable: int) -> None:
         """Like `note_calls`, and also count the time that the workers have added to the totals of `queue`."""

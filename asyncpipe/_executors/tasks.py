@@ -2,8 +2,9 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable
-from time import perf_counter
+from collections.abc import Awaitable, Coroutine, Generator
+from time import perf_counter, thread_time
+from types import CoroutineType
 from typing import Any
 
 from asyncpipe._engine.calls import discard, is_async
@@ -12,6 +13,39 @@ from asyncpipe._engine.pacing import SLICE
 from asyncpipe._executors.work_queue import WorkQueue
 
 _MAX_NEW_TASKS_PER_TURN = 256  # starting thousands in one turn of the loop would hold up its other tasks
+
+# Reading the CPU clock is a system call, so only a sample of the calls is timed: at most one in so many, and one in so
+# many seconds.
+_TIMED_CALL_SPACING = 7
+_TIMED_CALL_INTERVAL = 0.005
+_TIMED_CALL_WEIGHT = 0.1  # In the moving average, once there are enough of them.
+
+
+class _TimedCoroutine(Generator[Any, Any, Any]):
+    """Awaiting it awaits a coroutine, and adds up the CPU time of its steps in `seconds`. It is used on the loop."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, Any]) -> None:
+        self.seconds = 0.0
+        self._coroutine = coroutine
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        return self
+
+    def send(self, value: Any) -> Any:
+        started = thread_time()
+        try:
+            return self._coroutine.send(value)
+        finally:
+            self.seconds += thread_time() - started
+
+    def throw(self, *error: Any) -> Any:
+        try:
+            return self._coroutine.throw(*error)
+        finally:
+            del error  # The traceback holds this frame.
+
+    def close(self) -> None:
+        self._coroutine.close()
 
 
 class TaskWorkers:
@@ -35,6 +69,10 @@ class TaskWorkers:
         self._delivery_scheduled = False  # whether `_deliver` is due to run
         self._undelivered_since = 0.0  # when the oldest result that it will deliver was posted
         self._turn_started = 0.0  # when `_deliver` last ran or was first scheduled, which shows that the loop turns
+        self._timed_calls = 0
+        self._next_timed_at = 0.0
+        self._next_timed_index = 0
+        self._cpu_seconds_each = 0.0
 
     def adopt(self, index: int, argument: Any, awaitable: Awaitable[Any]) -> None:
         """Take over a call that was made elsewhere and returned `awaitable`. Call `wake` afterwards."""
@@ -92,6 +130,10 @@ class TaskWorkers:
                         except IndexError:  # a thread of the previous executor took it while retiring
                             continue
                         result = fn(argument)
+                    if now >= self._next_timed_at and index >= self._next_timed_index and type(result) is CoroutineType:
+                        self._next_timed_at = now + _TIMED_CALL_INTERVAL
+                        self._next_timed_index = index + _TIMED_CALL_SPACING
+                        result = self._await_timed(result)
                     if not hasattr(result, "__await__"):
                         self._context.warn_if_blocking(blocking_since, 'pass executor="thread"')
                     elif queue.timeout is None:
@@ -102,6 +144,7 @@ class TaskWorkers:
                     result = self._context.as_failure(error, argument)
                 now = perf_counter()
                 queue.call_time += now - started
+                queue.cpu_time += self._cpu_seconds_each
                 queue.call_count += 1
                 done.append((index, result))
                 if not self._delivery_scheduled:
@@ -137,6 +180,15 @@ class TaskWorkers:
         else:
             self._delivery_scheduled = False
             queue.notify_now()
+
+    async def _await_timed(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        """Learn how much of a call's time is computing. Only so can two stages on one loop be told apart."""
+        timed = _TimedCoroutine(coroutine)
+        result = await timed
+        self._timed_calls += 1
+        weight = max(_TIMED_CALL_WEIGHT, 1 / self._timed_calls)
+        self._cpu_seconds_each += weight * (timed.seconds - self._cpu_seconds_each)
+        return result
 
     async def _await_with_timeout(self, awaitable: Awaitable[Any]) -> Any:
         scope = asyncio.timeout(self._queue.timeout)

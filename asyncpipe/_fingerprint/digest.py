@@ -171,6 +171,8 @@ class Hasher:
 
     def digest_function(self, function: types.FunctionType, arguments: Arguments) -> bytes:
         """The user's function is its code and what that reads. An installed one is its name and what it holds."""
+        if sys.version_info >= (3, 14) and function.__code__.co_name == "__annotate__":
+            return _hash("annotations")  # Its closure may hold a class's namespace, with the class's line number.
         if not is_user_code(function):
             # A library's decorator or factory may hold the user's function or settings. Its containers are caches.
             cells = map(cell_value, function.__closure__ or ())
@@ -420,6 +422,8 @@ def _written_members(cls: type) -> dict[str, Any]:
     """The methods and constants in a class's source, without what Python, `enum` or `dataclass` has generated."""
     members = {}
     for name, member in vars(cls).items():
+        if name == "__annotate_func__":  # From Python 3.14 on, this evaluates the annotations, which do not count.
+            continue
         if isinstance(member, staticmethod | classmethod | property | functools.cached_property):
             member = getattr(member, "__func__", None) or getattr(member, "fget", None) or vars(member).get("func")
         has_generated_name = _GENERATED_MEMBER.fullmatch(name)

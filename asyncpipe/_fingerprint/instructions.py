@@ -6,6 +6,7 @@ Fingerprints work from bytecode because a function typed at a prompt or made by 
 import bisect
 import dis
 import inspect
+import sys
 import types
 from typing import Any, NamedTuple
 
@@ -13,6 +14,8 @@ from typing import Any, NamedTuple
 _IGNORED = {"NOP", "EXTENDED_ARG", "RESUME", "NOT_TAKEN", "PRECALL"}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _VARIABLE_SUFFIXES = ("_FAST", "_DEREF", "_CLOSURE", "MAKE_CELL", "_AND_CLEAR")
+# A class's body stores its line number from Python 3.13 on. On 3.13 itself, stored digests include that number.
+_DROPS_CLASS_LINE = sys.version_info >= (3, 14)
 _MEANINGFUL_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_COROUTINE | inspect.CO_GENERATOR
 
 
@@ -34,10 +37,12 @@ def normalized_code(code: types.CodeType) -> list[Any]:
     instructions, handlers = disassemble(code)
     variables = dict.fromkeys(code.co_varnames + code.co_cellvars + code.co_freevars)
     numbers = {name: number for number, name in enumerate(variables)}
-    steps = []
+    steps: list[tuple[str, Any, int | None]] = []
     for name, argument, _, jump_target, _ in instructions:
         if name.endswith(_VARIABLE_SUFFIXES):
             argument = numbers.get(argument)
+        if _DROPS_CLASS_LINE and (name, argument) == ("STORE_NAME", "__firstlineno__"):
+            steps[-1] = ("LOAD_CONST", None, None)
         steps.append((name, argument, jump_target))
     # Callers may pass parameters by name, so those names matter. The first parameter takes the element by position.
     keywords = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]

@@ -82,8 +82,8 @@ class Format:
 
     # How much to read at a time. Each format chooses it so that parsing a block holds the GIL for 1 or 2 ms.
     block_bytes: ClassVar[int] = 1 << 18
-    # False if the format leaves the splitting to the event loop, by returning `LazyLines`.
-    splits_on_thread: ClassVar[bool] = True
+    # Where several files are read in parallel, each reads so many times less.
+    parallel_divisor: ClassVar[int] = 2
 
     def blocks(self, stream: ByteReader, cursor: Cursor | None) -> Iterator[Block]:
         """Yield the blocks of `stream`, from `cursor` on, or from the start if that is None.

@@ -4,12 +4,14 @@ The second half handles two kinds of times that pyarrow alone gets wrong:
 
 - Spark and Hive store times as INT96. pyarrow reads those as 64-bit nanoseconds, which silently wrap around outside
   the years 1677 to 2262. So such columns are read a second time, in microseconds, for the times that are out of range.
-- Without pandas, pyarrow refuses to convert a time that has nanoseconds, because `datetime` cannot hold them.
+- Without pandas, pyarrow refuses to convert a time that has nanoseconds, because `datetime` cannot hold them. With
+  pandas, it silently drops those of a time of day, for which pandas has no type.
 """
 
+import contextlib
 import datetime
 import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,6 +76,8 @@ class ParquetFileReader:
         # The columns to ask pyarrow for, or None for all.
         self._selection = [name for name in dict.fromkeys(self._names) if name in in_file] if columns else None
         self._selected_or_all: list[str] = self._selection or in_file
+        selected_types = (field.type for field in self._file.schema_arrow if not columns or field.name in self._names)
+        self._may_lose_nanoseconds = any(map(_has_nanosecond_time_of_day, selected_types))
 
     def read_group(self, group: int, first_row: int) -> Iterator[tuple[list[Any], int]]:
         """Yield the group's records from `first_row` on, in lists, each with the index of the row after it."""
@@ -167,7 +171,7 @@ class ParquetFileReader:
             for index, name in enumerate(self._names):
                 if name in int96_names:
                     microsecond_columns[index] = int96_table[name].slice(first_row, batch.num_rows)
-        return _to_dicts(batch, microsecond_columns)
+        return _to_dicts(batch, microsecond_columns, may_lose_nanoseconds=self._may_lose_nanoseconds)
 
     def _too_long_error(self, where: str) -> DataError:
         limit = self._max_record_bytes
@@ -177,7 +181,7 @@ class ParquetFileReader:
 # Converting to Python values
 
 
-def _to_dicts(batch: Any, microsecond_columns: dict[int, Any]) -> list[dict[str, Any]]:
+def _to_dicts(batch: Any, microsecond_columns: dict[int, Any], *, may_lose_nanoseconds: bool) -> list[dict[str, Any]]:
     """The rows of `batch`. Raises `ValueError` or `OverflowError` if a value has no Python form.
 
     `microsecond_columns` has the second reading of each INT96 column, by the column's index in `batch`.
@@ -187,7 +191,7 @@ def _to_dicts(batch: Any, microsecond_columns: dict[int, Any]) -> list[dict[str,
         for index, column in microsecond_columns.items()
         if not _can_cast(column, batch.column(index).type)
     }
-    if not overflowed:
+    if not overflowed and not may_lose_nanoseconds:
         try:
             return list(batch.to_pylist())
         except ValueError:  # a time has nanoseconds
@@ -219,51 +223,62 @@ def _replace_overflowed_times(in_nanoseconds: Any, in_microseconds: Any) -> Any:
 
 
 def _column_values(column: Any) -> list[Any]:
-    """Like `column.to_pylist()`, but times with nanoseconds are read as integers and converted here."""
-    try:
-        return list(column.to_pylist())
-    except ValueError:
-        integer_type, convert = _integer_view(column.type)
-        return list(map(convert, column.view(integer_type).to_pylist()))
+    """Like `column.to_pylist()`, but a time with nanoseconds is neither refused nor rounded."""
+    if not _has_nanosecond_time_of_day(column.type):
+        with contextlib.suppress(ValueError):
+            return list(column.to_pylist())
+    return list(map(_exact_value, column))
 
 
-def _integer_view(arrow_type: Any) -> tuple[Any, Callable[[Any], Any]]:
-    """`arrow_type` with int64 for each nanosecond type in it, and a function that converts such a value back."""
-    if getattr(arrow_type, "unit", None) == "ns":
-        return pa.int64(), _skipping_none(lambda nanoseconds: _to_time(nanoseconds, arrow_type))
-
-    if pa.types.is_struct(arrow_type):
-        field_types = {}
-        converters = {}
-        for field in arrow_type:
-            field_types[field.name], converters[field.name] = _integer_view(field.type)
-        convert = _skipping_none(lambda struct: {name: converters[name](value) for name, value in struct.items()})
-        return pa.struct(list(field_types.items())), convert
-
-    if pa.types.is_map(arrow_type):
-        key_type, convert_key = _integer_view(arrow_type.key_type)
-        item_type, convert_item = _integer_view(arrow_type.item_type)
-        convert = _skipping_none(lambda pairs: [(convert_key(key), convert_item(item)) for key, item in pairs])
-        return pa.map_(key_type, item_type), convert
-
-    if pa.types.is_list(arrow_type) or pa.types.is_large_list(arrow_type) or pa.types.is_fixed_size_list(arrow_type):
-        item_type, convert_item = _integer_view(arrow_type.value_type)
-        convert = _skipping_none(lambda items: list(map(convert_item, items)))
-        if pa.types.is_large_list(arrow_type):
-            return pa.large_list(item_type), convert
-        return pa.list_(item_type, getattr(arrow_type, "list_size", -1)), convert  # -1 means any length
-
-    return arrow_type, lambda value: value
+def _exact_value(scalar: Any) -> Any:
+    """Likewise, for `scalar.as_py()`."""
+    if not scalar.is_valid:
+        return None
+    arrow_type = scalar.type
+    if _is_in_nanoseconds(arrow_type):
+        return _to_time(scalar)
+    if isinstance(scalar, pa.MapScalar):
+        return [(_exact_value(pair[0]), _exact_value(pair[1])) for pair in scalar.values]
+    if isinstance(scalar, pa.ListScalar):
+        return list(map(_exact_value, scalar.values))
+    if isinstance(scalar, pa.StructScalar):
+        fields = {field.name: _exact_value(scalar[index]) for index, field in enumerate(arrow_type)}
+        if len(fields) < arrow_type.num_fields:
+            raise ValueError("a struct has two fields of one name")
+        return fields
+    if _is_plain_extension(arrow_type) and any(map(_is_in_nanoseconds, _leaf_types(arrow_type))):
+        return _exact_value(scalar.value)
+    return scalar.as_py()
 
 
-def _skipping_none(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda value: None if value is None else convert(value)
-
-
-def _to_time(nanoseconds: int, arrow_type: Any) -> Any:
-    """A value of Python's own type if that can hold it exactly, and otherwise of NumPy's, which is in UTC."""
-    if nanoseconds % 1000 == 0:
-        return pa.scalar(nanoseconds, arrow_type).as_py()
-    if pa.types.is_timestamp(arrow_type):
+def _to_time(scalar: Any) -> Any:
+    """A value of pandas' or Python's type if that can hold it exactly, and otherwise of NumPy's, which is in UTC."""
+    nanoseconds = scalar.value
+    if nanoseconds % 1000 == 0 or not pa.types.is_time(scalar.type):
+        with contextlib.suppress(ValueError):
+            return scalar.as_py()
+    if pa.types.is_timestamp(scalar.type):
         return np.datetime64(nanoseconds, "ns")
     return np.timedelta64(nanoseconds, "ns")
+
+
+def _is_in_nanoseconds(arrow_type: Any) -> bool:
+    return getattr(arrow_type, "unit", None) == "ns"
+
+
+def _has_nanosecond_time_of_day(arrow_type: Any) -> bool:
+    return pa.time64("ns") in _leaf_types(arrow_type)
+
+
+def _leaf_types(arrow_type: Any) -> list[Any]:
+    if _is_plain_extension(arrow_type):
+        return _leaf_types(arrow_type.storage_type)
+    members = [arrow_type.field(index).type for index in range(arrow_type.num_fields)]
+    return [leaf for member in members for leaf in _leaf_types(member)] or [arrow_type]
+
+
+def _is_plain_extension(arrow_type: Any) -> bool:
+    """Whether it is an extension type for whose values the user has no class of their own."""
+    if isinstance(arrow_type, pa.ExtensionType):
+        return arrow_type.__arrow_ext_scalar_class__() is pa.ExtensionScalar
+    return isinstance(arrow_type, pa.BaseExtensionType)

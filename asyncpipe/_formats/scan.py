@@ -9,7 +9,7 @@ import copy
 import math
 import re
 import struct
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import xxhash
@@ -18,7 +18,7 @@ from asyncpipe._checkpoint.marks import Deferred, RestoreFailed, SaveOptions, st
 from asyncpipe._checkpoint.schemas import count, fits
 from asyncpipe._engine.failures import Failure, RunWithFailures
 from asyncpipe._formats.base import Block, Cursor, Format, Listing, Records
-from asyncpipe._io.byte_reader import ByteReader, ReadCancelled
+from asyncpipe._io.byte_reader import ByteReader, CancelToken, ReadCancelled
 from asyncpipe._io.compression import (
     DecompressedSource,
     detect_by_signature,
@@ -104,7 +104,7 @@ class FileScanner:
         If `summary` has a value, the files must still agree with it. It is then updated to the new listing.
         """
         listings = self._options.format.files(self._patterns, storage)
-        self._check_and_update(summary, listings)
+        self._check_and_update(summary, listings, storage.cancel_token)
         start_pattern, start_file = start
         for pattern_index in range(start_pattern, len(listings)):
             listing = listings[pattern_index]
@@ -121,14 +121,16 @@ class FileScanner:
                 is_last_file = pattern_index == len(listings) - 1 and file_index == len(listing) - 1
                 yield from _flag_final_block(blocks) if is_last_file else blocks
 
-    def _check_and_update(self, summary: DeferredSummary, listings: list[Listing]) -> None:
+    def _check_and_update(self, summary: DeferredSummary, listings: list[Listing], cancel_token: CancelToken) -> None:
         if summary.value is not None:
-            self._check_unchanged(listings, *summary.value)
+            self._check_unchanged(listings, cancel_token, *summary.value)
         # A user may supply a missing file and then restore, so patterns with missing files are left out of the summary.
         incomplete = [index for index, listing in enumerate(listings) if _is_incomplete(listing)]
-        summary.value = summarize(_files_except(listings, incomplete)), incomplete
+        summary.value = summarize(_files_except(listings, incomplete), cancel_token), incomplete
 
-    def _check_unchanged(self, listings: list[Listing], saved: "Summary", incomplete: list[int]) -> None:
+    def _check_unchanged(
+        self, listings: list[Listing], cancel_token: CancelToken, saved: "Summary", incomplete: list[int]
+    ) -> None:
         """Raise unless `listings` agree with `saved`. The patterns at the indexes `incomplete` are not compared."""
         ignored = set(incomplete)
         for index, listing in enumerate(listings):
@@ -138,7 +140,7 @@ class FileScanner:
                         self._stage_name, f"no file matches {redact(self._patterns[index])!r} any more"
                     )
                 raise RestoreFailed(_copy_error(listing))
-        if problem := describe_change(saved, _files_except(listings, incomplete)):
+        if problem := describe_change(saved, _files_except(listings, incomplete), cancel_token):
             raise state_mismatch(self._stage_name, problem)
 
     def _read(
@@ -299,9 +301,9 @@ _FOLDER = re.compile(r".*[/\\]", re.DOTALL)
 Summary = tuple[int, bytes]
 
 
-def summarize(files: Sequence[File]) -> Summary:
+def summarize(files: Sequence[File], cancel_token: CancelToken) -> Summary:
     """A summary of the files' names and sizes. Their folders are left out, so that a user may move the data."""
-    return len(files), b"".join(_CHECKSUMS.pack(*_checksums(group)) for group in _groups(files))
+    return len(files), b"".join(_CHECKSUMS.pack(*_checksums(cancel_token.checked(group))) for group in _groups(files))
 
 
 def is_summary(value: Any) -> bool:
@@ -312,14 +314,14 @@ def is_summary(value: Any) -> bool:
     return len(checksums) == _CHECKSUMS.size * len(range(0, file_count, _group_length(file_count)))
 
 
-def describe_change(saved: Summary, files: Sequence[File]) -> str | None:
+def describe_change(saved: Summary, files: Sequence[File], cancel_token: CancelToken) -> str | None:
     """A message that says how `files` differ from those that `saved` summarizes, or None if they do not."""
     saved_count, saved_checksums = saved
     advice = "put the old files back, or start without the state"
     if len(files) != saved_count:
         return f"there were {saved_count} files and are now {len(files)}; {advice}"
     for group, (old_sum, old_weighted_sum) in zip(_groups(files), _CHECKSUMS.iter_unpack(saved_checksums), strict=True):
-        new_sum, new_weighted_sum = _checksums(group)
+        new_sum, new_weighted_sum = _checksums(cancel_token.checked(group))
         if new_sum != old_sum or new_weighted_sum != old_weighted_sum:
             which = _name_changed_file(group, new_sum - old_sum, new_weighted_sum - old_weighted_sum)
             return f"{which} has another size or name than the file that was in its place; {advice}"
@@ -335,7 +337,7 @@ def _name_changed_file(group: Sequence[File], sum_change: int, weighted_sum_chan
     return f"more than one file from {redact(group[0].path)} to {redact(group[-1].path)}"
 
 
-def _checksums(group: Sequence[File]) -> tuple[int, int]:
+def _checksums(group: Iterable[File]) -> tuple[int, int]:
     """The plain and the weighted sum of the files' hashes."""
     descriptions = (f"{_FOLDER.sub('', redact(file.path))}\0{file.size}".encode(errors="replace") for file in group)
     hashes = list(map(xxhash.xxh3_64_intdigest, descriptions))

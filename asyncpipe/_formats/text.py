@@ -81,7 +81,7 @@ class Text(Format):
     stored_fields = ("encoding", "max_record_bytes", "newline")
     cursor_schema = LINE_CURSOR_SCHEMA
     block_bytes = 1 << 19
-    splits_on_thread = False
+    parallel_divisor = 4
 
     encoding: str
     max_record_bytes: int

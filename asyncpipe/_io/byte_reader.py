@@ -9,10 +9,12 @@ import io
 import os
 import stat
 import threading
-from collections.abc import Callable, Iterator
-from typing import Protocol
+from collections.abc import Callable, Iterable, Iterator
+from typing import Protocol, TypeVar
 
 from asyncpipe.errors import DataError
+
+T = TypeVar("T")
 
 _DISCARD_BYTES = 1 << 20  # The most that is held at a time while skipping forward in a pipe.
 
@@ -40,6 +42,14 @@ class CancelToken:
         """Raise `ReadCancelled` if the token is set."""
         if self._event.is_set():
             raise ReadCancelled
+
+    def checked(self, items: Iterable[T]) -> Iterator[T]:
+        """The same items, with a `check` before each. It is for a loop whose length depends on the user's data."""
+        is_set = self._event.is_set
+        for item in items:
+            if is_set():
+                raise ReadCancelled
+            yield item
 
     def sleep(self, seconds: float) -> None:
         """Sleep, but raise `ReadCancelled` as soon as the token is set."""

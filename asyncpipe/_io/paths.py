@@ -145,8 +145,12 @@ Listings = dict[str, list[Entry]]  # The entries of folders, by each folder's pa
 class Tree(abc.ABC):
     """The folders of one storage, as wildcard matching needs them. Its methods block, on a worker thread.
 
-    They take many folders at once, so that remote storage can list them concurrently.
+    They take many folders at once, so that remote storage can list them concurrently. They raise `ReadCancelled`
+    soon after `cancel_token` is set, and so does matching.
     """
+
+    def __init__(self, cancel_token: CancelToken) -> None:
+        self.cancel_token = cancel_token
 
     @abc.abstractmethod
     def list_folders(self, folders: Sequence[str], prefix: str, *, recursive: bool) -> Listings:
@@ -184,16 +188,16 @@ class LocalTree(Tree):
     """Local folders, with relative paths starting at `base`. Entries have no size, which would cost a call for each."""
 
     def __init__(self, base: str, cancel_token: CancelToken) -> None:
+        super().__init__(cancel_token)
         self._base = base
-        self._cancel_token = cancel_token
 
     def list_folders(self, folders: Sequence[str], prefix: str, *, recursive: bool) -> Listings:
         listings: Listings = {}
-        for folder in folders:
-            self._cancel_token.check()
+        checked = self.cancel_token.checked
+        for folder in checked(folders):
             try:
                 with os.scandir(self._absolute(folder)) as found:
-                    listings[folder] = [self._scanned_entry(folder, entry) for entry in found]
+                    listings[folder] = [self._scanned_entry(folder, entry) for entry in checked(found)]
             except (FileNotFoundError, NotADirectoryError):
                 continue
             except PermissionError:
@@ -203,7 +207,7 @@ class LocalTree(Tree):
         return listings
 
     def find_name(self, folders: Sequence[str], name: str, *, must_exist: bool) -> Iterator[Entry]:
-        for folder in folders:
+        for folder in self.cancel_token.checked(folders):
             try:
                 os.lstat(self._absolute(folder + name))
             except (FileNotFoundError, NotADirectoryError):
@@ -283,14 +287,14 @@ def match_files(
         else:
             entries = list(tree.find_name(folders, component, must_exist=is_last))
         subfolders = []
-        for entry in entries:
+        for entry in tree.cancel_token.checked(entries):
             if entry.kind is EntryKind.FOLDER:
                 subfolders.append(entry.path)
             elif is_last or entry.kind is EntryKind.BROKEN_LINK:
                 found[entry.path] = entry
         # "**" also matches no folder at all, so the search goes on in the current folders too.
         folders = list(dict.fromkeys(folders + subfolders)) if component == "**" else subfolders
-    return [found[path] for path in sorted(found)]
+    return [found[path] for path in tree.cancel_token.checked(sorted(found))]
 
 
 class _Walker:
@@ -302,6 +306,7 @@ class _Walker:
 
     def __init__(self, tree: Tree, is_visible: Callable[[str], bool]) -> None:
         self._tree = tree
+        self._checked = tree.cancel_token.checked
         self._is_visible = is_visible
         self._complete_listings: Listings = {}
         self._seen_folders: set[str] = set()
@@ -312,7 +317,7 @@ class _Walker:
         include_hidden = not self._is_visible(pattern)
         literal_prefix = self._tree.unescape(_WILDCARD.split(pattern)[0])
         listings = self._list(folders, literal_prefix, recursive=False)
-        entries = (entry for folder in folders for entry in listings.get(folder, ()))
+        entries = self._checked(entry for folder in folders for entry in listings.get(folder, ()))
         return [entry for entry in entries if matches(entry.name) and (include_hidden or self._is_visible(entry.name))]
 
     def descendants(self, folders: list[str]) -> list[Entry]:
@@ -320,13 +325,13 @@ class _Walker:
         found: list[Entry] = []
         # Each folder of the level, with its own id and those of its ancestors.
         level: dict[str, frozenset[Hashable]] = {
-            folder: frozenset([self._tree.folder_id(folder)]) for folder in folders
+            folder: frozenset([self._tree.folder_id(folder)]) for folder in self._checked(folders)
         }
         while level:
             listings = self._list(list(level), "", recursive=True)
             next_level = {}
             for folder, ancestor_ids in level.items():
-                for entry in listings.get(folder, ()):
+                for entry in self._checked(listings.get(folder, ())):
                     is_cycle = entry.folder_id is not None and entry.folder_id in ancestor_ids
                     if is_cycle or not self._is_visible(entry.name):
                         continue
@@ -344,9 +349,9 @@ class _Walker:
         else:
             self._complete_listings.update(new_listings)
             listings = self._complete_listings
-        for folder in folders:
+        for folder in self._checked(folders):
             if folder not in listings and folder in self._seen_folders:
                 raise OSError(errno.EIO, "This folder was listed, and then could not be found", redact(folder))
-            entries = listings.get(folder, ())
+            entries = self._checked(listings.get(folder, ()))
             self._seen_folders.update(entry.path for entry in entries if entry.kind is EntryKind.FOLDER)
         return listings

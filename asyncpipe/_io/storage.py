@@ -2,7 +2,7 @@
 
 A pattern may hold wildcards (`*`, `?`, `[ab]`, `**`) and braces (`{a,b}`, `{00..99}`). A name that exists is never
 taken for a pattern, so `data [old]/*.txt` works; much of this module finds out which part of a pattern exists.
-Everything here blocks, and runs on a worker thread.
+Everything here blocks, runs on a worker thread, and raises `ReadCancelled` soon after the storage's token is set.
 """
 
 import errno
@@ -12,7 +12,7 @@ import math
 import os
 import re
 import stat
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 from urllib.parse import unquote
 
@@ -91,6 +91,7 @@ class Storage:
 
     def look_up_local(self, path: str) -> File | None:
         """A description of a local file. None for a folder, or on any error, which opening the path then reports."""
+        self.cancel_token.check()
         try:
             status = os.stat(self.absolute(path))
         except OSError:
@@ -140,9 +141,10 @@ def expand(pattern: str, storage: Storage) -> list[File]:
 
 def list_existing(patterns: Sequence[str], storage: Storage) -> list[File]:
     """The files of all `patterns`, sorted and without repeats. Unlike `expand`, it raises if one does not exist."""
-    files = {file.path: file for pattern in patterns for file in expand(pattern, storage)}
+    checked = storage.cancel_token.checked
+    files = {file.path: file for pattern in patterns for file in checked(expand(pattern, storage))}
     unverified = [path for path, file in files.items() if file.size is None]
-    for path, file in zip(unverified, look_up(unverified, storage), strict=True):
+    for path, file in checked(zip(unverified, look_up(unverified, storage), strict=True)):
         if file is None:
             raise not_a_file_error(path, storage) or _no_match_error(path, storage)
         files[path] = file
@@ -151,11 +153,14 @@ def list_existing(patterns: Sequence[str], storage: Storage) -> list[File]:
 
 def look_up(paths: Sequence[str], storage: Storage) -> list[File | None]:
     """A description of each path, or None for one that is not a file. Each store gets all of its URLs at once."""
-    found = {path: storage.look_up_local(path) for path in paths if not is_url(path)}
-    for _, same_scheme in itertools.groupby(sorted(filter(is_url, paths)), lambda url: url.partition("://")[0]):
-        urls = list(same_scheme)
-        files = storage.remote_store(urls[0]).look_up([storage.absolute(url) for url in urls])
-        for url, file in zip(urls, files, strict=True):
+    checked = storage.cancel_token.checked
+    found = {path: storage.look_up_local(path) for path in checked(paths) if not is_url(path)}
+    for _, same_scheme in itertools.groupby(
+        sorted(filter(is_url, checked(paths))), lambda url: url.partition("://")[0]
+    ):
+        urls = list(checked(same_scheme))
+        files = storage.remote_store(urls[0]).look_up([storage.absolute(url) for url in checked(urls)])
+        for url, file in checked(zip(urls, files, strict=True)):
             found[url] = None if file is None else file._replace(path=url)
     return [found[path] for path in paths]
 
@@ -165,20 +170,21 @@ def list_recursively(folder: str, storage: Storage, is_visible: Callable[[str], 
 
     The list is empty if `folder` is not a folder.
     """
+    checked = storage.cancel_token.checked
     if file_url := _FILE_URL.fullmatch(folder):
         found = list_recursively(file_url["path"], storage, is_visible)
         if not found:
             found = list_recursively(unquote(file_url["path"]), storage, is_visible)
-        return [(_as_file_url(file_url["scheme"], file, storage), subfolders) for file, subfolders in found]
+        return [(_as_file_url(file_url["scheme"], file, storage), subfolders) for file, subfolders in checked(found)]
     if not is_url(folder):
         root = os.path.join(_expand_home(folder, storage), "")
         files = _match_local(root, ["**"], storage, is_visible)
-        return [(file, file.path[len(root) :].split(os.sep)[:-1]) for file in files]
+        return [(file, file.path[len(root) :].split(os.sep)[:-1]) for file in checked(files)]
     url = UrlParts.of(folder)
     tree = storage.remote_store(folder).tree(folder)
     root = (url.start + url.path).removesuffix("/") + "/"
     found = []
-    for entry in match_files(tree, root, ["**"], is_visible):
+    for entry in checked(match_files(tree, root, ["**"], is_visible)):
         subfolders = [tree.unescape(name) for name in entry.path[len(root) :].split("/")[:-1]]
         found.append((_remote_file(url, entry), subfolders))
     return found
@@ -222,8 +228,7 @@ def _expand_local(pattern: str, storage: Storage, scheme: str = "") -> list[File
         return [literal(pattern)]
     folder, rest = _split_existing(_expand_home(pattern, storage), storage)
     files: list[File] = []
-    for alternative in _expand_braces(rest):
-        storage.cancel_token.check()
+    for alternative in _expand_braces(rest, storage.cancel_token):
         path = os.path.join(folder, alternative) if alternative else folder
         root, remainder = _split_existing(path, storage)
         if not glob.has_magic(remainder):
@@ -232,7 +237,10 @@ def _expand_local(pattern: str, storage: Storage, scheme: str = "") -> list[File
             files.append(literal(root))
         else:
             matches = _match_local(os.path.join(root, ""), remainder.split(os.sep), storage, is_not_hidden)
-            files += (_as_file_url(scheme, file, storage) if scheme else file for file in matches)
+            files += (
+                _as_file_url(scheme, file, storage) if scheme else file
+                for file in storage.cancel_token.checked(matches)
+            )
     return files
 
 
@@ -287,7 +295,7 @@ def _expand_remote(pattern: str, storage: Storage) -> list[File]:
 
     names = _expand_remote_braces(url, storage)
     globs: dict[str, UrlParts] = {}
-    for name in names:
+    for name in storage.cancel_token.checked(names):
         parts = UrlParts.of(name)
         if glob.has_magic(parts.path):
             globs[name] = parts
@@ -295,7 +303,7 @@ def _expand_remote(pattern: str, storage: Storage) -> list[File]:
     candidates = [name for name, parts in globs.items() if "*" not in parts.path and name != pattern]
     literals = _existing_urls(candidates, storage)
     files: list[File] = []
-    for name in names:
+    for name in storage.cancel_token.checked(names):
         # An HTTP URL with a query names one resource, and has no index page to match against.
         if name not in globs or name in literals or (is_http(name) and globs[name].end):
             files.append(File(name))
@@ -312,7 +320,7 @@ def _expand_remote_braces(url: UrlParts, storage: Storage) -> list[str]:
     can_be_listed = not is_http(pattern) and not _BRACES.search(url.start)
     if has_braces_in_folder and can_be_listed and (folder := _literal_folder(url, storage)):
         literal_start = url.start + folder
-    return [literal_start + rest for rest in _expand_braces(pattern[len(literal_start) :])]
+    return [literal_start + rest for rest in _expand_braces(pattern[len(literal_start) :], storage.cancel_token)]
 
 
 def _existing_urls(urls: list[str], storage: Storage) -> set[str]:
@@ -329,7 +337,8 @@ def _match_remote(url: UrlParts, storage: Storage) -> list[File]:
     while len(components) > 1 and not glob.has_magic(components[0]):
         folder += components.pop(0) + "/"
     tree = storage.remote_store(url.start).tree("".join(url))
-    return [_remote_file(url, entry) for entry in match_files(tree, url.start + folder, components)]
+    entries = match_files(tree, url.start + folder, components)
+    return [_remote_file(url, entry) for entry in storage.cancel_token.checked(entries)]
 
 
 def _literal_folder(url: UrlParts, storage: Storage) -> str:
@@ -359,10 +368,10 @@ def _remote_file(pattern: UrlParts, entry: Entry) -> File:
 # Braces
 
 
-def _expand_braces(pattern: str) -> list[str]:
+def _expand_braces(pattern: str, cancel_token: CancelToken) -> Iterator[str]:
     """Expand braces as a shell does.
 
-    >>> _expand_braces("{a,b}-{09..10}")
+    >>> list(_expand_braces("{a,b}-{09..10}", CancelToken()))
     ['a-09', 'a-10', 'b-09', 'b-10']
     """
     pieces = _BRACES.split(pattern)  # Literal text alternates with the contents of braces.
@@ -373,11 +382,11 @@ def _expand_braces(pattern: str) -> list[str]:
             f"{redact(pattern)!r} stands for more than {_MAX_NAMES:,} names; use a glob, or a shorter range"
         )
     choices = [[piece] for piece in pieces]
-    choices[1::2] = map(_brace_choices, bodies)
-    return ["".join(choice) for choice in itertools.product(*choices)]
+    choices[1::2] = (list(cancel_token.checked(_brace_choices(body))) for body in bodies)
+    return cancel_token.checked(map("".join, itertools.product(*choices)))
 
 
-def _brace_choices(body: str) -> list[str]:
+def _brace_choices(body: str) -> Iterable[str]:
     """What the contents of one pair of braces stand for. A leading zero pads the numbers of a range."""
     ends = _RANGE.fullmatch(body)
     if ends is None:
@@ -386,4 +395,4 @@ def _brace_choices(body: str) -> list[str]:
     is_padded = any(len(end) > 1 and end.startswith("0") for end in (first, last))
     width = max(len(first), len(last)) if is_padded else 0
     step = 1 if int(first) <= int(last) else -1
-    return [str(number).zfill(width) for number in range(int(first), int(last) + step, step)]
+    return (str(number).zfill(width) for number in range(int(first), int(last) + step, step))

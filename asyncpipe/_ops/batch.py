@@ -25,6 +25,7 @@ from asyncpipe._engine.stage import Stage
 from asyncpipe._util import threads
 
 _OFF_LOOP_BYTES = 8 << 20  # Copying a larger group would hold the loop for too long, so a thread does it.
+_GATHERED_INPUTS = 1024  # Asked for at once: enough to keep parallel calls busy, and little to hold beside the batches.
 _FAILED_REMAINDER = True  # The only entry that the log of a `batch` can have. It is part of the state format.
 
 
@@ -145,41 +146,56 @@ class _BatchStage(Stage):
     def mark(self) -> Mark:
         return Mark(self.position, (self._input.at(self._next_start), self._shortfall, self._log.cursor))
 
+    def input_needed(self, stop: int) -> int:
+        return self._next_start + (stop - self.position) * self._size
+
     async def skip(self, n: int) -> int | None:
         if self._groups or self._partial:
             return None
-        drops_remainder = self._node.drop_remainder
-        if drops_remainder and not self.context.replaying and (total := self._node.cardinality()) is not None:
+        if self._node.drop_remainder and not self.context.replaying and (total := self._node.cardinality()) is not None:
             # Only reading the remainder shows whether it holds a failure, so the skip stops before it.
             if self.position >= total:
                 return None
             n = int(min(n, total - self.position))
-        skipped, remainder = divmod(await self._input.skip(n * self._size), self._size)
-        if remainder and (not drops_remainder or self._log.follow(_FAILED_REMAINDER)):
-            skipped += 1
-        self._advance(skipped)
-        return skipped
+        return self._pass_over(await self._input.skip(n * self._size))
 
     async def gather(self, positions: Sequence[int]) -> list[Any] | None:
         """Asks only for the wanted batches' elements, so that a parallel map does not run ahead into the others."""
         if self._groups or self._partial:
             return None
+        size = self._size
+        step = max(1, _GATHERED_INPUTS // size)
+        offset = self._next_start - self.position * size
         batches: list[Any] = []
-        for position in positions:
-            start = self._next_start + (position - self.position) * self._size
-            self._add(await self._input.gather(range(start, start + self._size)))
-            if not self._groups and not self._group_remainder():
-                break
-            self._next_start = start
-            self.position = position
-            batches = join_runs(batches, await self._collate(1))
-            self.position += 1
+        for first in range(0, len(positions), step):
+            wanted = positions[first : first + step]
+            starts = [offset + position * size for position in wanted]
+            run = await self._input.gather([start + index for start in starts for index in range(size)])
+            for index, position in enumerate(wanted):
+                self._add(same_run_type(run, run[index * size : (index + 1) * size]))
+                if not self._groups and not self._group_remainder():
+                    self.position += self._pass_over(await self._input.port.skip_rest() - self._next_start)
+                    return batches
+                self._next_start = starts[index]
+                self.position = position
+                batches = join_runs(batches, await self._collate(1))
+                self.position += 1
         return batches
 
     def close(self) -> None:
         self._groups = []
         self._partial = []
         self._collator.close()
+
+    def _pass_over(self, inputs: int) -> int:
+        """So many inputs have been skipped, up to the end of a batch or of the input. Returns how many batches."""
+        batches, remainder = divmod(inputs, self._size)
+        if remainder and self._node.drop_remainder:
+            self.context.note_doubt()
+        if remainder and (not self._node.drop_remainder or self._log.follow(_FAILED_REMAINDER)):
+            batches += 1
+        self._advance(batches)
+        return batches
 
     def _add(self, run: list[Any]) -> None:
         """Take a run of inputs, while no group is complete. A group that holds a failure becomes that failure."""
@@ -199,6 +215,8 @@ class _BatchStage(Stage):
         self._partial = []
         failure = group_failure(remainder)
         if self._node.drop_remainder:
+            if failure is not None:
+                self.context.note_doubt()
             if not self._log.decide(_FAILED_REMAINDER, happens=failure is not None):
                 return False
             if failure is None or self.context.replaying:

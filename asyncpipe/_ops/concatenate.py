@@ -8,7 +8,7 @@ from asyncpipe._checkpoint.marks import Mark, state_of
 from asyncpipe._checkpoint.schemas import MarkOf, Schema, count_below, optional
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Cardinality, Node
-from asyncpipe._engine.port import Port
+from asyncpipe._engine.port import Port, Succession
 from asyncpipe._engine.stage import Stage
 from asyncpipe._ops.combination import Combination
 
@@ -53,7 +53,7 @@ class Concatenate(Combination):
         return self.cardinality() == math.inf or all(part.endless() for part in self.parts)
 
 
-class _ConcatenateStage(Stage):
+class _ConcatenateStage(Succession):
     """Reads each input to its end, and closes it before it starts on the next. It runs on the loop.
 
     All the inputs are opened at once, which does no I/O. An early mark thus holds the first marks of the later inputs,
@@ -66,37 +66,17 @@ class _ConcatenateStage(Stage):
         self._current: int = current
         self._inputs = [Port(context, part, marks[role], role) for role, part in enumerate(node.parts)]
         self._marks: list[Mark | None] = [port.mark() for port in self._inputs]
-
-    @property
-    def lazy(self) -> bool:
-        return self._inputs[self._current].stage.lazy
-
-    async def pull(self, n: int) -> list[Any]:
-        while True:
-            run = await self._inputs[self._current].pull(n)
-            if run or not await self._move_to_next_input():
-                return run
+        self.input = self._inputs[current]
 
     def mark(self) -> Mark:
-        self._marks[self._current] = self._inputs[self._current].mark()
+        self._marks[self._current] = self.input.mark()
         return Mark(self.position, (self._current, tuple(self._marks)))
 
-    async def skip(self, n: int) -> int:
-        while True:
-            skipped = await self._inputs[self._current].skip(n)
-            if skipped or not await self._move_to_next_input():
-                return skipped
-
-    def locate(self, position: int) -> str | None:
-        port = self._inputs[self._current]
-        input_start = self.position - port.position
-        return port.stage.locate(position - input_start) if position >= input_start else None
-
-    async def _move_to_next_input(self) -> bool:
-        """The current input has ended. Say whether there is another."""
+    async def move_to_next_input(self) -> bool:
         if self._current + 1 == len(self._inputs):
             return False
-        await self._inputs[self._current].aclose()
+        await self.input.aclose()
         self._marks[self._current] = None
         self._current += 1
+        self.input = self._inputs[self._current]
         return True

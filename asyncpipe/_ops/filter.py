@@ -75,6 +75,9 @@ class _FilterStage(Stage):
             return self._mark_before_kept.at(self.position)
         return Mark(self.position, (self._input.mark(), self._failures.cursor))
 
+    def input_needed(self, stop: int) -> int:
+        return self._input.position + stop - self.position - len(self._kept)
+
     def close(self) -> None:
         self._kept = []
         self._input.close()

@@ -96,9 +96,13 @@ class _IgnoreErrorsStage(Stage):
     def mark(self) -> Mark:
         return Mark(self.position, (self._input.mark(), self._dropped.cursor))
 
+    def input_needed(self, stop: int) -> int:
+        return self._input.position + stop - self.position
+
     async def skip(self, n: int) -> int | None:
         if not self.context.replaying:
             return None
+        self.context.note_doubt()
         (last,) = self._follow_log([self.position + n - 1])
         inputs = last + 1 - self._input.position
         missing = inputs - await self._input.skip(inputs)
@@ -107,7 +111,12 @@ class _IgnoreErrorsStage(Stage):
     async def gather(self, positions: Sequence[int]) -> list[Any] | None:
         if not self.context.replaying:
             return None
-        return await self._input.gather(self._follow_log(positions))
+        self.context.note_doubt()
+        input_positions = self._follow_log(positions)
+        run = await self._input.gather(input_positions)
+        if len(run) < len(positions):  # The log has been followed to its end.
+            self.position = await self._input.skip_rest() - (input_positions[-1] - positions[-1])
+        return run
 
     def _follow_log(self, positions: Sequence[int]) -> list[int]:
         """The input positions of the elements at `positions`. The log then stands at the last of them."""
@@ -139,6 +148,7 @@ class _IgnoreErrorsStage(Stage):
     def _may_drop(self, failure: Failure, dropped_before: int) -> bool:
         node = self._node
         if self.context.replaying:  # The log lacks this element, so it took up a position before the save.
+            self.context.note_doubt()
             return False
         if node.stage is not None and failure.stage != node.stage:
             return False

@@ -13,6 +13,7 @@ from asyncpipe._engine.failures import Failure
 from asyncpipe._engine.node import Unary
 from asyncpipe._engine.pacing import Stride
 from asyncpipe._engine.port import Port
+from asyncpipe._engine.speculation import Overrun
 from asyncpipe._engine.stage import Stage
 from asyncpipe._sources.from_iterable.feeds import AsyncFeed, OpenIterator, TruncationLog
 
@@ -61,6 +62,10 @@ class _PipeStage(Stage):
     async def pull(self, n: int) -> list[Any]:
         return await self._truncations.read(self._feed.take, self.position, n)
 
+    async def replay(self, n: int) -> list[Any]:
+        """The generator may go on after the call, to make the rest of `n`. That must not lie beyond the replay."""
+        return await self.pull(1 if self.context.may_be_overrun else n)
+
     def mark(self) -> Mark:
         return self._first_mark.at(self.position)
 
@@ -108,7 +113,7 @@ class _InputElements:
             run = self._failures.screen(start, await anext(runs, []))
         except Exception as error:
             # This must end the whole pass, so the generator may not catch it. The task waits to be cancelled instead.
-            context.session.abort(error)
+            context.session.abort(Overrun() if context.may_be_overrun else error)
             await asyncio.Event().wait()
         port.mark()  # Some stages forget their older marks only when they are asked for one, which nobody else does.
         self._stride.adapt(used=len(run), fits=_GROWTH * len(run))

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark
-from asyncpipe._engine.buffers import Capacity, TrackedInput
+from asyncpipe._engine.buffers import Capacity
 from asyncpipe._engine.context import Access, Context
 from asyncpipe._engine.failures import join_runs, same_run_type
 from asyncpipe._engine.limits import Autotune
 from asyncpipe._engine.node import OneToOne
 from asyncpipe._engine.port import PassThrough
+from asyncpipe._engine.speculation import AheadInput, Speculator
 from asyncpipe._engine.stage import Stage
 from asyncpipe._engine.stage_group import BUFFER_SIZE
 from asyncpipe._util.tasks import Wakeup
@@ -38,13 +39,13 @@ class Prefetch(OneToOne):
 class _PrefetchStage(PassThrough):
     """A first-in, first-out buffer of runs, which a task of its own fills on the loop.
 
-    The task starts at the first `pull`, so whatever is skipped or replayed before that is not computed ahead. The mark
-    is the input's mark at the oldest element in the buffer.
+    The task starts at the first `pull` or `replay`, so whatever is skipped before that is not computed. The mark is the
+    input's mark at the oldest element in the buffer.
     """
 
     def __init__(self, node: Prefetch, context: Context, mark: Mark | None) -> None:
         super().__init__(node, context, mark)
-        self._tracked = TrackedInput(self.input)
+        self._tracked = AheadInput(self.input)
         self._limit = context.limit(BUFFER_SIZE, node.buffer_size, _FIRST_BUFFER_SIZE)
         self._capacity = Capacity(context, self._limit)
         self._runs: deque[list[Any]] = deque()
@@ -83,8 +84,16 @@ class _PrefetchStage(PassThrough):
         return run
 
     async def replay(self, n: int) -> list[Any]:
-        self._tracked.forget_before(self.position)
-        return await self._tracked.pull(n)
+        tracked = self._tracked
+        if not self.context.may_speculate:
+            tracked.forget_before(self.position)
+            return await tracked.pull(n)
+        if tracked.speculator is None:
+            tracked.speculator = Speculator(self.context, self.position)
+        tracked.speculator.need(self.position + n)
+        run = await self.pull(n)
+        tracked.speculator.use(self.position + len(run))
+        return run
 
     def lend(self) -> Callable[[int], None]:
         self._lending = True

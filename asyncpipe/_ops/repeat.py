@@ -9,7 +9,7 @@ from asyncpipe._checkpoint.replay_log import LogUsage
 from asyncpipe._checkpoint.schemas import InnerMarkOf, MarkOf, Schema, count, log_of
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Cardinality, Unary
-from asyncpipe._engine.port import Port
+from asyncpipe._engine.port import Port, Succession
 from asyncpipe._engine.stage import Stage
 from asyncpipe._ops.shard import EMPTY_SHARE
 
@@ -48,7 +48,7 @@ class Repeat(Unary):
         return self.cardinality() == math.inf or self.input.endless()
 
 
-class _RepeatStage(Stage):
+class _RepeatStage(Succession):
     """Opens its input anew for each round, and ends after the last round or an empty one. It runs on the loop.
 
     A reader may keep a mark from one round, and replay from there into later ones. The stages of those rounds have
@@ -62,54 +62,31 @@ class _RepeatStage(Stage):
         self._round: int = round
         self._depth = sum(1 for upstream in node.walk() if upstream.repeats)  # Sets nested repeats' epochs apart.
         self._round_starts = context.inner_mark_log(cursor)
-        self._input = self._open_round(input_mark, None)
-
-    @property
-    def lazy(self) -> bool:
-        return self._input.stage.lazy
-
-    async def pull(self, n: int) -> list[Any]:
-        while True:
-            run = await self._input.pull(n)
-            if run or not await self._begin_next_round():
-                return run
+        self.input = self._open_round(input_mark, None)
 
     def mark(self) -> Mark:
-        return Mark(self.position, (self._round, self._input.mark(), self._round_starts.cursor))
-
-    async def skip(self, n: int) -> int:
-        while True:
-            skipped = await self._input.skip(n)
-            if skipped or not await self._begin_next_round():
-                return skipped
-
-    def locate(self, position: int) -> str | None:
-        round_start = self.position - self._input.position
-        if position < round_start:  # The stages of earlier rounds are closed.
-            return None
-        return self._input.stage.locate(position - round_start)
+        return Mark(self.position, (self._round, self.input.mark(), self._round_starts.cursor))
 
     def _open_round(self, mark: Mark | None, log_usage: LogUsage | None) -> Port:
         env = self.context.env
         env = env._replace(scope=env.scope.round(self._depth, self._round))
         return Port(self.context, self._node.input, mark, env=env, log_usage=log_usage)
 
-    async def _begin_next_round(self) -> bool:
-        """The input has ended. Open it again if there is to be another round, and say whether there is."""
+    async def move_to_next_input(self) -> bool:
         rounds = self._node.count
-        if self._input.position == 0:
+        if self.input.position == 0:
             if self._round == 0 and rounds is None:
                 self._warn_if_sharded()
             return False
         if rounds is not None and self._round + 1 >= rounds:
             return False
-        await self._input.aclose()
+        await self.input.aclose()
         self._round += 1
         saved_start = self._round_starts.saved_start(self._round)
         log_usage = LogUsage()
-        self._input = self._open_round(saved_start, log_usage)
+        self.input = self._open_round(saved_start, log_usage)
         if saved_start is None:
-            self._round_starts.add_start(self._round, self._input.mark(), log_usage)
+            self._round_starts.add_start(self._round, self.input.mark(), log_usage)
         return True
 
     def _warn_if_sharded(self) -> None:

@@ -96,6 +96,9 @@ class _ScanStage(Stage):
         self._input.close()
         discard(self._unawaited)
 
+    def input_needed(self, stop: int) -> int:
+        return stop
+
     def locate(self, position: int) -> str | None:
         return self._input.tracked.port.stage.locate(position)
 

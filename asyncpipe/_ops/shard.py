@@ -77,7 +77,10 @@ class Shard(Unary):
 
     @property
     def random_access(self) -> bool:
-        return self.input.random_access
+        node = self.input
+        while isinstance(node, Shard):
+            node = node.input
+        return node.random_access
 
     @property
     def shortest_row(self) -> int:
@@ -98,6 +101,8 @@ class _ShardStage(Stage):
     The element at `position` comes from the row that starts at `offset + position * num_shards` in the input. The
     offset is 0 unless the job was resumed on another number of ranks, so that the earlier rows had another length.
     """
+
+    leaves_gaps = True
 
     def __init__(self, node: Shard, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
@@ -151,6 +156,7 @@ class _RandomAccessShardStage(_ShardStage):
     """Asks an input with random access for just this rank's elements. It runs on the loop."""
 
     lazy = True  # Skipping costs nothing.
+    _input_size: int | None = None
 
     async def pull(self, n: int) -> list[Any]:
         return await self.gather(range(self.position, min(self.position + n, await self.size())))
@@ -166,9 +172,10 @@ class _RandomAccessShardStage(_ShardStage):
         return await self._port.gather(self._input_positions([position for position in positions if position < size]))
 
     async def size(self) -> int:
-        input_size = await self._port.size()
-        self._input_end = input_size
-        size = self.position + self._node.share_of(input_size - self._row_start(self.position))
+        if self._input_size is None:
+            self._input_size = await self._port.size()
+        self._input_end = self._input_size
+        size = self.position + self._node.share_of(self._input_size - self._row_start(self.position))
         if not size:
             self._warn_if_no_file()
         return size

@@ -25,6 +25,7 @@ log records before which step each bypass came.
 """
 
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from time import perf_counter
@@ -32,7 +33,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncpipe._checkpoint.marks import Mark, state_of
+from asyncpipe._checkpoint.marks import Mark, state_mismatch, state_of
 from asyncpipe._checkpoint.replay_log import LogCursor
 from asyncpipe._checkpoint.schemas import POSITION_LOG, MarkOf, Schema, count, optional
 from asyncpipe._engine.buffers import TrackedInput
@@ -42,13 +43,14 @@ from asyncpipe._engine.node import Cardinality, Unary
 from asyncpipe._engine.pacing import CallTimer
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.randomness import Seeding, derive, hashes
-from asyncpipe._engine.stage import Stage
+from asyncpipe._engine.stage import AGAIN, MaybeAgain, Stage
 from asyncpipe._engine.stage_group import BUFFER_SIZE
 from asyncpipe._ops.permutation import Permutation
 
 _UNBOUNDED = 1 << 62  # The size of a buffer that takes the whole input.
 _MIN_HASHED_STEPS = 256  # NumPy is slow for a few values at a time, so at least so many steps are hashed together.
 _MAX_HASHED_STEPS = 4096  # Bounds the memory that it takes to work through many steps.
+_REFILL_LENGTH = 4096  # A restore gathers at least so many elements at a time, if there are that many.
 _MIN_TIMED_RUN = 512  # No run is cut shorter than this to fit a time slice.
 _MIN_ANCHOR_SPACING = 8  # In steps.
 
@@ -162,6 +164,11 @@ class _Schedule:
         self._occupants[empty_slot] = steps
         return self._occupants
 
+    def filled(self, start: int, stop: int) -> Any:
+        """An array with the slot that each step from `start` up to `stop` puts its input in."""
+        middle = min(max(start, self._size), stop)
+        return np.concatenate([np.arange(start, middle), self._hash(middle - 1, stop - 1)])
+
     def _hash(self, start: int, stop: int) -> Any:
         return (hashes(self._key, start, stop) % np.uint64(self._size)).astype(np.intp)
 
@@ -175,7 +182,7 @@ class _Buffer:
     """
 
     def __init__(self, key: int, size: int, steps: int, drained: int | None) -> None:
-        """Unless `steps` is 0, it needs `begin_restore` and `finish_restore` before anything else."""
+        """Unless `steps` is 0, it needs `vacancies` and `refill` before anything else."""
         self.size = size
         self.steps = steps
         self.drained = drained
@@ -239,26 +246,37 @@ class _Buffer:
         self.drained += len(given)
         return given
 
-    def begin_restore(self, oldest: int) -> tuple[list[int], list[int]]:
-        """The slots that held elements, and the rising steps of those. None of the steps is before `oldest`."""
-        # For now each slot holds its element's step, so that a drain moves the steps just as it moved the elements.
-        self._slots = self._schedule.occupants(self.steps, oldest).tolist()
-        if self.steps >= self.size:
-            self._empty_slot = self._slots.index(self.steps)
-        if self.drained is None:
-            occupied = [slot for slot in range(len(self._slots)) if slot != self._empty_slot]
-        else:
-            occupied = self._order_for_drain().at(range(self.drained, len(self._slots)))
-        steps = self._slots
-        occupied.sort(key=steps.__getitem__)
-        return occupied, [steps[slot] for slot in occupied]
+    def vacancies(self, oldest: int) -> Iterator[tuple[list[int], list[int]]]:
+        """For a restore: the slots that held elements, and the rising steps of those, none of which is before `oldest`.
 
-    def finish_restore(self, occupied: list[int], elements: list[Any]) -> None:
-        """Put `elements` in the slots that `begin_restore` gave."""
-        slots = [None] * len(self._slots)
-        for slot, element in zip(occupied, elements, strict=True):
-            slots[slot] = element
-        self._slots = slots
+        They come in parts, which may be empty, and each of which takes about a time slice to find.
+        """
+        for stop in range(oldest, self.steps, _MAX_HASHED_STEPS):
+            self._schedule.occupants(stop, oldest)
+            yield [], []
+        occupants = self._schedule.occupants(self.steps, oldest).copy()
+        self._slots = [None] * len(occupants)
+        places = np.arange(len(occupants))  # Where each slot's element is now, or -1 if it has been drained.
+        if self.steps >= self.size:
+            (self._empty_slot,) = self._schedule.emptied(self.steps - 1, self.steps)
+        if self.drained is not None:
+            empty_slot = self._empty_slot
+            order = self._order_for_drain()
+            for start in range(0, self.drained, _MAX_HASHED_STEPS):
+                places[order.at(range(start, min(start + _MAX_HASHED_STEPS, self.drained)))] = -1
+                yield [], []
+            if empty_slot is not None:  # The last slot's element has moved there.
+                places[-1] = places[empty_slot]
+        for start in range(oldest, self.steps, _MAX_HASHED_STEPS):
+            steps = np.arange(start, min(start + _MAX_HASHED_STEPS, self.steps))
+            slots = self._schedule.filled(start, start + len(steps))
+            held = (occupants[slots] == steps) & (places[slots] >= 0)
+            yield places[slots[held]].tolist(), steps[held].tolist()
+
+    def refill(self, slots: list[int], elements: list[Any]) -> None:
+        """Put `elements` in slots that `vacancies` has given."""
+        for slot, element in zip(slots, elements, strict=True):
+            self._slots[slot] = element
 
     def clear(self) -> None:
         self._slots = []
@@ -271,6 +289,45 @@ class _Buffer:
             self._empty_slot = None
         self._drain_order = Permutation(derive(self._key, 1), len(self._slots))
         return self._drain_order
+
+
+class _Refill:
+    """Finds out, a little at a time, which inputs a restored buffer held, and puts them in. It is used on the loop.
+
+    Attributes:
+        slots: Those that have been found, and are still empty.
+        positions: Where in the input their elements are.
+        count: How many elements have been put in.
+    """
+
+    def __init__(self, buffer: _Buffer, anchor: _Anchor, bypass_steps: list[int]) -> None:
+        input_mark, anchor_step, _ = anchor
+        self.slots: list[int] = []
+        self.positions: list[int] = []
+        self.count = 0
+        self._buffer = buffer
+        self._vacancies = buffer.vacancies(anchor_step)
+        self._offset = input_mark.position - anchor_step
+        self._bypass_steps = np.array(bypass_steps, np.int64)
+
+    def find_more(self) -> bool:
+        """Work for about a time slice. Returns False if all the slots had been found already."""
+        found = next(self._vacancies, None)
+        if found is None:
+            return False
+        slots, steps = found
+        self.slots += slots
+        # An element lies as far beyond the anchor's input as there were steps and bypasses between the two.
+        bypasses = np.searchsorted(self._bypass_steps, steps, "right")
+        self.positions += (self._offset + np.array(steps, np.int64) + bypasses).tolist()
+        return True
+
+    def put(self, elements: list[Any]) -> None:
+        """Fill `slots` with the elements at `positions`."""
+        self._buffer.refill(self.slots, elements)
+        self.count += len(elements)
+        self.slots = []
+        self.positions = []
 
 
 class _ShuffleStage(Stage):
@@ -291,6 +348,7 @@ class _ShuffleStage(Stage):
         self._may_hold_failures = False
         # In a large buffer each step misses the processor's cache, so a full run could outlast a time slice.
         self._timer = context.shared(CallTimer)
+        self._refill: _Refill | None = None
         self.held = 0
         if node.buffer_size:
             context.limit(BUFFER_SIZE, node.buffer_size, node.buffer_size)  # Only for the statistics.
@@ -316,24 +374,36 @@ class _ShuffleStage(Stage):
     def mark(self) -> Mark:
         return Mark(self.position, (self._anchors[0], self._buffer.steps, self._consumed, self._buffer.drained))
 
+    def input_needed(self, stop: int) -> int:
+        return stop
+
     def close(self) -> None:
         self._buffer.clear()
         self._unused = []
 
-    async def restore(self) -> None:
-        anchor = self._anchors[0]
-        input_mark, anchor_step, _ = anchor
-        occupied, held_steps = self._buffer.begin_restore(anchor_step)
-        bypass_steps = []
-        for _ in range(_bypasses_since(anchor, self._buffer.steps, self._consumed)):
-            bypass_steps.append(self._bypasses.peek())
-            self._bypasses.advance()
-        # An element lies as far beyond the anchor's input as there were steps and bypasses between the two.
-        steps = np.array(held_steps, np.int64)
-        positions = input_mark.position - anchor_step + steps + np.searchsorted(bypass_steps, steps, "right")
-        elements = await self._input.refetch(positions.tolist(), self._consumed)
-        self._buffer.finish_restore(occupied, elements)
-        self._may_hold_failures = type(elements) is RunWithFailures
+    async def restore(self) -> MaybeAgain:
+        if self._refill is None:
+            anchor = self._anchors[0]
+            bypass_steps = []
+            for _ in range(_bypasses_since(anchor, self._buffer.steps, self._consumed)):
+                bypass_steps.append(self._bypasses.peek())
+                self._bypasses.advance()
+            self._refill = _Refill(self._buffer, anchor, bypass_steps)
+        refill = self._refill
+        has_more = refill.find_more()
+        if has_more and len(refill.slots) < _REFILL_LENGTH:
+            return AGAIN
+        elements = await self._input.refetch(refill.positions, refill.positions[-1] + 1 if has_more else self._consumed)
+        self._may_hold_failures |= type(elements) is RunWithFailures
+        refill.put(elements)
+        if has_more:
+            return AGAIN
+        if refill.count != len(self._buffer):
+            raise state_mismatch(
+                self.context.name, "it held elements from before the place that the state goes back to"
+            )
+        self._refill = None
+        return None
 
     def _inputs_needed(self, n: int) -> int:
         """How many inputs it takes to give `n` elements."""

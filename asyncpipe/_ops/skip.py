@@ -63,6 +63,12 @@ class _SkipStage(Stage):
         await self._skip_first_elements()
         return await self._input.gather([position + self._count for position in positions])
 
+    def reached(self) -> int:
+        return max(0, self._input.position - self._count)
+
+    def input_needed(self, stop: int) -> int:
+        return stop + self._count
+
     def locate(self, position: int) -> str | None:
         return self._input.stage.locate(position + self._count)
 

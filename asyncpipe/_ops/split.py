@@ -138,6 +138,8 @@ class _Members:
 class _SplitStage(Stage):
     """Gives the members of its part in order, and skips the gaps where that spares work. It runs on the loop."""
 
+    leaves_gaps = True
+
     def __init__(self, node: Split, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
         self._input = Port(context, node.input, state_of(mark, None))

@@ -8,7 +8,7 @@ from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._engine.context import Access, Context
 from asyncpipe._engine.node import Cardinality, Unary
 from asyncpipe._engine.port import PassThrough
-from asyncpipe._engine.stage import Stage
+from asyncpipe._engine.stage import Stage, existing_positions
 
 
 @dataclass(eq=False, repr=False)
@@ -52,4 +52,10 @@ class _TakeStage(PassThrough):
         return await self.input.skip(min(n, self._count - self.position))
 
     async def gather(self, positions: Sequence[int]) -> list[Any]:
-        return await self.input.gather([position for position in positions if position < self._count])
+        return await self.input.gather(existing_positions(self._count, positions))
+
+    def input_needed(self, stop: int) -> int:
+        return min(stop, self._count)
+
+    def expect_gathers(self, positions: Sequence[int]) -> None:
+        super().expect_gathers(existing_positions(self._count, positions))

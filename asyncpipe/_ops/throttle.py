@@ -25,6 +25,7 @@ class Throttle(OneToOne):
     excluded_from_state = True
     selects = True
     ignores_values = True
+    limits_rate = True
 
     rate: float
     burst: int

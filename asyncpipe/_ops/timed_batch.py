@@ -80,7 +80,10 @@ class _TimedBatchStage(Stage):
         self._input.forget_before(self._next_start)
         size = self._logged_size()
         group = await self._input.gather(range(self._next_start, self._next_start + size))
-        return await self._collate(group) if len(group) == size else []
+        if len(group) < size:
+            self.context.note_doubt()
+            return []
+        return await self._collate(group)
 
     def mark(self) -> Mark:
         return Mark(self.position, (self._input.at(self._next_start), self._short_batches.cursor))
@@ -92,6 +95,7 @@ class _TimedBatchStage(Stage):
         self._input.forget_before(self._next_start)
         size = self._logged_size()
         if await self._input.skip(size) < size:
+            self.context.note_doubt()
             return 0
         self._next_start += size
         return 1

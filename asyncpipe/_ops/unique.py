@@ -66,6 +66,9 @@ class _UniqueStage(Stage):
     def mark(self) -> Mark:
         return self._first_mark.at(self.position)
 
+    def input_needed(self, stop: int) -> int:
+        return self._input.position + stop - self.position
+
     def close(self) -> None:
         self._seen = set()
         self._input.close()

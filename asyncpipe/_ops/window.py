@@ -76,6 +76,7 @@ class _WindowStage(Stage):
         super().__init__(context)
         input_mark, seen_until, ended, cursor = state_of(mark, (None, 0, False, None))
         self._node = node
+        self.leaves_gaps = node.shift > node.span
         self._input = TrackedInput(Port(context, node.input, input_mark))
         self._failed_windows = context.replay_log(cursor)
         self._seen_until: int = seen_until  # The input position after the last window that was not logged.
@@ -204,6 +205,8 @@ class _WindowStage(Stage):
         """At the end, a failure among the inputs that no window has spanned. It may be why the input ended."""
         overlap = max(0, self._node.span - self._node.shift) if self.position else 0
         failure = group_failure(self._held[overlap:])
+        if failure is not None:
+            self.context.note_doubt()
         if failure is None or not self._failed_windows.decide(self.position, happens=True):
             return []
         failure.uncertain = True

@@ -1,6 +1,8 @@
 """`zip`: tuples of one element from each input, as long as the shortest lasts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, state_of
@@ -48,6 +50,7 @@ class _ZipStage(Stage):
     def __init__(self, node: Zip, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
         marks = state_of(mark, [None] * len(node.parts))
+        self._node = node
         self._inputs = [TrackedInput(Port(context, part, marks[role], role)) for role, part in enumerate(node.parts)]
         self._held: list[list[Any]] = [[] for _ in node.parts]
 
@@ -64,10 +67,7 @@ class _ZipStage(Stage):
                 return []
         runs = self._held
         self._held = [same_run_type(run, run[n:]) for run in runs]
-        tuples = list(zip(*[run[:n] for run in runs], strict=True))
-        if RunWithFailures in map(type, runs):
-            return RunWithFailures(group_failure(members, covers=False) or members for members in tuples)
-        return tuples
+        return _tuples(runs, n)
 
     def mark(self) -> Mark:
         return Mark(self.position, tuple(tracked.at(self.position) for tracked in self._inputs))
@@ -78,3 +78,31 @@ class _ZipStage(Stage):
         for tracked in self._inputs:
             n = await tracked.skip(n)
         return n
+
+    async def gather(self, positions: Sequence[int]) -> list[Any] | None:
+        """In a replay it reads its inputs side by side, as they work in a run, if that takes none past the end."""
+        if not self.context.replaying or any(self._held):
+            return None
+        parts = self._node.parts
+        finite = [role for role, part in enumerate(parts) if not part.endless()] or list(range(len(parts)))
+        counts = {parts[role].cardinality() for role in finite}
+        if len(finite) > 1 and not self._node.endless() and (len(counts) > 1 or None in counts):
+            return None
+        runs: dict[int, list[Any]] = {}
+        for roles in finite, [role for role in range(len(parts)) if role not in finite]:
+            found = await self.context.together([partial(self._inputs[role].gather, positions) for role in roles])
+            runs.update(zip(roles, found, strict=True))
+            count = min(map(len, runs.values()))
+            if count < len(positions):
+                ended = [self._inputs[role].port for role in roles if len(runs[role]) == count]
+                self.position = min([await port.skip_rest() for port in ended])
+                positions = positions[:count]
+        return _tuples([runs[role] for role in range(len(parts))], len(positions))
+
+
+def _tuples(runs: list[list[Any]], count: int) -> list[Any]:
+    """The run of the first `count` tuples."""
+    tuples = list(zip(*[run[:count] for run in runs], strict=True))
+    if RunWithFailures in map(type, runs):
+        return RunWithFailures(group_failure(members, covers=False) or members for members in tuples)
+    return tuples

@@ -1,39 +1,31 @@
-"""Finds the stage that holds a pass back, by following the waits upstream from the consumer.
+"""Asks the tuner's model which stage holds a pass back, and what a change would gain."""
 
-A *chain* is the stages that take turns in one task. Its *reader* is the consumer or a stage that works ahead, and it
-reaches upstream as far as the next stages that work ahead. Within a chain the times add up, while chains overlap.
-"""
-
-from collections.abc import Iterable
-from time import perf_counter, process_time
+import enum
+import heapq
 from typing import NamedTuple
 
 from asyncpipe._engine.metrics import UtilizationTotals
-from asyncpipe._engine.session import Instant, Session
-from asyncpipe._engine.stage_group import BUFFER_SIZE, INNER, PARALLELISM, StageGroup
-from asyncpipe._tuner.stage_tuner import memory_binds
-from asyncpipe._util.machine import SystemLoad, usable_cores
-from asyncpipe._util.tasks import loop_time
+from asyncpipe._engine.session import Session
+from asyncpipe._engine.stage_group import BUFFER_SIZE, PARALLELISM, StageGroup
+from asyncpipe._tuner.description import Description, describe
+from asyncpipe._tuner.modelling import Budgets, PipelineModel, budgets_of
+from asyncpipe._tuner.totals import utilization_totals, whole_pass
+from asyncpipe.autotune.model import run_to_end
 
-_LONG_WAIT = 0.2  # A chain that waits for buffers for this share of its time is faster than what fills them.
-_OFTEN_FULL = 0.3  # The share of the time for which a buffer must be full before its size is blamed.
-# The shares of the time for which a parallel stage waits for its inputs, if they may be or surely are its bound.
-_SOMETIMES_UNSUPPLIED = 0.3
-_MOSTLY_UNSUPPLIED = 0.75
-
-
-class Chain(NamedTuple):
-    """The stages that run when some groups are read. Nobody changes it."""
-
-    members: list[StageGroup]
-    sources: list[StageGroup]  # The stages that it reads which work ahead, and which it therefore only waits for.
+# The cores or the GIL are the bound if they need this share of the time that the stages do. The loop does its work in
+# larger and cheaper lots as it fills, so it goes further than it seems to.
+_CORES_USED_UP = 0.8
+_GIL_USED_UP = 0.92
+_SUSPECTS = 8  # So many of the slowest stages are tried out in the model,
+_QUICKER = 0.8  # each with this share of its time.
+_UNEXPLAINED = 1.15  # A pass that is so many times slower than its model may have too small a buffer,
+_SHORT_OF_ROOM = 0.1  # if that is full, and its reader waits, for this share of the time each.
 
 
 class PassProfile:
-    """How a pass has spent its time so far. It only reads the pass, and may be made and used on any thread.
+    """How a pass has spent its time so far, and its model. It only reads the pass, and works on any thread.
 
-    The pass may still be running, so its figures are from slightly different moments, and dictionaries that the loop
-    adds to are copied before they are iterated.
+    The pass may still be running, so its figures are from slightly different moments.
     """
 
     def __init__(self, consumer: StageGroup, session: Session) -> None:
@@ -41,139 +33,120 @@ class PassProfile:
         self.consumer = consumer
         self.options = session.options
         self.timeline = timeline
-        self.delivered = session.consumer.delivered
-        self.groups = [group for last in list(consumer.children.values()) for group in last.walk()]
+        self.groups = [group for last in consumer.inputs() for group in last.walk()]
+        self._now = timeline.ended.loop if timeline.ended else session.clock()
+        self.totals = whole_pass(consumer, session, self._now)
+        self.seconds, waited, self.delivered, *_ = self.totals.counters
+        self.waiting = self.share(waited)  # The consumer's share.
 
-        end = timeline.ended or Instant(perf_counter(), process_time(), session.clock())
-        start = timeline.began or end
-        # Ports time stages by the wall clock, and probes and the consumer by the loop's, which may be virtual.
-        self.seconds = end.wall - start.wall
-        self.loop_seconds = end.loop - start.loop
-        self._totals = {
-            (group, activity): utilization.totals(end.loop)
-            for group in self.groups
-            for activity, utilization in list(group.metrics.utilizations.items())
-        }
-
-        waiting_since = session.consumer.waiting_since
-        waited = session.consumer.waited
-        if waiting_since is not None and not timeline.ended:
-            waited += max(0.0, loop_time() - waiting_since)
-        self.waiting = min(1.0, waited / self.loop_seconds) if self.loop_seconds else 0.0  # The consumer's share.
-
-        machine_cores = usable_cores()
-        process_cores = self.share(end.cpu - start.cpu)
-        self.load = SystemLoad(
-            process_cores=process_cores,
-            loop_cores=max(0.0, process_cores - self._cores_of("thread")),
-            used_cores=process_cores + self._cores_of("process"),
-            cpu_budget=min(self.options.cpu_budget or machine_cores, machine_cores),
-            machine_cores=machine_cores,
-        )
+        self.budgets = budgets_of(session)
+        self.description = describe(self.totals, self.budgets.machine_cores, own_loop=timeline.own_loop)
+        if not self.options.autotune:
+            self.description = self.description.untuned()
+        self.pipeline = PipelineModel(self.description, self.budgets)
+        self.tuned = run_to_end(self.pipeline.optimize("hill_climb"))  # The best that the tuner can do.
 
     def share(self, seconds: float) -> float:
         """`seconds` as a share of the pass's time."""
         return seconds / self.seconds if self.seconds else 0.0
 
-    def totals(self, group: StageGroup, activity: str = "work") -> UtilizationTotals:
-        return self._totals.get((group, activity), UtilizationTotals())
-
-    def works_ahead(self, group: StageGroup) -> bool:
-        return self.totals(group).open > 0
-
-    def stages_open(self, group: StageGroup) -> float:
-        """How many of the group's stages were working ahead at once on average, and at least 1."""
-        return max(1.0, self.totals(group).open / self.loop_seconds) if self.loop_seconds else 1.0
+    def utilization(self, group: StageGroup, activity: str = "work") -> UtilizationTotals:
+        return utilization_totals(group, self._now, activity)
 
     def calls_in_use(self, group: StageGroup) -> float:
         """The mean share of a parallel stage's calls that were under way, or 0 for any other stage."""
         limit = group.settings.limits.get(PARALLELISM)
-        totals = self.totals(group)
+        totals = self.utilization(group)
         return min(1.0, totals.share(totals.busy) / limit.value) if limit else 0.0
 
-    def chain(self, heads: Iterable[StageGroup]) -> Chain:
-        """The chain of the stage that reads `heads`."""
-        chain = Chain([], [])
-        pending = list(heads)
-        while pending:
-            group = pending.pop()
-            if self.works_ahead(group):
-                chain.sources.append(group)
-            else:
-                chain.members.append(group)
-                pending += list(group.children.values())
-        return chain
+    @property
+    def measured_time(self) -> float:
+        """The seconds for each of the consumer's elements."""
+        return self.seconds / max(self.delivered, 1)
 
-    def busy_chains(self) -> dict[StageGroup, float]:
-        """For each chain's reader, the share of the time for which the chain was at work."""
-        shares = {}
-        for reader in [self.consumer, *filter(self.works_ahead, self.groups)]:
-            seconds = sum(member.metrics.self_time for member in self.chain(inputs(reader)).members)
-            shares[reader] = self.share(seconds) / self.stages_open(reader)
-        shares[self.consumer] += 1 - self.waiting
-        return shares
+    @property
+    def tuned_time(self) -> float:
+        """The same by the model, once the tuner has done what it can."""
+        return self.pipeline.time_of(self.tuned)
 
-    def _cores_of(self, executor: str) -> float:
-        return self.share(sum(group.metrics.cpu_time for group in self.groups if group.metrics.executor == executor))
+    @property
+    def more_memory(self) -> Budgets:
+        return self.budgets._replace(ram=2 * self.budgets.ram)
 
+    def gain(self, description: Description | None = None, budgets: Budgets | None = None) -> float:
+        """How many times as fast the pass would be with another description or other budgets."""
+        changed = PipelineModel((description or self.description).at_full_load(), budgets or self.budgets)
+        return max(1.0, self.tuned_time / changed.best_time())
 
-def inputs(group: StageGroup) -> list[StageGroup]:
-    return [child for (role, _), child in list(group.children.items()) if role != INNER]
+    def opener_of(self, group: StageGroup) -> StageGroup | None:
+        """The nearest stage whose inner dataset `group` is in."""
+        openers = (each for each in self.groups if any(group in last.walk() for last in each.inner_datasets()))
+        return next(openers, None)  # Inner stages come first.
 
 
-def inner_datasets(group: StageGroup) -> list[StageGroup]:
-    """The last group of each of its inner datasets."""
-    return [child for (role, _), child in list(group.children.items()) if role == INNER]
+class Cause(enum.Enum):
+    """What it is about a stage that holds the pass back."""
+
+    GIL = enum.auto()  # The GIL is used up, and this stage holds it longest.
+    CORES = enum.auto()  # Likewise for the cores.
+    MEMORY = enum.auto()  # The memory budget is used up, and this stage holds most of it.
+    TIME = enum.auto()  # The time of its work, for as many calls as it makes at once.
+    OPENING = enum.auto()  # The time that its inputs take to open.
+    ROOM = enum.auto()  # The size of its buffer.
 
 
 class Bottleneck(NamedTuple):
-    """The group that holds a pass back, which may be the consumer's, and where it stands. It is immutable."""
+    """The group that holds a pass back, which may be the consumer's, and why. It is immutable."""
 
     group: StageGroup
-    reader: StageGroup  # Of its chain.
-    opener: StageGroup | None = None  # The nearest stage whose inner dataset it is in.
+    cause: Cause
 
 
 def find_bottleneck(profile: PassProfile) -> Bottleneck:
-    consumer = profile.consumer
-    found = _search_chain(profile, consumer, inputs(consumer), reader_seconds=profile.seconds * (1 - profile.waiting))
-    for group in profile.groups:  # Inner stages come first, so the first match is the nearest.
-        if any(found.group in last.walk() for last in inner_datasets(group)):
-            return found._replace(opener=group)
-    return found
+    pipeline = profile.pipeline
+    groups = profile.description.stages
+    stages_time = pipeline.output_time()
+    gil_is_used_up = pipeline.gil_time > _GIL_USED_UP * stages_time or profile.description.load.gil_is_full
+    if gil_is_used_up and pipeline.gil_time > pipeline.cores_time:
+        return Bottleneck(max(groups, key=pipeline.time_with_gil), Cause.GIL)
+    if pipeline.cpu_budget < profile.budgets.machine_cores and profile.tuned.reason == "cpu_budget":
+        return Bottleneck(max(filter(pipeline.is_charged, groups), key=pipeline.cpu_time), Cause.CORES)
+    if pipeline.cores_time > _CORES_USED_UP * stages_time and pipeline.cpu_budget == profile.budgets.machine_cores:
+        return Bottleneck(max(groups, key=pipeline.cpu_time), Cause.CORES)
+    if profile.tuned.reason == "ram_budget" and profile.gain(budgets=profile.more_memory) > 1 / _QUICKER:
+        return Bottleneck(max(groups, key=pipeline.tuned_bytes), Cause.MEMORY)
+    if profile.measured_time > _UNEXPLAINED * stages_time:
+        for group in profile.groups:
+            if _lacks_room(profile, group):
+                return Bottleneck(group, Cause.ROOM)
+    suspects = [Bottleneck(group, Cause.TIME) for group in groups]
+    suspects += [Bottleneck(group, Cause.OPENING) for group, facts in groups.items() if facts.opening_time]
+    suspects = heapq.nlargest(_SUSPECTS, suspects, key=lambda suspect: _time_of(pipeline, suspect))
+    return min(suspects, key=lambda suspect: _time_if_quicker(pipeline, suspect))
 
 
-def _search_chain(
-    profile: PassProfile, reader: StageGroup, heads: list[StageGroup], reader_seconds: float = 0.0
-) -> Bottleneck:
-    """If the chain waits long for its sources, search the slowest. Otherwise blame the member that takes longest."""
-    members, sources = profile.chain(heads)
-    seconds = {reader: reader_seconds} | {member: member.metrics.self_time for member in members}
-    waited = sum(source.metrics.total_time for source in sources)
-    if sources and waited > _LONG_WAIT * (waited + sum(seconds.values())):
-        slowest = max(sources, key=lambda source: source.metrics.total_time)
-        return _search_source(profile, slowest, reader)
-    return Bottleneck(max(seconds, key=seconds.__getitem__), reader)
+def _lacks_room(profile: PassProfile, group: StageGroup) -> bool:
+    """The model knows only mean times, so it does not see the bursts and stragglers for which a buffer is too small."""
+    limit = group.settings.limits.get(BUFFER_SIZE)
+    if limit is None or (limit.tunable and profile.options.autotune):
+        return False
+    totals = profile.utilization(group)
+    return min(totals.share(totals.full), totals.share(totals.starved)) > _SHORT_OF_ROOM
 
 
-def _search_source(profile: PassProfile, group: StageGroup, reader: StageGroup) -> Bottleneck:
-    """`group` works ahead, and yet `reader` waits for it. Blame the group, its inputs or its inner datasets."""
-    totals = profile.totals(group)
-    limits = group.settings.limits
-    if PARALLELISM not in limits:  # It is a plain buffer, which is to blame only if it is too small and cannot grow.
-        cannot_grow = not limits[BUFFER_SIZE].tunable or memory_binds(group)
-        if cannot_grow and totals.share(totals.full) > _OFTEN_FULL:
-            return Bottleneck(group, reader)
-        return _search_chain(profile, group, inputs(group))
+def _time_of(pipeline: PipelineModel, suspect: Bottleneck) -> float:
+    """The most that the suspect can add to the time of one of the consumer's elements."""
+    facts = pipeline.description.stages[suspect.group]
+    if suspect.cause is Cause.OPENING:
+        return sum(map(pipeline.visits, facts.inputs)) * facts.opening_time
+    calls = facts.limits[PARALLELISM].value if PARALLELISM in facts.limits and not facts.cycle_length else 1
+    return pipeline.visits(suspect.group) * facts.cost.time / calls
 
-    unsupplied = profile.share(sum(child.metrics.total_time for child in inputs(group))) / profile.stages_open(group)
-    held_by_limits = totals.short_of_calls + totals.short_of_room > totals.starved / 2
-    if unsupplied > _MOSTLY_UNSUPPLIED or (unsupplied > _SOMETIMES_UNSUPPLIED and not held_by_limits):
-        return _search_chain(profile, group, inputs(group))
 
-    # An interleave that has calls to spare and its inputs open is only as fast as the inner datasets that it reads.
-    lacks_calls_or_inputs = max(totals.short_of_calls, profile.totals(group, "opening").starved) > totals.starved / 2
-    reading = sum(last.metrics.total_time for last in inner_datasets(group))
-    if not lacks_calls_or_inputs and reading > totals.busy / 2:
-        return _search_chain(profile, group, inner_datasets(group))
-    return Bottleneck(group, reader)
+def _time_if_quicker(pipeline: PipelineModel, suspect: Bottleneck) -> float:
+    facts = pipeline.description.stages[suspect.group]
+    if suspect.cause is Cause.OPENING:
+        facts = facts._replace(opening_time=_QUICKER * facts.opening_time)
+    else:
+        facts = facts._replace(cost=facts.cost._replace(time=_QUICKER * facts.cost.time))
+    return PipelineModel(pipeline.description.changed(suspect.group, facts), pipeline.budgets).output_time()

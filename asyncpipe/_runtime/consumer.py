@@ -53,13 +53,13 @@ class _Position(NamedTuple):
     The tuple is replaced in one assignment, and the run only shrinks from its end, so any thread may read it.
     """
 
-    before: Mark  # Before the delivery.
     delivery: Delivery
     done: bool = False  # The end of the data was seen.
 
     def mark(self) -> Mark:
-        left = len(self.delivery.run)
-        return self.before.at(self.delivery.mark.position - left) if left else self.delivery.mark
+        delivery = self.delivery
+        left = len(delivery.run)
+        return delivery.before.at(delivery.mark.position - left) if left else delivery.mark
 
 
 def first_checkpoint(root: Node, epoch: int) -> Checkpoint:
@@ -83,7 +83,7 @@ class Consumer:
         self, root: Node, state: bytes | Checkpoint | None, epoch: int | None, setup: PassSetup = _FOR_ELEMENTS
     ) -> None:
         """Open `root` at `state`, or else at the start of `epoch`. Nothing is read until `ask` is called."""
-        options = options_of(root)
+        options = replace(options_of(root), hides_elements=setup.hides_elements)
         if state is None:
             start = first_checkpoint(root, epoch or 0)
         elif isinstance(state, Checkpoint):
@@ -106,7 +106,7 @@ class Consumer:
         self.begun = False  # An element has been asked for.
         self.close_wait_is_over = False  # Closing has been waited for as long as it may be.
         self._ready_count: Iterator[list[Any]] = _NOTHING  # Its `length_hint` is how many steps `ready` has left.
-        self._position = _Position(self.driver.mark, Delivery(0, [], self.driver.mark), start.done)
+        self._position = _Position(Delivery(0, [], self.driver.mark, self.driver.mark), start.done)
         self._closed = False
         self._has_default_epoch = state is None and epoch is None
         self._stride = Stride()
@@ -144,7 +144,7 @@ class Consumer:
         self.begun = True
         self.issue_warnings()
         while not self._closed:
-            _, run, _, failure, last = self._position.delivery
+            _, run, _, _, failure, last = self._position.delivery
             if failure is not None and failure.error is not None:
                 raise failure.release()
             if length_hint(self._ready_count):
@@ -168,12 +168,12 @@ class Consumer:
         if not self._take_delivery():
             return Status.WAIT
         position = self._position
-        _, run, mark, failure, last = position.delivery
+        _, run, _, mark, failure, last = position.delivery
         if failure is not None:
             raise failure.release()
         if last:
             return Status.END
-        self._position = _Position(mark, position.delivery._replace(run=[]))
+        self._position = _Position(position.delivery._replace(run=[], before=mark))
         run.reverse()
         return Run(run, mark)
 
@@ -197,7 +197,7 @@ class Consumer:
         self._clear_ready()
         position = self._position
         mark = position.mark()
-        self._position = _Position(mark, Delivery(position.delivery.number, [], mark), position.done)
+        self._position = _Position(Delivery(position.delivery.number, [], mark, mark), position.done)
         self.driver.stop()
         self.driver.mailbox = deque()  # Not `clear`, which would empty it under an interrupted `_take_delivery`.
 
@@ -268,9 +268,10 @@ class Consumer:
             return False
         delivery = mailbox[0]
         if delivery.failure is not None:  # The pass stands where it stood, which may be before an element's error.
-            self._position = position._replace(delivery=delivery._replace(run=position.delivery.run))
+            current = position.delivery
+            self._position = position._replace(delivery=delivery._replace(run=current.run, before=current.before))
         else:
-            self._position = _Position(position.delivery.mark, delivery, delivery.last and self.driver.reached_end)
+            self._position = _Position(delivery, delivery.last and self.driver.reached_end)
         mailbox.popleft()
         self._count(delivery)
         if delivery.run:
@@ -291,6 +292,7 @@ class Consumer:
                 spans.append((None, self._asked_at, now, len(delivery.run)))
         metrics.waiting_since = None
         metrics.delivered += len(delivery.run)
+        metrics.given_at = self.session.clock()
         self._last_length = len(delivery.run)
         self._taken_at = now
 

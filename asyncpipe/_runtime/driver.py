@@ -18,6 +18,7 @@ from asyncpipe._engine.node import Node
 from asyncpipe._engine.pipeline import Pipeline, ReadRequest
 from asyncpipe._engine.randomness import Scope, derive
 from asyncpipe._engine.session import Session
+from asyncpipe._engine.speculation import Overrun
 from asyncpipe._engine.stage_group import StageGroup, StageInfo
 from asyncpipe._runtime.loop_thread import LoopThread
 from asyncpipe._runtime.tuning import Tuning
@@ -35,6 +36,7 @@ class PassSetup(NamedTuple):
     access: Access = Access.CONSUMER
     scope: Scope | None = None
     log_usage: LogUsage | None = None
+    hides_elements: bool = False  # See `Options`.
 
 
 class Delivery(NamedTuple):
@@ -42,6 +44,9 @@ class Delivery(NamedTuple):
 
     number: int  # Counted from 1.
     run: list[Any]  # In reverse, so that the consumer takes elements off its end.
+    # Before the run. It is not the previous delivery's mark if the stages have been opened again in between, and only
+    # this one leads to their logs.
+    before: Mark
     mark: Mark  # After the run.
     failure: Failure | None = None  # Of the pass, not of an element.
     last: bool = False
@@ -70,6 +75,8 @@ class Driver:
         self.loop: asyncio.AbstractEventLoop | None = None
         self._root = root
         self._setup = setup
+        if setup.access is Access.CONSUMER:  # Other readers keep old marks, whose logs a new attempt would not extend.
+            session.attempts.allow_speculation()
         self._tuning = Tuning(root, self.group, session)
         self._pipeline = self._open(mark)
         self._context = self._pipeline.context  # It outlives the pipeline, and says whether that has closed.
@@ -139,7 +146,7 @@ class Driver:
     def _open(self, mark: Mark | None) -> Pipeline:
         session = self.session
         env = Environment(Scope(derive(session.epoch)), session.seed)
-        access, scope, log_usage = self._setup
+        access, scope, log_usage, _ = self._setup
         return Pipeline(self._root, mark, session, self.group, env, access=access, scope=scope, log_usage=log_usage)
 
     def _loop_has_stopped(self) -> bool:
@@ -165,8 +172,11 @@ class Driver:
         self._request = request
         self._demand.set()
         if self._task is None:
-            self._task = start_task(self._run(), "driver")
-            self._task.add_done_callback(self._on_task_done)
+            self._start_task()
+
+    def _start_task(self) -> None:
+        self._task = start_task(self._run(), "driver")
+        self._task.add_done_callback(self._on_task_done)
 
     def _accept_early(self, taken: int, length: int) -> None:
         if not self._context.closed:
@@ -197,6 +207,7 @@ class Driver:
         # `max_run_length=1` promises that no element is taken before it is asked for, unless a thread is in between.
         if self._setup.access is Access.CONSUMER and (self.thread or self.session.max_run_length > 1):
             self._free_room = pipeline.port.stage.lend()
+        before = pipeline.mark()
         pipeline.request = await self._next_request()
         async for run, mark in pipeline:
             self.mark = mark
@@ -204,7 +215,8 @@ class Driver:
             self._failed_restores = 0
             self._borrowed = len(run)
             run.reverse()
-            self._post(run)
+            self._post(run, before)
+            before = mark
             del run  # Or it would keep its elements alive until the next one comes.
             pipeline.request = await self._next_request()
         if not pipeline.closed:
@@ -242,12 +254,16 @@ class Driver:
         if self._errors:
             error = self._errors[0]
             self._errors.clear()
+        if isinstance(error, Overrun) and not self._stop_requested:
+            self.session.attempts.start_over()
+            self._start_task()
+            return
         if isinstance(error, RestoreFailed):
             error = error.take_error()
             self._failed_restores += 1
             if self._failed_restores < _MAX_RESTORE_ATTEMPTS and not self._stop_requested:
                 self._request = None
-                self._post([], Failure(error))  # The next read starts another attempt.
+                self._post([], self.mark, Failure(error))  # The next read starts another attempt.
                 return
         if error is None and not self.reached_end:
             error = _loop_ended()
@@ -264,12 +280,12 @@ class Driver:
         del self._pipeline  # And with it whatever the stages still hold.
         failure = None if error is None or self._stop_requested else Failure(error)
         self.finished.set_result(None)
-        self._post([], failure, last=True)
+        self._post([], self.mark, failure, last=True)
         if self.thread is not None:
             self.thread.stop()
 
-    def _post(self, run: list[Any], failure: Failure | None = None, *, last: bool = False) -> None:
-        self.mailbox.append(Delivery(self.posted + 1, run, self.mark, failure, last))
+    def _post(self, run: list[Any], before: Mark, failure: Failure | None = None, *, last: bool = False) -> None:
+        self.mailbox.append(Delivery(self.posted + 1, run, before, self.mark, failure, last))
         self.posted += 1
         try:
             while self.listeners:

@@ -126,7 +126,8 @@ class _ListFilesStage(Stage):
     def _list(self, storage: Storage) -> list[str]:
         """This blocks, so it runs on a thread."""
         files = list_existing(self._node.patterns, storage)
-        if self._summary.value is not None and (change := describe_change(self._summary.value, files)):
+        saved = self._summary.value
+        if saved is not None and (change := describe_change(saved, files, storage.cancel_token)):
             raise state_mismatch(self._node.name, change)
-        self._summary.value = summarize(files)
+        self._summary.value = summarize(files, storage.cancel_token)
         return [file.path for file in files]

@@ -167,7 +167,8 @@ class _ReadFilesStage(Stage):
         """Have a thread read the next block while the loop gives this one, unless it may never be wanted."""
         if self._fetcher is None or self._cursor is None:  # Without a cursor, an error has just ended the file.
             return
-        if not self.context.exact and self.context.session.max_run_length > 1:
+        context = self.context
+        if (not context.exact or context.may_speculate) and context.session.max_run_length > 1:
             self._fetcher.start()
 
     # Getting the next block.
@@ -265,10 +266,10 @@ class _ReadFilesStage(Stage):
         context = self.context
         format = self._node.format
         block_bytes = format.block_bytes
-        if context.access is Access.AHEAD and context.open_stages > 1 and format.splits_on_thread:
-            # The blocks of a parallel interleave's files come due together. Parsing holds the GIL, so the loop waits
-            # for all of them, and smaller blocks shorten that wait.
-            block_bytes //= 2
+        if context.access is Access.AHEAD and context.open_stages > 1:
+            # The blocks of a parallel interleave's files come due together. Their threads then take the GIL and the
+            # cores from the loop, and smaller blocks shorten that wait.
+            block_bytes //= format.parallel_divisor
         open_files = max(context.open_stages, min(context.env.max_open, _MAX_EXPECTED_FILES))
         return min(block_bytes, max(_MIN_BLOCK_BYTES, _TOTAL_BLOCK_BYTES // open_files))
 

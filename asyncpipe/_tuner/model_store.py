@@ -8,8 +8,11 @@ from typing import Any
 from asyncpipe._engine.node import Node
 from asyncpipe._engine.session import Session
 from asyncpipe._engine.stage_group import EXECUTOR, NAME, StageGroup
-from asyncpipe._tuner.planner import build_model, mean_cost
+from asyncpipe._tuner.description import describe
+from asyncpipe._tuner.modelling import PipelineModel, budgets_of
+from asyncpipe._tuner.totals import whole_pass
 from asyncpipe.autotune import Model
+from asyncpipe.autotune.model import run_to_end
 from asyncpipe.errors import DataError
 
 _SETTINGS_KEY = "settings"  # In the model's notes. It is part of the file's format.
@@ -46,16 +49,20 @@ class ModelStore:
             model.notes[_SETTINGS_KEY] = settings
             try:
                 model.save(self._path)
-            except OSError as error:
+            except (OSError, RecursionError) as error:  # The settings are nested as deeply as the stages.
                 self._session.warn(f"the tuner's model could not be saved in model_dir: {error}", self)
 
     def save_last(self, consumer: StageGroup, model: Model | None) -> None:
         """The pass has ended. If that was before the tuner had a `model`, build and optimise one now."""
-        options = self._session.options
+        session = self._session
         try:
             if model is None:
-                model = build_model(consumer, mean_cost, consumer_time=0.0).model
-                model.optimize(options.autotune, cpu_budget=options.cpu_budget, ram_budget=self._session.budget.size())
+                budgets = budgets_of(session)
+                totals = whole_pass(consumer, session, session.clock())
+                description = describe(totals, budgets.machine_cores, own_loop=session.timeline.own_loop)
+                pipeline = PipelineModel(description, budgets)
+                run_to_end(pipeline.optimize(session.options.autotune or "hill_climb"))
+                model = pipeline.model
             self.save(model, consumer.tuned_settings(), last=True)
         except Exception as error:
             self._session.warn(f"the tuner's model could not be saved in model_dir: {error!r}", self)

@@ -1,214 +1,164 @@
-"""Builds the performance model of a running pipeline, and optimises it for the settings that the tuner aims at."""
+"""Makes a *plan*: it optimises the model of a pipeline, and gives each tuned limit a target."""
 
 import math
-from collections.abc import Callable, Generator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Generator
+from typing import NamedTuple
 
 from asyncpipe._engine.limits import Limit
-from asyncpipe._engine.stage_group import BUFFER_SIZE, INNER, PARALLELISM, StageGroup
-from asyncpipe._tuner.stage_tuner import CORES_ARE_FULL, MEMORY_IS_FULL, NEGLIGIBLE_WAIT, StageTuner
-from asyncpipe._util.machine import SystemLoad
-from asyncpipe.autotune import (
-    AsyncInterleave,
-    AsyncKnownRatio,
-    Interleave,
-    Model,
-    Node,
-    Parameter,
-    Source,
-    UnknownRatio,
-)
-from asyncpipe.autotune.model import optimize_in_steps
+from asyncpipe._engine.stage_group import BUFFER_SIZE, INPUTS_AHEAD, PARALLELISM, StageGroup
+from asyncpipe._tuner.description import BUSY
+from asyncpipe._tuner.modelling import PipelineModel
+from asyncpipe.autotune import Result
 
-# The seconds between two plans. They double each time.
-_FIRST_INTERVAL = 0.01
-_LONGEST_INTERVAL = 60.0
-_SHORT_INTERVAL = 1.0  # Up to here the next plan comes soon enough, even if the last one has proved wrong.
-_LEAST_RUNNING = 1e-3
+# The model knows only mean times. So a stage gets so many times the calls that it needs on average, if memory allows.
+MARGIN = 1.4
+_MARGIN_ON_FULL_LOOP = 1.3  # There, every further coroutine makes each of the others a little dearer.
+_MARGIN_ON_FULL_CORES = 1.15  # There, every further thread that computes makes the loop wait longer for a core.
+# Calls that wait, and whose buffer has had to grow to so many times their number, have stragglers. They must fill it
+# again quickly after each.
+_UNEVEN_BUFFER = 8
+_MARGIN_IF_UNEVEN = 2.5
 
-# For the reasons why an optimiser stops, what `explain()` says.
-_REASONS = {"cpu_budget": CORES_ARE_FULL, "gil": "the GIL is in full use", "ram_budget": MEMORY_IS_FULL}
+AT_KNEE = "more calls at once only take longer each"
+MEMORY_IS_FULL = "ram_budget has no room for more"
 
-
-class Cost(NamedTuple):
-    """The immutable seconds that a stage spends on one element. `cpu` and `gil` are parts of `time`."""
-
-    time: float = 0.0
-    cpu: float = 0.0
-    gil: float = 0.0  # Computing that holds this process's GIL.
+_BUDGET_SLACK = 1.15  # Calls come in whole numbers, so they may pass a strict `cpu_budget` by this factor.
+_WORTH_A_PROCESS = 0.95  # A process costs memory and a start, so a need for 2.1 of them is met with 2.
+_MOSTLY_WAITING = 0.1  # The share of its time for which such a call computes at most.
+_MOSTLY_COMPUTING = 0.6  # The share for which such a call computes at least.
+_CONSUMER_BOUND = 0.9  # The consumer sets the pace if it takes this share of the time.
 
 
-class PipelineModel(NamedTuple):
-    """A model of a pipeline, and its parameter for each live limit that may be tuned. It belongs to one thread."""
+class Target(NamedTuple):
+    """The immutable value that a plan has for a limit, and the reason that `explain()` shows."""
 
-    model: Model
-    parameters: dict[Limit, Parameter]
-
-
-class _Work(NamedTuple):
-    """An immutable reading of a group's running totals."""
-
-    elements: int = 0
-    self_time: float = 0.0
-    cpu_time: float = 0.0
+    value: int
+    reason: str
+    most: float = math.inf  # What the budgets allow, whatever feedback asks for.
+    margin: float = MARGIN  # Over the knee, if one is found.
 
 
-class Planner:
-    """Makes *plans*: it models the pipeline as it has lately behaved, and optimises that. It is used on the loop.
-
-    Plans come at doubling intervals, and soon again once measurement contradicts one. It changes no limit, and only
-    publishes `proposals` when a plan is complete.
-    """
-
-    def __init__(self, consumer: StageGroup, algorithm: str, now: float) -> None:
-        self.model: Model | None = None  # Of the last complete plan.
-        self.proposals: dict[Limit, int] = {}
-        self.reason = ""  # The resource that kept that plan from proposing more, if any.
-        self.interval = _FIRST_INTERVAL  # From the next plan to the one after it.
-        self._consumer = consumer
-        self._algorithm = algorithm
-        self._next_plan = now
-        # For each group, its totals and its cost at the last plan for which it had given an element.
-        self._work: dict[StageGroup, _Work] = {}
-        self._costs: dict[StageGroup, Cost] = {}
-
-    def is_due(self, now: float) -> bool:
-        return now >= self._next_plan
-
-    def check_proposal(self, limit: Limit, now: float, *, workload_changed: bool) -> None:
-        """Plan anew if the workload has changed, or if trials have taken `limit` far beyond its proposal."""
-        outgrown = limit.value > 2 * self.proposals.get(limit, math.inf)
-        if workload_changed or (outgrown and self.interval > _SHORT_INTERVAL):
-            self.proposals.pop(limit, None)
-            self.interval = _FIRST_INTERVAL
-            self._next_plan = now
-
-    def plan(
-        self,
-        now: float,
-        load: SystemLoad,
-        tuners: Mapping[StageGroup, StageTuner],
-        *,
-        consumer_time: float,
-        cpu_budget: float,
-        ram_budget: int,
-    ) -> Generator[None, None, None]:
-        """Make one plan, in short steps between which the caller may let other tasks run."""
-        self._next_plan = now + self.interval
-        self.interval = min(2 * self.interval, _LONGEST_INTERVAL)
-        model, parameters = build_model(self._consumer, lambda group: self._cost(group, load, tuners), consumer_time)
-        yield
-        result = yield from optimize_in_steps(model, self._algorithm, cpu_budget, ram_budget)
-        self.model = model
-        self.proposals = {limit: int(parameter.value) for limit, parameter in parameters.items()}
-        self.reason = _REASONS.get(result.reason, "")
-
-    def _cost(self, group: StageGroup, load: SystemLoad, tuners: Mapping[StageGroup, StageTuner]) -> Cost:
-        """The cost of the elements that the group has given since the last plan. If there are none, the old cost."""
-        metrics = group.metrics
-        before = self._work.get(group, _Work())
-        elements = metrics.elements - before.elements
-        if elements < 1:
-            return self._costs.get(group, Cost())
-        self._work[group] = _Work(metrics.elements, metrics.self_time, metrics.cpu_time)
-        calls = tuners[group].latest_calls if group in tuners else None
-        time = max(metrics.self_time - before.self_time, 0.0) / elements if calls is None else calls.latency
-        cpu = max(metrics.cpu_time - before.cpu_time, 0.0) / elements
-        if metrics.executor == "inline":
-            cpu = time
-            holds_gil = True
-        elif metrics.executor == "coroutine" and calls is not None:
-            # The loop's CPU time is not known by stage, so each stage with parallel coroutines is charged an even part.
-            sharers = sum(1 for other in tuners if other.metrics.executor == "coroutine")
-            cpu = load.loop_cores * calls.latency / max(calls.running, _LEAST_RUNNING) / sharers
-            holds_gil = True
-        else:
-            holds_gil = metrics.executor == "thread" and calls is not None and load.threads_share_gil(calls.running)
-        cpu = min(cpu, time)
-        self._costs[group] = Cost(time, cpu, cpu if holds_gil else 0.0)
-        return self._costs[group]
+Plan = dict[Limit, Target]
 
 
-def mean_cost(group: StageGroup) -> Cost:
-    """A group's cost over the whole pass, for a model that is built without a tuner's measurements."""
-    metrics = group.metrics
-    elements = max(metrics.elements, 1)
-    time = metrics.self_time / elements
-    if metrics.executor == "inline":
-        return Cost(time, cpu=time, gil=time)
-    return Cost(time, cpu=min(time, metrics.cpu_time / elements))
+def make_plan(pipeline: PipelineModel, algorithm: str) -> Generator[None, None, Plan]:
+    """It works in short steps, between which the caller may let other tasks run."""
+    result = yield from pipeline.optimize(algorithm)
+    return _Planner(pipeline, result).targets()
 
 
-def build_model(consumer: StageGroup, cost_of: Callable[[StageGroup], Cost], consumer_time: float) -> PipelineModel:
-    """Model the groups upstream of `consumer`, which spends `consumer_time` seconds on each element."""
-    (last,) = consumer.children.values()
-    groups = [last]
-    for group in groups:
-        groups += list(group.children.values())
-    parameters: dict[Limit, Parameter] = {}
-    nodes: dict[StageGroup, Node] = {}
-    for group in reversed(groups):  # Each comes after its inputs.
-        parallelism = _parameter(group.settings.limits.get(PARALLELISM), parameters)
-        buffer_size = _parameter(group.settings.limits.get(BUFFER_SIZE), parameters)
-        nodes[group] = _node(group, nodes, cost_of(group), parallelism, buffer_size)
-    model = Model(nodes[last], consumer_time=consumer_time, good_enough=NEGLIGIBLE_WAIT * consumer_time)
-    return PipelineModel(model, parameters)
+class _Planner:
+    """Turns the answer of an optimiser into targets. They add up to no more than the budgets, if the answer does."""
 
+    def __init__(self, pipeline: PipelineModel, result: Result) -> None:
+        self._pipeline = pipeline
+        self._stages = pipeline.description.stages
+        self._result = result
+        self._time = pipeline.time_of(result)
+        snapshot = pipeline.snapshot
+        indices = {setting.parameter: index for index, setting in snapshot.tunable.items()}
+        self._indices = {key: indices[each] for key, each in pipeline.parameters.items() if each in indices}
 
-def _parameter(limit: Limit | None, tunable: dict[Limit, Parameter]) -> Parameter | None:
-    """The model's parameter for `limit`. If that may be tuned, the two are also added to `tunable`."""
-    if limit is None:
-        return None
-    value = limit.value
-    parameter = Parameter(
-        value, minimum=min(limit.minimum, value), maximum=max(limit.maximum, value), tunable=limit.tunable
-    )
-    if limit.tunable:
-        tunable[limit] = parameter
-    return parameter
+    def targets(self) -> Plan:
+        pipeline = self._pipeline
+        chosen = {key: int(pipeline.parameters[key].value) for key in self._indices}
+        unit_bytes = {key: pipeline.snapshot.unit_bytes[index] for key, index in self._indices.items()}
+        most_calls = self._calls_within_cpu_budget()
+        wanted = {
+            key: min(self._with_margin(*key, value), most_calls.get(key, 1 << 30)) for key, value in chosen.items()
+        }
 
+        spare_bytes = max(0.0, pipeline.ram_budget - self._result.buffered_bytes)
+        margin_bytes = sum(max(0, wanted[key] - chosen[key]) * unit_bytes[key] for key in chosen)
+        affordable = min(1.0, spare_bytes / margin_bytes) if margin_bytes else 1.0
+        buffers = sum(1 for _, name in chosen if name == BUFFER_SIZE)
+        bytes_for_each_buffer = max(0.0, spare_bytes - margin_bytes) / max(buffers, 1)
 
-def _node(
-    group: StageGroup,
-    nodes: Mapping[StageGroup, Node],
-    cost: Cost,
-    parallelism: Parameter | None,
-    buffer_size: Parameter | None,
-) -> Node:
-    """The model's node for `group`, over the `nodes` of its inputs."""
-    metrics = group.metrics
-    name = group.name
-    inputs = [nodes[child] for (role, _), child in group.children.items() if role != INNER]
-    inner = [nodes[child] for (role, _), child in group.children.items() if role == INNER]
-    output: dict[str, Any] = {
-        "elements": metrics.elements,
-        "bytes_produced": metrics.elements * group.sizer.element_bytes,
-    }
-    work: dict[str, Any] = {
-        "processing_time": metrics.elements * cost.time,
-        "cpu_time": metrics.elements * cost.cpu,
-        "gil_time": metrics.elements * cost.gil,
-        "bytes_consumed": sum(child.metrics.bytes for child in group.children.values()),
-    }
-    buffer: dict[str, Any] = {}
-    if metrics.buffer_usage is not None:
-        buffer["buffered_elements"] = max(metrics.buffered or 0, 0)
-        buffer["buffered_bytes"] = max(metrics.buffer_usage.bytes, 0)
+        plan = {}
+        for key, value in chosen.items():
+            group, name = key
+            value = min(wanted[key], value + int(affordable * (wanted[key] - value)))
+            most = most_calls.get(key, math.inf)
+            reason = self._reason(group, name)
+            if name == BUFFER_SIZE and unit_bytes[key]:
+                most = value + bytes_for_each_buffer // unit_bytes[key]
+            elif unit_bytes[key] and (affordable < 1 or self._result.reason == "ram_budget"):
+                most = value
+                reason = MEMORY_IS_FULL
+            plan[group.settings.limits[name]] = Target(value, reason, most, self._margin(group))
+        for group, facts in self._stages.items():  # The model has no say in these.
+            if PARALLELISM in facts.limits and (facts.cycle_length or facts.limits[PARALLELISM].maximum == 1):
+                limit = group.settings.limits[PARALLELISM]
+                reason = "one for each input" if facts.cycle_length else AT_KNEE
+                plan[limit] = Target(limit.maximum, reason)
+        return plan
 
-    if group.parallel_inputs:
-        for node in inner:  # All the inner datasets of one shape have one group, so its node stands for several.
-            node.copies = max(1, group.parallel_inputs // len(inner))
-        return AsyncInterleave(
-            name, inputs + inner, parallelism=parallelism, buffer_size=buffer_size, **output, **work, **buffer
-        )
-    if inner:
-        return Interleave(name, inputs + inner, **output, **work)
-    if parallelism is not None:  # A parallel map is two nodes: its calls, and the buffer in which their results wait.
-        calls = AsyncKnownRatio(name, inputs, parallelism=parallelism, **output, **work)
-        buffer_size = buffer_size or Parameter(tunable=False)
-        return AsyncKnownRatio(f"{name} results", [calls], buffer_size=buffer_size, **output, **buffer)
-    if group.info.only_buffers:
-        return AsyncKnownRatio(name, inputs, buffer_size=buffer_size, **output, **buffer)
-    if inputs:
-        return UnknownRatio(name, inputs, **output, **work)
-    return Source(name, **output, **work)
+    def _calls_in_use(self, group: StageGroup, name: str, time: float) -> float:
+        return self._pipeline.snapshot.tunable[self._indices[group, name]].calls_in_use(time)
+
+    def _margin(self, group: StageGroup) -> float:
+        pipeline = self._pipeline
+        executor = group.metrics.executor
+        if executor == "coroutine" and pipeline.time_with_gil(group) > BUSY * self._time:
+            return _MARGIN_ON_FULL_LOOP
+        cost = self._stages[group].cost
+        if (
+            executor == "thread"
+            and cost.cpu > _MOSTLY_COMPUTING * cost.time
+            and pipeline.cores_time > BUSY * self._time
+        ):
+            return _MARGIN_ON_FULL_CORES
+        return MARGIN
+
+    def _with_margin(self, group: StageGroup, name: str, chosen: int) -> int:
+        if name == BUFFER_SIZE:
+            return chosen
+        facts = self._stages[group]
+        in_use = self._calls_in_use(group, name, self._time)
+        if name == INPUTS_AHEAD:  # The inputs of a cycle tend to end together, so the next cycle must be ready.
+            return facts.cycle_length + math.ceil(MARGIN * in_use)
+        # Where the pipeline is faster than the model thinks it can be, the measurement is right.
+        measured = facts.elements * facts.cost.time / facts.stages / self._pipeline.description.seconds
+        margin = self._margin(group)
+        is_uneven = facts.limits[BUFFER_SIZE].value >= _UNEVEN_BUFFER * facts.limits[PARALLELISM].value
+        if is_uneven and margin == MARGIN and facts.cost.cpu < _MOSTLY_WAITING * facts.cost.time:
+            margin = _MARGIN_IF_UNEVEN
+        return max(chosen, math.ceil(margin * max(in_use, measured)))
+
+    def _calls_within_cpu_budget(self) -> dict[tuple[StageGroup, str], int]:
+        """The most calls for the stages that must not have more than the cores can serve."""
+        pipeline = self._pipeline
+        needed = {
+            (group, name): self._calls_in_use(group, name, pipeline.cores_time)
+            for group, name in self._indices
+            if name == PARALLELISM and pipeline.is_charged(group) and pipeline.cores_time
+        }
+        if pipeline.cpu_budget == pipeline.budgets.machine_cores:
+            in_processes = [(group, name) for group, name in needed if group.metrics.executor == "process"]
+            return {key: max(1, math.ceil(_WORTH_A_PROCESS * needed[key])) for key in in_processes}
+        # One stage sets the pace for all. It is the one whose calls come closest to the budget when rounded down.
+        most = {key: max(1, math.ceil(calls)) for key, calls in needed.items()}
+        rounded = {key: max(1, math.floor(_BUDGET_SLACK * calls)) for key, calls in needed.items()}
+        paces = {key: min(most[key], rounded[key]) / calls for key, calls in needed.items() if calls}
+        if paces:
+            pacer = min(paces, key=lambda key: (paces[key] > _BUDGET_SLACK, abs(paces[key] - 1)))
+            most[pacer] = min(most[pacer], rounded[pacer])
+        return most
+
+    def _reason(self, group: StageGroup, name: str) -> str:
+        pipeline = self._pipeline
+        limit = group.settings.limits[name]
+        parameter = pipeline.parameters[group, name]
+        if name == BUFFER_SIZE:
+            return "enough to even out its stages"
+        if parameter.value >= parameter.maximum and name == PARALLELISM:
+            return "the most that is allowed" if parameter.maximum == limit.maximum else AT_KNEE
+        if self._stages[pipeline.description.consumer].cost.time > _CONSUMER_BOUND * self._time:
+            return "enough to keep up with the consumer"
+        if pipeline.gil_time > max(BUSY * self._time, pipeline.cores_time):
+            return "the GIL is in full use"
+        if pipeline.cores_time <= BUSY * self._time:
+            return "enough, since another stage is slower"
+        if pipeline.cpu_budget < pipeline.budgets.machine_cores:
+            return f"cpu_budget={pipeline.budgets.cores:g} allows no more"
+        return "the cores are in full use"

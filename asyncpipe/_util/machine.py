@@ -1,79 +1,17 @@
-"""The cores and the memory that this process may use, which are the default budgets, and when the cores count as busy.
+"""The cores and the memory that this process may use, from which the default budgets come.
 
 In a container the machine's totals mislead, so the limits of Linux control groups (versions 1 and 2) are applied too.
 The `root` parameters let tests supply their own `/proc` and `/sys`.
 """
 
-import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
-_ASSUMED_MEMORY = 4 << 30  # For a system that does not report its memory.
+_ASSUMED_MEMORY = 2 << 30  # For a system that does not report its memory.
 
 # Threads that together use no more cores than this are taking turns with the GIL. The excess over 1 allows for noise.
 ONE_CORE = 1.25
-# With more calls than this under way on average, threads that release the GIL would pass `ONE_CORE`.
-SEVERAL_CALLS = 1.7
-
-_BUSY_CORE = 0.75  # Of the one core that the event loop, or the GIL, can use.
-_BUSY_BUDGET = 0.7  # Of the CPU budget.
-_FULL = 0.92  # Of either. Scheduling wastes the rest.
-_TWO_CORES = 1.5  # A quota may be a fraction, and half a core is enough for a worker process to pay.
-
-
-class SystemLoad(NamedTuple):
-    """The CPU use over some span of time, in cores, and what it means. It is immutable.
-
-    The tuner makes one for the last moments, and `explain()` one for the whole pass. Both ask it whether the CPU or the
-    GIL is the bound, so that they judge by the same thresholds. *Busy* means that a resource is probably what bounds
-    the pipeline, and *full* that nothing is to be gained by asking more of it.
-
-    >>> load = SystemLoad(process_cores=1.0, loop_cores=0.1, used_cores=1.0, cpu_budget=4, machine_cores=4)
-    >>> load.cores_are_busy, load.threads_share_gil(running=8)
-    (False, True)
-    """
-
-    process_cores: float  # Used by all the threads of this process.
-    loop_cores: float  # Used by the event loop's thread.
-    used_cores: float  # All that counts against the budget, worker processes included.
-    cpu_budget: float  # At most `machine_cores`.
-    machine_cores: float
-
-    @property
-    def budget_is_strict(self) -> bool:
-        """Whether the budget is less than the machine has, so that nothing but the tuner enforces it."""
-        return self.cpu_budget < self.machine_cores
-
-    @property
-    def has_second_core(self) -> bool:
-        return self.cpu_budget >= _TWO_CORES
-
-    @property
-    def cores_are_busy(self) -> bool:
-        return self.used_cores > _BUSY_BUDGET * self.cpu_budget
-
-    @property
-    def cores_are_full(self) -> bool:
-        return self.used_cores > _FULL * self.cpu_budget
-
-    @property
-    def loop_is_busy(self) -> bool:
-        return self.loop_cores > _BUSY_CORE
-
-    @property
-    def loop_is_full(self) -> bool:
-        return self.loop_cores > _FULL
-
-    @property
-    def gil_is_released(self) -> bool:
-        """Whether the process uses more CPU than it could if all its threads held the GIL."""
-        return self.process_cores > ONE_CORE
-
-    def threads_share_gil(self, running: float) -> bool:
-        """Whether `running` calls at once keep one core busy, and no more."""
-        return running > SEVERAL_CALLS and self.process_cores > _BUSY_CORE and not self.gil_is_released
 
 
 def usable_cores(root: Path | None = None) -> float:
@@ -83,11 +21,43 @@ def usable_cores(root: Path | None = None) -> float:
     return min(float(cores or 1), quota)
 
 
+def default_cpu_budget() -> float:
+    """This process's part of the usable cores, which it shares with the other ranks of its job on this host."""
+    cores = usable_cores()
+    if _count("LOCAL_WORLD_SIZE"):
+        return cores / local_ranks()
+    # Slurm may have bound each task to its own cores, which must not be divided again.
+    return min(cores, max(cores, _count("SLURM_CPUS_ON_NODE")) / local_ranks())
+
+
+def local_ranks() -> int:
+    """How many processes of this job run on this host, by what torchrun or Slurm has put in the environment."""
+    return _count("LOCAL_WORLD_SIZE") or _slurm_tasks_on_node() or _count("SLURM_NTASKS_PER_NODE") or 1
+
+
+def _slurm_tasks_on_node() -> int:
+    """Slurm lists the tasks of all nodes in order, as in `4(x2),3`."""
+    listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_TASKS_PER_NODE", "")
+    node = _count("SLURM_NODEID")
+    for entry in listed.split(","):
+        tasks, _, nodes = entry.removesuffix(")").partition("(x")
+        node -= int(nodes) if nodes.isdecimal() else 1
+        if node < 0:
+            return int(tasks) if tasks.isdecimal() else 0
+    return 0
+
+
+def _count(variable: str) -> int:
+    """The whole number in an environment variable, or 0."""
+    value = os.environ.get(variable, "").strip()
+    return int(value) if value.isdecimal() else 0
+
+
 def available_memory(root: Path = Path("/")) -> int:
     """The bytes that can still be allocated without swapping or passing a cgroup's limit. It reads files."""
     available = _read_field(root / "proc/meminfo", "MemAvailable:") * 1024
     if not available:
-        available = _physical_memory() // 2  # This is not Linux, so assume that half is in use.
+        available = _available_without_proc()
     for folder in _cgroup_folders(root, "memory"):
         limit = _read_number(folder / "memory.max", folder / "memory.limit_in_bytes")
         usage = _read_number(folder / "memory.current", folder / "memory.usage_in_bytes")
@@ -95,7 +65,11 @@ def available_memory(root: Path = Path("/")) -> int:
             continue
         # The usage includes the page cache. A pipeline that reads files fills that, but the kernel frees it on demand.
         statistics = folder / "memory.stat"
-        page_cache = _read_field(statistics, "inactive_file") + _read_field(statistics, "active_file")
+        # In version 1 the usage covers the groups below too, and of the statistics only those named `total_` do.
+        page_cache = sum(
+            _read_field(statistics, f"total_{name}") or _read_field(statistics, name)
+            for name in ("inactive_file", "active_file")
+        )
         in_use = max(usage - page_cache, 0)
         available = min(available, max(limit - in_use, 0))
     return available
@@ -114,11 +88,14 @@ def _cpu_quota(root: Path) -> float:
     return cores
 
 
-def _physical_memory() -> int:
-    with contextlib.suppress(AttributeError, ValueError, OSError):
-        if (size := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")) > 0:
-            return size
-    return _ASSUMED_MEMORY
+def _available_without_proc() -> int:
+    """psutil is a dependency everywhere but on Linux, where only a system without `/proc` gets here."""
+    try:
+        import psutil
+
+        return int(psutil.virtual_memory().available)
+    except (ImportError, OSError):
+        return _ASSUMED_MEMORY
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:

@@ -3,6 +3,7 @@
 Worker processes import this module, so it must not import the rest of asyncpipe, asyncio or NumPy.
 """
 
+import contextlib
 import enum
 import functools
 import os
@@ -16,34 +17,60 @@ from typing import Any, TypeVar
 F = TypeVar("F", bound=Callable[..., Any])
 
 _STANDARD_LOADER_MODULES = {"_frozen_importlib_external", "importlib._bootstrap_external", "zipimport"}
+_PACKAGE_FOLDER_NAMES = {"site-packages", "dist-packages"}
+_MAX_REMEMBERED_FILES = 1 << 15  # more than a large program imports, since each pass asks about them all
 _PORTABLE_MODULE_NAME = "_asyncpipe_portable"
 _portable_module = sys.modules.setdefault(_PORTABLE_MODULE_NAME, types.ModuleType(_PORTABLE_MODULE_NAME))
 
 
-@functools.cache
-def installed_folders(*, broad: bool = False) -> tuple[str, ...]:
-    """The folders of the standard library and of installed packages, each with a trailing separator.
+def is_installed(file: str) -> bool:
+    """Whether `file` belongs to the standard library or to an installed package, and so is not the user's own.
 
-    The broad list adds asyncpipe's own folder, the installation paths that `sysconfig` names and, on Windows, the
-    root of the environment. Fingerprints use that list, so the identities of stored caches depend on it.
+    A package need not be in this interpreter's environment: `PYTHONPATH` or a `.pth` file may lead to it. An editable
+    install leaves its files where the user edits them, so they do not count.
     """
-    site_folders = [*site.getsitepackages(), site.getusersitepackages()]
-    if broad:
-        import sysconfig  # here, because worker processes do not need it and should start quickly
-
-        folders = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
-        folders += site_folders
-        folders.append(os.path.dirname(os.path.dirname(__file__)))
-    else:
-        # On Windows, `site` lists the environment's root too, and the user's project may lie under that.
-        candidates = [os.path.dirname(types.__file__), *site_folders]
-        folders = [folder for folder in candidates if folder and folder != sys.prefix]
-    return tuple(os.path.join(folder, "") for folder in folders)
+    if file.startswith(_environment_folders()):
+        return True
+    return _is_installed_on_path(file, tuple(entry for entry in sys.path if type(entry) is str))
 
 
-def is_installed(file: str, *, broad: bool = False) -> bool:
-    """Whether `file` lies inside one of the `installed_folders`. A file that does not is the user's own."""
-    return file.startswith(installed_folders(broad=broad))
+@functools.cache
+def _environment_folders() -> tuple[str, ...]:
+    """The folders of this interpreter's standard library and packages, each with a trailing separator."""
+    folders = [os.path.dirname(types.__file__), *site.getsitepackages(), site.getusersitepackages()]
+    # On Windows, `site` lists the environment's root too, and the user's project may lie under that.
+    return tuple(os.path.join(folder, "") for folder in folders if folder and folder != sys.prefix)
+
+
+@functools.lru_cache(_MAX_REMEMBERED_FILES)
+def _is_installed_on_path(file: str, import_path: tuple[str, ...]) -> bool:
+    for entry in import_path:
+        try:
+            folder = os.path.abspath(entry)
+        except OSError:  # it is relative, and the working folder has been deleted
+            continue
+        start, inside, name = os.path.normpath(file).partition(os.path.join(folder, ""))
+        if start or not inside:
+            continue
+        # The folder's name is enough, since some system packagers delete the records.
+        if os.path.basename(folder) in _PACKAGE_FOLDER_NAMES or name.replace(os.sep, "/") in _recorded_files(folder):
+            return True
+    return False
+
+
+@functools.cache
+def _recorded_files(folder: str) -> frozenset[str]:
+    """The paths, from `folder`, of the files that an installer has put there. The user's own may lie beside them.
+
+    `importlib.metadata` would not do: it takes the sources of an editable install for installed files.
+    """
+    files: set[str] = set()
+    with contextlib.suppress(OSError):
+        for name in os.listdir(folder):
+            if name.endswith(".dist-info"):
+                with contextlib.suppress(OSError), open(os.path.join(folder, name, "RECORD"), "rb") as record:
+                    files.update(os.fsdecode(line.partition(b",")[0]) for line in record)
+    return frozenset(files)
 
 
 class Origin(enum.Enum):

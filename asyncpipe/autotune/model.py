@@ -10,7 +10,7 @@ from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
-from asyncpipe._util.machine import usable_cores
+from asyncpipe._util.machine import default_cpu_budget
 from asyncpipe._util.units import printable, show_bytes, show_seconds
 from asyncpipe.autotune import saved
 from asyncpipe.autotune.nodes import Node, Parameter, total_work
@@ -110,15 +110,9 @@ class Model:
         """Set the tunable parameters by `"hill_climb"` or `"gradient_descent"`, within cores and bytes.
 
         What is left out is as in the last `result`, so a loaded model gives the answer that it gave online. Without
-        one, the defaults are hill climbing, this machine's cores and no bound on memory.
+        one, the defaults are hill climbing, this process's part of the cores and no bound on memory.
         """
-        steps = optimize_in_steps(self, algorithm, cpu_budget, ram_budget)
-        while True:
-            try:
-                next(steps)
-            except StopIteration as end:
-                result: Result = end.value
-                return result
+        return run_to_end(optimize_in_steps(self, algorithm, cpu_budget, ram_budget))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model and its last result to the file `path`, atomically."""
@@ -180,7 +174,7 @@ def optimize_in_steps(
     if algorithm is None:
         algorithm = last.algorithm if last else "hill_climb"
     if cpu_budget is None:
-        cpu_budget = last.cpu_budget if last else usable_cores()
+        cpu_budget = last.cpu_budget if last else default_cpu_budget()
     if ram_budget is None and last:
         ram_budget = last.ram_budget
     if algorithm not in _ALGORITHMS:
@@ -209,6 +203,15 @@ def optimize_in_steps(
         reason=reason,
     )
     return model.result
+
+
+def run_to_end(steps: Generator[None, None, Result]) -> Result:
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            result: Result = end.value
+            return result
 
 
 def _unique_labels(root: Node) -> dict[Node, str]:

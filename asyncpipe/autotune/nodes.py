@@ -46,6 +46,7 @@ class WeightedInput(NamedTuple):
     node: Node
     weight: float  # The elements taken from the input for each output.
     bypasses_formula: bool = False  # Its time adds straight to the output time, and no buffer hides it.
+    overlaps: bool = False  # It works side by side with the node's other inputs, which must all say so.
 
 
 class BufferCost(NamedTuple):

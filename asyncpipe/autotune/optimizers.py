@@ -1,7 +1,7 @@
 """The two optimisers, and the flat snapshot of a model on which they try out settings.
 
-Both start with every tunable setting at its minimum, and raise settings until a budget is spent or nothing gains. Each
-is a generator that yields between steps, so that a caller on an event loop can let other tasks run.
+Both start low, and raise settings until a budget is spent or nothing gains. Each is a generator that yields between
+steps, so that a caller on an event loop can let other tasks run.
 """
 
 import math
@@ -9,8 +9,9 @@ from bisect import bisect_left
 from collections.abc import Generator, Sequence
 from typing import Literal, NamedTuple
 
+from asyncpipe.autotune.live import Calls, Consumer
 from asyncpipe.autotune.nodes import AsyncInterleave, Node, Parameter, WeightedInput, own_work, total_work
-from asyncpipe.autotune.waiting import Formula
+from asyncpipe.autotune.waiting import Formula, overlap, overlap_slope
 
 # Why a search stopped. These strings are public, and are stored in the model's file.
 Reason = Literal["cpu_budget", "gil", "ram_budget", "good_enough", "no_gain", "maximum", "step_limit"]
@@ -30,6 +31,11 @@ _STEP_SIZE = 0.1
 _MAX_STEPS = 1000
 _MIN_STEP_GAIN = 100e-9  # In seconds.
 _ESSENTIAL_SHARE = 0.3  # A node counts against the CPU budget if it uses more than this share of the mean node's CPU.
+
+# For the model of a running pipeline, whose elements may take less than a microsecond.
+_MIN_STEP_SHARE = 1e-5  # Of the output time. It stands in for `_MIN_STEP_GAIN`.
+_LIVE_GROWTH_FACTOR = 1.1  # A longer step could take memory that another stage needs.
+_HEAD_START = 0.5  # The share of the calls that the target takes at the least, from which a search starts.
 
 
 class Goal(NamedTuple):
@@ -57,6 +63,11 @@ class Setting(NamedTuple):
     kind: str  # "parallelism" or "buffer_size".
     parameter: Parameter
     copies: int  # How many running stages share the value.
+    visits: float  # The node's elements for each one of the root's.
+
+    def calls_in_use(self, time: float) -> float:
+        """How many calls each of its stages has under way on average, if the root gives an element every `time`."""
+        return self.visits * self.node.self_time / self.copies / time
 
 
 class _Row(NamedTuple):
@@ -64,8 +75,9 @@ class _Row(NamedTuple):
 
     formula: Formula
     consumer: int  # The index of an earlier row, or `_PIPELINE_CONSUMER` for the root.
-    weight: float  # These two are as in `WeightedInput`, for the edge to the consumer.
+    weight: float  # These three are as in `WeightedInput`, for the edge to the consumer.
     bypasses_formula: bool
+    overlaps: bool
     parallelism_index: int  # These two are indices in a list of values.
     buffer_size_index: int
 
@@ -92,6 +104,8 @@ class Snapshot:
     def __init__(self, root: Node, consumer_time: float) -> None:
         self.consumer_time = consumer_time
         self.work = total_work(root)
+        self.is_live = isinstance(root, Consumer)  # Whether it is made of the nodes in `live`.
+        self.visits: dict[Node, float] = {}  # Each node's elements for one of the root's.
         self.nodes: list[Node] = []  # One for each row. Each comes before its inputs.
         self.values: list[float] = []  # As they were when the snapshot was made.
         self.unit_bytes: list[float] = []  # For each value, the memory that raising it by one costs.
@@ -112,12 +126,13 @@ class Snapshot:
     def _add_tree(self, root: Node) -> None:
         pending = [(WeightedInput(root, 1.0), _PIPELINE_CONSUMER, 1)]
         while pending:
-            (node, weight, bypasses_formula), consumer, consumer_copies = pending.pop()
+            (node, weight, bypasses, overlaps), consumer, consumer_copies = pending.pop()
             copies = consumer_copies * node.copies
             row = len(self._rows)
             pending += [(each, row, copies) for each in reversed(node._weighted_inputs())]
-            first_index = len(self.values)
-            self._rows.append(_Row(node._formula(), consumer, weight, bypasses_formula, first_index, first_index + 1))
+            index = len(self.values)
+            self._rows.append(_Row(node._formula(), consumer, weight, bypasses, overlaps, index, index + 1))
+            self.visits[node] = weight * self.visits[self.nodes[consumer]] if row else weight
             self.nodes.append(node)
             self._add_values(node, copies)
 
@@ -134,7 +149,7 @@ class Snapshot:
                 self.values.append(default)
                 self.unit_bytes.append(0.0)
             else:
-                self.settings[len(self.values)] = Setting(node, kind, parameter, copies)
+                self.settings[len(self.values)] = Setting(node, kind, parameter, copies, self.visits[node])
                 self.values.append(parameter.value)
                 self.unit_bytes.append(size * copies if parameter is sized_by else 0.0)
 
@@ -145,6 +160,34 @@ class Snapshot:
             values[index] = setting.parameter.minimum
         return values
 
+    def lower_bound(self, goal: Goal) -> tuple[float, Reason]:
+        """The output time at which a search may stop, and why."""
+        bounds: list[tuple[float, Reason]] = [
+            (self.work.cpu / goal.cpu_budget, "cpu_budget"),
+            (self.work.gil, "gil"),
+            (goal.good_enough, "good_enough"),
+        ]
+        return max(bounds)
+
+    def first_values(self, goal: Goal) -> list[float]:
+        """A new list of the values from which to search: the minimums, but for the `Calls` of a running pipeline.
+
+        Those cannot meet the lower bound with fewer calls than Little's law gives. Starting part of the way there
+        saves most of the steps, which the tuner takes on the event loop.
+        """
+        minimums = self.minimums()
+        time = self.lower_bound(goal)[0] / _HEAD_START
+        while 0 < time < math.inf:
+            values = list(minimums)
+            for index, setting in self.tunable.items():
+                if isinstance(setting.node, Calls):
+                    calls = math.floor(setting.calls_in_use(time))
+                    values[index] = max(values[index], min(calls, setting.parameter.maximum))
+            if values == minimums or self.buffered_bytes(values) <= _HEAD_START * goal.ram_budget:
+                return values
+            time *= 2
+        return minimums
+
     def buffered_bytes(self, values: Sequence[float]) -> float:
         """The bytes held when every buffer is full."""
         return self._fixed_bytes + sum(self.unit_bytes[index] * values[index] for index in self.settings)
@@ -152,7 +195,7 @@ class Snapshot:
     def input_times(self, values: Sequence[float]) -> list[float]:
         """For each row, the time between two requests to its inputs. This sweep goes from the root to the leaves."""
         times = [self.consumer_time] * (len(self._rows) + 1)
-        for row, (formula, consumer, _, _, parallelism_index, _) in enumerate(self._rows):
+        for row, (formula, consumer, _, _, _, parallelism_index, _) in enumerate(self._rows):
             times[row] = formula.input_time(times[consumer], values[parallelism_index])
         return times
 
@@ -171,12 +214,14 @@ class Snapshot:
         supplies = [0.0] * len(inputs)
         outputs = [0.0] * len(inputs)
         for row in reversed(range(len(rows))):
-            formula, consumer, weight, bypasses_formula, parallelism_index, buffer_size_index = rows[row]
+            formula, consumer, weight, bypasses_formula, overlaps, parallelism_index, buffer_size_index = rows[row]
             outputs[row] += formula.output_time(
                 inputs[consumer], supplies[row], values[parallelism_index], values[buffer_size_index]
             )
             if bypasses_formula:
                 outputs[consumer] += weight * outputs[row]
+            elif overlaps:
+                supplies[consumer] = overlap(supplies[consumer], weight * outputs[row])
             else:
                 supplies[consumer] += weight * outputs[row]
         return _Sweep(inputs, supplies, outputs)
@@ -188,22 +233,25 @@ class Snapshot:
         the pipeline's output time with respect to one of each row's times.
         """
         rows = self._rows
-        inputs, supplies, _ = self._sweep(values)
+        inputs, supplies, outputs = self._sweep(values)
         by_output = [1.0] * len(inputs)
         by_supply = [1.0] * len(inputs)
         row_slopes = []
-        for row, (formula, consumer, weight, bypasses_formula, parallelism_index, buffer_size_index) in enumerate(rows):
+        for row in range(len(rows)):
+            formula, consumer, weight, bypasses_formula, overlaps, parallelism_index, buffer_size_index = rows[row]
             slopes = formula.slopes(
                 inputs[consumer], supplies[row], values[parallelism_index], values[buffer_size_index]
             )
             row_slopes.append(slopes)
             by_output[row] = weight * (by_output[consumer] if bypasses_formula else by_supply[consumer])
+            if overlaps:
+                by_output[row] *= overlap_slope(weight * outputs[row], supplies[consumer])
             by_supply[row] = by_output[row] * slopes.output_by_supply
 
         by_input = [0.0] * len(inputs)
         gradient = [0.0] * len(values)
         for row in reversed(range(len(rows))):
-            _, consumer, _, _, parallelism_index, buffer_size_index = rows[row]
+            _, consumer, _, _, _, parallelism_index, buffer_size_index = rows[row]
             slopes = row_slopes[row]
             by_input[consumer] += by_output[row] * slopes.output_by_interval + by_input[row] * slopes.input_by_interval
             gradient[parallelism_index] = (
@@ -215,13 +263,11 @@ class Snapshot:
 
 def hill_climb(model: Snapshot, goal: Goal) -> Search:
     """Keep raising the setting that gains most, until the output time is as low as the CPU budget or the GIL allows."""
-    lower_bounds: list[tuple[float, Reason]] = [
-        (model.work.cpu / goal.cpu_budget, "cpu_budget"),
-        (model.work.gil, "gil"),
-        (goal.good_enough, "good_enough"),
-    ]
-    target, target_reason = max(lower_bounds)
-    values = model.minimums()
+    return _climb(model, goal, model.first_values(goal))
+
+
+def _climb(model: Snapshot, goal: Goal, values: list[float]) -> Search:
+    target, target_reason = model.lower_bound(goal)
     time = model.output_time(values)
     while time >= target:
         yield
@@ -248,9 +294,10 @@ def hill_climb(model: Snapshot, goal: Goal) -> Search:
 def _possible_steps(model: Snapshot, values: list[float]) -> dict[int, int]:
     """The next higher value of each setting that is below its maximum, by index."""
     steps = {}
+    factor = _LIVE_GROWTH_FACTOR if model.is_live else _GROWTH_FACTOR
     for index, setting in model.tunable.items():
         value = values[index]
-        higher = value + 1 if value < _LINEAR_STEP_LIMIT else value * _GROWTH_FACTOR
+        higher = value + 1 if value < _LINEAR_STEP_LIMIT else max(value + 1, value * factor)
         step = min(int(higher), setting.parameter.maximum)
         if step > value:
             steps[index] = step
@@ -342,16 +389,23 @@ class _CpuUser(NamedTuple):
 
 
 def gradient_descent(model: Snapshot, goal: Goal) -> Search:
-    """Move all settings at once against the gradient. Once the CPU budget or the GIL is used up, only buffers move."""
-    cpu_users = _cpu_users(model)
-    values = model.minimums()
+    """Move all settings at once against the gradient. Once the CPU budget or the GIL is used up, only buffers move.
+
+    tf.data takes every call that may be under way to be so. That would stop a running pipeline at once if it has more
+    computing stages than cores, so its model stops where hill climbing does.
+    """
+    cpu_users = [] if model.is_live else _cpu_users(model)
+    target, target_reason = model.lower_bound(goal)
+    if not model.is_live:
+        target, target_reason = goal.good_enough, "good_enough"
+    values = model.first_values(goal)
     time, gradient = model.gradient(values)
     exhausted: Reason | None = None
     reason: Reason = "step_limit"
     for _ in range(_MAX_STEPS):
         yield
-        if time < goal.good_enough:
-            reason = "good_enough"
+        if time < target:
+            reason = target_reason
             break
         exhausted = exhausted or _exhausted_resource(cpu_users, values, goal)
         moving = [
@@ -372,9 +426,12 @@ def gradient_descent(model: Snapshot, goal: Goal) -> Search:
             values = trial
             time = trial_time
         # A step that a maximum cut short says nothing about what the other settings can gain.
-        if gain <= 0 or (gain < _MIN_STEP_GAIN and not reached_a_maximum):
+        least_gain = _MIN_STEP_SHARE * time if model.is_live else _MIN_STEP_GAIN
+        if gain <= 0 or (gain < least_gain and not reached_a_maximum):
             reason = exhausted or "no_gain"
             break
+    if model.is_live and reason == "ram_budget":
+        return (yield from _climb(model, goal, _one_step_lower(model, values)))
     return Outcome(_round_within_budget(model, values, goal), reason)
 
 
@@ -413,6 +470,14 @@ def _descend(
                 reached_a_maximum = True
             trial[index] = min(max(value, parameter.minimum), parameter.maximum)
     return trial, reached_a_maximum
+
+
+def _one_step_lower(model: Snapshot, values: list[float]) -> list[float]:
+    """Whole values from which to climb to the RAM budget. Rounding would shortchange the stages that have few calls."""
+    lower = list(values)
+    for index, setting in model.tunable.items():
+        lower[index] = max(setting.parameter.minimum, math.floor(values[index] / _LIVE_GROWTH_FACTOR))
+    return lower
 
 
 def _round_within_budget(model: Snapshot, values: list[float], goal: Goal) -> list[float]:

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from asyncpipe._util.files import atomic_write
-from asyncpipe.autotune import nodes
+from asyncpipe.autotune import live, nodes
 from asyncpipe.autotune.nodes import Interleave, Node, Parameter
 from asyncpipe.errors import DataError
 
 # Every name from here to `_KINDS`, and its order, is part of the stored format.
 _FORMAT = "asyncpipe-model"
-_VERSION = 1
+_VERSION = 2  # The newest. A file has the lowest version that holds all its kinds of node.
 
 # The keys of the file's body.
 CONSUMER_TIME = "consumer_time"
@@ -38,6 +38,7 @@ class _Kind(NamedTuple):
 
     cls: type[Node]
     extra_fields: tuple[str, ...] = ()  # They follow `_NODE_FIELDS`.
+    version: int = 1
 
 
 _KINDS = {
@@ -48,6 +49,11 @@ _KINDS = {
     "interleave": _Kind(nodes.Interleave, ("finished",)),
     "async_interleave": _Kind(nodes.AsyncInterleave, ("finished", "parallelism", "buffer_size")),
     "unknown": _Kind(nodes.Unknown),
+    "step": _Kind(live.Step, ("ratios", "side_by_side"), version=2),
+    "consumer": _Kind(live.Consumer, ("ratios", "side_by_side"), version=2),
+    "calls": _Kind(live.Calls, ("parallelism",), version=2),
+    "readers": _Kind(live.Readers, ("ratios", "side_by_side", "parallelism"), version=2),
+    "buffer": _Kind(live.Buffer, ("ratios", "side_by_side", "buffer_size", "queues"), version=2),
 }
 
 
@@ -102,7 +108,8 @@ def decode_nodes(records: list[dict[str, Any]]) -> Node:
 
 def write(path: Path, body: dict[str, Any]) -> None:
     """Write the file atomically, and make its folder if that is missing."""
-    text = json.dumps({"format": _FORMAT, "version": _VERSION, "checksum": _checksum(body), "model": body}, indent=1)
+    version = max(_KINDS[record[_KIND_KEY]].version for record in body[NODES])
+    text = json.dumps({"format": _FORMAT, "version": version, "checksum": _checksum(body), "model": body}, indent=1)
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path, encoding="ascii") as file:
         file.write(text + "\n")
@@ -122,7 +129,7 @@ def read(path: Path) -> Any:
             f"{path} was written by a newer asyncpipe (model format {version}, this one reads {_VERSION}); "
             "upgrade asyncpipe, or delete the file"
         )
-    if version != _VERSION or document.get("checksum") != _checksum(document.get("model")):
+    if version not in range(1, _VERSION + 1) or document.get("checksum") != _checksum(document.get("model")):
         raise damage_error(path, "its version or checksum is wrong")
     return document["model"]
 

@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 # Below these magnitudes, the direct forms of the derivatives subtract nearly equal numbers and lose precision.
 _SMALL_LOG_RATIO = 0.01
 _SERIES_LIMIT = 0.02
+_OVERLAP_POWER = 32  # Two equal times that overlap take 2% longer than one.
 
 
 def wait_time(producer_time: float, consumer_time: float, buffer_size: float) -> float:
@@ -53,6 +54,19 @@ def wait_slopes(producer_time: float, consumer_time: float, buffer_size: float) 
     by_producer = chance * (1 - by_ratio)
     by_consumer = chance * by_ratio / consumer_time * producer_time
     return by_producer, by_consumer, producer_time * chance * by_size
+
+
+def overlap(first: float, second: float) -> float:
+    """The time of two things that run side by side. It is their maximum, made smooth so that a tie has a gradient."""
+    shorter, longer = (first, second) if first < second else (second, first)
+    if not shorter:
+        return longer
+    return float(longer * (1 + (shorter / longer) ** _OVERLAP_POWER) ** (1 / _OVERLAP_POWER))
+
+
+def overlap_slope(part: float, whole: float) -> float:
+    """The derivative of `whole` in `part`, which is one of the times that overlap in it."""
+    return (part / whole) ** (_OVERLAP_POWER - 1) if whole else 1.0
 
 
 def _chance_empty(producer_time: float, consumer_time: float, buffer_size: float) -> float:

@@ -79,6 +79,10 @@ class _OpenStream:
 
     def status(self) -> dict[str, Any]:
         sender = self.sender
+        report = sender.runs.explain()
+        # Stages may share a name, so the bottleneck is known by its place.
+        marked = {index for index, row in enumerate(report.to_dict()["stages"]) if row["is_bottleneck"]}
+        stages = [asdict(stage) | {"is_bottleneck": index in marked} for index, stage in enumerate(sender.runs.stats())]
         return {
             "number": self.number,
             "dataset": self.request.name,
@@ -89,8 +93,11 @@ class _OpenStream:
             "position": sender.position,
             "elements": sender.elements,
             "bytes": sender.bytes,
-            "bottleneck": sender.runs.explain().bottleneck,
-            "stages": [asdict(stage) for stage in sender.runs.stats()],
+            "bottleneck": report.bottleneck,
+            "bound": report.bound,
+            "gain": report.gain,
+            "advice": report.advice,
+            "stages": stages,
         }
 
 

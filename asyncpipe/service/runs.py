@@ -55,7 +55,7 @@ class ServedRuns(RunIterator):
         log_usage: LogUsage | None = None,
     ) -> None:
         """`round` is the key of the client's round, and `log_usage` is set once a stage logs a decision."""
-        setup = PassSetup(Access.ON_DEMAND, _scope_of_round(root, round), log_usage)
+        setup = PassSetup(Access.ON_DEMAND, _scope_of_round(root, round), log_usage, hides_elements=True)
         super().__init__(Consumer(root, start, None, setup))
         self._first = position
         self._until = until

@@ -89,7 +89,7 @@ def keeps_up_cheaply(trial, start):
 
 POOLS = [("inline", None), ("thread", CORES), ("process", CORES), ("process", 2 * CORES)]
 WORKLOADS = {
-    "1": Workload("a coroutine that waits 20 ms", mapped(calls.wait), [256, 1024, 2048, 4096, 8192]),
+    "1": Workload("a coroutine that waits 20 ms", mapped(calls.wait), [256, 1024, 2048, 3072, 4096, 8192]),
     "2": Workload("a blocking call that waits 20 ms", mapped(calls.block), [64, 256, 512, 1024]),
     "3": Workload("JPEG decoding", mapped(calls.decode), sorted({1, CORES, CORES + 1, 2 * CORES, 4 * CORES})),
     "4a": Workload('pure Python, executor="auto"', placed(calls.spin), POOLS),
@@ -111,7 +111,7 @@ WORKLOADS = {
     "8": Workload(
         "latency of 5, 50 and 5 ms",
         lambda setting, weather: ap.count().map(weather.wait, setting),
-        [256, 1024, 4096, 8192],
+        [256, 512, 1024, 2048, 4096, 8192],
         around=lambda: contextlib.nullcontext(Weather()),
         latencies=(0.005, 0.05, 0.005),
     ),

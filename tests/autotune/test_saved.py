@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import os
 from pathlib import Path
 
@@ -13,7 +14,9 @@ SAMPLE = Path(__file__).with_name("model-v1.json")
 def test_the_first_format_still_loads_and_gives_its_answer():
     model = Model.load(SAMPLE)
     stored = model.result
-    assert {saved.kind_of(node) for node in model.nodes} == set(saved._KINDS)
+    assert {saved.kind_of(node) for node in model.nodes} == {
+        name for name, kind in saved._KINDS.items() if kind.version == 1
+    }
     assert model.output_time() == pytest.approx(stored.output_time)
     assert model.optimize().settings == stored.settings
     assert model.optimize("hill_climb", cpu_budget=4, ram_budget=50_000_000).settings == stored.settings
@@ -59,7 +62,7 @@ def test_a_folder_gives_its_newest_model(tmp_path):
         (lambda data: b"", "damaged"),
         (lambda data: b"\xff" + data, "damaged"),
         (lambda data: data.replace(b'"elements": 1', b'"elements": 2', 1), "checksum"),
-        (lambda data: data.replace(b'"version": 1', b'"version": 2'), "newer asyncpipe"),
+        (lambda data: data.replace(b'"version": 1', b'"version": 3'), "newer asyncpipe"),
         (lambda data: b"[1]", "not an asyncpipe model"),
     ],
 )
@@ -72,9 +75,10 @@ def test_a_bad_file_is_named(tmp_path, edit, message):
 
 @pytest.mark.parametrize("change", [{"inputs": [0]}, {"kind": "magic"}, {"elements": "many"}, {"colour": 1}])
 def test_nonsense_under_a_right_checksum_is_damage(tmp_path, change):
-    body = saved.read(SAMPLE)
-    body["nodes"][0].update(change)
-    saved.write(tmp_path / "bad.json", body)
+    document = json.loads(SAMPLE.read_bytes())
+    document["model"]["nodes"][0].update(change)
+    document["checksum"] = saved._checksum(document["model"])
+    (tmp_path / "bad.json").write_text(json.dumps(document))
     with pytest.raises(DataError, match="damaged"):
         Model.load(tmp_path / "bad.json")
 

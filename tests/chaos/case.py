@@ -15,6 +15,7 @@ import asyncpipe as ap
 from tests.chaos.consumer import Consumer
 from tests.chaos.plans import planned
 from tests.chaos.speeds import Wild
+from tests.ops.grouping.support import early_stragglers
 from tests.support.helpers import ERROR
 from tests.support.pipelines import SHUFFLED
 from tests.support.processes import ROOT
@@ -40,7 +41,8 @@ class Case:
     def run(self):
         try:
             with _silence_expected(elsewhere=bool(self.rare & {"process", "deaths", "process pool"})):
-                self._check_chain()
+                with early_stragglers(self.where[0]):
+                    self._check_chain()
                 self.lab.check_nothing_is_left()
         finally:
             shutil.rmtree(self.dice.folder, ignore_errors=True)

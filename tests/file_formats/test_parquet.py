@@ -1,10 +1,13 @@
 """Parquet: single files, tables that are folders with partition columns, and times."""
 
 import datetime
-import importlib.util
+import pickle
+import subprocess
+import sys
 
 import fsspec
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -141,22 +144,48 @@ def test_int96_dates_do_not_wrap_around(write, schema, columns):
     assert outcomes(dataset, state_after(dataset, 30)) == rows[30:]
 
 
-@pytest.mark.skipif(importlib.util.find_spec("pandas") is not None, reason="with pandas, they are its types")
-@pytest.mark.parametrize("int96", [False, True])
-def test_nanoseconds_need_no_pandas_and_are_not_rounded(tmp_path, int96):
+NANOSECONDS = 1_700_000_000_123_456_789
+READ_WITHOUT_PANDAS = """
+import pickle, sys
+class NoPandas:
+    def find_spec(self, name, path, target=None):
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, NoPandas())
+import asyncpipe as ap
+pickle.dump(list(ap.read_parquet(sys.argv[1])), sys.stdout.buffer)
+"""
+
+
+@pytest.fixture(params=[False, True], ids=["int64", "int96"])
+def file_with_nanoseconds(request, tmp_path):
     ns = pa.timestamp("ns")
-    count = 1_700_000_000_123_456_789
     columns = {
-        "at": pa.array([count, 2000, None], ns),
+        "at": pa.array([NANOSECONDS, 2000, None], ns),
         "took": pa.array([1, 1000, None], pa.duration("ns")),
         "clock": pa.array([1, 1000, None], pa.time64("ns")),
         "deep": pa.array(
-            [{"a": [count], "m": [("k", 5)]}, {}, None], pa.struct({"a": pa.list_(ns), "m": pa.map_(pa.string(), ns)})
+            [{"a": [NANOSECONDS], "m": [("k", 5)]}, {}, None],
+            pa.struct({"a": pa.list_(ns), "m": pa.map_(pa.string(), ns)}),
         ),
     }
-    pq.write_table(pa.table(columns), tmp_path / "a", use_deprecated_int96_timestamps=int96)
-    fine, whole, empty = ap.read_parquet(tmp_path / "a")
-    instant = np.datetime64(count, "ns")
+    pq.write_table(pa.table(columns), tmp_path / "a", use_deprecated_int96_timestamps=request.param)
+    return tmp_path / "a"
+
+
+def test_nanoseconds_have_the_types_of_pandas_if_it_is_installed(file_with_nanoseconds):
+    fine, _, _ = ap.read_parquet(file_with_nanoseconds)
+    instant = pd.Timestamp(NANOSECONDS)
+    assert (type(fine["at"]), type(fine["took"])) == (pd.Timestamp, pd.Timedelta)
+    assert (fine["at"], fine["took"]) == (instant, pd.Timedelta(1))
+    assert fine["deep"] == {"a": [instant], "m": [("k", pd.Timestamp(5))]}
+    assert fine["clock"] == np.timedelta64(1, "ns")
+
+
+def test_nanoseconds_need_no_pandas_and_are_not_rounded(file_with_nanoseconds):
+    command = [sys.executable, "-c", READ_WITHOUT_PANDAS, file_with_nanoseconds]
+    fine, whole, empty = pickle.loads(subprocess.check_output(command))
+    instant = np.datetime64(NANOSECONDS, "ns")
     one = np.timedelta64(1, "ns")
     assert fine == {
         "at": instant,
@@ -169,4 +198,65 @@ def test_nanoseconds_need_no_pandas_and_are_not_rounded(tmp_path, int96):
         datetime.timedelta(microseconds=1),
         datetime.time(microsecond=1),
     ]
-    assert empty == dict.fromkeys(columns)
+    assert empty == dict.fromkeys(fine)
+
+
+CLOCK = pa.time64("ns")
+PLACES_FOR_A_TIME = {
+    "alone": (lambda: CLOCK, lambda time: time),
+    "list": (lambda: pa.list_(CLOCK), lambda time: [time, None]),
+    "large list": (lambda: pa.large_list(CLOCK), lambda time: [time]),
+    "fixed list": (lambda: pa.list_(CLOCK, 2), lambda time: [time, time]),
+    "list view": (lambda: pa.list_view(CLOCK), lambda time: [time]),
+    "large list view": (lambda: pa.large_list_view(CLOCK), lambda time: [time]),
+    "map": (lambda: pa.map_(CLOCK, CLOCK), lambda time: [(time, time)]),
+    "struct": (lambda: pa.struct({"all": pa.list_(CLOCK), "s": pa.string()}), lambda time: {"all": [time], "s": "x"}),
+    "beside nulls": (
+        lambda: pa.list_(pa.struct({"t": CLOCK, "none": pa.list_(pa.null())})),
+        lambda time: [{"t": time, "none": [None] * 3}] * 2,
+    ),
+    "extension": (lambda: pa.opaque(CLOCK, "clock", "test"), lambda time: time),
+}
+
+
+@pytest.mark.parametrize("columns", [None, ["T"]])
+@pytest.mark.parametrize("place", PLACES_FOR_A_TIME)
+def test_a_time_of_day_keeps_its_nanoseconds_though_pandas_has_no_type_for_it(tmp_path, place, columns):
+    if place in ("list view", "large list view", "extension"):
+        pytest.importorskip("pyarrow", minversion="27")
+    make_type, holding = PLACES_FOR_A_TIME[place]
+    counts = range(0, 20_000, 500)
+    pq.write_table(pa.table({"t": pa.array(map(holding, counts), make_type())}), tmp_path / "a", row_group_size=25)
+    times = [np.timedelta64(ns, "ns") if ns % 1000 else datetime.time(microsecond=ns // 1000) for ns in counts]
+    expected = list(map(holding, times))
+    dataset = ap.read_parquet(tmp_path / "a", columns=columns).map(lambda row: next(iter(row.values())))
+    assert list(dataset) == expected
+    assert outcomes(dataset, state_after(dataset, 29)) == expected[29:]
+
+
+def test_an_extension_type_with_a_class_for_its_values_converts_its_times_itself(tmp_path):
+    class Tick(pa.ExtensionScalar):
+        def as_py(self, **options):
+            return f"tick {self.value.value}"
+
+    class TickType(pa.ExtensionType):
+        def __init__(self):
+            super().__init__(CLOCK, "test.tick")
+
+        def __arrow_ext_serialize__(self):
+            return b""
+
+        @classmethod
+        def __arrow_ext_deserialize__(cls, storage_type, serialized):
+            return cls()
+
+        def __arrow_ext_scalar_class__(self):
+            return Tick
+
+    clock = pa.array([1], CLOCK)
+    pa.register_extension_type(TickType())
+    try:
+        pq.write_table(pa.table({"own": TickType().wrap_array(clock), "plain": clock}), tmp_path / "a")
+        assert list(ap.read_parquet(tmp_path / "a")) == [{"own": "tick 1", "plain": np.timedelta64(1, "ns")}]
+    finally:
+        pa.unregister_extension_type("test.tick")

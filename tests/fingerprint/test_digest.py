@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 import types
+import typing
 
 import numpy as np
 import pytest
@@ -186,6 +187,37 @@ def test_one_functions_log_is_left_out_of_the_others():
 )
 def test_layout_and_what_is_not_read_do_not_matter(one, other):
     assert digest(load(one)["f"]) == digest(load(other)["f"])
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "@dataclasses.dataclass;;class C:;; x: int;;f = lambda x: C(x)",
+        "@dataclasses.dataclass(slots=True, frozen=True);;class C:;; x: int;;f = C",
+        "class C(typing.NamedTuple):;; x: int;;f = lambda x: C(x)",
+        "class C(typing.TypedDict):;; x: int;;f = lambda x: C(x=x)",
+        "class C(enum.Enum):;; A: int = 1;;f = lambda x: C(x)",
+        "class C:;; k: int = 1;; def m(s, x: int) -> int: return x;;c = C();;f = lambda x: vars(c)",
+        "class C:;; if True:;;  k: int = 1;; @functools.cache;; def m(s, x: int): return x;;f = lambda x: C().m(x)",
+        "class W:;; def __init__(s, g): functools.update_wrapper(s, g);;class C:;; @W;; def m(x: int): 0;;f = C",
+        "def f(x):;; def g(y: int) -> int: return y;; return g(x)",
+        pytest.param(
+            "def f(x):;; class C:;;  k: int = 1;; return C.k",
+            marks=pytest.mark.skipif(sys.version_info[:2] == (3, 13), reason="stored digests have the class's line"),
+        ),
+    ],
+)
+def test_annotated_code_may_move_down_and_have_its_annotations_read(source):
+    before = digest(load(source)["f"])
+    assert digest(load(";;" * 300 + source)["f"]) == before
+    variables = load(source)
+    typing.get_type_hints(variables.get("C", variables["f"]))
+    assert digest(variables["f"]) == before
+
+
+def test_the_annotations_of_a_class_do_not_matter():
+    source = "class C:;; k%s = 1;;f = lambda x: C()"
+    assert len({digest(load(source % annotation)["f"]) for annotation in ("", ": int", ": float")}) == 1
 
 
 def test_details_name_what_changed():

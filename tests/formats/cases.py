@@ -125,6 +125,18 @@ def letters():
     return ap.from_items("abcdefghijkl")
 
 
+def with_a_rare_key(make):
+    numbers = ap.range(1500).map(fail_on(2, 9, 1400)).ignore_errors().map(lambda x: (x == 5, make(x)))
+    return numbers.group_by_window(lambda pair: pair[0], 10).with_options(max_run_length=8)
+
+
+def long_chain():
+    dataset = failing()
+    for _ in range(80):
+        dataset = dataset.filter(lambda x: x != 4)
+    return dataset
+
+
 def failing():
     return ap.range(24).map(fail_on(2, 9, 17))
 
@@ -205,8 +217,11 @@ STATES = {
     "window": Case(lambda _: ap.range(24).window(3, shift=2, stride=2)),
     "group_by_window": Case(lambda _: failing().group_by_window(lambda x: x % 3, 3), after=4),
     "bucket_by_sequence_length": Case(lambda _: ragged().bucket_by_sequence_length([3, 6], [4, 3, 2])),
+    "group_by_window-straggler-values": Case(lambda _: with_a_rare_key(int), after=148),
+    "group_by_window-straggler-stretch": Case(lambda _: with_a_rare_key(lambda x: Point(x, -x)), after=148),
     "batch_by_size": Case(lambda _: ragged().batch_by_size(12)),
     "pack": Case(lambda _: ragged().take(14).pack(6, num_bins=3)),
+    "filter-long-chain": Case(lambda _: long_chain(), after=4),
     "take": Case(lambda _: letters().take(9)),
     "take_while": Case(lambda _: ap.count().take_while(lambda x: x < 9).shuffle(7, seed=0)),
     "unique": Case(lambda _: ap.range(40).unique(lambda x: x * x % 23)),

@@ -9,8 +9,8 @@ import pytest
 
 import asyncpipe as ap
 from asyncpipe import AUTOTUNE
+from tests.tuner.computer import Computer
 from tests.tuner.virtual import Server, pause
-from tests.tuner.world import Job, World
 
 
 async def wait(x):
@@ -134,16 +134,16 @@ def test_an_inline_function(machine, how, bound, advice):
 @pytest.mark.parametrize(
     ("job", "budget", "bound", "advice"),
     [
-        (Job("thread", gil=0.002), None, "gil", 'executor="process"'),
-        (Job("thread", cpu=0.002), None, "cores", "more cores"),
-        (Job("thread", cpu=0.002), 1, "budget", "cpu_budget to 2"),
-        (Job("coroutine", wait=0.02, slots=32), None, "waiting", "quicker answers"),
+        ({"gil": 0.002}, None, "gil", 'executor="process"'),
+        ({"cpu": 0.002}, None, "cores", "more cores"),
+        ({"cpu": 0.002}, 1, "budget", "cpu_budget to 2"),
+        (None, None, "waiting", "quicker answers"),
     ],
 )
-def test_what_bounds_a_tuned_stage(job, budget, bound, advice):
-    world = World([job], 0, budget=budget)
-    world.run(4.0)
-    report = world.explain()
+def test_what_bounds_a_tuned_stage(monkeypatch, job, budget, bound, advice):
+    computer = Computer(monkeypatch.setattr)
+    dataset = SOURCE.map(computer.job(**job) if job else Server(0.02, 32).fetch, AUTOTUNE)
+    report = computer.measure(dataset.with_options(cpu_budget=budget)).report
     assert report.bound == bound
     assert advice in report.advice[1]
     assert f"cpu_budget={budget or 2}," in str(report)
@@ -171,3 +171,75 @@ def test_caches_that_cannot_do_what_is_meant(dataset, words):
         list(itertools.islice(it, 20))
     about_caches = [sentence for sentence in it.explain().advice if "never" in sentence or "freezes" in sentence]
     assert [words in sentence for sentence in about_caches] == [True] * bool(words)
+
+
+def test_threads_that_hold_the_gil_are_blamed_and_not_the_stage_before_them(monkeypatch):
+    computer = Computer(monkeypatch.setattr, cores=4)
+    fetched = SOURCE.map(computer.job("fetch", wait=0.02).coroutine, AUTOTUNE)
+    before, after = (
+        computer.measure(fetched.map(computer.job("decode", gil=0.002), AUTOTUNE, executor=where).batch(8).prefetch())
+        for where in (None, "process")
+    )
+    assert (before.report.bottleneck, before.report.bound) == ("map(decode)", "gil")
+    assert 'executor="process"' in before.report.advice[1]
+    assert after.rate / before.rate == pytest.approx(before.report.gain, rel=0.15)
+
+
+def test_of_two_coroutines_the_one_that_computes_is_blamed(monkeypatch):
+    computer = Computer(monkeypatch.setattr)
+    dataset = SOURCE
+    for name, gil in ("light", 0.0), ("heavy", 0.002), ("slow", 0.0):
+        dataset = dataset.map(computer.job(wait=0.01, gil=gil).coroutine, AUTOTUNE, name=name)
+    report = computer.measure(dataset).report
+    assert (report.bottleneck, report.bound) == ("heavy", "gil")
+
+
+def cache_advice(machine, dataset, step=None):
+    return [each for each in machine.measure(dataset, 0.5, 0.5, step).report.advice if "same elements" in each]
+
+
+def test_it_says_where_a_cache_would_pay_and_how_large_it_would_be(machine):
+    loaded = ap.range(5000).map(load, 2)
+    cropped = loaded.map(lambda image: image[:1000].copy(), name="crop").shuffle(10, seed=0).repeat()
+    (advice,) = cache_advice(machine, cropped, pause(0.002))
+    assert re.fullmatch(
+        r"If crop gives .* a cache\(\) after it would hold about 5 MB in memory, .* about 5\.\d .*", advice
+    )
+    (advice,) = cache_advice(machine, loaded.with_options(ram_budget=1e9))
+    assert "a cache(path) after it would hold about 5 GB on disk" in advice
+
+
+@pytest.mark.parametrize(
+    "dataset",
+    [
+        ap.count().map(wait, 2),
+        ap.range(5000).shuffle(10, seed=0).map(wait, 2),
+        ap.range(5000).map(wait, 2).cache(),
+        ap.range(5000).map(Server(0.001).fetch, 2).shuffle(2, seed=0).map(wait),
+    ],
+)
+def test_no_cache_is_advised_where_it_would_be_wrong_or_useless(machine, dataset):
+    assert cache_advice(machine, dataset) == []
+
+
+def test_an_iterator_that_has_lain_unread_does_not_blame_its_consumer(machine):
+    async def main():
+        async with SOURCE.map(wait, 4).prefetch().open() as it:
+            await machine.read(it, 2.0)
+            await asyncio.sleep(30)
+            return it.explain()
+
+    report = machine.run(main())
+    assert (report.bottleneck, report.bound) == ("map(wait)", "fixed setting")
+
+
+@pytest.mark.parametrize(
+    ("dataset", "advice"),
+    [
+        (SOURCE.flat_map(lambda _: ap.range(10).map(wait, AUTOTUNE)), "use interleave"),
+        (ap.range(2).parallel_interleave(inner, 8), "num_parallel_calls=8"),
+        (SOURCE.map(load, AUTOTUNE).with_options(ram_budget=1e6), "Double ram_budget"),
+    ],
+)
+def test_it_advises_only_what_can_help(machine, dataset, advice):
+    assert advice in machine.measure(dataset).report.advice[1]

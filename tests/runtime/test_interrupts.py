@@ -1,6 +1,7 @@
 """A state is right at any instant, and a read may be interrupted anywhere."""
 
 import asyncio
+import gc
 import itertools
 import os
 import signal
@@ -29,11 +30,13 @@ class AtLine:
         self.left, self.action, self.files = number, action, files
 
     def __enter__(self):
+        gc.disable()  # The collector's callbacks would count as lines, and Python swallows what they raise.
         sys.settrace(self._call)
         return self
 
     def __exit__(self, *_):
         sys.settrace(None)
+        gc.enable()
 
     def _call(self, frame, event, argument):
         if self.files is not None and os.path.basename(frame.f_code.co_filename) not in self.files:

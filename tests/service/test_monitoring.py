@@ -129,3 +129,25 @@ async def test_the_status_page_is_live(page, tmp_path):
         assert problems == []
         assert all(f"127.0.0.1:{server.port}/data" in url for url in requests)
     await expect(page.locator("#summary")).to_contain_text("does not answer")
+
+
+@pytest.mark.parametrize("slow", [0, 1, 2])
+async def test_the_page_marks_one_of_several_stages_with_the_same_name(page, serve, slow):
+    def waiting(seconds):
+        async def step(x):
+            await asyncio.sleep(seconds)
+            return x
+
+        return step
+
+    dataset = ap.count()
+    for index in range(3):
+        dataset = dataset.map(waiting(0.05 if index == slow else 0), index + 1, name="step")
+    service = await serve(dataset)
+    reading = asyncio.create_task(read(ap.read_remote(service.url)))
+    try:
+        await page.goto(f"{service.base}/")
+        await expect(page.locator("tr.bottleneck td:nth-child(6)")).to_have_text([str(slow + 1)])  # Its parallelism.
+    finally:
+        reading.cancel()
+        await asyncio.wait([reading])

@@ -10,6 +10,7 @@ import pytest
 import asyncpipe as ap
 from asyncpipe._checkpoint.marks import SaveOptions
 from asyncpipe._checkpoint.replay_log import LogUsage
+from asyncpipe._codec import codec
 from asyncpipe._engine.failures import Failure, RunWithFailures
 from asyncpipe._runtime import checkpoint
 from asyncpipe._runtime.consumer import first_checkpoint
@@ -167,3 +168,14 @@ async def test_nothing_is_read_between_runs_and_closing_ends_the_source():
         assert [stage.elements for stage in runs.stats()] == [1]
     await until(lambda: closed)
     assert [run async for run in runs] == []
+
+
+async def test_a_state_for_a_client_holds_no_element_from_before_the_last_stage(monkeypatch):
+    encoded, encode = [], codec.encode
+    monkeypatch.setattr(codec, "encode", lambda value, **how: encoded.append(repr(value)) or encode(value, **how))
+    rows = ap.range(20_000).map(lambda x: "secret" if x == 7 else "")
+    dataset = rows.group_by_window(len, 4).map(len)
+    served = elements_in(await runs_of(dataset))
+    assert not any("secret" in each for each in encoded)
+    assert await dataset.to_list() == served
+    assert any("secret" in each for each in encoded)  # A user's own state does hold it.

@@ -108,7 +108,7 @@ def busy_workers():
 
 
 def _registry():
-    from asyncpipe._executors.process.launcher import registry
+    from asyncpipe._executors.process.registry import registry
 
     return registry
 

@@ -125,3 +125,8 @@ def test_a_paused_consumer_costs_no_timers_and_the_tuner_ends_with_the_pass(mach
         assert asyncio.all_tasks() == {asyncio.current_task()}
 
     machine.run(main())
+
+
+def test_a_budget_of_few_batches_still_leaves_the_map_its_calls(machine):
+    dataset = ap.count().map(Loads(lambda x: MB // 10).load, AUTOTUNE).batch(32, collate=list).prefetch()
+    assert machine.measure(dataset.with_options(ram_budget=8 * MB)).stats[1].parallelism >= 16

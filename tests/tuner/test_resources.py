@@ -1,155 +1,236 @@
-"""Waiting, the GIL and the cores, told apart by the real policy on a simulated machine whose speed wanders."""
+"""Waiting, the GIL and the cores, told apart by the real tuner on a virtual machine."""
 
+import asyncio
 from itertools import pairwise
-from statistics import mean
 
 import pytest
 
-from tests.tuner.world import Job, World
+import asyncpipe as ap
+from asyncpipe import AUTOTUNE
+from asyncpipe._tuner.policy import Policy
+from tests.tuner.computer import Computer
+from tests.tuner.virtual import Server, pause, settings
 
-SEEDS = range(3)
-
-
-def settled(jobs, seed=0, **how):
-    world = World(jobs, seed, **how)
-    world.run(2.0)
-    return world, world.run(1.5)
-
-
-WORKLOADS = {
-    "waiting coroutines": ([Job("coroutine", wait=0.02)], [(1024,), (2048,), (4096,)]),
-    "waiting threads": ([Job("thread", wait=0.02)], [(256,), (384,), (512,)]),
-    "threads without the GIL": ([Job("thread", cpu=0.002, gil=0.0001)], [(2,), (3,), (4,)]),
-    "processes": ([Job("process", gil=0.002)], [(1,), (2,)]),
-    "stragglers, then decoding": ([Job("coroutine", wait=0.03, tail=6), Job("thread", cpu=0.002)], [(64, 4), (256, 4)]),
-}
+OPTIMISERS = ["hill_climb", "gradient_descent"]
+SOURCE = ap.count()
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
-def test_both_optimisers_match_the_best_fixed_setting_within_two_seconds(name):
-    jobs, grid = WORKLOADS[name]
-    winner = max(grid, key=lambda fixed: World(jobs, 0, fixed=fixed, noise=0.0).run(0.6).rate)
-    best = mean(settled(jobs, seed, fixed=winner)[1].rate for seed in SEEDS)
-    for algorithm in ("hill_climb", "gradient_descent"):
-        runs = [settled(jobs, seed, algorithm=algorithm) for seed in SEEDS]
-        assert mean(seen.rate for _, seen in runs) >= 0.95 * best
-        assert {world.policy.planner.model.result.algorithm for world, _ in runs} == {algorithm}
+@pytest.fixture
+def computer(monkeypatch):
+    return Computer(monkeypatch.setattr)
+
+
+def cores_used(computer, dataset):
+    """Those in use once the tuner has had two seconds, and the report."""
+
+    async def main():
+        async with dataset.open() as it:
+            await computer.read(it, 2.0)
+            before = computer.all_cpu()
+            await computer.read(it, 1.5)
+            return (computer.all_cpu() - before) / 1.5, it.explain()
+
+    return computer.run(main())
 
 
 @pytest.mark.parametrize(
-    ("job", "least", "most"),
+    ("executor", "costs", "grid"),
     [
-        (Job("coroutine", wait=0.02), 1000, 16_384),
-        (Job("thread", wait=0.02), 200, 1024),
-        (Job("thread", cpu=0.002), 2, 8),
-        (Job("thread", gil=0.002), 1, 6),
+        ("coroutine", {"wait": 0.02, "gil": 0.0002}, [64, 128, 256]),
+        ("thread", {"wait": 0.02, "gil": 0.0002}, [64, 128, 256]),
+        ("thread", {"cpu": 0.002, "gil": 0.0001}, [2, 3, 4]),
+        ("process", {"gil": 0.002}, [1, 2]),
     ],
 )
-def test_only_waiting_earns_many_calls(job, least, most):
-    world = World([job], 0)
-    world.run(2.5 if least < 100 else 1.0)
-    assert least <= world.stages[0].calls.value <= most
+def test_both_optimisers_match_the_best_fixed_setting_within_two_seconds(computer, executor, costs, grid):
+    job = computer.job(**costs)
+
+    def mapped(calls):
+        return (
+            SOURCE.map(job.coroutine, calls) if executor == "coroutine" else SOURCE.map(job, calls, executor=executor)
+        )
+
+    best = max(computer.measure(mapped(calls), 0.5, 0.5).rate for calls in grid)
+    for algorithm in OPTIMISERS:
+        assert computer.measure(mapped(AUTOTUNE).with_options(autotune=algorithm)).rate >= 0.95 * best
 
 
 @pytest.mark.parametrize(
-    ("job", "executor"),
+    ("costs", "least", "most"),
+    [({"wait": 0.05, "cpu": 0.0003}, 200, 1024), ({"cpu": 0.002}, 2, 8), ({"gil": 0.002}, 1, 6)],
+)
+def test_only_waiting_earns_many_calls(computer, costs, least, most):
+    seen = computer.measure(SOURCE.map(computer.job(**costs), AUTOTUNE), 1.0, 0.1)
+    assert least <= seen.stats[-1].parallelism <= most
+
+
+def placed(computer, dataset, seconds=2.0):
+    """The executor after `seconds`, and the reason for it."""
+    setting = settings(computer.measure(dataset, seconds, 0.01).report)["executor"]
+    return setting.value, setting.reason
+
+
+@pytest.mark.parametrize(
+    ("costs", "executor"),
+    [({"gil": 0.002}, "process"), ({"gil": 10e-6}, "inline"), ({"cpu": 0.002}, "thread"), ({"wait": 0.2}, "thread")],
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_placement_follows_what_the_calls_use(monkeypatch, costs, executor, seed):
+    computer = Computer(monkeypatch.setattr, seed=seed)
+    found, reason = placed(computer, SOURCE.map(computer.job(**costs), executor="auto"))
+    assert found == executor
+    assert reason != "the starting value"
+
+
+@pytest.mark.parametrize(
+    ("options", "size", "step", "reason"),
+    [({}, 20_000_000, None, "sending"), ({"cpu_budget": 1}, 0, None, "one core"), ({}, 0, pause(0.01), "keep up")],
+)
+def test_pure_python_stays_in_threads_where_processes_would_not_pay(computer, options, size, step, reason):
+    dataset = SOURCE.map(computer.job(gil=0.002, size=size), executor="auto").with_options(**options)
+    setting = settings(computer.measure(dataset, step=step).report)["executor"]
+    assert setting.value == "thread"
+    assert reason in setting.reason
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "executors"),
     [
-        (Job("thread", gil=0.002, auto=True), "process"),
-        (Job("thread", gil=1e-6, auto=True), "inline"),
-        (Job("thread", cpu=0.002, auto=True), "thread"),
-        (Job("thread", wait=0.02, auto=True), "thread"),
-        (Job("inline", gil=0.002, auto=True), "process"),
-        (Job("process", wait=0.02, auto=True), "thread"),
+        ({"gil": 10e-6}, {"gil": 0.002}, ["inline", "process"]),
+        ({"gil": 0.002}, {"gil": 0, "wait": 0.2}, ["process", "thread"]),
     ],
 )
-@pytest.mark.parametrize("seed", SEEDS)
-def test_placement_follows_what_the_calls_use(job, executor, seed):
-    world = World([job], seed)
-    world.run(2.0)
-    assert world.stages[0].executor == executor
-    assert world.stages[0].placement.reason
+def test_a_function_that_changes_is_moved_again(computer, before, after, executors):
+    job = computer.job(**before)
+
+    async def main():
+        async with SOURCE.map(job, executor="auto").open() as it:
+            await computer.read(it, 2.0)
+            assert it.stats()[-1].executor == executors[0]
+            vars(job).update(after)
+            await computer.read(it, 2.0)
+            assert it.stats()[-1].executor == executors[1]
+
+    computer.run(main())
+
+
+def test_processes_that_prove_no_faster_are_given_up(computer):
+    call = computer.call
+    computer.call = lambda job, kind: call(computer.job(gil=0.006) if kind == "process" else job, kind)
+    executor, reason = placed(computer, SOURCE.map(computer.job(gil=0.002), executor="auto"), 2.5)
+    assert executor == "thread"
+    assert "no faster" in reason
 
 
 @pytest.mark.parametrize(
-    ("how", "size", "reason"),
-    [({}, 20_000_000, "sending"), ({"budget": 1}, 100, "one core"), ({"step": 0.01}, 100, "keep up")],
-)
-def test_pure_python_stays_in_threads_where_processes_would_not_pay(how, size, reason):
-    world = World([Job("thread", gil=0.002, auto=True)], 0, **how)
-    (stage,) = world.stages
-    stage.group.sizer.element_bytes = size
-    world.run(2.0)
-    assert stage.executor == "thread"
-    assert reason in stage.placement.reason
-
-
-def test_a_function_that_turns_dear_leaves_the_loop():
-    job = Job("thread", gil=1e-6, auto=True)
-    world = World([job], 0)
-    world.run(1.0)
-    assert world.stages[0].executor == "inline"
-    job.gil = 0.002
-    world.run(2.0)
-    assert world.stages[0].executor == "process"
-
-
-def test_processes_that_prove_no_faster_are_given_up():
-    job = Job("thread", gil=0.002, auto=True)
-    world = World([job], 0)
-    (stage,) = world.stages
-    stage.placement.listeners.add(
-        lambda: setattr(job, "gil", 0.006 if stage.placement.executor == "process" else 0.002)
-    )
-    world.run(2.0)
-    assert stage.executor == "thread"
-    assert "no faster" in stage.placement.reason
-
-
-@pytest.mark.parametrize(
-    "jobs",
+    "stages",
     [
-        [Job("thread", cpu=0.002)],
-        [Job("thread", cpu=0.002, wait=0.02)],
-        [Job("process", gil=0.002)],
-        [Job("thread", cpu=0.001, wait=0.01), Job("thread", cpu=0.001, wait=0.01)],
+        [("thread", {"cpu": 0.002})],
+        [("thread", {"cpu": 0.002, "wait": 0.02})],
+        [("process", {"gil": 0.002})],
+        [("thread", {"cpu": 0.001, "wait": 0.01})] * 2,
     ],
 )
-def test_a_cpu_budget_is_used_and_kept(jobs):
-    assert settled(jobs)[1].cores > 1.6
-    world, seen = settled(jobs, budget=1)
-    assert 0.7 < seen.cores < 1.2
-    assert any(stage.calls.reason == "cpu_budget=1 allows no more" for stage in world.stages)
+def test_a_cpu_budget_is_used_and_kept(computer, stages):
+    dataset = SOURCE
+    for executor, costs in stages:
+        dataset = dataset.map(computer.job(**costs), AUTOTUNE, executor=executor)
+    assert cores_used(computer, dataset)[0] > 1.6
+    cores, report = cores_used(computer, dataset.with_options(cpu_budget=1))
+    assert 0.7 < cores < 1.2
+    assert settings(report)["num_parallel_calls"].reason == "cpu_budget=1 allows no more"
+    assert report.bound == "budget"
 
 
-def test_waiting_is_not_charged_to_the_cpu_budget():
-    world, seen = settled([Job("thread", wait=0.1)], budget=1)
-    assert world.stages[0].calls.value > 200
-    assert seen.cores < 1.2
+def test_explain_blames_the_budget_where_the_tuner_does(computer):
+    dataset = SOURCE.map(computer.job(gil=0.002, wait=0.0008), executor="process").with_options(cpu_budget=1)
+    cores, report = cores_used(computer, dataset)
+    assert 0.65 < cores < 0.8  # One more process would pass the budget, though it is far from full.
+    assert settings(report)["num_parallel_calls"].reason == "cpu_budget=1 allows no more"
+    assert report.bound == "budget"
 
 
-def test_calls_follow_a_latency_that_rises_tenfold_and_falls():
-    job = Job("coroutine", wait=0.005)
-    world = World([job], 0)
-    for job.wait in (0.005, 0.05, 0.005):
-        best = max(settled([job], fixed=(calls,))[1].rate for calls in (1024, 4096))
-        world.run(2.0)
-        assert world.run(1.5).rate >= 0.93 * best  # one seed, and the two see different weather
+def test_waiting_is_not_charged_to_the_cpu_budget(computer):
+    cores, report = cores_used(computer, SOURCE.map(computer.job(wait=0.2), AUTOTUNE).with_options(cpu_budget=1))
+    assert settings(report)["num_parallel_calls"].value > 200
+    assert cores < 1.2
 
 
-def test_planning_slows_to_once_a_minute_and_quickens_when_the_workload_changes():
-    job = Job("coroutine", wait=0.02, slots=32)
-    world = World([job], 0, noise=0.0)
-    times, plan = [], world.policy.plan
-    world.policy.plan = lambda budget: times.append(world.now) or plan(budget)
-    world.run(12.0)
-    gaps = [b - a for a, b in pairwise(times)]
-    assert times[0] < 0.02
-    assert gaps[-1] / gaps[-2] == pytest.approx(2, rel=0.1)
-    assert len(times) <= 11
-    world.policy.planner.interval = 50.0
-    list(plan(1 << 32))
-    assert world.policy.planner.interval == 60.0
-    times.clear()
-    job.wait = 0.2
-    world.run(1.5)
-    assert len(times) >= 4
+def test_the_ranks_of_a_host_each_take_their_part_of_it(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    computer = Computer(monkeypatch.setattr, cores=16)
+    cores, report = cores_used(computer, SOURCE.map(computer.job(cpu=0.01), AUTOTUNE))
+    assert 3.5 < cores < 4.6
+    assert report.to_dict()["cpu_budget"] == 4
+
+
+def test_the_passes_of_a_process_share_its_part(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    computer = Computer(monkeypatch.setattr, cores=64)
+
+    async def rate_of_one():
+        async with SOURCE.map(computer.job(cpu=0.02), AUTOTUNE).open() as it:
+            await computer.read(it, 2.0)
+            return (await computer.read(it, 2.0)).rate
+
+    async def main():
+        return await asyncio.gather(*(rate_of_one() for _ in range(4)))
+
+    assert 0.02 * sum(computer.run(main())) == pytest.approx(16, rel=0.2)
+
+
+def test_calls_follow_a_latency_that_rises_tenfold_and_falls(computer):
+    job = computer.job(gil=0.0002)
+    most = 1 / (job.gil + 40e-6)
+
+    async def main():
+        async with SOURCE.map(job.coroutine, AUTOTUNE).open() as it:
+            for job.wait in (0.005, 0.05, 0.005):
+                await computer.read(it, 2.0)
+                assert (await computer.read(it, 1.5)).rate >= 0.95 * most
+                assert it.stats()[-1].parallelism < 4 * job.wait * most
+
+    computer.run(main())
+
+
+def test_planning_slows_to_once_a_minute_and_quickens_when_the_workload_changes(machine, monkeypatch):
+    server = Server(0.2, 4)
+    times, plan = [], Policy.plan
+    monkeypatch.setattr(Policy, "plan", lambda *arguments: times.append(machine.now) or plan(*arguments))
+
+    async def main():
+        async with SOURCE.map(server.fetch, AUTOTUNE).open() as it:
+            await machine.read(it, 300.0, pause(0.1))
+            assert times[0] < 0.25  # With the first result.
+            gaps = [b - a for a, b in pairwise(times) if a > 15]
+            assert gaps[:2] == pytest.approx([20.5, 41], rel=0.05)
+            assert gaps[2:] == pytest.approx([60] * 3, rel=0.05)
+            times.clear()
+            server.latency = 0.02
+            await machine.read(it, 2.0, pause(0.1))
+            assert len(times) >= 4
+
+    machine.run(main())
+
+
+def test_calls_that_come_to_compute_for_longer_keep_the_cores_full(monkeypatch):
+    computer = Computer(monkeypatch.setattr, cores=8)
+    job = computer.job(cpu=0.004)
+
+    async def main():
+        async with SOURCE.map(job, AUTOTUNE).open() as it:
+            await computer.read(it, 1.0)
+            job.cpu = 0.04
+            return await computer.read(it, 3.0)
+
+    assert computer.run(main()).rate > 0.95 * 8 / 0.04
+
+
+@pytest.mark.parametrize("algorithm", OPTIMISERS)
+def test_threads_that_fill_the_cores_get_few_to_spare(monkeypatch, algorithm):
+    """Each further one makes the loop, and so the program's other tasks, wait longer for a core."""
+    computer = Computer(monkeypatch.setattr, cores=16)
+    job = computer.job(cpu=0.02)
+    seen = computer.measure(SOURCE.map(job, AUTOTUNE, executor="thread").with_options(autotune=algorithm), 3.0, 2.0)
+    assert seen.rate > 0.95 * 16 / 0.02
+    assert seen.stats[-1].parallelism <= 20

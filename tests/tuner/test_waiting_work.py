@@ -182,3 +182,67 @@ def test_calls_stop_rising_when_descriptors_run_short(machine):
     seen = machine.measure(ap.count().map(server.fetch, AUTOTUNE))
     assert 64 <= server.most < 256
     assert "descriptors" in settings(seen.report)["num_parallel_calls"].reason
+
+
+@pytest.mark.parametrize("algorithm", ["hill_climb", "gradient_descent"])
+@pytest.mark.parametrize("sloppy", [False, True])
+def test_a_limit_that_is_not_in_use_is_never_raised(machine, algorithm, sloppy):
+    draws = random.Random(0)
+
+    async def call(x):
+        if draws.random() < 0.01:
+            raise ConnectionError(x)
+        await asyncio.sleep(3 if draws.random() < 0.005 else draws.uniform(0.15, 0.45))
+
+    dataset = ap.count().throttle(95).map(call, AUTOTUNE, sloppy=sloppy, retries=6).with_options(autotune=algorithm)
+    seen = machine.measure(dataset, 10.0, 50.0)
+    assert seen.rate > 0.9 * 95
+    assert max(calls_from(seen.report, 0)) <= 100  # About 30 are under way.
+    assert (seen.report.bottleneck, seen.report.bound) == ("throttle(95)", "fixed setting")
+
+
+def test_a_chain_of_a_thousand_stages_is_tuned_and_explained(machine):
+    dataset = ap.count().map(Server(0.1, 64).fetch, AUTOTUNE)
+    for _ in range(1000):
+        dataset = dataset.skip(0)
+    seen = machine.measure(dataset, 1.0, 0.3)
+    assert seen.rate > 0.8 * 640
+    assert seen.report.bottleneck == "map(fetch)"
+
+
+@pytest.mark.parametrize("share", [0.03, 0.1, 0.3])
+@pytest.mark.parametrize("seed", range(2))
+def test_failures_that_do_not_come_from_the_load_cost_no_calls(machine, share, seed):
+    draws = random.Random(seed)
+
+    async def fetch(x):
+        await asyncio.sleep(0.1)
+        if draws.random() < share:
+            raise ValueError(x)
+
+    seen = machine.measure(ap.count().map(fetch, AUTOTUNE).ignore_errors(), 5.0, 40.0, pause(0.01))
+    assert seen.rate > 0.95 * 100
+
+
+def test_a_server_that_is_down_gets_no_more_calls_than_before_and_is_used_again_once_it_is_back(machine):
+    server = Server(0.1, 100)
+    down = []
+
+    async def fetch(x):
+        if 2 < machine.now < 6:
+            down.append(x)
+            await asyncio.sleep(0.02)
+            raise ConnectionError(x)
+        return await server.fetch(x)
+
+    seen = machine.measure(ap.count().map(fetch, AUTOTUNE).ignore_errors(), 8.0, 2.0)
+    assert len(down) < 4 * 150 / 0.02
+    assert seen.rate > 0.9 * 1000
+
+
+def test_the_maps_of_inner_datasets_share_the_knee_of_their_server(machine):
+    server = Server(0.05, 50)
+    dataset = ap.count().interleave(lambda _: ap.range(300).map(server.fetch, AUTOTUNE), 8, 1, AUTOTUNE)
+    machine.measure(dataset, 4.0, 12.0)
+    assert server.calls / machine.now > 0.8 * 1000  # Elements come in bursts, as each cycle of inputs opens.
+    assert server.most < 1000

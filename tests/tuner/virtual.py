@@ -13,7 +13,6 @@ from asyncpipe._tuner.tuner import descriptors_used
 from asyncpipe._util import threads
 from asyncpipe._util.machine import usable_cores
 
-CORES = 2
 _READING_SECONDS = 1e-8  # A look at the clock takes this long, so that no span of time is empty.
 
 # The functions through which asyncpipe sees the real machine.
@@ -48,16 +47,18 @@ _USES = _find_uses()
 class Machine:
     """A machine whose clock jumps to the next timer. It has no threads, and code takes no time unless it says so."""
 
-    def __init__(self, patch):
+    def __init__(self, patch, cores=2):
         """`patch(module, name, value)` is called for everything that must be replaced."""
         self.now = 0.0
-        self.cpu = 0.0
+        self.cores = cores
+        self.cpu = 0.0  # The loop's.
+        self.thread_cpu = 0.0
         self.descriptors_used = lambda: 0.0
         fakes = {
             "perf_counter": self.clock,
-            "process_time": lambda: self.cpu,
+            "process_time": lambda: self.cpu + self.thread_cpu,
             "thread_time": lambda: self.cpu,
-            "usable_cores": lambda: CORES,
+            "usable_cores": lambda: cores,
             "descriptors_used": lambda: self.descriptors_used(),
         }
         for module, name in _USES:

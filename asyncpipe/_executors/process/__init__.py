@@ -1,22 +1,46 @@
 """Makes the calls of a `WorkQueue` in worker processes (`executor="process"`).
 
     pool              `ProcessPool`, the workers of one pass: feeds them, and handles stalls, timeouts and deaths
-    launcher          starts workers, and keeps idle ones for the next pass
+    lazy_pool         stands in for a pool while its code is imported
+    launcher          gets workers for one pool
+    sharing           the `Dispatcher`, which decides which pool has which worker, and how many there are
+    registry          keeps idle workers for the next pass, and ends workers
+    spawn             starts one
     function_payload  what a worker needs before its first call: the pickled function and the parent's environment
-    transport         `WorkerProcess`, the parent's end of one worker, and `Transport`, which packs and unpacks chunks
+    worker_process    the parent's end of one worker
+    transport         packs chunks and unpacks their outcomes
+    arguments         pickles a chunk's arguments
+    large_pickles     unpickles a large result without holding the GIL for long
+    background        the thread on which large values are packed and unpacked
     shared_memory     the arena for large arrays, and the buffers set aside in it for results
     results           turns a worker's outcome back into a value or a `Failure`
     external_chunks   the same chunks and pickling, for the processes of a user's own executor
     worker/           the code that runs in a worker, and the formats that both sides share
 
-`import asyncpipe` loads none of these modules. Import `pool` where a process pool is first needed.
+`import asyncpipe` loads none of these modules but `lazy_pool`, which is small.
 
 Starting
 --------
 A worker is a fresh interpreter, not a fork, and it never runs the user's main script. When a pool has calls and too few
-workers, its `Launcher` pickles the function on a thread, takes idle workers or starts new ones, and sends each a LOAD
-message. When the pool closes, its workers become idle for a minute with the function still loaded, so that the next
-pass starts at once.
+workers, its `Launcher` pickles the function on a thread. The dispatcher then gives the pool idle workers or new ones,
+and sends each a LOAD message. When the pool closes, its workers become idle for a minute with the function still
+loaded, so that the next pass starts at once.
+
+Sharing
+-------
+A worker has the calls of one pool at a time, so a death or a timeout concerns that pool alone. Each pool has a `Claim`
+that says how many workers it could use. An idle worker goes to any claim, and the bounds concern only starting one:
+
+- Tuned pools together get one worker for each core of the budget, or as many as the largest of their limits.
+- A pool with a fixed limit gets workers of its own, until the set reaches its *ceiling*.
+
+A claim that gets no worker that way waits in line, and the dispatcher asks other pools for theirs: at once for a spare
+one, and after a *turn* for one of a pool that has more. That pool stops feeding the worker and releases it once it is
+free. The worker keeps the functions of all open pools, so a change costs one short LOAD. The workers of an interleave
+are *exclusive*, and are never asked for, because they hold its open inputs.
+
+Calls may be stuck, or wait for each other, and a pool's loop may be blocked. So a claim that makes no progress for some
+time gets workers beyond the bounds. That is what rules out a deadlock.
 
 The path of one chunk
 ---------------------
@@ -43,6 +67,12 @@ and the worker writes the result's arrays into that. The arrays that the consume
 reused once they have been freed. If the results go straight into batches, each buffer is the call's row of its batch,
 so that stacking copies nothing. Whatever does not fit goes through the socket, so a shortage only costs speed.
 
+Large values
+------------
+No step on the loop handles more than a few megabytes. The socket is read and written in turns, and pickles travel as
+attachments, which are not copied. The rest of the work on a large value is done on a thread, and in short steps or
+without the GIL, since one long call of C code on any thread would hold the loop just as well.
+
 Stalls and timeouts
 -------------------
 Each worker writes the number and the start time of its running call to a small shared *status page*, which
@@ -62,6 +92,6 @@ workers keep dying outside any call, the pass ends with an error. If the parent 
 
 def stop_idle_workers() -> None:
     """End the workers that wait for another pass, and free their shared memory. Returns once they are gone."""
-    from asyncpipe._executors.process.launcher import registry
+    from asyncpipe._executors.process.registry import registry
 
     registry.stop_idle_workers()

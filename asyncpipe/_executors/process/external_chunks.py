@@ -11,11 +11,13 @@ import pickle
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from asyncpipe._engine.failures import Failure
+from asyncpipe._executors.process.background import BackgroundJobs
 from asyncpipe._executors.process.function_payload import FunctionPayload, pickle_function
-from asyncpipe._executors.process.results import decode_outcome, load_error, reject_unpicklable
+from asyncpipe._executors.process.results import decode_outcome, load_error, post_decoded, reject_unpicklable
 from asyncpipe._executors.process.worker import outcomes
 from asyncpipe._executors.process.worker.function import (
     MAX_LOADED_FUNCTIONS,
@@ -54,12 +56,21 @@ class ChunkExporter:
         self._queue = queue
         self._chunker = chunker
         self._max_seconds = max_seconds
+        self._background = BackgroundJobs(queue)
         self._pass_id = os.urandom(_ID_BYTES)
         self._lock = threading.Lock()  # guards the fields below
         self._pickler = WorkerPickler()
         self._payload: FunctionPayload | None = None
         # How many more chunks will carry a large function: one for each worker, and one for each that asks for it.
         self._copies_to_send = queue.limit.value
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether a large result has yet to be posted."""
+        return bool(self._background)
+
+    def close(self) -> None:
+        self._background.close()
 
     def prepare_function(self) -> None:
         """Pickle the function, unless that has been done. Raises `WorkerError` if it cannot be pickled."""
@@ -85,8 +96,16 @@ class ChunkExporter:
         """Deal with calls for which `reduce` raised `error`."""
         reject_unpicklable(self._queue.name, self._chunker, calls, error)
 
-    def receive(self, calls: list[Call], reply: Reply) -> None:
-        """Post the results in `reply`, and put the other calls back. Raises `WorkerError` if the pass cannot go on."""
+    def receive(self, calls: list[Call], reply: Reply, on_posted: Callable[[], None]) -> None:
+        """Post the results in `reply`, and put the other calls back. Raises `WorkerError` if the pass cannot go on.
+
+        A large result is decoded on a thread and posted later, and `on_posted` is then called.
+        """
+
+        def post(index: int, decoding: Future[Any]) -> None:
+            post_decoded(queue.name, chunker, index, decoding)
+            on_posted()
+
         queue = self._queue
         chunker = self._chunker
         if isinstance(reply, str):
@@ -106,6 +125,9 @@ class ChunkExporter:
         for (index, _), outcome in zip(calls, reply.outcomes, strict=False):
             if type(outcome) is tuple and outcome[0] == outcomes.TIMED_OUT:
                 chunker.post(index, Failure(queue.timeout_error()))
+            elif outcomes.is_large(outcome):
+                decode = functools.partial(decode_outcome, queue.name, outcome)
+                self._background.add(decode, functools.partial(post, index))
             else:
                 chunker.post(index, decode_outcome(queue.name, outcome))
         if answered < len(calls):

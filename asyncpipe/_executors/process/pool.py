@@ -13,10 +13,13 @@ from time import monotonic
 from typing import Any
 
 from asyncpipe._engine.failures import Failure
-from asyncpipe._executors.process.launcher import Launcher, registry
+from asyncpipe._executors.process.launcher import Launcher
+from asyncpipe._executors.process.registry import registry
 from asyncpipe._executors.process.results import load_error, worker_failure
-from asyncpipe._executors.process.transport import Transport, WorkerProcess, describe_exit
+from asyncpipe._executors.process.sharing import Needs
+from asyncpipe._executors.process.transport import Transport
 from asyncpipe._executors.process.worker import ipc
+from asyncpipe._executors.process.worker_process import WorkerProcess, describe_exit
 from asyncpipe._executors.work_queue import Call, Chunker, WorkQueue
 from asyncpipe._util import threads
 from asyncpipe.errors import WorkerError
@@ -34,14 +37,17 @@ _CALLBACK_WAIT_SECONDS = 0.1  # how soon it notices that it should stop, if the 
 class ProcessPool:
     """`Workers` that make a queue's calls in worker processes, one call at a time in each.
 
-    Until the pool closes, every call that it has taken is in exactly one place: in the chunker, pending in a live or a
-    dying worker, or in the queue's `done`. The pool runs on the queue's loop and never blocks it. Starting a process
-    and waiting for one to end are done on threads, which the queue's owner waits for when it closes.
+    Until the pool closes, every call that it has taken is in exactly one place: in the chunker, with the transport,
+    pending in a live or a dying worker, or in the queue's `done`. The pool runs on the queue's loop and never blocks
+    it. Pickling large values and waiting for a process to end are done on threads, which the queue's owner waits for
+    when it closes.
     """
 
     kind = "process"
 
-    def __init__(self, queue: WorkQueue, *, close_message: Any = None, close_timeout: float = 2.0) -> None:
+    def __init__(
+        self, queue: WorkQueue, needs: Needs | None = None, *, close_message: Any = None, close_timeout: float = 2.0
+    ) -> None:
         """On closing, each worker gets `close_message`, unless that is None, as the argument of one last call.
 
         `close_timeout` is the seconds allowed for that call.
@@ -51,8 +57,8 @@ class ProcessPool:
         self._close_timeout = close_timeout
         self._chunker = Chunker(queue)
         self._chunk_seconds = _CHUNK_SECONDS
-        self._transport = Transport(queue, self._chunker)
-        self._launcher = Launcher(queue, self.wake)
+        self._transport = Transport(queue, self._chunker, self._on_packed)
+        self._launcher = Launcher(queue, needs or Needs(), self.wake)
         self._workers: dict[WorkerProcess, _SocketWatcher] = {}
         # The workers that are being reaped, each with the number of the call for whose timeout it was killed, if any.
         self._dying: dict[WorkerProcess, int | None] = {}
@@ -64,6 +70,11 @@ class ProcessPool:
     def lookahead(self) -> float:
         return _LOOKAHEAD_CHUNKS * self._chunk_seconds
 
+    @property
+    def worker_count(self) -> int:
+        """The most calls that can be running now. It is below the limit while other pools have the workers."""
+        return len(self._workers)
+
     def wake(self) -> None:
         if self._closed:
             return
@@ -71,10 +82,11 @@ class ProcessPool:
             on_readable = partial(self._on_readable, worker)
             self._workers[worker] = _SocketWatcher(self._queue.loop, worker.socket, on_readable)
             self._watch_for_writing(worker)
-        if len(self._workers) != self._queue.limit.value or self._chunker.retired:
-            self._resize()
+            self._queue.notify()  # so that the stage sees the new `worker_count`
+        self._release_workers()
         if self._chunker:
             self._feed()
+        self._ask_for_workers()
 
     def retire(self) -> None:
         self._chunker.retire()
@@ -110,6 +122,10 @@ class ProcessPool:
 
     def _remove(self, worker: WorkerProcess) -> None:
         self._workers.pop(worker).stop()
+        self._transport.packing_for.discard(worker)
+
+    def _is_busy(self, worker: WorkerProcess) -> bool:
+        return worker.is_busy or worker in self._transport.packing_for
 
     def _fail(self, error: BaseException) -> None:
         """Give up: no more calls can be made."""
@@ -119,24 +135,30 @@ class ProcessPool:
 
     # Sending calls
 
-    def _resize(self) -> None:
-        """Release the free workers beyond the limit, and launch those that are missing and would have a call."""
-        chunker = self._chunker
-        launcher = self._launcher
-        workers = self._workers
-        limit = 0 if chunker.retired and not chunker else self._queue.limit.value
-        for worker in list(workers):
-            if len(workers) > limit and not worker.is_busy:
-                self._remove(worker)
-                registry.release(worker)
+    def _current_limit(self) -> int:
+        return 0 if self._chunker.retired and not self._chunker else self._queue.limit.value
 
-        calls = len(chunker) + sum(len(worker.pending) for worker in workers)
-        missing = min(limit, calls) - len(workers) - len(self._dying)
-        if missing > 0:
-            launcher.launch(missing)
-            # A failure to launch ends the pass only when there is no worker left to carry on.
-            if launcher.error is not None and not (workers or self._dying or launcher.has_worker):
-                self._fail(launcher.take_error())
+    def _release_workers(self) -> None:
+        """Release the free workers that are beyond the limit or are wanted elsewhere."""
+        limit = self._current_limit()
+        wanted_elsewhere = self._launcher.wanted_elsewhere
+        if len(self._workers) <= limit and not wanted_elsewhere:
+            return
+        for worker in list(self._workers):
+            if not self._is_busy(worker) and (len(self._workers) > limit or worker in wanted_elsewhere):
+                self._remove(worker)
+                self._launcher.release(worker)
+                self._queue.notify()
+
+    def _ask_for_workers(self) -> None:
+        """Ask for as many workers as would have a call, within the limit."""
+        launcher = self._launcher
+        busy = sum(map(self._is_busy, self._workers))
+        wanted = min(self._current_limit(), busy + len(self._chunker))
+        launcher.want(wanted)
+        # A failure to launch ends the pass only when there is no worker left to carry on.
+        if wanted and launcher.error is not None and not launcher.has_worker:
+            self._fail(launcher.take_error())
 
     def _feed(self) -> None:
         """Give each worker a chunk to run, and then a second one to wait in its socket."""
@@ -144,7 +166,12 @@ class ProcessPool:
         self._chunk_seconds = self._choose_chunk_seconds()
         length = chunker.chunk_length(self._chunk_seconds)
         within_limit = list(self._workers)[: self._queue.limit.value]
-        ready = [worker for worker in within_limit if not worker.is_loading and not worker.is_recalling]
+        wanted_elsewhere = self._launcher.wanted_elsewhere
+        ready = [
+            worker
+            for worker in within_limit
+            if not worker.is_loading and not worker.is_recalling and worker not in wanted_elsewhere
+        ]
 
         for worker in ready:
             # When calls are short, as at the end, they are shared out evenly so that all workers finish together. A
@@ -152,7 +179,7 @@ class ProcessPool:
             even_share = math.ceil(len(chunker) / len(within_limit))
             share = min(length, max(length // 8, even_share))
             # This repeats only if a chunk could not be pickled.
-            while not worker.pending and (calls := chunker.take(share)):
+            while not self._is_busy(worker) and (calls := chunker.take(share)):
                 self._send(worker, calls)
 
         # Nothing is sent ahead until the calls' duration is known, or while isolated calls need to run alone.
@@ -160,8 +187,9 @@ class ProcessPool:
             return
         # Only a whole chunk is worth sending ahead, and the last two for each worker are kept for sharing out evenly.
         minimum_waiting = 2 * len(within_limit) * length if self._queue.input_ended else length
+        packing_for = self._transport.packing_for
         for worker in ready:
-            wants_chunk = len(worker.pending) <= length and not worker.has_stalled
+            wants_chunk = len(worker.pending) <= length and not worker.has_stalled and worker not in packing_for
             if wants_chunk and len(chunker) >= minimum_waiting and (calls := chunker.take(length)):
                 self._send(worker, calls)
 
@@ -181,6 +209,14 @@ class ProcessPool:
 
     def _send(self, worker: WorkerProcess, calls: list[Call]) -> None:
         self._transport.send(worker, calls)
+        self._watch_chunk(worker)
+
+    def _on_packed(self, worker: WorkerProcess) -> None:
+        if worker in self._workers:
+            self._watch_chunk(worker)
+        self.wake()
+
+    def _watch_chunk(self, worker: WorkerProcess) -> None:
         self._watch_for_writing(worker)
         if self._progress_timer is None:
             delay = min(_CHUNK_SECONDS, self._queue.timeout or _CHUNK_SECONDS)
@@ -212,11 +248,14 @@ class ProcessPool:
         messages = worker.poll()
         for message in messages:
             if message[0] == ipc.RESULTS:
-                _, outcomes, seconds, cpu_seconds = message
+                _, outcomes, seconds, cpu_seconds, large_pickle = message
+                if large_pickle:
+                    tag, _, *rest = outcomes[-1]
+                    outcomes[-1] = (tag, large_pickle, *rest)
                 self._unexplained_deaths = 0
                 self._transport.receive(worker, outcomes, seconds, cpu_seconds)
             elif message[0] == ipc.RECALLED:
-                _, last_kept = message
+                _, last_kept, _ = message
                 self._chunker.put_back(self._transport.take_back(worker, after=last_kept))
         return bool(messages)
 
@@ -278,6 +317,7 @@ class ProcessPool:
         timed_out_call = self._dying.pop(worker)
         if self._closed:
             return
+        self._launcher.forget(worker)
         queue = self._queue
         number = timed_out_call or worker.status().call_number
         was_unpickling = number < 0  # so any call of that chunk may be the cause

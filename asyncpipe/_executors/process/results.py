@@ -2,13 +2,16 @@
 
 import pickle
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
 
 from asyncpipe._engine.failures import Failure
+from asyncpipe._executors.process.large_pickles import loads_in_steps
 from asyncpipe._executors.process.worker import outcomes
 from asyncpipe._executors.process.worker.exceptions import summarize
+from asyncpipe._executors.process.worker.ipc import LARGE_BYTES
 from asyncpipe._executors.work_queue import Call, Chunker
 from asyncpipe.errors import WorkerError
 
@@ -16,7 +19,7 @@ from asyncpipe.errors import WorkerError
 def decode_outcome(stage: str, outcome: Any, array_data: Sequence[Any] = ()) -> Any:
     """The result that `outcome` encodes. `array_data` has a buffer for each of its arrays in shared memory.
 
-    The caller must have dealt with the tags NOT_CALLED and TIMED_OUT.
+    The caller must have dealt with the tags NOT_CALLED and TIMED_OUT. For a large outcome it should be on a thread.
     """
     if type(outcome) is not tuple:
         return outcome
@@ -31,11 +34,19 @@ def decode_outcome(stage: str, outcome: Any, array_data: Sequence[Any] = ()) -> 
         message = f"{stage}: the function returned a {body} in another process; leave executor out to await it"
         return Failure(TypeError(message))
     try:
-        value = pickle.loads(body, buffers=array_data)
+        value = loads_in_steps(body, array_data) if len(body) > LARGE_BYTES else pickle.loads(body, buffers=array_data)
     except Exception as error:
         subject = "the result" if tag == outcomes.VALUE else f"the function raised {outcome[2]}, which"
         return worker_failure(stage, f"{subject} cannot be unpickled in this process ({summarize(error)})", error)
     return value if tag == outcomes.VALUE else Failure(value)
+
+
+def post_decoded(stage: str, chunker: Chunker, index: int, decoding: Future[Any]) -> None:
+    """Post the result that a thread has decoded, or a failure if it could not, as when memory is short."""
+    if error := decoding.exception():
+        chunker.post(index, worker_failure(stage, f"the result cannot be received ({summarize(error)})", error))
+    else:
+        chunker.post(index, decoding.result())
 
 
 def worker_failure(stage: str, message: str, cause: BaseException | None = None) -> Failure:

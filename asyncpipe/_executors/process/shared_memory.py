@@ -10,8 +10,9 @@ import os
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -21,7 +22,10 @@ from asyncpipe._elements import collate
 from asyncpipe._executors.process.worker.ipc import SharedMemory, Span
 from asyncpipe._executors.process.worker.pickling import aligned_size
 from asyncpipe._executors.work_queue import WorkQueue
+from asyncpipe._util import threads
 from asyncpipe._util.machine import available_memory
+
+BRIEF_COPY_BYTES = 8 << 20  # the most that the loop itself copies, commits or discards, which takes a few milliseconds
 
 _MAX_ARENA_BYTES = 4 << 30
 _SPARE_BYTES = 256 << 20  # of free blocks, which are kept for reuse whatever sizes are in demand
@@ -59,7 +63,8 @@ class Arena:
     """One region of shared memory, leased in blocks. It is thread-safe.
 
     Every byte is in a leased block, in a spare block or in a gap. A freed block becomes a spare and keeps its pages,
-    because writing to fresh pages is slow. A spare that is discarded gives its pages back and becomes a gap.
+    because writing to fresh pages is slow. A spare that is discarded gives its pages back, on a thread if they are
+    many, and only then becomes a gap.
 
     Arrays over the arena must act like ordinary ones when the user's program forks. So the blocks in use at a fork are
     never reused, and on Linux they are made copy-on-write in both processes.
@@ -78,6 +83,7 @@ class Arena:
         # An array may be freed on any thread, even one that holds the lock. So its block is only queued here, and stays
         # in `_leased` until `_collect_freed` runs.
         self._freed: deque[Block] = deque()
+        self._discarded: deque[Block] = deque()  # by a thread, and not yet made gaps
         self._age = 0.0  # seconds of use, not counting pauses
         self._last_lease_time = 0.0
         self._closed = False
@@ -133,7 +139,7 @@ class Arena:
                 self.memory.commit(block.offset + block.committed, size - block.committed)
             except OSError:
                 return False
-            block.committed = size
+            block.committed = max(block.committed, size)  # another thread may have committed more meanwhile
         return True
 
     def close(self) -> None:
@@ -175,7 +181,10 @@ class Arena:
             self.memory.discard(block.offset, block.size)
 
     def _collect_freed(self) -> None:
-        """Turn the freed blocks into spares."""
+        """Turn the freed blocks into spares, and the discarded ones into gaps."""
+        while self._discarded:
+            block = self._discarded.popleft()
+            self._add_gap(block.offset, block.size)
         while self._freed:
             block = self._freed.popleft()
             del self._leased[block]
@@ -188,6 +197,7 @@ class Arena:
         """Cut a new block from the first gap that is large enough, discarding all spares if that is what it takes."""
         for kept_bytes in (self._spare_bytes, 0):
             self._discard_spares(kept_bytes)
+            self._collect_freed()
             for position, (offset, gap_size) in enumerate(self._gaps):
                 if gap_size > size:
                     self._gaps[position] = (offset + size, gap_size - size)
@@ -200,12 +210,20 @@ class Arena:
     def _discard_spares(self, kept_bytes: int, freed_before: float = math.inf) -> None:
         """Discard spares that were freed before that age, until no more than `kept_bytes` remain."""
         excess = sum(size * len(blocks) for size, blocks in self._spares.items()) - kept_bytes
+        chosen = []
         for blocks in self._spares.values():
             while blocks and excess > 0 and blocks[0].freed_at < freed_before:
-                block = blocks.pop(0)
-                excess -= block.size
-                self.memory.discard(block.offset, block.size)
-                self._add_gap(block.offset, block.size)
+                chosen.append(blocks.pop(0))
+                excess -= chosen[-1].size
+        if self._closed or sum(block.committed for block in chosen) <= BRIEF_COPY_BYTES:
+            self._discard(chosen)
+        else:
+            threads.start(lambda: self._discard(chosen))
+
+    def _discard(self, blocks: list[Block]) -> None:
+        for block in blocks:
+            self.memory.discard(block.offset, block.size)
+            self._discarded.append(block)
 
     def _add_gap(self, offset: int, size: int) -> None:
         """Add a gap, merged with the gaps that it touches."""
@@ -255,7 +273,6 @@ class _Batch:
         # The indexes of the calls that have been given their row. A row is written only once, even if its call is
         # retried, because the first result may still be in use.
         self.assigned: set[int] = set()
-        self.committed_rows = 0
         self.filled_rows = 0
 
 
@@ -266,6 +283,25 @@ class ResultBuffer(NamedTuple):
     leases: list[Lease]  # one for each region
     call_index: int
     batch: _Batch | None  # if the regions are rows of a batch
+
+    @property
+    def uncommitted_bytes(self) -> int:
+        """Those of its blocks up to its own end. A worker may be given the buffer only once there are none."""
+        return sum(
+            max(0, offset + size - lease.block.offset - lease.block.committed)
+            for (offset, size), lease in zip(self.regions, self.leases, strict=True)
+        )
+
+    def commit(self, arena: Arena) -> None:
+        """Back it with memory, if there is enough. Any thread may do this."""
+        for (offset, size), lease in zip(self.regions, self.leases, strict=True):
+            arena.commit(lease.block, offset + size - lease.block.offset)
+
+
+def outermost(buffers: Sequence[ResultBuffer | None]) -> Iterable[ResultBuffer]:
+    """The last of the buffers in each block. Committing these commits all."""
+    in_order = sorted(filter(None, buffers), key=attrgetter("call_index"))
+    return {id(buffer.leases): buffer for buffer in in_order}.values()
 
 
 class ResultBuffers:
@@ -290,7 +326,7 @@ class ResultBuffers:
             self.expected_bytes = max(sum(map(aligned_size, sizes)), self.expected_bytes * 15 // 16)
 
     def reserve(self, indexes: list[int]) -> list[ResultBuffer | None]:
-        """For each call, its row of a batch if possible, or else a block of its own, or else None."""
+        """For each call, its row of a batch if possible, else a block of its own, else None. All need `commit`."""
         layout = self._queue.batch_layout
         if layout is None or not self._last_sizes:
             return [self._reserve_block(index) for index in indexes]
@@ -301,11 +337,7 @@ class ResultBuffers:
             number, row = divmod(index + phase, batch_size)
             if batch is None or batch.number != number:
                 batch = self._find_batch(number, batch_size)
-            if (
-                batch is not None
-                and index not in batch.assigned
-                and (row < batch.committed_rows or self._commit_rows(batch, row + 1))
-            ):
+            if batch is not None and index not in batch.assigned:
                 batch.assigned.add(index)
                 regions = [(offset + row * size, size) for offset, size in batch.first_row]
                 buffers.append(ResultBuffer(regions, batch.leases, index, batch))
@@ -318,8 +350,8 @@ class ResultBuffers:
         if buffer.batch is not None:
             buffer.batch.assigned.discard(buffer.call_index)
 
-    def read(self, buffer: ResultBuffer, spans: list[Span]) -> list[Any]:
-        """A byte array for each span that the worker has written: a view, or a copy if a view would hold too much."""
+    def read(self, buffer: ResultBuffer, spans: list[Span]) -> tuple[list[Any], bool]:
+        """A byte array over each span that the worker has written, and whether to copy them, as they hold too much."""
         views = []
         for offset, size in spans:
             for lease in buffer.leases:
@@ -331,17 +363,17 @@ class ResultBuffers:
         if batch is None:
             _, block_size = buffer.regions[0]
             if 4 * sum(map(len, views)) < block_size:  # a view would hold a block that is over three quarters empty
-                return [view.copy() for view in views]
+                return views, True
         else:
             batch.filled_rows += 1
             assert self._queue.batch_layout is not None
             if batch.filled_rows == self._queue.batch_layout.size:
                 self._batches.pop(batch.number, None)
-        return [view.copy() for view in views] if self._arena.is_crowded else views
+        return views, self._arena.is_crowded
 
     def _reserve_block(self, index: int) -> ResultBuffer | None:
         lease = self._arena.lease(self.expected_bytes)
-        if lease is None or not self._arena.commit(lease.block, lease.block.size):
+        if lease is None:
             return None
         return ResultBuffer([(lease.block.offset, lease.block.size)], [lease], index, None)
 
@@ -369,11 +401,3 @@ class ResultBuffers:
         batch = _Batch(number, row_sizes, leases)
         self._batches[number] = batch
         return batch
-
-    def _commit_rows(self, batch: _Batch, count: int) -> bool:
-        """Commit the first `count` rows of each of the batch's blocks. Returns False if memory has run out."""
-        blocks = [(lease.block, size) for lease, size in zip(batch.leases, batch.row_sizes, strict=True)]
-        if not all(self._arena.commit(block, count * size) for block, size in blocks):
-            return False
-        batch.committed_rows = min(block.committed // size for block, size in blocks)  # reused blocks have more
-        return True

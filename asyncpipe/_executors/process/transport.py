@@ -1,329 +1,71 @@
-"""The parent's end of each worker: what the worker has been sent, and how chunks are packed and unpacked."""
+"""How a pool's chunks are packed, and their outcomes unpacked."""
 
 import contextlib
-import enum
-import mmap
-import os
-import selectors
-import signal
-import socket
-import subprocess
-import sys
-from collections import deque
-from collections.abc import Sequence
-from time import monotonic
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
 from typing import Any, NamedTuple
 
-from asyncpipe._executors.process.function_payload import FunctionPayload, ParentEnvironment
-from asyncpipe._executors.process.results import decode_outcome, reject_unpicklable
-from asyncpipe._executors.process.shared_memory import Arena, Lease, ResultBuffer, ResultBuffers
-from asyncpipe._executors.process.worker import ipc
-from asyncpipe._executors.process.worker.function import MAX_LOADED_FUNCTIONS
-from asyncpipe._executors.process.worker.outcomes import ARRAY, NOT_CALLED, VALUE
-from asyncpipe._executors.process.worker.pickling import LARGE_ARRAY_BYTES, WorkerPickler
+from asyncpipe._elements.sizes import size_of
+from asyncpipe._executors.process.arguments import ArgumentPickler, LargeArgumentPickler, PickledArguments, TooLarge
+from asyncpipe._executors.process.background import BackgroundJobs
+from asyncpipe._executors.process.results import decode_outcome, post_decoded, reject_unpicklable
+from asyncpipe._executors.process.shared_memory import BRIEF_COPY_BYTES, Arena, ResultBuffer, ResultBuffers, outermost
+from asyncpipe._executors.process.worker.outcomes import ARRAY, NOT_CALLED, VALUE, is_large
+from asyncpipe._executors.process.worker.pickling import LARGE_ARRAY_BYTES
+from asyncpipe._executors.process.worker_process import WorkerProcess
 from asyncpipe._executors.work_queue import Call, Chunker, WorkQueue
 
-_WRITE_RETRY_SECONDS = 0.001  # between attempts to finish writing a message, where no event loop watches the socket
 
+class _Chunk(NamedTuple):
+    """Calls on their way to a worker. Immutable."""
 
-class WorkerStatus(NamedTuple):
-    """One reading of a worker's status page (see `ipc.STATUS_CALL`). Immutable."""
-
-    call_number: int
-    since: float
-
-
-class _Recall(enum.Enum):
-    """Whether calls have been recalled from a worker since it last started on a chunk with nothing pending."""
-
-    NONE = enum.auto()
-    REQUESTED = enum.auto()
-    ANSWERED = enum.auto()
-
-
-class _ArgumentLeases(NamedTuple):
-    """The shared memory that holds a chunk's arguments, which is kept until its last call is answered. Immutable."""
-
-    last_number: int
-    leases: Sequence[Lease]
-
-
-class WorkerProcess:
-    """One worker process as its parent sees it: its sockets, its loaded functions and its pending calls.
-
-    The pending calls are those that have been sent and have no outcome yet. Their numbers are consecutive, from
-    `oldest_number`, and the worker answers them in that order. Sending to a dead worker is not an error, since `poll`
-    reports the death.
-
-    It is used by one thread at a time: a pool's loop, or a thread of the registry. Only `wait_until_free` and
-    `terminate` block. The public fields are for reading.
-    """
-
-    def __init__(
-        self,
-        process: subprocess.Popen[bytes],
-        work_socket: socket.socket,
-        control_socket: socket.socket,
-        status_page: mmap.mmap,
-        arena: Arena | None,
-        variables: dict[str, str],
-    ) -> None:
-        self.process = process
-        self.socket = work_socket
-        self.arena = arena
-        self._work = ipc.Channel(work_socket)
-        self._control = ipc.Channel(control_socket)
-        self._status = memoryview(status_page).cast("d")
-
-        self.function_keys: list[bytes] = []  # of the functions that it keeps; the current one is last
-        self.module_specs: dict[str, Any] = {}  # of the user's modules that it may have imported
-        self.load_error: str | None = None  # the first traceback of a function that it could not load
-        self._variables = variables  # its environment variables
-        self._unanswered_loads = 0
-
-        self.pending: deque[Call] = deque()
-        self.oldest_number = 1
-        self.silent_since = 0.0  # when it last sent results, or was sent calls while it had none
-        self._next_number = 1
-        self._recall = _Recall.NONE
-        self._argument_leases: deque[_ArgumentLeases] = deque()
-        self._result_buffers: dict[int, ResultBuffer] = {}  # by call number
-
-    @property
-    def is_loading(self) -> bool:
-        return self._unanswered_loads != 0
-
-    @property
-    def is_recalling(self) -> bool:
-        """Whether a recall is unanswered. No chunk may be sent until it is answered."""
-        return self._recall is _Recall.REQUESTED
-
-    @property
-    def has_stalled(self) -> bool:
-        """Whether calls were recalled from it. It should then get no more until it has none pending."""
-        return self._recall is not _Recall.NONE
-
-    @property
-    def is_busy(self) -> bool:
-        """Whether it owes an answer to a call or to a recall."""
-        return bool(self.pending) or self.is_recalling
-
-    @property
-    def has_unsent(self) -> bool:
-        """Whether `poll` must be called again once the socket can be written."""
-        return self._work.has_unsent
-
-    @property
-    def has_result_buffers(self) -> bool:
-        return bool(self._result_buffers)
-
-    def status(self) -> WorkerStatus:
-        return WorkerStatus(int(self._status[ipc.STATUS_CALL]), self._status[ipc.STATUS_SINCE])
-
-    def load_function(self, payload: FunctionPayload, environment: ParentEnvironment, *, has_timeout: bool) -> None:
-        """Make this the worker's current function. The pickle is sent only if the worker does not have it."""
-        data = None if payload.key in self.function_keys else payload.data
-        self.function_keys = [key for key in self.function_keys if key != payload.key] + [payload.key]
-        evicted_key = self.function_keys.pop(0) if len(self.function_keys) > MAX_LOADED_FUNCTIONS else None
-        changed_variables = environment.changes_since(self._variables)
-        self._variables = environment.variables
-        self.module_specs.update(environment.module_specs)
-        self._unanswered_loads += 1
-        settings = (environment.folder, environment.path, environment.argv, changed_variables, has_timeout)
-        with contextlib.suppress(EOFError):
-            self._work.send(ipc.LOAD, payload.key, data, evicted_key, settings)
-
-    def send_chunk(
-        self,
-        calls: list[Call],
-        pickled_arguments: bytes,
-        *,
-        argument_spans: Sequence[ipc.Span] = (),
-        argument_leases: Sequence[Lease] = (),
-        result_buffers: Sequence[ResultBuffer | None] = (),
-        as_rows: bool = False,
-    ) -> None:
-        """Send the calls, and hold on to their shared memory. `result_buffers` is empty or has an item for each."""
-        first = self._next_number
-        self._next_number += len(calls)
-        if not self.pending:
-            self.oldest_number = first
-            self.silent_since = monotonic()
-            self._recall = _Recall.NONE
-        self.pending.extend(calls)
-        self._result_buffers.update((number, buffer) for number, buffer in enumerate(result_buffers, first) if buffer)
-        if argument_leases:
-            self._argument_leases.append(_ArgumentLeases(self._next_number - 1, argument_leases))
-        regions = [buffer.regions if buffer else [] for buffer in result_buffers]
-        with contextlib.suppress(EOFError):
-            self._work.send(ipc.CHUNK, as_rows, first, len(calls), pickled_arguments, argument_spans, regions)
-
-    def recall(self, *, keep_oldest: bool) -> None:
-        """Ask for the outcomes that are ready, and for the calls that have not started.
-
-        With `keep_oldest`, the oldest pending call is made in any case, so that repeated recalls cannot stop progress.
-        """
-        self._recall = _Recall.REQUESTED
-        spared_number = self.oldest_number if keep_oldest else 0
-        with contextlib.suppress(EOFError):
-            self._control.send(ipc.RECALL, spared_number, self._next_number - 1)
-
-    def poll(self) -> list[ipc.Message]:
-        """Write and read what is possible without waiting. Raises `EOFError` if the worker has died.
-
-        The answers to LOAD are handled here. The caller must handle RESULTS with `pop_answered`, and RECALLED with
-        `pop_abandoned`.
-        """
-        if self._work.has_unsent:
-            with contextlib.suppress(EOFError):  # what it sent before it died must still be read
-                self._work.flush()
-        first = self._work.receive()
-        messages = [first, *self._work.receive_buffered()] if first else []
-        for message in messages:
-            if message[0] in (ipc.LOADED, ipc.LOAD_FAILED):
-                self._unanswered_loads -= 1
-            if message[0] == ipc.LOAD_FAILED:
-                self.load_error = self.load_error or message[1]
-        return messages
-
-    def pop_answered(self, count: int) -> list[Call]:
-        """Remove and return the oldest `count` pending calls, whose outcomes have arrived."""
-        pop = self.pending.popleft
-        calls = [pop() for _ in range(count)]
-        self.oldest_number += count
-        self.silent_since = monotonic()
-        leases = self._argument_leases
-        while leases and (leases[0].last_number < self.oldest_number or not self.pending):
-            leases.popleft()
-        return calls
-
-    def pop_result_buffer(self, number: int) -> ResultBuffer | None:
-        return self._result_buffers.pop(number, None)
-
-    def pop_abandoned(self, after: int) -> tuple[list[Call], list[ResultBuffer]]:
-        """Remove and return the pending calls numbered above `after`, which it will not answer, and their buffers."""
-        if self._recall is _Recall.REQUESTED:
-            self._recall = _Recall.ANSWERED
-        kept = max(0, after + 1 - self.oldest_number)
-        calls = [self.pending.pop() for _ in range(len(self.pending) - kept)]
-        calls.reverse()
-        buffers = [self._result_buffers.pop(number) for number in list(self._result_buffers) if number > after]
-        return calls, buffers
-
-    def wait_until_free(self, deadline: float) -> bool:
-        """Wait until it is not busy, dropping any results, and return whether it can be used again.
-
-        It cannot if it has died, has failed to load a function, or is still busy at `deadline` by `time.monotonic`.
-        """
-        with selectors.DefaultSelector() as selector:
-            selector.register(self.socket, selectors.EVENT_READ)
-            while True:
-                try:
-                    messages = self.poll()
-                except EOFError:
-                    return False
-                for message in messages:
-                    if message[0] == ipc.RESULTS:
-                        self.pop_answered(len(message[1]))
-                    elif message[0] == ipc.RECALLED:
-                        self.pop_abandoned(after=message[1])
-                if not self.is_busy:
-                    self._result_buffers.clear()
-                    self._argument_leases.clear()
-                    return self.load_error is None
-                remaining = deadline - monotonic()
-                if remaining <= 0:
-                    return False
-                selector.select(_WRITE_RETRY_SECONDS if self.has_unsent else remaining)
-
-    def request_exit(self) -> None:
-        """Close the work socket, which makes the worker exit normally."""
-        self.socket.close()
-
-    def kill(self) -> None:
-        """Kill the worker and whatever it has started, without waiting."""
-        if self.process.returncode is None:
-            with contextlib.suppress(OSError):
-                if sys.platform != "win32":
-                    os.killpg(self.process.pid, signal.SIGKILL)
-                self.process.kill()
-
-    def terminate(self, grace_seconds: float) -> int:
-        """Kill the worker, unless it exits within `grace_seconds`. Returns its exit code once it has gone."""
-        if grace_seconds > 0:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(grace_seconds)
-        self.kill()
-        exit_code = self.process.wait()
-        self._close_connections()
-        return exit_code
-
-    def disown(self) -> None:
-        """In a forked copy of the parent, let go of the worker and leave it running."""
-        self.process.returncode = 0  # so that this process neither waits for it nor kills it
-        self._close_connections()
-
-    def _close_connections(self) -> None:
-        assert self.process.stdin is not None
-        for connection in (self.socket, self._control.socket, self.process.stdin):
-            connection.close()
-
-
-def describe_exit(exit_code: int) -> str:
-    """How a process ended, for a message. A negative code is the number of the signal that killed it."""
-    if exit_code >= 0:
-        return f"exit code {exit_code}"
-    try:
-        name = signal.Signals(-exit_code).name
-    except ValueError:
-        name = f"signal {-exit_code}"
-    hint = ", as happens when memory runs out" if name == "SIGKILL" else ""
-    return f"killed by {name}{hint}"
+    worker: WorkerProcess
+    calls: list[Call]
+    buffers: Sequence[ResultBuffer | None]  # empty, or with an item for each call
+    fresh_bytes: int  # of those, which have to be committed
 
 
 class Transport:
     """Pickles chunks for the workers of one pool, and decodes their outcomes into the queue. It runs on the loop.
 
-    Every call that it is given ends up pending in the worker, back in the chunker, or in the queue's `done`.
+    Every call that it is given ends up pending in the worker, back in the chunker, or in the queue's `done`. It hands
+    whatever would hold the loop for long to a thread, so that may happen only later.
     """
 
-    def __init__(self, queue: WorkQueue, chunker: Chunker) -> None:
+    def __init__(self, queue: WorkQueue, chunker: Chunker, on_packed: Callable[[WorkerProcess], None]) -> None:
+        """`on_packed` is called when a worker has left `packing_for`."""
         self._queue = queue
         self._chunker = chunker
-        self._pickler = WorkerPickler()
+        self._on_packed: Callable[[WorkerProcess], None] | None = on_packed  # None once closed
+        self._pickler = ArgumentPickler(BRIEF_COPY_BYTES)
+        self._background = BackgroundJobs(queue)
         self._arena: Arena | None = None
         self._result_buffers: ResultBuffers | None = None  # None if there is no arena
-        self._new_leases: list[Lease] = []  # for the arguments that are being pickled
+        # The workers for which a thread is packing a chunk. They may be sent no other. If the pool takes one out, the
+        # chunk's calls are put back.
+        self.packing_for: set[WorkerProcess] = set()
 
     def send(self, worker: WorkerProcess, calls: list[Call]) -> None:
         """Send the calls as one chunk. If they cannot be pickled, isolate them, or fail the call if it is alone."""
-        queue = self._queue
-        pickler = self._pickler
         if worker.arena is not self._arena:  # this is the first worker, or the first since all of them died
             self._arena = worker.arena
-            self._result_buffers = ResultBuffers(queue, worker.arena) if worker.arena else None
-        try:
-            data = pickler.dumps([argument for _, argument in calls], self._allocate_argument)
-        except Exception as error:
-            reject_unpicklable(queue.name, self._chunker, calls, error)
-            return
-        finally:
-            leases = self._new_leases
-            self._new_leases = []
-        shared_bytes = sum(size for _, size in pickler.shared_spans)
-        self._chunker.record_size(len(calls), len(data) + shared_bytes)
-
+            self._result_buffers = ResultBuffers(self._queue, worker.arena) if worker.arena else None
         buffers: Sequence[ResultBuffer | None] = ()
         if self._result_buffers is not None and self._result_buffers.expected_bytes >= LARGE_ARRAY_BYTES:
             buffers = self._result_buffers.reserve([index for index, _ in calls])
-        worker.send_chunk(
-            calls,
-            data,
-            argument_spans=pickler.shared_spans,
-            argument_leases=leases,
-            result_buffers=buffers,
-            as_rows=queue.batch_layout is not None,
-        )
+        chunk = _Chunk(worker, calls, buffers, sum(buffer.uncommitted_bytes for buffer in outermost(buffers)))
+        arguments = [argument for _, argument in calls]
+
+        # The estimate may be too low, and the pickler then stops in time, except within one long string.
+        if max(chunk.fresh_bytes, _estimate_size(arguments)) <= BRIEF_COPY_BYTES:
+            try:
+                self._send_packed(chunk, partial(_pack, self._pickler, chunk, arguments))
+                return
+            except TooLarge:
+                pass
+        self.packing_for.add(worker)
+        self._background.add(partial(_pack, LargeArgumentPickler(), chunk, arguments), partial(self._finish, chunk))
 
     def receive(self, worker: WorkerProcess, outcomes: list[Any], seconds: float, cpu_seconds: float) -> None:
         """Post the outcomes of the worker's oldest pending calls as results."""
@@ -340,14 +82,45 @@ class Transport:
     def take_back(self, worker: WorkerProcess, *, after: int) -> list[Call]:
         """Return the worker's pending calls with numbers above `after`, which it will never answer."""
         calls, buffers = worker.pop_abandoned(after)
-        if self._result_buffers is not None:
-            for buffer in buffers:
-                self._result_buffers.release(buffer)
+        self._release(buffers)
         return calls
 
     def close(self) -> None:
+        self._background.close()
+        self._on_packed = None
         self._arena = None
         self._result_buffers = None
+
+    def _send_packed(self, chunk: _Chunk, pack: Callable[[], PickledArguments]) -> None:
+        try:
+            arguments = pack()
+        except Exception as error:
+            self._release(chunk.buffers)
+            reject_unpicklable(self._queue.name, self._chunker, chunk.calls, error)
+            return
+        self._chunker.record_size(len(chunk.calls), arguments.size)
+        usable = chunk.buffers
+        if chunk.fresh_bytes:  # there may have been no memory for some
+            usable = [buffer if buffer and not buffer.uncommitted_bytes else None for buffer in usable]
+        as_rows = self._queue.batch_layout is not None
+        chunk.worker.send_chunk(chunk.calls, arguments, result_buffers=usable, as_rows=as_rows)
+
+    def _finish(self, chunk: _Chunk, packing: Future[PickledArguments]) -> None:
+        """Send a chunk that a thread has packed, if its worker can still take it."""
+        worker = chunk.worker
+        if worker in self.packing_for and not worker.is_recalling:
+            self._send_packed(chunk, packing.result)
+        else:
+            self._release(chunk.buffers)
+            self._chunker.put_back(chunk.calls)
+        self.packing_for.discard(worker)
+        assert self._on_packed is not None
+        self._on_packed(worker)
+
+    def _release(self, buffers: Sequence[ResultBuffer | None]) -> None:
+        if self._result_buffers is not None:
+            for buffer in filter(None, buffers):
+                self._result_buffers.release(buffer)
 
     def _decode(self, worker: WorkerProcess, first_number: int, calls: list[Call], outcomes: list[Any]) -> None:
         queue = self._queue
@@ -357,29 +130,44 @@ class Transport:
             tag = outcome[0] if type(outcome) is tuple else None
             buffer = worker.pop_result_buffer(number)
             array_data: Sequence[Any] = ()
+            must_copy = False
             if result_buffers is not None:
                 if tag in (ARRAY, VALUE):
                     _, _, spans, sizes = outcome
                     if sizes or result_buffers.expected_bytes:
                         result_buffers.record_sizes(sizes)
                     if buffer:
-                        array_data = result_buffers.read(buffer, spans)
+                        array_data, must_copy = result_buffers.read(buffer, spans)
                 elif buffer:
                     result_buffers.release(buffer)
             if tag == NOT_CALLED:
                 not_called.append(call)
+                continue
+            decode = _decode_with_copies if must_copy else decode_outcome
+            if is_large(outcome) or (must_copy and sum(map(len, array_data)) > BRIEF_COPY_BYTES):
+                post = partial(post_decoded, queue.name, self._chunker, call[0])
+                self._background.add(partial(decode, queue.name, outcome, array_data), post)
             else:
-                queue.done.append((call[0], decode_outcome(queue.name, outcome, array_data)))
+                queue.done.append((call[0], decode(queue.name, outcome, array_data)))
         if not_called:
             self._chunker.put_back(not_called, isolate=True)
 
-    def _allocate_argument(self, size: int) -> tuple[mmap.mmap, int] | None:
-        """The `Allocator` for the arguments' large arrays."""
-        arena = self._arena
-        if arena is None:
-            return None
-        lease = arena.lease(size)
-        if lease is None or not arena.commit(lease.block, size):
-            return None
-        self._new_leases.append(lease)
-        return arena.memory.map, lease.block.offset
+
+def _estimate_size(arguments: list[Any]) -> int:
+    if type(arguments[0]) is str:
+        with contextlib.suppress(TypeError):  # not all are strings
+            return sum(map(str.__len__, arguments))  # a sample could miss a long one
+    return size_of(arguments)
+
+
+def _pack(pickler: ArgumentPickler, chunk: _Chunk, arguments: list[Any]) -> PickledArguments:
+    """The part of sending a chunk that may take long, and that any thread may do."""
+    arena = chunk.worker.arena
+    if arena is not None and chunk.fresh_bytes:
+        for buffer in outermost(chunk.buffers):
+            buffer.commit(arena)
+    return pickler.pack(arguments, arena)
+
+
+def _decode_with_copies(stage: str, outcome: Any, array_data: Sequence[Any] = ()) -> Any:
+    return decode_outcome(stage, outcome, [view.copy() for view in array_data])

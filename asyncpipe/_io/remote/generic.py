@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from fsspec.core import url_to_fs
 
-from asyncpipe._io.byte_reader import CancelToken
+from asyncpipe._io.byte_reader import CancelToken, ReadCancelled
 from asyncpipe._io.paths import Entry, EntryKind, File, Listings, Tree, UrlParts
 from asyncpipe._io.remote.retry import Attempts, filesystem_options, object_changed_error
 from asyncpipe._util import threads
@@ -34,7 +34,7 @@ class GenericStore:
         return GenericFile(self, url)
 
     def tree(self, url: str) -> "GenericTree":
-        return GenericTree(self, UrlParts.of(url).end)
+        return GenericTree(self, UrlParts.of(url).end, self._cancel_token)
 
     def look_up(self, urls: Sequence[str]) -> list[File | None]:
         return [self.with_retries(url, partial(self.look_up_once, url)) for url in urls]
@@ -63,6 +63,8 @@ class GenericStore:
             self._cancel_token.check()
             try:
                 return operation()
+            except ReadCancelled:
+                raise
             except Exception as error:
                 pause = attempts.pause_after(error)
                 if pause is None:
@@ -87,7 +89,8 @@ class GenericTree(Tree):
     the filesystem's own paths lack. `url_end` is the pattern's `UrlParts.end`.
     """
 
-    def __init__(self, store: GenericStore, url_end: str) -> None:
+    def __init__(self, store: GenericStore, url_end: str, cancel_token: CancelToken) -> None:
+        super().__init__(cancel_token)
         self._store = store
         self._url_end = url_end
         # Subfolders reuse the filesystem of the root, because that of an archive is slow to make.
@@ -122,7 +125,8 @@ class GenericTree(Tree):
         except (FileNotFoundError, NotADirectoryError):
             return None
         # A path is in its own listing if it is a file, or the empty object that stands for a folder.
-        return [_make_entry(root.fs, folder, info) for info in infos if info["name"].strip("/") != path.strip("/")]
+        children = (info for info in infos if info["name"].strip("/") != path.strip("/"))
+        return [_make_entry(root.fs, folder, info) for info in self.cancel_token.checked(children)]
 
 
 def _make_entry(fs: Any, folder: str, info: Mapping[str, Any]) -> Entry:

@@ -43,13 +43,13 @@ class StreamingStore(Tree):
     def __init__(
         self, client_type: type[Client], owner: ClientOwner, options: Mapping[str, Any], cancel_token: CancelToken
     ) -> None:
+        super().__init__(cancel_token)
         self._borrow_client = partial(borrow_client, client_type, options, owner)
         self._uses_percent_escapes = client_type.uses_percent_escapes
         self._options = options
-        self._cancel_token = cancel_token
 
     def open(self, url: str) -> "Download":
-        return Download(url, self._borrow_client, self._options, self._cancel_token)
+        return Download(url, self._borrow_client, self._options, self.cancel_token)
 
     def tree(self, url: str) -> Tree:
         return self
@@ -102,7 +102,7 @@ class StreamingStore(Tree):
 
         future = run_on_io_loop(run_workers())
         try:
-            with self._cancel_token.on_cancel(future.cancel):
+            with self.cancel_token.on_cancel(future.cancel):
                 future.result()
         except concurrent.futures.CancelledError:
             raise ReadCancelled from None

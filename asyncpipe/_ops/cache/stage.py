@@ -17,6 +17,7 @@ from asyncpipe._engine.node import Cardinality, Node, Unary
 from asyncpipe._engine.pacing import CallTimer
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.session import Session
+from asyncpipe._engine.speculation import Overrun
 from asyncpipe._engine.stage import Stage
 from asyncpipe._ops.cache.disk import DiskStore
 from asyncpipe._ops.cache.folder import CacheLocation
@@ -125,6 +126,8 @@ class _CacheStage(Stage):
 
     async def pull(self, n: int) -> list[Any]:
         readable = await self._prepare()
+        if (saved := self._tracker.saved) is not None and self._next < saved.given:
+            n = min(n, saved.given - self._next)
         if self._mode is not Mode.READ:
             return await self._compute(n)
         if not readable:
@@ -153,7 +156,7 @@ class _CacheStage(Stage):
             return
         self._tracker.begin_replay()
         self._upstream.follow_log(self._next)
-        if not await saved.agrees_with(self._store, self._upstream.node):
+        if saved.given and not await saved.agrees_with(self._store, self._upstream.node):
             self._begin_bypass()
         elif self._store.end < self._next:
             if saved.can_refill(self._store, self._resumed_at):
@@ -211,16 +214,20 @@ class _CacheStage(Stage):
         """
         if self._mode is None:
             await self._open_store()
-        if self._tracker.saved is not None and not self.context.replaying:
+        saved = self._tracker.saved
+        # A speculative read may go on to elements that the saved pass never gave, which are new to the log.
+        if saved and (not self.context.replaying or (self._next >= saved.given and self.context.may_be_overrun)):
             self._tracker.end_replay(self._next)
             self._upstream.log_mark(self._next, self._upstream.mark())
         if self._mode is not Mode.READ:
             return 0
         store = self._store
-        if self._next < store.end:
-            return await self._prepare_to_read()
         saved = self._tracker.saved
-        if saved is not None and self._next < saved.given and not saved.can_refill(store, self._resumed_at):
+        if saved is not None and self._next >= saved.given and not saved.can_find_end(store):
+            self._begin_bypass()
+        elif self._next < store.end:
+            return await self._prepare_to_read()
+        elif saved is not None and self._next < saved.given and not saved.can_refill(store, self._resumed_at):
             self._begin_bypass()
         elif not store.complete:
             await self._begin_writing()
@@ -345,7 +352,10 @@ class _Recorder:
         """The upstream's next run, which begins at `position`. An element that cannot be stored becomes a failure."""
         if not self._store.accepting:
             await self.finish(complete=False)
+        doubts = port.doubts
         run = await port.pull(n if self._recording is None else min(n, self._timer.stride))
+        if self._recording is not None and port.doubts > doubts and port.context.may_be_overrun:
+            raise Overrun  # What is stored cannot be taken back.
         if self._checks_each:
             run = self._fail_unstorable(run, position)
         if self._recording is None or not run:

@@ -80,6 +80,10 @@ class CacheProgress(NamedTuple):
         same_seeds = stored.seeds.relevant_to(upstream) == self.seeds.relevant_to(upstream)
         return self.reproducible and stored.reproducible and same_seeds
 
+    def can_find_end(self, store: Store) -> bool:
+        """Whether a replay finds the end after the last element that was given, without the upstream's saved logs."""
+        return self.reproducible or (store.complete and store.end == self.given)
+
     def can_refill(self, store: Store, resumed_at: int) -> bool:
         """Whether the restored pass should compute and store the elements that `store` lacks, though it gave them.
 
@@ -112,7 +116,8 @@ class ProgressTracker:
 
     def __init__(self, progress: CacheProgress, latest_seeds: LatestSeeds) -> None:
         self.progress = progress
-        self.saved = progress if progress.given else None
+        # An upstream that has given nothing may still have decided something, on its way to the end.
+        self.saved = progress if progress.given or not progress.reproducible else None
         self.decisions = LogUsage()
         self._latest_seeds = latest_seeds
 

@@ -5,16 +5,17 @@ in a group by that answer. Once the group is complete, it is collated. A failed 
 on at once, and the open groups stay open.
 """
 
+import contextlib
+import heapq
 import itertools
 import operator
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, state_mismatch, state_of
-from asyncpipe._checkpoint.schemas import POSITION_LOG, Many, MarkOf, Schema, count
+from asyncpipe._checkpoint.schemas import POSITION_LOG, Either, Many, MarkOf, Schema, count
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failure_log import FailureLog
 from asyncpipe._engine.failures import Failure, as_run, same_run_type
@@ -24,91 +25,10 @@ from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import AGAIN, MaybeAgain, Stage
 from asyncpipe._ops.answers import Answers
 from asyncpipe._ops.batch import Collation, Collator
+from asyncpipe._ops.grouping.grouper import Grouper
+from asyncpipe._ops.grouping.stragglers import RECORDS_SCHEMA, VALUES, Record, Stragglers
 
 _MAX_READY = 512  # The most groups that are made in one go, since one long element may complete any number.
-
-
-class Group:
-    """One open group. It belongs to its `Grouper`, on the loop."""
-
-    __slots__ = ("input_mark", "members", "positions", "total")
-
-    def __init__(self, input_mark: Mark) -> None:
-        self.input_mark = input_mark  # From the first member's position, or an earlier one.
-        self.members: list[Any] = []
-        self.positions: list[int] = []  # Of the members, in the input.
-        self.total: Any = 0  # The sum of the members' sizes.
-
-    def append(self, position: int, member: Any, size: Any) -> None:
-        self.members.append(member)
-        self.positions.append(position)
-        self.total += size
-
-
-class Grouper:
-    """The open groups of one stage, and the rule that fills them. It is used on the loop, and never sees a failure.
-
-    A state has only the positions of the elements that are held. So a new grouper that is given just those elements,
-    in order, must come to hold them in the same way, and must not complete a group.
-    """
-
-    splits_elements = False  # Whether one element can go into several groups.
-
-    def __init__(self) -> None:
-        self.groups: dict[Any, Group] = {}  # The open ones by their keys, oldest first.
-        self.offset = 0  # For a rule that needs it in a state: how much of the oldest element is in earlier groups.
-        self._input_mark = Mark(0)
-
-    # The rule.
-
-    def validate(self, answer: Any) -> Any:
-        """The answer in plain form. Raising fails its element."""
-        return answer
-
-    def add(self, position: int, element: Any, answer: Any, /) -> Iterable[list[Any]]:
-        """Take an element, and give the members of each group that this completes."""
-        raise NotImplementedError
-
-    def add_again(self, position: int, element: Any, answer: Any, /) -> Iterable[list[Any]]:
-        """Like `add`, for the part of an element that was held when the state was saved."""
-        return self.add(position, element, answer)
-
-    def flush(self) -> list[list[Any]]:
-        """The members of each group that is left when the input has ended."""
-        return [self.finish_group(key) for key in list(self.groups)]
-
-    # For the rule.
-
-    def open_group(self, key: Any) -> Group:
-        group = Group(self._input_mark)
-        self.groups[key] = group
-        return group
-
-    def finish_group(self, key: Any) -> list[Any]:
-        return self.groups.pop(key).members
-
-    # For the stage.
-
-    def begin_run(self, input_mark: Mark) -> None:
-        """The next elements come from `input_mark` on."""
-        self._input_mark = input_mark
-
-    def begin_restore(self, input_mark: Mark, offset: int) -> None:
-        """The elements that were held are about to be added again."""
-        self._input_mark = input_mark
-        self.offset = offset
-
-    def held_positions(self) -> list[int]:
-        """The input positions of all the members of open groups, in rising order."""
-        return sorted(itertools.chain.from_iterable(group.positions for group in self.groups.values()))
-
-    def oldest_mark(self) -> Mark:
-        """The input's mark at the oldest element that is held. There must be one."""
-        oldest = next(iter(self.groups.values()))
-        return oldest.input_mark.at(oldest.positions[0])
-
-    def close(self) -> None:
-        self.groups = {}
 
 
 @dataclass(eq=False, repr=False)
@@ -135,12 +55,19 @@ class Grouping(Unary):
         return _GroupingStage(self, context, mark)
 
     def state_schema(self) -> Schema:
-        """A snapshot, which has five parts.
+        """A snapshot, which has five parts, and the records of its stragglers as a sixth if there are any.
 
-        They are the input's mark at the oldest element held, the positions of all those held as gaps from 0 on, how
-        many inputs have been read, `Grouper.offset`, and the failure log.
+        The five are the input's mark at the oldest other element held, the positions of all those as gaps from 0 on,
+        how many inputs have been read, `Grouper.offset`, and the failure log.
         """
-        return MarkOf(self.input), Many(list, count), count, count, POSITION_LOG
+        parts = MarkOf(self.input), Many(list, count), count, count, POSITION_LOG
+        return Either(parts, (*parts, RECORDS_SCHEMA))
+
+    def state_is_consistent(self, mark: Mark) -> bool:
+        """Every record has stragglers, all of which have been read."""
+        _, _, inputs_read, _, _, *records = mark.state
+        lists = [positions for _, positions, _ in itertools.chain(*records)]
+        return all(positions and positions == sorted(positions) and positions[-1] < inputs_read for positions in lists)
 
     def cardinality(self) -> Cardinality:
         return 0 if self.input.cardinality() == 0 else None
@@ -149,45 +76,62 @@ class Grouping(Unary):
 class _GroupingStage(Stage):
     """Feeds a grouper, and collates the groups that it completes. It runs on the loop.
 
-    A snapshot costs time for each element held, so the stage takes one only after it has read as many inputs as the
-    last one listed. In between, its mark is the last snapshot with a count to skip.
+    A snapshot costs time for each element held, so the stage takes one only after it has read as many inputs as were
+    held at the last. In between, its mark is the last snapshot with a count to skip.
     """
 
     def __init__(self, node: Grouping, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
-        input_mark, _, _, _, cursor = state_of(mark, (None, [], 0, 0, None))
+        input_mark, _, _, _, cursor, *records = state_of(mark, (None, [], 0, 0, None))
         collation = node.collation()
         self._node = node
         self._grouper = node.grouper()
-        self._port = Port(context, node.input, input_mark)
-        self._input = Answers(context, self._port, node.answer_function(), self._grouper.validate)
+        self._allow_pickle = context.session.options.allow_pickle
+        self._stragglers = Stragglers(self._grouper, node.input, *records, options=context.session.options)
+        self._port = Port(context, node.input, input_mark, log_usage=self._stragglers.input_decisions)
+        self._input = self._answers(self._port)
         self._failures = FailureLog(context, cursor)
         self._collator = None if collation is None else Collator(context, collation)
         self._grouper_timer = CallTimer()
         self._checked_misuse = False
         self._completing: Iterator[Any] | None = None  # Feeds the grouper the rest of the last run, as it is advanced.
         self._ready: list[Any] = []  # A run of groups that are complete, but not yet collated.
-        self._refetched: deque[tuple[int, Any, Any]] | None = None  # What a restore has yet to put back.
+        self._refetched: Iterator[tuple[int, Any, Any]] | None = None  # What a restore has yet to put back.
         self._next_snapshot = 0  # The input position from which on another snapshot is worth its cost.
         self._snapshot = self._take_snapshot() if mark is None else mark.at(mark.base)
 
     async def restore(self) -> MaybeAgain:
         if self._refetched is None:
             self._refetched = await self._refetch()
-        if not self._refetched:
+        held = next(self._refetched, None)
+        if held is None:
             return None
-        if list(self._grouper.add_again(*self._refetched.popleft())):
+        if list(self._grouper.add_again(*held)):
             raise state_mismatch(self.context.name, "the elements that it held now have other keys or sizes")
         return AGAIN
 
-    async def _refetch(self) -> deque[tuple[int, Any, Any]]:
+    async def _refetch(self) -> Iterator[tuple[int, Any, Any]]:
         """The position, the element and the answer of each input that the open groups held at the snapshot."""
-        _, gaps, inputs_read, offset, _ = self._snapshot.state
-        self._next_snapshot = inputs_read + len(gaps)
+        _, gaps, inputs_read, offset, *_ = self._snapshot.state
         self._grouper.begin_restore(self._input.mark(), offset)
-        positions = list(itertools.accumulate(gaps))
-        inputs, answers = await self._input.refetch(positions, inputs_read)
-        return deque(zip(positions, inputs, answers, strict=True))
+        stragglers: list[tuple[int, Any, Any]] = []
+        for record in self._stragglers.records:  # First, so that only one copy of the input is at work at a time.
+            stragglers += record.values() if record.kind == VALUES else await self._read_stretch(record)
+        others = await _read_again(self._input, list(itertools.accumulate(gaps)), inputs_read)
+        self._next_snapshot = inputs_read + len(stragglers) + len(gaps)
+        by_position = operator.itemgetter(0)
+        return heapq.merge(sorted(stragglers, key=by_position), others, key=by_position)
+
+    async def _read_stretch(self, record: Record) -> Iterator[tuple[int, Any, Any]]:
+        port = Port(self.context, self._node.input, record.mark(self._node.input, self._allow_pickle))
+        with contextlib.closing(self._answers(port)) as answers:
+            held = await _read_again(answers, record.positions, record.positions[-1] + 1)
+        await port.context.confirm()
+        await port.aclose()
+        return held
+
+    def _answers(self, port: Port) -> Answers:
+        return Answers(self.context, port, self._node.answer_function(), self._grouper.validate)
 
     async def pull(self, n: int) -> list[Any]:
         await self._make_ready(n)
@@ -215,7 +159,7 @@ class _GroupingStage(Stage):
         return skipped
 
     def close(self) -> None:
-        self._refetched = deque()
+        self._refetched = iter(())
         self._ready = []
         self._completing = None
         self._grouper.close()
@@ -278,9 +222,17 @@ class _GroupingStage(Stage):
         return len(group) * self._port.element_bytes
 
     def _take_snapshot(self) -> Mark:
-        positions = self._grouper.held_positions()
-        input_mark = self._grouper.oldest_mark() if positions else self._input.mark()
+        held = self._grouper.held_positions()
+        positions, input_mark = self._stragglers.update(held, self._input.mark())
         gaps = list(map(operator.sub, positions, [0, *positions]))  # Small numbers keep a state short.
         inputs_read = self._input.position
-        self._next_snapshot = inputs_read + len(gaps)
-        return Mark(self.position, (input_mark, gaps, inputs_read, self._grouper.offset, self._failures.cursor))
+        self._next_snapshot = inputs_read + len(held)
+        state = input_mark, gaps, inputs_read, self._grouper.offset, self._failures.cursor
+        records = self._stragglers.records
+        return Mark(self.position, (*state, records) if records else state)
+
+
+async def _read_again(input: Answers, positions: list[int], stop: int) -> Iterator[tuple[int, Any, Any]]:
+    """The position, the element and the answer of each input at `positions`. The input then stands at `stop`."""
+    inputs, answers = await input.refetch(positions, stop)
+    return zip(positions, inputs, answers, strict=True)

@@ -9,8 +9,9 @@ from typing import Any
 from asyncpipe import _checks as checks
 from asyncpipe._ops.answers import as_key
 from asyncpipe._ops.batch import Collation
-from asyncpipe._ops.grouping.base import Grouper, Grouping
+from asyncpipe._ops.grouping.base import Grouping
 from asyncpipe._ops.grouping.by_size import as_size, field_count_warning
+from asyncpipe._ops.grouping.grouper import Grouper
 from asyncpipe._ops.padded_batch import padded_collation
 
 
@@ -85,6 +86,9 @@ class _ByKey(Grouper):
         group = self.groups.get(key) or self.open_group(key)
         group.append(position, element, 1)
         return [self.finish_group(key)] if group.total == self._size_of(key) else ()
+
+    def members_as_inputs(self, key: Any, start: int) -> list[tuple[Any, Any]]:
+        return [(member, key) for member in self.groups[key].members[start:]]
 
     def flush(self) -> list[list[Any]]:
         """In the order of their keys, as in tf.data, or oldest first if the keys have no order."""

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._ops.batch import Collation
-from asyncpipe._ops.grouping.base import Grouper, Grouping
+from asyncpipe._ops.grouping.base import Grouping
+from asyncpipe._ops.grouping.grouper import Grouper
 
 
 @dataclass(eq=False, repr=False)

@@ -9,7 +9,8 @@ import numpy as np
 from asyncpipe._elements.collate import NUMERIC_KINDS
 from asyncpipe._elements.padding import full_of_padding
 from asyncpipe._ops.batch import Collation
-from asyncpipe._ops.grouping.base import Grouper, Grouping
+from asyncpipe._ops.grouping.base import Grouping
+from asyncpipe._ops.grouping.grouper import Grouper
 
 
 @dataclass(eq=False, repr=False)
@@ -87,6 +88,9 @@ class _FirstFit(Grouper):
         """Only the last piece can have been held, since a piece of the full length completes its bin."""
         last_start = len(sequence) - len(sequence) % self._length
         return self.add(position, element, sequence[last_start:])
+
+    def members_as_inputs(self, key: Any, start: int) -> list[tuple[Any, Any]]:
+        return [(None, piece) for piece in self.groups[key].members[start:]]
 
 
 def _as_sequence(element: Any) -> Any:

@@ -10,7 +10,8 @@ import numpy as np
 from asyncpipe._elements.collate import collate, stack
 from asyncpipe._elements.structure import FieldPath, Rows, is_tensor
 from asyncpipe._ops.batch import Collation
-from asyncpipe._ops.grouping.base import Grouper, Grouping
+from asyncpipe._ops.grouping.base import Grouping
+from asyncpipe._ops.grouping.grouper import Grouper
 
 
 @dataclass(eq=False, repr=False)

@@ -8,10 +8,10 @@ from typing import Any
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._checkpoint.replay_log import ReplayLog
 from asyncpipe._checkpoint.schemas import Many, Schema, count, count_below, fits
-from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.failures import RunWithFailures, as_run
 from asyncpipe._engine.pacing import SLICE
 from asyncpipe._engine.port import Port
+from asyncpipe._engine.speculation import AheadInput, Speculator
 from asyncpipe._ops.interleave.slot import ENDED_STATES, SAVED_FAILURE, SLOT_SCHEMA, Opener, Slot, SlotState
 
 _ENDLESS_BLOCK = 1 << 62  # The only input of a cycle keeps the turn until it ends.
@@ -45,7 +45,7 @@ class Cycle:
 
     def __init__(self, outer: Port, opener: Opener, jumps: ReplayLog, length: int, block_length: int) -> None:
         self.length = length
-        self._outer = TrackedInput(outer)
+        self._outer = AheadInput(outer)
         self._opener = opener
         self._jumps = jumps
         self._block_length = block_length if length > 1 else _ENDLESS_BLOCK
@@ -89,6 +89,24 @@ class Cycle:
 
     def begin_read_ahead(self) -> None:
         self._outer.port.begin_read_ahead()
+
+    def speculate(self) -> None:
+        """From now on slots are admitted ahead of a replay, which must call `need` and `note_taken`."""
+        self._outer.speculator = Speculator(self._opener.context, self._next_position)
+
+    def need(self, n: int) -> None:
+        """The replay wants `n` more elements, and `take` has given none."""
+        if (slot := self.current()) is not None:
+            slot.need(self.share_of_current(n))
+        elif self._outer.speculator is not None:
+            self._outer.speculator.need(self._next_position + 1)
+
+    def note_taken(self, visited: set[Slot]) -> None:
+        """The replay has called `take`."""
+        if self._outer.speculator is not None:
+            self._outer.speculator.use(self._next_position)
+        for slot in visited:
+            slot.note_taken()
 
     async def admit(self, n: int, *, ahead: bool = False) -> list[Slot]:
         """Read up to `n` outer elements, and return their slots. With `ahead`, an exception waits for its turn."""

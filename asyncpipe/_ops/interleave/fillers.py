@@ -126,14 +126,14 @@ class ParallelLimits:
 class _Permits:
     """Bounds how many slots are being read at once. It is used on the loop.
 
-    Unless the interleave is sloppy, one permit is kept back for the slot whose turn it is, which is read without
-    asking. So that slot never waits behind others, which may have stalled.
+    Unless the order is sloppy, one permit is kept back for the slot whose turn it is, which is read without asking. So
+    that slot never waits behind others, which may have stalled.
     """
 
-    def __init__(self, parallelism: Limit, cycle_length: int, *, sloppy: bool) -> None:
+    def __init__(self, parallelism: Limit, cycle_length: int, *, keeps_one_back: bool) -> None:
         self._parallelism = parallelism
         self._cycle_length = cycle_length
-        self._kept_back = 0 if sloppy else 1
+        self.keeps_one_back = keeps_one_back  # Call `resize` after changing it.
         self._limiter: CapacityLimiter | None = None
         self._holders: set[Slot] = set()
 
@@ -141,7 +141,7 @@ class _Permits:
     def total(self) -> float:
         """How many the tasks share. If the whole cycle may be read at once, so may the inputs that are opened ahead."""
         parallelism = self._parallelism.value
-        return math.inf if parallelism >= self._cycle_length else parallelism - self._kept_back
+        return math.inf if parallelism >= self._cycle_length else parallelism - self.keeps_one_back
 
     def are_used_up(self, reads: int) -> bool:
         parallelism = self._parallelism.value
@@ -340,13 +340,16 @@ class ParallelFiller:
         self._cycle = cycle
         self._limits = limits
         self._sloppy = sloppy
-        self._permits = _Permits(limits.parallelism, cycle.length, sloppy=sloppy)
+        self._permits = _Permits(limits.parallelism, cycle.length, keeps_one_back=not sloppy or context.replaying)
         self._monitor = _Monitor(context, self._permits)
         self._first_stride = _FirstStride()
         self._prefetchers: dict[Slot, _Prefetcher] = {}
         self._slot_wanted = Wakeup()
         self._slot_admitted = Wakeup()
         cycle.begin_read_ahead()
+        if context.replaying:
+            cycle.speculate()
+            context.at_replay_end.add(self._end_replay)
         context.listen(limits.parallelism, self._on_parallelism_changed)
         context.listen(limits.buffer_size, self._on_buffer_size_changed)
         context.listen(limits.inputs_ahead, self._slot_wanted.set)
@@ -356,15 +359,21 @@ class ParallelFiller:
     async def read(self, position: int, n: int) -> list[Any]:
         """Like `Stage.pull`, for a stage at `position`."""
         cycle = self._cycle
+        replaying = self._context.replaying
+        sloppy = self._sloppy and not replaying  # A replay makes only the jumps that are in the log.
         while True:
             started = perf_counter()
-            run, visited = cycle.take(position, n, may_jump=self._sloppy)
+            run, visited = cycle.take(position, cycle.before_next_jump(position, n), may_jump=sloppy)
+            if replaying:
+                cycle.note_taken(visited)
             self._free(visited)
             self._monitor.set_waiting(False)
             self._monitor.worked(perf_counter() - started)
             if run or not cycle.width:
                 return run
-            if self._sloppy:
+            if replaying:
+                cycle.need(cycle.before_next_jump(position, n))
+            if sloppy:
                 await self._wait_for_any()
             else:
                 await self._wait_for_turn()
@@ -429,6 +438,8 @@ class ParallelFiller:
         for slot in slots:
             if slot.ended:
                 continue
+            if context.replaying:
+                slot.speculate()
             capacity = Capacity(context, self._limits.buffer_size, longest_run, newest=slot.newest)
             opens_late = slot.state is not SlotState.OPEN and slot.position >= cycle_length
             prefetcher = _Prefetcher(
@@ -436,6 +447,10 @@ class ParallelFiller:
             )
             self._prefetchers[slot] = prefetcher
             prefetcher.start()
+
+    def _end_replay(self) -> None:
+        self._permits.keeps_one_back = not self._sloppy
+        self._on_parallelism_changed()
 
     def _on_parallelism_changed(self) -> None:
         self._permits.resize()

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from time import thread_time
 from typing import Any
 
 from asyncpipe import _checks as checks
@@ -18,6 +19,10 @@ from asyncpipe._engine.stage import AGAIN, MaybeAgain, Stage
 from asyncpipe._ops.interleave.cycle import Cycle, jump_schema, turns_schema
 from asyncpipe._ops.interleave.fillers import ParallelFiller, ParallelLimits, SequentialFiller
 from asyncpipe._ops.interleave.slot import SLOT_SCHEMA, InputPlan, Opener
+
+# A replay that skips stays sequential until it has waited so long, and so many times as long as it has computed.
+_MAX_SKIPPING_WAIT = 0.02
+_MAX_WAIT_RATIO = 4
 
 
 @dataclass(frozen=True)
@@ -120,7 +125,7 @@ class _InterleaveStage(Stage):
     """Chooses the filler for each call, and takes the marks. It runs on the loop.
 
     A parallel interleave starts its tasks at the first `pull`. Until then it reads like a sequential one, so whatever
-    is skipped or replayed is not computed ahead.
+    is skipped is not computed. A replay starts them as soon as they would gain more than skipping does.
     """
 
     def __init__(self, node: Interleave, context: Context, mark: Mark | None) -> None:
@@ -141,6 +146,7 @@ class _InterleaveStage(Stage):
         if settings.parallelism is not None:
             asked = settings.parallelism, settings.buffer_size, settings.inputs_ahead
             self._limits = ParallelLimits(context, settings.cycle_length, settings.block_length, *asked)
+        self._spare_wait = _MAX_SKIPPING_WAIT  # How much longer a sequential replay may wait.
         self._snapshot: Mark | None = None
         self._surplus: list[Any] = []  # Elements that have left the cycle, but have not been given yet.
 
@@ -180,13 +186,21 @@ class _InterleaveStage(Stage):
         self._saved_turns = None
 
     async def replay(self, n: int) -> list[Any]:
-        return await self._sequential.read(self.position, n)
+        if self._replays_in_parallel():
+            return await self.pull(n)
+        return await self._replay_sequentially(n, skipping=False)
 
     async def skip(self, n: int) -> int | MaybeAgain:
         # Only reading can tell a sloppy order that is not in the log.
         if self._parallel is not None or (self._sloppy and not self.context.replaying):
             return None
-        run = await self._sequential.read(self.position, min(n, self.context.session.max_run_length), skipping=True)
+        n = min(n, self.context.session.max_run_length)
+        if not self.context.replaying:
+            run = await self._sequential.read(self.position, n, skipping=True)
+        elif self._replays_in_parallel():
+            return None
+        else:
+            run = await self._replay_sequentially(n, skipping=True)
         if run is AGAIN:
             return AGAIN
         self.context.passed_over(run)
@@ -195,6 +209,20 @@ class _InterleaveStage(Stage):
     @property
     def lazy(self) -> bool:
         return self._parallel is None and self._opener.inputs_may_be_lazy
+
+    def _replays_in_parallel(self) -> bool:
+        if self._limits is None or not self.context.may_speculate:
+            return False
+        return not self.lazy or self._spare_wait < 0 or self._opener.calls_wait
+
+    async def _replay_sequentially(self, n: int, *, skipping: bool) -> list[Any]:
+        if self._limits is None:
+            return await self._sequential.read(self.position, n, skipping=skipping)
+        clock = self.context.session.clock
+        started, cpu_started = clock(), thread_time()
+        run = await self._sequential.read(self.position, n, skipping=skipping)
+        self._spare_wait += (1 + _MAX_WAIT_RATIO) * (thread_time() - cpu_started) - (clock() - started)
+        return run
 
 
 def _make_opener(node: Interleave, context: Context, inner_marks: InnerMarkLog) -> Opener:

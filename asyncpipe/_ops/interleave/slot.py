@@ -11,13 +11,13 @@ from asyncpipe._checkpoint.marks import Mark, RestoreFailed, state_mismatch
 from asyncpipe._checkpoint.replay_log import InnerMarkLog, LogUsage
 from asyncpipe._checkpoint.schemas import SIGNED_MARK, Either, count
 from asyncpipe._checkpoint.signature import Signature, SignedMark, check_state
-from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.calls import discard, is_async
 from asyncpipe._engine.context import Access, Context, Environment
 from asyncpipe._engine.failure_log import earlier_failure
 from asyncpipe._engine.failures import Failure, RunWithFailures, join_runs, same_run_type
 from asyncpipe._engine.node import DatasetBase, Node
 from asyncpipe._engine.port import Port
+from asyncpipe._engine.speculation import AheadInput, Speculator
 from asyncpipe._engine.stage_group import INNER
 from asyncpipe._ops.interleave.lost import Losable, loss_position
 from asyncpipe._sources.from_iterable.opening import is_iterable
@@ -85,12 +85,19 @@ class Opener:
         self.context = context
         self.inner_marks = inner_marks
         self.calls_inline = not plan.use_threads or is_async(fn)
+        self.calls_wait = is_async(fn)  # Whether opening an input is known to take time off the loop.
         self._fn = fn
         self._plan = plan
         self._call_lock = asyncio.Lock()
         self._calls_are_quick = True
         self._has_seen_input = False
         self._has_seen_lazy_input = False
+        # Inputs are opened ahead of their first turns, and so not in the log's order.
+        self._saved_starts = {entry.key: entry.start for entry in inner_marks.cursor}
+
+    def saved_start(self, position: int) -> Any:
+        """In a replay, what the state's log holds of the input at `position`, if anything."""
+        return self._saved_starts.pop(position, None)
 
     @property
     def inputs_may_be_lazy(self) -> bool:
@@ -201,12 +208,14 @@ class Slot:
     state = SlotState.UNOPENED
     outer_mark: Mark | None = None  # The outer input's mark at its element, once it is in the cycle.
     has_had_turn = False  # Until then it has not affected the order, so a restore may open it afresh.
+    _has_left = False
     _head = 0  # The index in the queue of the next element to be taken.
     _saved: Any = None  # What a state holds of it, as in `SLOT_SCHEMA`.
     _log_entry: tuple[Any, LogUsage] | None = None  # Goes into the log of inner marks at its first turn.
     _pending_call: Awaitable[Any] | None = None
     _node: Node | None = None
-    _dataset: TrackedInput | None = None
+    _dataset: AheadInput | None = None
+    _speculator: Speculator | None = None
     _error: Exception | None = None
 
     def __init__(self, opener: Opener, position: int, argument: Any) -> None:
@@ -281,16 +290,17 @@ class Slot:
                 raise self._error
             finally:
                 self._error = None  # The traceback holds this slot.
+        self._has_left = True
         if not self.has_had_turn:
             self._begin_first_turn()
 
     def snapshot(self) -> Any:
         """Where it stands, as in `SLOT_SCHEMA`."""
-        if not self.has_had_turn:  # In a replay it may have taken its entry from the log, which a mark must not lose.
-            return self._saved
+        if not self.has_had_turn:
+            return None
         if self._dataset is not None:
             assert self._node is not None
-            return SignedMark(self._node, self._dataset.at(self._dataset.position - self.available))
+            return SignedMark(self._node, self._dataset.at(self._next_position()))
         if self.state is SlotState.ENDED:
             return self._head, len(self._queue)
         return SAVED_FAILURE if self.state is SlotState.FAILED else self._saved
@@ -305,13 +315,32 @@ class Slot:
         """
         try:
             if self.state is not SlotState.OPEN:
-                await self._open()
+                await (self._open() if self._speculator is None else self._open_ahead(self._speculator))
             if self.state is SlotState.OPEN:
                 return await self._read(n, skipping)
         except Exception as error:
             self._error = error
             self.state = SlotState.BROKEN
         return 0
+
+    def speculate(self) -> None:
+        """From now on it is filled ahead of a replay, which must call `need` and `note_taken`."""
+        self._speculator = Speculator(self._opener.context, self._next_position(), self.position)
+        if self._dataset is not None:
+            self._dataset.speculator = self._speculator
+
+    def need(self, count: int) -> None:
+        """The replay is waiting for it, and will take `count` elements."""
+        if self._speculator is not None:
+            self._speculator.need(self._next_position() + count)
+
+    def note_taken(self) -> None:
+        """The replay has taken some elements, or has met the end."""
+        if self._speculator is None:
+            return
+        self._speculator.use(self._next_position())
+        if self._has_left:
+            self._speculator.finish()
 
     def newest(self) -> list[Any]:
         """The last few elements that came in, by which to judge their size."""
@@ -335,12 +364,30 @@ class Slot:
             self.state = SlotState.OPENING
             self._hold(await self._opener.call(self.position, self._argument, self._saved))
 
+    async def _open_ahead(self, speculator: Speculator) -> None:
+        start = self._next_position()
+        await speculator.allow(start, 1)
+        with speculator.reading(start, 1) as is_speculative:
+            await self._open()
+        if is_speculative and self._saved == SAVED_FAILURE:
+            speculator.doubt(start + 1)
+
+    def _next_position(self) -> int:
+        """The position in the input of the next element to be taken."""
+        if self._dataset is not None:
+            return self._dataset.position - self.available
+        if is_saved_dataset(self._saved) and isinstance(mark := self._saved[1], Mark):
+            return mark.position
+        return self._head
+
     def _fails_as_saved(self) -> bool:
         """In a replay, look the input up in the log. If it had failed, fail it again without a call, and say so."""
         if self._saved is None:
             if not self._opener.context.replaying:
                 return False
-            self._saved = self._opener.inner_marks.saved_start(self.position)
+            self._saved = self._opener.saved_start(self.position)
+            if self._saved is not None:
+                self._log_entry = self._saved, LogUsage(True)
         if self._saved != SAVED_FAILURE:
             return False
         self._hold_failure(earlier_failure())
@@ -372,7 +419,7 @@ class Slot:
         node = self._opener.prepare(node, signature, mark)
         port = self._opener.open_dataset(self.position, node, mark, usage)
         self._node = node
-        self._dataset = TrackedInput(port)
+        self._dataset = AheadInput(port, self._speculator)
         self.state = SlotState.OPEN
         if mark is None:
             self._log_entry = SignedMark(node, port.mark()), usage
@@ -402,7 +449,9 @@ class Slot:
     def _begin_first_turn(self) -> None:
         self.has_had_turn = True
         if self._log_entry is not None:
-            self._opener.inner_marks.add_start(self.position, *self._log_entry)
+            inner_marks = self._opener.inner_marks
+            if inner_marks.saved_start(self.position) is None:  # Otherwise the log has its entry already.
+                inner_marks.add_start(self.position, *self._log_entry)
             self._log_entry = None
 
     # Reading.

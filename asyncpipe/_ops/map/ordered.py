@@ -6,13 +6,13 @@ from time import perf_counter
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark
-from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.calls import Caller, MappedInput, input_location
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure, RunWithFailures, join_runs, same_run_type
 from asyncpipe._engine.fusion import FusibleMap, fused_results
 from asyncpipe._engine.node import OneToOne
 from asyncpipe._engine.port import Port
+from asyncpipe._engine.speculation import AheadInput, Speculator
 from asyncpipe._engine.stage import Stage
 from asyncpipe._engine.stage_group import BUFFER_SIZE
 from asyncpipe._executors.switch import Settings
@@ -23,6 +23,8 @@ _MAX_QUEUED_BYTES = 128 << 20  # Of the calls that are queued only to keep the w
 # The most calls to queue for each element that has been given, so that a peek computes little.
 _QUEUE_GROWTH = 2
 _BATCHED_QUEUE_GROWTH = 6
+_PIECES = 8  # A replay gathers its inputs in about so many pieces, if they come from parallel calls.
+_MAX_NARROW_GATHERS = 2  # A replay is read ahead of, once it has so often moved on too little to keep all calls busy.
 
 
 @dataclass(eq=False, repr=False)
@@ -52,6 +54,12 @@ class _MapStage(Stage):
     def __init__(self, node: Map, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
         self._input = Port(context, node.input, mark)
+
+    def reached(self) -> int:
+        return self._input.position
+
+    def input_needed(self, stop: int) -> int:
+        return stop
 
     def origins(self, positions: Sequence[int], depth: int) -> Sequence[int]:
         return self._input.stage.origins(positions, depth)
@@ -106,6 +114,9 @@ class _InlineStage(_MapStage, FusibleMap):
                 failure.location = input_location(self.context, self._input, positions[offset], self._depth)
         return results
 
+    def expect_gathers(self, positions: Sequence[int]) -> None:
+        self._input.stage.expect_gathers(positions)
+
     def close(self) -> None:
         self.mapped.close()
 
@@ -121,14 +132,16 @@ def _failed_calls(inputs: list[Any], results: list[Any]) -> list[int]:
 class _ScheduledStage(_MapStage):
     """Has its calls made through a `ResultWindow`, and takes the results out in order. It runs on the loop.
 
-    Reading ahead starts at the first `pull`, so whatever is skipped or replayed before that is not computed ahead.
+    Reading ahead starts at the first `pull` or `replay`, so whatever is skipped before that is not computed.
     With only retries or a timeout, it never starts. The mark is the input's mark at the oldest element in the window.
     """
 
     def __init__(self, node: Map, context: Context, mark: Mark | None) -> None:
         super().__init__(node, context, mark)
-        self._tracked = TrackedInput(self._input)
+        self._tracked = AheadInput(self._input)
         self._window = ResultWindow(context, self._input, node.fn, node.settings, node.moved_selections)
+        self._expected: Sequence[int] = ()  # See `Stage.expect_gathers`.
+        self._gathering: _Gathering | None = None
         self._read_ahead: ReadAhead | None = None
         if node.settings.parallelism is not None:
             self._read_ahead = ReadAhead(context, self._tracked, self._window, node.settings, self._may_read_ahead)
@@ -159,7 +172,13 @@ class _ScheduledStage(_MapStage):
         return self._window.take(positions)
 
     async def replay(self, n: int) -> list[Any]:
-        return await self._compute_next(1 if self._read_ahead is None else n)
+        if self._read_ahead is None or not self.context.may_speculate:
+            return await self._compute_next(1 if self._read_ahead is None else n)
+        speculator = self._read_ahead.speculator(self.position)
+        speculator.need(self.position + n)
+        run = await self.pull(n)
+        speculator.use(self.position + len(run))
+        return run
 
     def mark(self) -> Mark:
         return self._tracked.at(self.position)
@@ -168,10 +187,24 @@ class _ScheduledStage(_MapStage):
         return await self._tracked.skip(n) if self.lazy else None
 
     async def gather(self, positions: Sequence[int]) -> list[Any] | None:
-        if not self.lazy:
-            return None
-        run = await self._tracked.gather(positions)
-        return await self._window.compute(positions[: len(run)], run)
+        if self._gathering is None:
+            expected, self._expected = self._expected, ()
+            if list(expected[: len(positions)]) != list(positions):
+                expected = positions
+            span = expected[-1] + 1 - self.position
+            if not self.lazy or (self._read_ahead is not None and not self._read_ahead.should_gather(span)):
+                return None
+            if not self.context.replaying:
+                run = await self._tracked.gather(positions)
+                return await self._window.compute(positions[: len(run)], run)
+            self._gathering = _Gathering(self.context, self._tracked, self._window, expected)
+        run = await self._gathering.take(positions)
+        if self._gathering.is_done:
+            self._gathering = None
+        return run
+
+    def expect_gathers(self, positions: Sequence[int]) -> None:
+        self._expected = positions
 
     def close(self) -> None:
         self._window.close()
@@ -239,6 +272,57 @@ class _AutoStage(_ScheduledStage):
         return results
 
 
+class _Gathering:
+    """A task on the loop that gathers a replay's inputs into a map's window, and the wait for their results.
+
+    It asks for a piece at a time, and tells its input of the rest. So parallel maps in a row all work at once.
+    """
+
+    def __init__(self, context: Context, tracked: AheadInput, window: ResultWindow, positions: Sequence[int]) -> None:
+        self._window = window
+        self._submitted = 0
+        self._taken = 0
+        self._is_reading = True
+        self._errors: list[Exception] = []
+        context.spawn(self._fill(tracked, positions))
+
+    @property
+    def is_done(self) -> bool:
+        return not self._is_reading and self._taken == self._submitted
+
+    async def take(self, positions: Sequence[int]) -> list[Any]:
+        """The results at the next of its `positions`: all of them, unless the data ends."""
+        window = self._window
+        ready = 0
+        while ready < len(positions) and (self._is_reading or self._taken + ready < self._submitted):
+            if window.has_result(positions[ready]):
+                ready += 1
+            else:
+                await window.wait_for_results()
+        if self._errors:
+            raise self._errors.pop()
+        self._taken += ready
+        return window.take(positions[:ready])
+
+    async def _fill(self, tracked: AheadInput, positions: Sequence[int]) -> None:
+        port = tracked.port
+        port.stage.expect_gathers(positions)
+        widest = port.context.widest_parallelism()
+        length = max(len(positions) // _PIECES, widest) if widest else len(positions)
+        try:
+            for start in range(0, len(positions), length):
+                piece = positions[start : start + length]
+                run = await tracked.gather(piece)
+                self._window.begin_computing(piece, run)
+                self._submitted += len(run)
+                if len(run) < len(piece):
+                    break
+        except Exception as error:
+            self._errors.append(error)
+        self._is_reading = False
+        self._window.wake_reader()
+
+
 class ReadAhead:
     """A task on the loop that pulls a map's input into its window, for as long as the window has room.
 
@@ -249,7 +333,7 @@ class ReadAhead:
     def __init__(
         self,
         context: Context,
-        tracked: TrackedInput,
+        tracked: AheadInput,
         window: ResultWindow,
         settings: Settings,
         may_read: Callable[[], bool] = lambda: True,
@@ -262,7 +346,11 @@ class ReadAhead:
         self._window = window
         self._scheduler = window.scheduler
         self._may_read = may_read
+        self._narrow_gathers = 0
+        self._reach = 0
         self._buffer_size = context.limit(BUFFER_SIZE, settings.buffer_size, self._scheduler.parallelism.value)
+        if self._buffer_size.tunable:
+            self._buffer_size.minimum = 0  # Where memory is short, it does most for a map as calls.
 
     def start(self) -> None:
         self.started = True
@@ -272,11 +360,30 @@ class ReadAhead:
         self._window.begin_read_ahead()
         self._context.spawn(self._fill())
 
+    def speculator(self, used: int) -> Speculator:
+        """For a replay that stands at input position `used`. Ask before `start`, which then reads ahead of it."""
+        if self._tracked.speculator is None:
+            self._tracked.speculator = Speculator(self._context, used)
+        return self._tracked.speculator
+
+    def should_gather(self, span: int) -> bool:
+        """Whether to compute just what is asked for among the next `span` elements, or else all of them, ahead."""
+        if self._context.may_speculate and span < self._scheduler.parallelism.value:
+            self._narrow_gathers += 1
+            return self._narrow_gathers <= _MAX_NARROW_GATHERS
+        return True
+
+    def reach(self, stop: int) -> None:
+        """Read up to input position `stop`, even if the window has no room for it."""
+        if stop > self._reach:
+            self._reach = stop
+            self._window.wake_read_ahead()
+
     def window_size(self) -> int:
         """How many elements the window may hold now."""
         buffer_size = self._buffer_size.value
         if self._buffer_size.tunable:
-            buffer_size = max(buffer_size, self._queue_length())
+            buffer_size = max(buffer_size, min(self._queue_length(), self._buffer_size.most))
         return self._window.reserve(self._scheduler.parallelism.value + buffer_size)
 
     def _queue_length(self) -> int:
@@ -295,8 +402,8 @@ class ReadAhead:
         window = self._window
         while not tracked.ended:
             size = self.window_size()
-            room = size - window.held
-            if room <= 0 or not self._may_read():
+            room = max(size - window.held if self._may_read() else 0, self._reach - tracked.position)
+            if room <= 0:
                 window.set_full(True)
                 await window.wait_for_room()
                 continue

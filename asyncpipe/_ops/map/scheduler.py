@@ -288,6 +288,7 @@ class ResultWindow:
         self._has_failed_inputs = False
         self._wanted_size = 1  # The size that it would have without a budget.
         self._probe: Probe | None = None
+        self._reads_ahead = False
         self._arrived = Wakeup()
         self._freed = Wakeup()
         self.scheduler = CallScheduler(
@@ -319,8 +320,13 @@ class ResultWindow:
 
     def begin_read_ahead(self) -> None:
         """From now on the stage works ahead of its reader, and tells the tuner what holds it up."""
-        self._probe = self._context.probe()
-        self.scheduler.report_to(self._probe)
+        self._reads_ahead = True
+        self._start_probe()
+
+    def _start_probe(self) -> None:
+        if self._probe is None:
+            self._probe = self._context.probe()
+            self.scheduler.report_to(self._probe)
 
     def reserve(self, wanted_size: int) -> int:
         """Claim memory for `wanted_size` elements, and say how many it may hold."""
@@ -366,6 +372,9 @@ class ResultWindow:
             stop += 1
         return range(start, stop)
 
+    def has_result(self, position: int) -> bool:
+        return position in self._results
+
     def finished_first(self, n: int) -> list[int]:
         """The positions of up to `n` results, in order of completion."""
         return list(islice(self._results, n))
@@ -397,10 +406,16 @@ class ResultWindow:
 
     async def compute(self, positions: Sequence[int], run: list[Any]) -> list[Any]:
         """For a stage that is not reading ahead: the results for just these inputs, which are made in parallel."""
-        self.submit(positions, run, len(run))
+        self.begin_computing(positions, run)
         while self.scheduler.pending:
             await self.wait_for_results()
         return self.take(positions)
+
+    def begin_computing(self, positions: Sequence[int], run: list[Any]) -> None:
+        """Like `compute`, but the results are left in the window."""
+        if self._context.replaying and self.scheduler.parallelism.tunable:  # The tuner must find the limit again.
+            self._start_probe()
+        self.submit(positions, run, self.held + len(run))
 
     def _collect(self) -> None:
         if self._context.closed:
@@ -419,7 +434,7 @@ class ResultWindow:
         if expected_bytes is None:  # Until a size is known, a budget allows only one element.
             self._freed.set()
         has_outgrown = element_bytes > 2 * (expected_bytes or 0)
-        if self._probe is not None and (has_outgrown or self.scheduler.parked_count):
+        if self._reads_ahead and (has_outgrown or self.scheduler.parked_count):
             self._fit_calls_to_budget()
 
     def _fit_calls_to_budget(self) -> None:

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain, pairwise, takewhile
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, state_mismatch, state_of
 from asyncpipe._checkpoint.schemas import Many, MarkOf, Schema, count, log_of
-from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import as_run
 from asyncpipe._engine.node import Cardinality, Unary
+from asyncpipe._engine.pacing import MAX_RUN_LENGTH
 from asyncpipe._engine.port import Port
+from asyncpipe._engine.speculation import AheadInput
 from asyncpipe._engine.stage import Stage
 from asyncpipe._executors.switch import Settings
 from asyncpipe._ops.map.ordered import ReadAhead
@@ -49,7 +50,7 @@ class SloppyMap(Unary):
         return _SloppyStage(self, context, mark)
 
     def state_schema(self) -> Schema:
-        return MarkOf(self.input), count, Many(list, count), log_of(Many(list, _is_offset))
+        return MarkOf(self.input), count, Many(list, count), log_of(_are_offsets)
 
     def state_is_consistent(self, mark: Mark) -> bool:
         """Each input before the horizon was given or overtaken, and the log gives no input a second time."""
@@ -60,7 +61,7 @@ class SloppyMap(Unary):
         order = _input_positions(list(chain.from_iterable(cursor)), mark.base)
         if len(set(order)) < len(order):
             return False
-        return all(position >= horizon or position in overtaken for position in order)
+        return overtaken.issuperset(filter(horizon.__gt__, order))
 
     def functions(self) -> dict[str, Any]:
         return {"fn": self.fn}
@@ -75,8 +76,9 @@ class SloppyMap(Unary):
         return self.input.cardinality()
 
 
-def _is_offset(value: Any) -> bool:
-    return type(value) is int and value < _MAX_OFFSET
+def _are_offsets(entry: Any) -> bool:
+    """A log may hold millions, so these loops are left to C."""
+    return type(entry) is list and set(map(type, entry)) <= {int} and max(entry) < _MAX_OFFSET
 
 
 def _input_positions(offsets: list[int], start: int) -> list[int]:
@@ -87,15 +89,16 @@ def _input_positions(offsets: list[int], start: int) -> list[int]:
 class _SloppyStage(Stage):
     """Has its calls made through a `ResultWindow`, and takes out whichever results are ready. It runs on the loop.
 
-    A replay gives the elements in the logged order, whatever the parallelism now is, and computes only those that are
-    asked for. Without a parallelism the stage makes one call at a time, and so keeps the order of its inputs.
+    A replay gives the elements in the logged order, whatever the parallelism now is. Until it reads ahead, it computes
+    only those that are asked for. Without a parallelism the stage makes one call at a time, and so keeps the order of
+    its inputs.
     """
 
     def __init__(self, node: SloppyMap, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
         input_mark, horizon, gaps, cursor = state_of(mark, (None, 0, [], None))
         port = Port(context, node.input, input_mark)
-        self._tracked = TrackedInput(port)
+        self._tracked = AheadInput(port)
         self._window = ResultWindow(context, port, node.fn, node.settings, depth=0)
         self._read_ahead: ReadAhead | None = None
         if node.settings.parallelism is not None:
@@ -109,7 +112,7 @@ class _SloppyStage(Stage):
 
     @property
     def lazy(self) -> bool:
-        return self.context.replaying
+        return self.context.replaying and (self._read_ahead is None or not self._read_ahead.started)
 
     async def pull(self, n: int) -> list[Any]:
         read_ahead = self._read_ahead
@@ -117,9 +120,7 @@ class _SloppyStage(Stage):
         if read_ahead is None:
             return await self._compute_oldest()
         if not read_ahead.started:
-            window.submit(self._unsubmitted, as_run(list(self._unsubmitted.values())), read_ahead.window_size())
-            self._unsubmitted = {}
-            read_ahead.start()
+            self._start(read_ahead)
         while not (order := window.finished_first(n)):
             if self._tracked.ended and not window.held:
                 return self._tracked.finish()
@@ -142,6 +143,8 @@ class _SloppyStage(Stage):
         await self._refetch(list(self._unsubmitted), self._horizon)
 
     async def replay(self, n: int) -> list[Any]:
+        if self._read_ahead is not None and self.context.may_speculate:
+            return await self._replay_ahead(self._read_ahead, n)
         if self._log.peek() is None:
             return await self._compute_oldest()
         order = self._read_order(n)
@@ -150,14 +153,16 @@ class _SloppyStage(Stage):
     # Only the log says which inputs lie at given positions, and it has entries to follow only in a replay.
 
     async def skip(self, n: int) -> int | None:
-        if self._log.peek() is None:
+        if not self.lazy or self._log.peek() is None:
             return None
-        order = self._read_order(n)
+        order = self._read_order(min(n, MAX_RUN_LENGTH))
         await self._compute_logged(order, wanted=[])
         return len(order)
 
     async def gather(self, positions: Sequence[int]) -> list[Any] | None:
         needed = positions[-1] + 1 - self.position
+        if not self.lazy or (self._read_ahead is not None and not self._read_ahead.should_gather(needed)):
+            return None
         if not any(logged >= needed for logged in accumulate(map(len, self._log.cursor))):
             return None
         order = self._read_order(needed)
@@ -166,6 +171,37 @@ class _SloppyStage(Stage):
     def close(self) -> None:
         self._unsubmitted = {}
         self._window.close()
+
+    def _start(self, read_ahead: ReadAhead) -> None:
+        self._window.submit(self._unsubmitted, as_run(list(self._unsubmitted.values())), read_ahead.window_size())
+        self._unsubmitted = {}
+        read_ahead.start()
+
+    async def _replay_ahead(self, read_ahead: ReadAhead, n: int) -> list[Any]:
+        """`replay`, while the inputs are read ahead as in a run."""
+        window = self._window
+        speculator = read_ahead.speculator(self._horizon)
+        if not read_ahead.started:
+            self._start(read_ahead)
+        if self._log.peek() is None:
+            speculator.need(self.position + 1)
+            run = await self.pull(n)
+        else:
+            offsets: list[int] = self._log.peek()[:n]
+            first = self.position + offsets[0]
+            speculator.need(first + 1)
+            read_ahead.reach(first + 1)
+            while not window.has_result(first):
+                if self._tracked.ended and first >= self._tracked.position:
+                    self._tracked.finish()
+                    raise state_mismatch(self.context.name, f"its input now ends before element {first}")
+                await window.wait_for_results()
+            order = list(takewhile(window.has_result, _input_positions(offsets, self.position)))
+            self._log.take(len(order))
+            self._horizon = max(self._horizon, max(order) + 1)
+            run = window.take(order)
+        speculator.use(self._horizon)
+        return run
 
     def _held_positions(self) -> chain[int]:
         return chain(self._unsubmitted, self._window.positions())

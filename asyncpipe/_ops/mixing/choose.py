@@ -2,18 +2,23 @@
 
 import math
 import operator
+from bisect import bisect_left
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from asyncpipe._checkpoint.schemas import POSITION_LOG, MarkOf, Schema
-from asyncpipe._engine.context import Context
+from asyncpipe._engine.context import Context, ReadMode
 from asyncpipe._engine.failure_log import FailureLog
-from asyncpipe._engine.failures import Failure, RunWithFailures, same_run_type
+from asyncpipe._engine.failures import Failure, RunWithFailures, join_runs
 from asyncpipe._engine.node import Cardinality, Node
 from asyncpipe._engine.port import Port
 from asyncpipe._ops.answers import Answers, itself
-from asyncpipe._ops.mixing.base import Mixture, Picker
+from asyncpipe._ops.mixing.base import FAILED_PICK, Mixture, Picker, is_in_memory
+
+_MAX_JOINED_RUNS = 64  # If each run names each dataset once, as a round of `repeat` may, so many are worth a read.
 
 
 @dataclass(eq=False, repr=False)
@@ -52,35 +57,67 @@ class _ChoicePicker(Picker):
         port = Port(context, node.choices, choices_mark, role=datasets)
         self._choices = Answers(context, port, itself, lambda choice: as_choice(choice, datasets))
         self._failures = FailureLog(context, cursor)
-        self._unused: list[Any] = []  # What is left of the last run of choices.
-        self._mark_before_unused = port.mark()
+        self._context = context
+        self._in_memory = is_in_memory(node.choices)
+        self._joined_runs = 1  # It doubles, so that the first element comes soon.
+        self._run: list[Any] = []  # The last run of choices.
+        self._run_mark = port.mark()  # At its start.
+        self._picks = np.empty(0, np.int32)  # The same run as an array, with 0 for each failure.
+        self._failed: list[int] = []  # The offsets of those.
+        self._used = 0
 
-    async def peek(self, position: int, n: int, exhausted: Collection[int]) -> list[Any]:
-        if not self._unused:
-            self._mark_before_unused = self._choices.mark()
-            _, self._unused = await self._choices.next(n)
-        start = self._choices.position - len(self._unused)
+    async def peek(self, position: int, n: int, exhausted: Collection[int]) -> Any:
+        if not self._run:
+            await self._read_choices(n)
+        used = self._used
         # The picks stop before a failure, whether it is logged or new. It is screened only when its turn has come.
-        logged = self._failures.upcoming()
-        picks = self._unused[: n if logged is None else min(n, logged - start)]
-        if type(self._unused) is RunWithFailures and Failure in (types := list(map(type, picks))):
-            del picks[types.index(Failure) :]
-        if picks or not self._unused:
-            return picks
-        return self._failures.screen(start, RunWithFailures(self._unused[:1]))
+        stop = used + n
+        if (logged := self._failures.upcoming()) is not None:
+            stop = min(stop, logged - self._run_mark.position)
+        if (following := bisect_left(self._failed, used)) < len(self._failed):
+            stop = min(stop, self._failed[following])
+        return self._picks[used:stop] if stop > used or not self._run else FAILED_PICK
+
+    def take_failure(self) -> list[Any]:
+        used = self._used
+        run = self._failures.screen(self._run_mark.position + used, RunWithFailures([self._run[used]]))
+        self.advance(1)
+        return run
 
     def advance(self, count: int) -> None:
-        self._unused = same_run_type(self._unused, self._unused[count:])
+        self._used += count
+        if self._used == len(self._run):  # A failure holds its error's frames, so it must not stay here.
+            self._run = []
+            self._used = 0
 
     def state(self) -> Any:
-        if self._unused:
-            choices_mark = self._mark_before_unused.at(self._choices.position - len(self._unused))
-        else:
-            choices_mark = self._choices.mark()
+        choices_mark = self._run_mark.at(self._run_mark.position + self._used) if self._run else self._choices.mark()
         return choices_mark, self._failures.cursor
 
     def close(self) -> None:
+        self._run = []
         self._choices.close()
+
+    async def _read_choices(self, n: int) -> None:
+        self._run_mark = self._choices.mark()
+        _, self._run = await self._choices.next(n)
+        if self._in_memory and self._context.mode is ReadMode.EXACT:
+            await self._read_more_choices(n)
+        picks = self._run
+        self._failed = []
+        if type(picks) is RunWithFailures:
+            self._failed = [offset for offset, pick in enumerate(picks) if type(pick) is Failure]
+            picks = [0 if type(pick) is Failure else pick for pick in picks]
+        self._picks = np.array(picks, np.int32)
+
+    async def _read_more_choices(self, n: int) -> None:
+        """Under a `take` the datasets are read only as far as the picks at hand reach, so it joins short runs."""
+        for _ in range(self._joined_runs - 1):
+            if not 0 < len(self._run) < n:
+                break
+            _, more = await self._choices.next(n - len(self._run))
+            self._run = join_runs(self._run, more)
+        self._joined_runs = min(2 * self._joined_runs, _MAX_JOINED_RUNS)
 
 
 def as_choice(choice: Any, count: int) -> int:

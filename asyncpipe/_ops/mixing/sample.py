@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,15 @@ from asyncpipe._checkpoint.schemas import Schema, count, log_of, optional
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Cardinality, DatasetBase
 from asyncpipe._engine.randomness import Seeding, derive, scramble
+from asyncpipe._engine.stage import AGAIN
 from asyncpipe._ops.mixing.base import Mixture, Picker
 
-_MIN_DRAWS = 1024  # Picks are drawn ahead in blocks, since a call to NumPy costs as much as many picks do.
+# Picks are drawn ahead in blocks, since a call to NumPy costs as much as many picks do. A block takes some calls for
+# each exhausted dataset, so its length grows with the datasets.
+_MIN_DRAWS = 1024
+_MAX_DRAWS = 1 << 17
+_DRAWS_PER_DATASET = 64
+_MAX_REDRAWS = 16  # Drawing again for so many exhausted datasets takes about a time slice.
 _FLOAT_BITS = 53  # The precision of a float64. So many of a hash's 64 bits make a number from 0 up to 1.
 
 
@@ -76,22 +83,21 @@ class _RandomPicker(Picker):
         self._node_weights = node.weights
         self._weights: list[float] | None = weights
         self._weight_changes = context.replay_log(cursor)
-        # The picks that have been drawn ahead, the position of the first, and how many datasets were exhausted then.
-        self._block: list[int] = []
-        self._block_start = 0
-        self._block_exhausted = 0
+        self._block: _Block | None = None
 
-    async def peek(self, position: int, n: int, exhausted: Collection[int]) -> list[Any]:
+    async def peek(self, position: int, n: int, exhausted: Collection[int]) -> Any:
         self._update_weights(position)
-        if not 0 <= position - self._block_start < len(self._block) or self._block_exhausted < len(exhausted):
-            self._block = self._draw(position, max(n, _MIN_DRAWS), exhausted)
-            self._block_start = position
-            self._block_exhausted = len(exhausted)
+        block = self._block
+        if block is None or position >= block.stop:
+            assert self._weights is not None
+            length = max(n, _MIN_DRAWS, min(_DRAWS_PER_DATASET * len(self._weights), _MAX_DRAWS))
+            block = self._block = _Block(self._key, self._weights, position, position + length)
+        if not block.exclude(exhausted, position):
+            return AGAIN
         if (change := self._weight_changes.peek()) is not None:
             change_position, _ = change
             n = min(n, change_position - position)
-        first = position - self._block_start
-        return self._block[first : first + n]
+        return block.picks(position, n)
 
     def state(self) -> Any:
         return self._weights, self._weight_changes.cursor
@@ -107,28 +113,50 @@ class _RandomPicker(Picker):
             if self._weights != self._node_weights:
                 self._weight_changes.write((position, self._node_weights))
             self._set_weights(self._node_weights)
+        if self._weights is not self._node_weights and self._weights != self._node_weights:
+            self._context.note_doubt()
 
     def _set_weights(self, weights: list[float]) -> None:
         self._weights = weights
-        self._block = []
+        self._block = None
 
-    def _draw(self, start: int, length: int, exhausted: Collection[int]) -> list[int]:
-        """The picks from position `start` on, or none if no dataset with a weight is left.
 
-        For each exhausted dataset in turn, the picks that fell to it are drawn again among those that were left then.
-        All other picks stand, as `Picker` requires. This fixes every seeded mixture, so it can never change.
-        """
-        weights = np.array(self._weights)
-        positions = np.arange(start, start + length, dtype=np.uint64)
-        picks = _weighted_picks(derive(self._key, 0), positions, weights)
-        for attempt, index in enumerate(exhausted, 1):
-            weights[index] = 0
-            if not weights.any():
-                return []
-            redrawn = np.flatnonzero(picks == index)
+class _Block:
+    """The picks for consecutive positions, under one set of weights. It is used on the loop.
+
+    For each exhausted dataset in turn, the picks that fell to it are drawn again among those that were left then. All
+    other picks stand, as `Picker` requires. This fixes every seeded mixture, so it can never change.
+    """
+
+    def __init__(self, key: int, weights: list[float], start: int, stop: int) -> None:
+        self.stop = stop
+        self._start = start
+        self._key = key
+        self._weights = np.array(weights)  # With 0 for the datasets that are excluded.
+        self._excluded = 0  # How many are.
+        picks = _weighted_picks(derive(key, 0), np.arange(start, stop, dtype=np.uint64), self._weights)
+        self._picks = picks.astype(np.min_scalar_type(len(weights)))  # Small integers are quicker to search.
+
+    def picks(self, position: int, n: int) -> Any:
+        """Up to `n` from `position` on, or none if no dataset with a weight is left."""
+        first = position - self._start
+        return self._picks[first : first + n]
+
+    def exclude(self, exhausted: Collection[int], position: int) -> bool:
+        """From `position` on, take some more of the `exhausted` out of the picks. Returns whether all are out."""
+        if self._excluded == len(exhausted):
+            return True
+        for index in islice(exhausted, self._excluded, self._excluded + _MAX_REDRAWS):
+            self._excluded += 1
+            self._weights[index] = 0
+            if not self._weights.any():
+                self._picks = self._picks[:0]
+            upcoming = self._picks[position - self._start :]
+            redrawn = np.flatnonzero(upcoming == index)
             if redrawn.size:
-                picks[redrawn] = _weighted_picks(derive(self._key, attempt), positions[redrawn], weights)
-        return list(picks.tolist())
+                positions = (position + redrawn).astype(np.uint64)
+                upcoming[redrawn] = _weighted_picks(derive(self._key, self._excluded), positions, self._weights)
+        return self._excluded == len(exhausted)
 
 
 def _weighted_picks(key: int, positions: Any, weights: Any) -> Any:

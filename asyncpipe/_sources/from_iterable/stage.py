@@ -1,5 +1,6 @@
 """The nodes and the stage of `from_iterable`."""
 
+import asyncio
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -88,6 +89,7 @@ class _FromIterableStage(Stage):
         self._feed: Feed | None = None
         self._feed_position = self._checkpointer.first_position  # Of the next element that the feed will give.
         self._held: list[Any] = []  # What was read to reach the witness. It lies before `_feed_position`.
+        self._reading = asyncio.Lock()  # `confirm` may come during a speculative read.
 
     async def pull(self, n: int) -> list[Any]:
         if self._checkpointer.expected is not None:  # The source must be checked before any new element is given.
@@ -96,9 +98,16 @@ class _FromIterableStage(Stage):
         return await self._truncations.read(self._take, self.position, n)
 
     async def replay(self, n: int) -> list[Any]:
-        return await self._truncations.read(self._take, self.position, n)
+        async with self._reading:
+            return await self._truncations.read(self._take, self.position, n)
 
     async def confirm(self) -> MaybeAgain:
+        if self._checkpointer.expected is None:
+            return None
+        async with self._reading:
+            return await self._read_to_witness()
+
+    async def _read_to_witness(self) -> MaybeAgain:
         checkpointer = self._checkpointer
         if self._feed_position == checkpointer.first_position:  # Nothing was skipped by count, so nothing can be lost.
             checkpointer.waive_check()

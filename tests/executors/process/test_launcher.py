@@ -13,7 +13,7 @@ import pytest
 
 import asyncpipe as ap
 from asyncpipe._executors.process import stop_idle_workers
-from asyncpipe._executors.process.launcher import registry
+from asyncpipe._executors.process.registry import registry
 from tests.support.processes import (
     has_exited,
     process_map,

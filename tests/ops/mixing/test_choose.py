@@ -31,3 +31,35 @@ async def test_a_bad_choice_fails_in_its_place():
     assert await outcomes(chosen, catch=(TypeError, ValueError)) == [0, ERROR, ERROR, ERROR, 1]
     with pytest.raises(ValueError, match="(?s)choices must be from 0 to 0.*not 1.*choose_from_datasets, element 1"):
         await chosen.to_list()
+
+
+@pytest.mark.parametrize("fails_again", [True, False])
+@pytest.mark.parametrize("failing", [{0}, {7}, {7, 8, 11}])
+@pytest.mark.parametrize(
+    "buffered",
+    [
+        pytest.param(lambda mixed: mixed.shuffle(8, seed=0).ignore_errors(), id="shuffled first"),
+        pytest.param(lambda mixed: mixed.ignore_errors().shuffle(8, seed=0), id="shuffled last"),
+        pytest.param(lambda mixed: mixed.ignore_errors().group_by_window(lambda x: x % 3, 4).map(list), id="grouped"),
+    ],
+)
+async def test_a_restore_follows_the_choices_that_had_failed(buffered, failing, fails_again):
+    is_down = True
+    failed = set()
+
+    def choose(index):
+        if is_down and index in failing:
+            failed.add(index)
+            raise ConnectionError(index)
+        return index % 2
+
+    dataset = buffered(ap.choose_from_datasets([ap.range(100), ap.range(100, 200)], ap.range(40).map(choose)))
+    whole = await dataset.to_list()
+    assert failed == failing
+    for taken in range(1 if fails_again else len(whole) // 2, len(whole)):  # By half way, all have failed.
+        is_down = True
+        async with dataset.open() as it:
+            await read(it, taken)
+            state = it.save()
+        is_down = fails_again
+        assert [element async for element in dataset.open(state=state)] == whole[taken:]

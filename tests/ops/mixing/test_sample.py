@@ -1,10 +1,13 @@
 import itertools
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import asyncpipe as ap
+from asyncpipe._engine.randomness import Scope, derive, scramble
+from asyncpipe._ops.mixing import sample
 from tests.support.helpers import outcomes, read, state_after
 
 
@@ -87,3 +90,42 @@ async def test_skipping_and_restoring_compute_nothing_needless():
     assert (await state_after(make(calls := []), 1, state=state))[0] == [whole[10_000]]
     assert len(calls) == 1
     assert len(state) < 500
+
+
+def drawn_one_by_one(key, weights, lengths):
+    """The order that every release has given. The elements are the datasets' indexes."""
+
+    def draw(attempt, position):
+        shares = np.array(weights, float)
+        shares[exhausted[:attempt]] = 0
+        uniform = int(scramble(derive(key, attempt), np.array([position], np.uint64))[0] >> np.uint64(11)) * 2.0**-53
+        return int(np.searchsorted(np.cumsum(shares) / np.cumsum(shares)[-1], uniform, "right"))
+
+    order, exhausted, left = [], [], list(lengths)
+    while len(exhausted) < np.count_nonzero(weights):
+        index = draw(0, len(order))
+        while index in exhausted:
+            index = draw(exhausted.index(index) + 1, len(order))
+        left[index] -= 1
+        (exhausted if left[index] < 0 else order).append(index)
+    return order
+
+
+@pytest.mark.parametrize("datasets", [3, 40, 256])
+async def test_the_order_is_that_of_drawing_one_by_one(datasets, monkeypatch):
+    monkeypatch.setattr(sample, "_MIN_DRAWS", 1)
+    monkeypatch.setattr(sample, "_MAX_DRAWS", 150)
+    weights, lengths = [(n + 1) % 5 for n in range(datasets)], [n * 7 % 11 for n in range(datasets)]
+    mixed = ap.sample_from_datasets([ap.from_items([n] * size) for n, size in enumerate(lengths)], weights, seed=4)
+    expected = drawn_one_by_one(mixed._node.seeding.key(0, Scope(derive(0))), weights, lengths)
+    assert await outcomes(mixed) == expected
+    for count in range(1, len(expected), len(expected) // 7):
+        assert await outcomes(mixed.skip(count)) == expected[count:]
+        _, state = await state_after(mixed, count)
+        assert await outcomes(mixed, state=state) == expected[count:]
+
+
+async def test_a_dataset_that_ends_costs_one_draw_and_not_one_for_each_that_ended_before():
+    with mock.patch.object(sample, "_weighted_picks", wraps=sample._weighted_picks) as draw:
+        assert len(await ap.sample_from_datasets([ap.range(5)] * 300, seed=0).to_list()) == 1500
+    assert draw.call_count <= 301

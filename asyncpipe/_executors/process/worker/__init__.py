@@ -3,8 +3,10 @@
     boot        the script that a worker starts with
     main        the worker's message loop, and the loop that makes the calls of a chunk
     function    the user's function, as a worker keeps it between passes
+    suspension  what a function finds when it comes back after another has had the worker
     ipc         the messages, the socket that carries them, and shared memory
     pickling    the pickler for functions, classes and arrays
+    type_hints  how annotations, type aliases and type parameters are pickled
     outcomes    how a call's result or exception is encoded
     exceptions  how an exception is pickled
 

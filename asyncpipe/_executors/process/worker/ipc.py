@@ -3,7 +3,8 @@
 Each worker has two sockets. The work socket carries all messages but RECALL, and is read by the worker's main thread.
 The control socket carries RECALL, and is read by a second thread, which can answer while a call is running.
 
-A message is a plain tuple that starts with its kind. Messages identify a call by its *number*: the calls sent to one
+A message is a plain tuple that starts with its kind. As it is received, it ends with an *attachment*: bytes, perhaps
+none, that are neither pickled nor copied on the way. Messages identify a call by its *number*: the calls sent to one
 worker are numbered from 1, in the order of sending. A call's *index*, in the `WorkQueue`, never leaves the parent.
 """
 
@@ -16,6 +17,7 @@ import socket
 import struct
 import sys
 from collections import deque
+from collections.abc import Sequence
 from typing import Any
 
 Message = tuple[Any, ...]
@@ -24,11 +26,10 @@ Address = tuple[int | str, int]  # of shared memory: an inherited descriptor, or
 
 # Messages from the parent to a worker.
 #
-# (LOAD, key, pickled_function, evicted_key, environment): use this function from now on. `pickled_function` is None
-# if the worker has it already, and `evicted_key` names a function to drop, or is None. See `main._follow_parent` for
-# the items of `environment`.
+# (LOAD, key, evicted_keys, environment): use this function from now on. Its pickle is attached, unless the worker has
+# it already. `evicted_keys` names the functions to drop. See `main._follow_parent` for the items of `environment`.
 LOAD = "load"
-# (CHUNK, as_rows, first_number, count, pickled_arguments, argument_spans, result_regions): make these calls.
+# (CHUNK, as_rows, first_number, count, argument_spans, result_regions): make the calls whose arguments are attached.
 # `as_rows` says that the results will be rows of batches. `argument_spans` locates the arguments' large arrays, and
 # `result_regions` is empty, or lists for each call the spans that its result's large arrays may use.
 CHUNK = "chunk"
@@ -40,7 +41,8 @@ RECALL = "recall"
 # (LOADED,) and (LOAD_FAILED, traceback_text): each LOAD gets one of these answers.
 LOADED = "loaded"
 LOAD_FAILED = "load failed"
-# (RESULTS, outcomes, seconds, cpu_seconds): the outcomes of the oldest unanswered calls, in order.
+# (RESULTS, outcomes, seconds, cpu_seconds): the outcomes of the oldest unanswered calls, in order. If the last one is
+# large, its pickle is attached, and None stands in its place.
 RESULTS = "results"
 # (RECALLED, last_kept_number): the answer to RECALL. The calls after this one will never get an outcome.
 RECALLED = "recalled"
@@ -54,24 +56,36 @@ STATUS_CALL = 0
 STATUS_SINCE = 1
 STATUS_BYTES = 16
 
-_HEADER = struct.Struct("<Q")  # the length of the pickled message that follows
+LARGE_BYTES = 4 << 20  # a longer pickle is not read on the event loop
+STEP_BYTES = 1 << 20  # the most that is copied or decoded in one call that holds the GIL
+
+_HEADER = struct.Struct("<QQ")  # the lengths of the pickled message and of the attachment, which follow
+_TURN_BYTES = 4 << 20  # written or read in one call on a socket that does not block, so that the loop gets its turns
 _READ_BYTES = 1 << 16
+# Writing to a dead peer raises SIGPIPE, which ends a program that has set that signal back to its default.
+_SEND_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)
+_SO_NOSIGPIPE = 0x1022  # what macOS has in place of that flag; `socket` does not export it
 _MAP_FIXED = 0x10  # `mmap` does not export it; the value is the same on Linux, macOS and the BSDs
 
 
 class Channel:
     """Sends and receives messages over one end of a socket, which blocks in a worker and does not in the parent.
 
-    Both directions raise `EOFError` once the other end has gone. One thread at a time may send, and one may receive.
+    Both directions raise `EOFError` once the other end has gone, and neither raises a signal. One thread at a time may
+    send, and one may receive.
     """
 
     def __init__(self, connection: socket.socket) -> None:
+        if sys.platform == "darwin":
+            with contextlib.suppress(OSError):  # the other end has gone already
+                connection.setsockopt(socket.SOL_SOCKET, _SO_NOSIGPIPE, 1)
         self.socket = connection
-        self._unsent: deque[memoryview] = deque()
+        self._turn_bytes = sys.maxsize if connection.getblocking() else _TURN_BYTES
+        self._unsent: deque[bytes | memoryview] = deque()
         self._read_buffer = memoryview(bytearray(_READ_BYTES))
         self._incomplete = bytearray()  # the start of the next message
-        # A long message is read straight into `_incomplete`, to save a copy. This is then the part yet to be filled.
-        self._unfilled: memoryview | None = None
+        self._long_message = memoryview(b"")  # one that is read straight into its place, to save a copy
+        self._unfilled: memoryview | None = None  # the part of that which is yet to come
         self._received: deque[Message] = deque()
 
     @property
@@ -79,47 +93,55 @@ class Channel:
         """Whether `flush` must be called again once the socket can be written."""
         return bool(self._unsent)
 
-    def send(self, *message: Any) -> None:
-        """Queue the message, and write as much as the socket takes."""
+    def send(self, *message: Any, attachment: Sequence[bytes | memoryview] = ()) -> None:
+        """Queue the message, and begin to write it. The parts of the attachment must not change until it is written."""
         body = pickle.dumps(message, 5)
-        header = _HEADER.pack(len(body))
-        # Joining them saves a system call, but would cost a long message a copy.
-        parts = [header + body] if len(body) < _READ_BYTES else [header, body]
-        self._unsent.extend(map(memoryview, parts))
+        attached = sum(map(len, attachment))
+        parts = [_HEADER.pack(len(body), attached), body, *attachment]
+        # Joining them saves system calls, but would cost a long message a copy.
+        self._unsent.extend([b"".join(parts)] if len(body) + attached < _READ_BYTES else parts)
         self.flush()
 
     def flush(self) -> None:
-        """Write as much as the socket takes."""
-        while self._unsent:
+        """Write as much as the socket takes, or as one turn allows."""
+        allowed = self._turn_bytes
+        while self._unsent and allowed:
+            part = memoryview(self._unsent[0])
             try:
-                count = self.socket.send(self._unsent[0])
+                count = self.socket.send(part[:allowed], _SEND_FLAGS)
             except BlockingIOError:
                 return
             except OSError as error:
                 self._unsent.clear()
                 raise EOFError from error
-            if rest := self._unsent.popleft()[count:]:
-                self._unsent.appendleft(rest)
+            allowed -= count
+            self._unsent.popleft()
+            if count < len(part):
+                self._unsent.appendleft(part[count:])
 
     def receive(self) -> Message | None:
-        """The next message, or None if the socket does not block and no whole message has arrived."""
+        """The next message, or None if the socket does not block and no whole message could be read in one turn."""
+        allowed = self._turn_bytes
         while not self._received:
+            if not allowed:
+                return None
             try:
-                count = self.socket.recv_into(self._unfilled or self._read_buffer)
+                count = self.socket.recv_into((self._unfilled or self._read_buffer)[:allowed])
             except BlockingIOError:
                 return None
             except OSError as error:
                 raise EOFError from error
             if not count:
                 raise EOFError
+            allowed -= count
             if self._unfilled is None:
                 self._incomplete += self._read_buffer[:count]
                 self._parse_messages()
             elif count < len(self._unfilled):
                 self._unfilled = self._unfilled[count:]
             else:
-                self._received.append(pickle.loads(self._incomplete))
-                self._incomplete = bytearray()
+                self._received.append(_decode(self._long_message))
+                self._long_message = memoryview(b"")
                 self._unfilled = None
         return self._received.popleft()
 
@@ -133,26 +155,38 @@ class Channel:
         """Move the whole messages in `_incomplete` to `_received`. If a long one remains, allocate room for it."""
         data = self._incomplete
         while len(data) >= _HEADER.size:
-            (length,) = _HEADER.unpack_from(data)
-            end = _HEADER.size + length
+            end = _HEADER.size + sum(_HEADER.unpack_from(data))
             if len(data) >= end:
-                self._received.append(pickle.loads(data[_HEADER.size : end]))
+                self._received.append(_decode(memoryview(data[:end])))
                 del data[:end]
                 continue
-            if length > _READ_BYTES:
-                filled = len(data) - _HEADER.size
-                self._incomplete = bytearray(length)
-                self._incomplete[:filled] = data[_HEADER.size :]
-                self._unfilled = memoryview(self._incomplete)[filled:]
+            if end > _READ_BYTES:
+                self._long_message = _allocate(end)
+                self._long_message[: len(data)] = data
+                self._unfilled = self._long_message[len(data) :]
+                data.clear()
             return
+
+
+def _decode(data: memoryview) -> Message:
+    length, _ = _HEADER.unpack_from(data)
+    end = _HEADER.size + length
+    return (*pickle.loads(data[_HEADER.size : end]), data[end:])
+
+
+def _allocate(size: int) -> memoryview:
+    """A `bytearray` is filled with zeros in one step, so a long buffer is a mapping, whose pages come when touched."""
+    if size <= _TURN_BYTES:
+        return memoryview(bytearray(size))
+    return memoryview(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
 
 
 class SharedMemory:
     """New shared memory, which the parent creates and a worker maps by passing its `address` to `attach`.
 
     It has no name in any file system, so it is freed with the last process that maps it, however that process ends.
-    Its pages cost nothing until they are committed or touched. It has no lock; its owner must serialise
-    `make_private` and `close_descriptor`.
+    Its pages cost nothing until they are committed or touched. Its owner must serialise `make_private` and
+    `close_descriptor`, and any thread may call the other methods.
     """
 
     def __init__(self, size: int) -> None:
@@ -174,7 +208,13 @@ class SharedMemory:
     def commit(self, offset: int, size: int) -> None:
         """Allocate these pages now, or raise `OSError`. If memory ran out on first touch, that would be a bus error."""
         if hasattr(os, "posix_fallocate"):
-            os.posix_fallocate(self._descriptor, offset, size)
+            descriptor = os.dup(self._descriptor)
+            try:
+                if self._descriptor < 0:  # it was closed meanwhile, so the number may have been another file's
+                    raise OSError("the shared memory is closed")
+                os.posix_fallocate(descriptor, offset, size)
+            finally:
+                os.close(descriptor)
 
     def discard(self, offset: int, size: int) -> None:
         """Give these pages back to the system."""
@@ -182,12 +222,14 @@ class SharedMemory:
         if advice is None:
             return
         with contextlib.suppress(OSError):
-            if self._shared_map is None:
-                self.map.madvise(advice, offset, size)
-            else:
-                # MADV_REMOVE works only on a shared mapping, and private copies of the pages are dropped separately.
-                self._shared_map.madvise(advice, offset, size)
-                self.map.madvise(mmap.MADV_DONTNEED, offset, size)
+            for start in range(offset, offset + size, _TURN_BYTES):  # in steps, since `madvise` holds the GIL
+                length = min(_TURN_BYTES, offset + size - start)
+                if self._shared_map is None:
+                    self.map.madvise(advice, start, length)
+                else:
+                    # MADV_REMOVE works only on a shared mapping, and private copies of pages are dropped separately.
+                    self._shared_map.madvise(advice, start, length)
+                    self.map.madvise(mmap.MADV_DONTNEED, start, length)
 
     def make_private(self, offset: int, size: int) -> bool:
         """Make this part of `map` copy-on-write, so that no other process sees our writes. Returns False on failure."""

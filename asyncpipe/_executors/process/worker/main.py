@@ -19,11 +19,13 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from asyncpipe._executors.process.worker import ipc, outcomes
-from asyncpipe._executors.process.worker.function import LoadedFunction, describe_load_error, reseed_global_generators
-from asyncpipe._executors.process.worker.ipc import STATUS_CALL, STATUS_SINCE, Channel, Span
+from asyncpipe._executors.process.worker.function import describe_load_error, reseed_global_generators
+from asyncpipe._executors.process.worker.ipc import LARGE_BYTES, STATUS_CALL, STATUS_SINCE, Channel, Span
 from asyncpipe._executors.process.worker.pickling import WorkerPickler, region_allocator
+from asyncpipe._executors.process.worker.suspension import SuspendableFunction
 
-_FLUSH_BYTES = 1 << 20  # outcomes are sent before their chunk ends once they hold this much, to bound memory
+# Outcomes are sent before their chunk ends once they hold this much, to bound memory. A large one is thus always last.
+_FLUSH_BYTES = LARGE_BYTES // 4
 
 
 def main(work: int | bytes, control: int | bytes, status: ipc.Address, arena: ipc.Address | None) -> None:
@@ -79,9 +81,9 @@ class ChunkRunner:
         pickler: WorkerPickler,
         first: int,
         count: int,
-        pickled_arguments: bytes,
         argument_spans: list[Span],
         result_regions: list[list[Span]],
+        pickled_arguments: memoryview,
     ) -> None:
         """Make `count` calls, numbered from `first`, or as many as start before a recall, and send their outcomes."""
         # The loop below runs for every element, so it uses local names.
@@ -114,6 +116,7 @@ class ChunkRunner:
                     outcome = fn(arguments.pop())
                 except BaseException as error:
                     outcome = outcomes.encode_error(pickler, error)
+                    unsent_bytes += len(outcome[1])
                 else:
                     if type(outcome) not in atom_types:
                         regions = result_regions and result_regions[number - first]
@@ -124,6 +127,8 @@ class ChunkRunner:
                         unsent_bytes += len(outcome[1])  # the pickle, or else something short
                     elif type(outcome) is bytes or type(outcome) is str:
                         unsent_bytes += len(outcome)
+                        if unsent_bytes > LARGE_BYTES:
+                            outcome = outcomes.encode_result(pickler, outcome)
             number += 1
             with lock:
                 self._outcomes.append(outcome)
@@ -143,13 +148,13 @@ class ChunkRunner:
                 status[STATUS_SINCE] = now
                 status[STATUS_CALL] = number
 
-    def _load_arguments(self, count: int, data: bytes, spans: list[Span]) -> tuple[list[Any], Any]:
+    def _load_arguments(self, count: int, data: memoryview, spans: list[Span]) -> tuple[list[Any], Any]:
         """The arguments and None; or, if they cannot be unpickled, no arguments and the outcome for every call."""
         try:
             # Arrays are copied out, because the function may keep its argument and the parent reuses the memory.
             arena = memoryview(self._arena if self._arena is not None else b"")
             buffers = [bytearray(arena[offset : offset + size]) for offset, size in spans]
-            return pickle.loads(data, buffers=buffers), None
+            return _ArgumentUnpickler(io.BytesIO(data), buffers=buffers).load(), None
         except BaseException as error:
             return [], outcomes.encode_unreadable(error, count)
 
@@ -157,40 +162,56 @@ class ChunkRunner:
         """Send the outcomes so far. The caller holds the lock."""
         if self._outcomes:
             cpu_now = time.process_time()
-            self._channel.send(ipc.RESULTS, self._outcomes, self._seconds, cpu_now - self._cpu_started)
+            attachment = []
+            if outcomes.is_large(self._outcomes[-1]):
+                tag, large_pickle, *rest = self._outcomes[-1]
+                self._outcomes[-1] = (tag, None, *rest)
+                attachment.append(large_pickle)
+            cpu_seconds = cpu_now - self._cpu_started
+            self._channel.send(ipc.RESULTS, self._outcomes, self._seconds, cpu_seconds, attachment=attachment)
             self._outcomes = []
             self._seconds = 0.0
             self._cpu_started = cpu_now
 
 
+class _ArgumentUnpickler(pickle.Unpickler):
+    """Joins the long strings that the parent has sent in pieces. It is for one use."""
+
+    def persistent_load(self, pieces: list[str]) -> str:
+        return "".join(pieces)
+
+
 def _serve_work(channel: Channel, runner: ChunkRunner) -> None:
     """The main thread: handle LOAD and CHUNK messages until the socket closes."""
-    functions: dict[bytes, LoadedFunction] = {}
+    functions: dict[bytes, SuspendableFunction] = {}
     # Both are None unless the last LOAD succeeded.
-    fn: Callable[[Any], Any] | None = None
+    current: SuspendableFunction | None = None
     pickler: WorkerPickler | None = None
     while message := channel.receive():
         if message[0] == ipc.CHUNK:
-            assert fn is not None and pickler is not None
+            assert current is not None and pickler is not None
             pickler.force_row_major(enabled=message[1])
-            runner.run(fn, pickler, *message[2:])
+            runner.run(current.fn, pickler, *message[2:])
             continue
-        _, key, pickled_function, evicted_key, environment = message
-        fn = None
+        _, key, evicted_keys, environment, pickled_function = message
+        if current is not None:
+            current.suspend()
+        current = None
         pickler = None
-        functions.pop(evicted_key, None)
+        for evicted_key in evicted_keys:
+            functions.pop(evicted_key, None)
         try:
             _follow_parent(*environment)
-            if pickled_function is not None:
-                functions[key] = LoadedFunction(pickled_function)
+            if pickled_function:
+                functions[key] = SuspendableFunction(bytes(pickled_function))
             functions[key].publish_main_definitions()
             functions[key].activate()
             reseed_global_generators()
         except BaseException as error:
             runner.send(ipc.LOAD_FAILED, describe_load_error(error))
         else:
-            fn = functions[key].fn
-            pickler = WorkerPickler(peer=functions[key].parent_uid, trust_hooks=True)
+            current = functions[key]
+            pickler = WorkerPickler(peer=current.parent_uid, trust_hooks=True)
             runner.send(ipc.LOADED)
         del message, pickled_function  # the pickle may be large, and the next message may be long in coming
 
@@ -217,7 +238,7 @@ def _serve_control(control: Channel, runner: ChunkRunner) -> None:
     """The control thread: handle RECALL messages. The socket closes when the parent dies, and the worker then dies."""
     with contextlib.suppress(EOFError):
         while message := control.receive():
-            _, spared, last = message
+            _, spared, last, _ = message
             with contextlib.suppress(EOFError):  # only the work socket has closed, so the main thread exits normally
                 runner.recall(spared, last)
     _kill_own_process_group()

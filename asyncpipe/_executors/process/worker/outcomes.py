@@ -1,7 +1,7 @@
 """Encodes what a call returned or raised as an *outcome*, which can always be pickled and unpickled.
 
-An outcome is either the result itself, if its type is one of `ATOM_TYPES`, or a plain tuple that starts with a tag.
-Any other result is pickled by itself, so one that cannot be sent fails alone and not with its whole chunk.
+An outcome is either the result itself, if it is short and its type is one of `ATOM_TYPES`, or a plain tuple that starts
+with a tag. Any other result is pickled by itself, so one that cannot be sent fails alone and not with its whole chunk.
 The parent decodes outcomes in `process.results`.
 """
 
@@ -10,6 +10,7 @@ import traceback
 from typing import Any
 
 from asyncpipe._executors.process.worker.exceptions import summarize
+from asyncpipe._executors.process.worker.ipc import LARGE_BYTES
 from asyncpipe._executors.process.worker.pickling import Allocator, WorkerPickler, copy_simple_array
 
 # (VALUE, pickle, spans, sizes): a result, the spans of its arrays in shared memory, and the sizes of all its large
@@ -32,10 +33,15 @@ ARRAY = 6
 ATOM_TYPES = frozenset({int, float, bool, str, bytes, type(None)})
 
 
+def is_large(outcome: Any) -> bool:
+    """Whether the outcome holds a pickle that is too long to be read on an event loop."""
+    return type(outcome) is tuple and outcome[0] in (VALUE, RAISED) and len(outcome[1]) > LARGE_BYTES
+
+
 def encode_result(pickler: WorkerPickler, value: Any, allocate: Allocator | None = None) -> Any:
     """The outcome of a call that returned `value`. It is pickled at once, since the next call may modify it."""
     cls = type(value)
-    if cls in ATOM_TYPES:
+    if cls in ATOM_TYPES and not (cls in (str, bytes) and len(value) > LARGE_BYTES):
         return value
     if allocate is not None and (span := copy_simple_array(value, allocate)):
         return ARRAY, (value.shape, value.dtype.str), [span], [span[1]]

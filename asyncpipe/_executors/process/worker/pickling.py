@@ -6,9 +6,12 @@ It extends cloudpickle in these ways:
 - A class that is pickled by value keeps its identity: an instance that comes back is of the sender's own class.
 - Large arrays are copied into shared memory, and the pickle only refers to them.
 - Exceptions keep their attributes, causes and tracebacks (see `exceptions`).
+- Annotations never keep a function or a class from being pickled (see `type_hints`).
 """
 
 import contextlib
+import copy
+import enum
 import functools
 import io
 import itertools
@@ -25,6 +28,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from asyncpipe._executors.process.worker import type_hints
 from asyncpipe._executors.process.worker.exceptions import reduce_exception
 from asyncpipe._executors.process.worker.ipc import Span
 from asyncpipe._util.origins import Origin, origin_of, portable
@@ -44,6 +48,15 @@ _IMPORT_ATTRIBUTES = {"__builtins__", "__loader__", "__spec__"}
 _SHARED_DATA = pickle.PickleBuffer(bytearray(1))
 
 
+class _Hints(enum.Enum):
+    """What a pickler does with type hints. Checking them is slow, so it is left to a second attempt."""
+
+    UNSEEN = enum.auto()  # it has met none yet
+    KEPT = enum.auto()
+    CHECKED = enum.auto()  # one that cannot be pickled is replaced
+    DROPPED = enum.auto()  # all are replaced, while it checks a hint for another pickler
+
+
 class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles by name what the receiver can import, and the rest by value. Reusable, by one thread at a time.
 
@@ -58,7 +71,7 @@ class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self, *, peer: bytes | None = None, trust_hooks: bool = False, definitions: list[Any] | None = None
     ) -> None:
         self._file = io.BytesIO()
-        super().__init__(self._file, protocol=5, buffer_callback=lambda buffer: buffer is not _SHARED_DATA)
+        super().__init__(self._file, protocol=5, buffer_callback=is_in_band)
         self._peer = peer
         self._trust_hooks = trust_hooks
         self._definitions = definitions
@@ -69,6 +82,7 @@ class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
         # The arguments of the current call of `dumps`.
         self._allocate: Allocator | None = None
         self._lossy_exceptions = False
+        self._hints = _Hints.UNSEEN
 
         # What the last call of `dumps` found.
         self.shared_spans: list[Span] = []  # of the arrays put in shared memory, in the order that `loads` needs them
@@ -79,6 +93,18 @@ class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
         With `lossy_exceptions`, the parts of an exception that cannot be pickled are replaced by their `repr`.
         """
+        self._hints = _Hints.UNSEEN
+        try:
+            return self._dumps(value, allocate, lossy_exceptions)
+        except Exception:
+            if self._hints is _Hints.UNSEEN:
+                raise
+        self._hints = _Hints.CHECKED
+        if self._definitions is not None:
+            self._definitions.clear()
+        return self._dumps(value, allocate, lossy_exceptions)
+
+    def _dumps(self, value: Any, allocate: Allocator | None, lossy_exceptions: bool) -> bytes:
         self.shared_spans = []
         self.large_array_sizes = []
         self._allocate = allocate
@@ -127,11 +153,20 @@ class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
             if self._definitions is not None:
                 self._definitions.append(obj)
             return self._reduce_module(obj) if isinstance(obj, types.ModuleType) else self._reduce_definition(obj)
+        if name in type_hints.CLASS_NAMES:
+            return type_hints.reduce_hint(obj, self._is_importable, self._screen_hint)
+        if name == "Field" and cls.__module__ == "dataclasses":
+            field = copy.copy(obj)
+            field.type = self._screen_hint(obj.type)
+            return field.__reduce_ex__(5)
         if name in _GLOBAL_GENERATORS:
             module, attribute = _GLOBAL_GENERATORS[name]
             if obj is getattr(sys.modules.get(module), attribute, None):
                 return getattr, (sys.modules[module], attribute)
         return NotImplemented
+
+    def _is_importable(self, module_name: str) -> bool:
+        return self.origin(module_name) is not Origin.UNREACHABLE
 
     def _reduce_module(self, module: types.ModuleType) -> Any:
         if self.origin(module.__name__) is Origin.UNREACHABLE and module is not sys.modules.get("__main__"):
@@ -157,14 +192,41 @@ class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
             else:
                 reduction = super().reducer_override(obj)
             if reduction is not NotImplemented and len(reduction) == _BY_VALUE_REDUCTION_LENGTH:
-                return _add_class_token(obj, reduction)
+                return _add_class_token(obj, _with_annotations(reduction, self._annotations(obj)))
         elif unreachable:
-            reduction = _reduce_function_by_value(self, obj)
+            reduction = self._dynamic_function_reduce(obj)
         else:
             reduction = super().reducer_override(obj)
         if reduction is NotImplemented:
             self._pickled_by_name[id(obj)] = obj
         return reduction
+
+    def _dynamic_function_reduce(self, fn: Any) -> Any:
+        """Reduce a function by value. This overrides a private method, which cloudpickle also calls itself."""
+        if type_hints.is_annotate_function(fn):
+            return type_hints.reduce_annotate_function(fn, self._screen_hint)
+        reduction = super()._dynamic_function_reduce(type_hints.without_annotations(fn))
+        _, slots = reduction[2]
+        slots["__annotations__"] = self._annotations(fn)
+        if parameters := getattr(fn, "__type_params__", ()):
+            slots["__type_params__"] = parameters
+        return reduction
+
+    def _annotations(self, owner: Any) -> dict[str, Any]:
+        return {name: self._screen_hint(hint) for name, hint in type_hints.annotations_of(owner).items()}
+
+    def _screen_hint(self, hint: Any) -> Any:
+        """`hint`, or a forward reference that cannot be resolved, so that only code which needs the hint fails."""
+        if self._hints in (_Hints.UNSEEN, _Hints.KEPT):
+            self._hints = _Hints.KEPT
+            return hint
+        if self._hints is _Hints.CHECKED:
+            checker = WorkerPickler(peer=self._peer, trust_hooks=self._trust_hooks)
+            checker._hints = _Hints.DROPPED
+            with contextlib.suppress(Exception):
+                checker.dump(hint)
+                return hint
+        return "a_type_hint_that_could_not_be_pickled"
 
     def _reduce_array(self, array: Any) -> Any:
         if array.nbytes >= LARGE_ARRAY_BYTES:
@@ -208,9 +270,9 @@ def _new_cached_function(fn: Any, parameters: dict[str, Any]) -> Any:
 
 # cloudpickle's private interface
 #
-# Every use of it is in this section, and `test_pickling.py` checks each one. The only public way to force pickling by
-# value is `register_pickle_by_value`. That changes a setting of the whole process, so it would also affect the pickles
-# that the user's own code, or Dask on another thread, makes at the same time.
+# Every use of it is in this section or in `_dynamic_function_reduce`, and `test_pickling.py` checks each one. The only
+# public way to force pickling by value is `register_pickle_by_value`. That changes a setting of the whole process, so
+# it would also affect the pickles that the user's own code, or Dask on another thread, makes at the same time.
 
 # A class pickled by value reduces to (constructor, arguments, (attributes, slots), None, None, set_state).
 _BY_VALUE_REDUCTION_LENGTH = 6
@@ -220,8 +282,17 @@ def _reduce_class_by_value(cls: type) -> Any:
     return cloudpickle.cloudpickle._dynamic_class_reduce(cls)
 
 
-def _reduce_function_by_value(pickler: WorkerPickler, fn: Any) -> Any:
-    return pickler._dynamic_function_reduce(fn)
+def _with_annotations(reduction: tuple[Any, ...], annotations: dict[str, Any]) -> tuple[Any, ...]:
+    """Put `annotations` in a class's reduction by value. From Python 3.14 on, cloudpickle would lose them."""
+    constructor, arguments, state, *rest = reduction
+    attributes = state[0]
+    attributes.pop("__annotations_cache__", None)
+    if annotations:
+        attributes["__annotations__"] = annotations
+    metaclass, name, bases, *other_arguments = arguments
+    if bases == (dict,) and metaclass.__name__ == "_TypedDictMeta":  # Python 3.11 gives it a base that it then refuses
+        arguments = (metaclass, name, (), *other_arguments)
+    return constructor, arguments, state, *rest
 
 
 def _forget_function_globals(pickler: WorkerPickler) -> None:
@@ -323,6 +394,11 @@ def _receive_class(cls: type, packed: tuple[_ClassToken, Callable[[type, Any], o
 # Arrays and tensors
 
 
+def is_in_band(buffer: pickle.PickleBuffer) -> bool:
+    """A pickler's `buffer_callback`, by which only the arrays in shared memory stay out of the pickle."""
+    return buffer is not _SHARED_DATA
+
+
 def aligned_size(size: int) -> int:
     """The bytes that an array of `size` bytes takes up in shared memory."""
     return size + -size % _ALIGNMENT
@@ -375,8 +451,14 @@ def _reduce_array_in_band(array: Any) -> Any:
         dtype = _compact_dtype(array.dtype)
         if type(dtype) is str:
             return type(array), (array.shape, dtype, bytearray(array.data))
-    writable = array if array.flags.writeable else array.copy()
-    return writable.__reduce_ex__(5)
+    order = "F" if array.flags.fnc else "C"
+    if not array.flags.writeable or not array.flags.forc:
+        array = array.copy(order)
+    if array.nbytes < LARGE_ARRAY_BYTES:
+        return array.__reduce_ex__(5)
+    # For some dtypes NumPy's own reduction would copy the data, on each side, without letting go of the GIL.
+    data = pickle.PickleBuffer(array.reshape(-1, order=order).view("u1"))
+    return type(array), (array.shape, _compact_dtype(array.dtype), data, 0, None, order)
 
 
 def _reduce_tensor(tensor: Any) -> Any:

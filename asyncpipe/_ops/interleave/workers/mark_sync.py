@@ -17,7 +17,8 @@ from asyncpipe.errors import CheckpointError
 
 # In an update, every container is a tuple that starts with one of these tags. The last three are followed by the number
 # of a part. Nothing stores them.
-_MARK, _TUPLE, _INNER_MARK, _USER_VALUE, _UNSAVEABLE, _CURSOR, _DEFERRED, _USAGE = range(8)
+_MARK, _TUPLE, _INNER_MARK, _USER_VALUE, _UNSAVEABLE, _CURSOR, _DEFERRED, _USAGE, _PIECE = range(9)
+_MAX_DEPTH = 64  # Of the values within one piece, apart from a few more that hold no mark.
 
 _Part = LogCursor | Deferred | LogUsage
 
@@ -121,9 +122,9 @@ class MarkSync:
             part = self._parts[number]
             references: list[int] = []
             if isinstance(part, LogUsage):
-                contents[number] = part.value
+                contents[number] = self._encode(part.value, references)
             elif isinstance(part, Deferred):
-                contents[number] = self._encode_deferred(part, references)
+                contents[number] = self._encode(self._value_of(part), references)
             elif part.link is self._links.get(number):
                 continue
             else:
@@ -158,25 +159,40 @@ class MarkSync:
 
     # Encoding and decoding. Both add the numbers of the parts that they meet to `references`.
 
-    def _encode(self, value: Any, references: list[int]) -> Any:
+    def _encode(self, value: Any, references: list[int]) -> list[Any]:
+        """A list of pieces, of which the first is the whole. Marks that lie deep in one are in later ones."""
+        pieces = [value]
+        for index, piece in enumerate(pieces):  # The list grows as we go. Recursion would overflow on a long chain.
+            pieces[index] = self._encode_piece(piece, references, pieces, 0)
+        return pieces
+
+    def _encode_piece(self, value: Any, references: list[int], pieces: list[Any], depth: int) -> Any:
+        def encode(item: Any) -> Any:
+            return self._encode_piece(item, references, pieces, depth + 1)
+
         if isinstance(value, Mark):
-            return _MARK, value.base, self._encode(value.state, references), value.skip
+            if depth > _MAX_DEPTH:
+                pieces.append(value)
+                return _PIECE, len(pieces) - 1
+            return _MARK, value.base, encode(value.state), value.skip
         if isinstance(value, UserValue):
             try:
                 return _USER_VALUE, freeze(value, self._saving), value.stage
             except CheckpointError as error:  # It is an error only if somebody saves the mark.
                 return _UNSAVEABLE, str(error)
         if isinstance(value, tuple):
-            return _TUPLE, *[self._encode(item, references) for item in value]
+            return _TUPLE, *map(encode, value)
         if isinstance(value, InnerMark):
-            return _INNER_MARK, value.key, self._encode(value.start, references), self._encode(value.usage, references)
+            return _INNER_MARK, value.key, encode(value.start), encode(value.usage)
         if isinstance(value, LogCursor):
             return _CURSOR, self._refer_to(value, references)
         if isinstance(value, LogUsage):
             return _USAGE, self._refer_to(value, references)
+        if isinstance(value, Unsaveable):
+            return _UNSAVEABLE, value.reason
         if isinstance(value, Deferred):
-            if self._describes_start or isinstance(value, (SignedMark, Unsaveable)):  # These two are immutable.
-                return self._encode_deferred(value, references)
+            if self._describes_start or isinstance(value, SignedMark):  # That one is immutable.
+                return encode(self._value_of(value))
             return _DEFERRED, self._refer_to(value, references)
         return list(value) if isinstance(value, list) else value
 
@@ -187,19 +203,27 @@ class MarkSync:
         references.append(number)
         return number
 
-    def _encode_deferred(self, value: Deferred, references: list[int]) -> Any:
+    def _value_of(self, value: Deferred) -> Any:
         try:
-            return self._encode(value.freeze(self._saving), references)
+            return value.freeze(self._saving)
         except CheckpointError as error:
-            return _UNSAVEABLE, str(error)
+            return Unsaveable(str(error))
 
-    def _decode(self, value: Any, references: list[int]) -> Any:
+    def _decode(self, pieces: list[Any], references: list[int]) -> Any:
+        decoded: dict[int, Any] = {}
+        for index in reversed(range(len(pieces))):
+            decoded[index] = self._decode_piece(pieces[index], references, decoded)
+        return decoded[0]
+
+    def _decode_piece(self, value: Any, references: list[int], decoded: dict[int, Any]) -> Any:
         if type(value) is not tuple:
             return value
         tag, *items = value
         if tag == _USER_VALUE:
             frozen, stage = items
             return UserValue(thaw(frozen, self._saving.allow_pickle).value, stage)
+        if tag == _PIECE:
+            return decoded[items[0]]
         if tag == _UNSAVEABLE:
             return Unsaveable(items[0])
         if tag in _NEW_PART:
@@ -208,7 +232,7 @@ class MarkSync:
                 self._add_part(number, _NEW_PART[tag]())
             references.append(number)
             return self._parts[number]
-        items = [self._decode(item, references) for item in items]
+        items = [self._decode_piece(item, references, decoded) for item in items]
         if tag == _MARK:
             return Mark(*items)
         return InnerMark(*items) if tag == _INNER_MARK else tuple(items)

@@ -104,6 +104,7 @@ class Reply:
     restore_failed: bool = False  # Whether that error came in a `RestoreFailed`.
     lazy: bool = False
     has_logged: bool = False  # Whether the dataset has logged a decision.
+    in_doubt: bool = False  # Whether a replay has done what would be wrong beyond its end.
     warnings: list[str] = field(default_factory=list)
     totals: list[GroupTotals] = field(default_factory=list)
 

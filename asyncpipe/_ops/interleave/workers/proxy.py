@@ -1,5 +1,6 @@
 """What a slot sees of an inner dataset in a worker: a local dataset with the same signature, elements and marks."""
 
+import asyncio
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from asyncpipe._engine.context import Context, Environment
 from asyncpipe._engine.failures import Failure, RunWithFailures, same_run_type
 from asyncpipe._engine.node import Node
 from asyncpipe._engine.pipeline import ReadRequest
+from asyncpipe._engine.speculation import Overrun
 from asyncpipe._engine.stage import Stage
 from asyncpipe._ops.interleave.lost import InputLost, Losable, without_loss
 from asyncpipe._ops.interleave.slot import Input, InputPlan, Opener, is_saved_dataset
@@ -37,6 +39,7 @@ class WorkerOpener(Opener):
     ) -> None:
         super().__init__(context, fn, inner_marks, plan)
         self.calls_inline = False
+        self.calls_wait = True
         self.executor_name = executor if isinstance(executor, str) else type(executor).__name__
         self._workers = WorkerGroup(context, fn, executor, processes)
 
@@ -127,17 +130,21 @@ class _ProxyStage(Stage):
         self._needs_confirming = False  # Whether a replay has read an iterable, which may have changed since the save.
         self._received: list[Any] = []  # A reply to an earlier, longer request may bring more than is wanted now.
         self._mark_before_received: Mark | None = None
+        self._may_overrun = False  # Whether the worker is still busy with a speculative read.
+        self._has_overrun = False  # Whether such a read has ended in an error.
+        self._sending = asyncio.Lock()  # `confirm` may come during a speculative read.
         self._accept(first_reply)
 
     async def pull(self, n: int) -> list[Any]:
         if not self._received and not self._has_ended():
-            self._mark_before_received = self._client.mark
-            await self._send(ReadRequest(n, self.context.mode))
-            self._received = self._reply.take_elements()
+            async with self._sending:
+                self._mark_before_received = self._client.mark
+                await self._send(ReadRequest(n, self.context.mode))
+                self._received = self._reply.take_elements()
             self._locate_failures()
         run = self._received
         if not run:
-            self._reply.raise_error()
+            self._raise_error()
         self._received = same_run_type(run, run[n:])
         del run[n:]
         return run
@@ -152,18 +159,22 @@ class _ProxyStage(Stage):
         self._received = []
 
     async def confirm(self) -> None:
-        if self._needs_confirming and not self._received and self._reply.status is Status.IDLE:
-            self._reply.raise_error()
-            await self._send(Command.CONFIRM)
-            self._reply.raise_error()
-        self._needs_confirming = False
+        if not self._needs_confirming:
+            return
+        async with self._sending:
+            if not self._received and self._reply.status is Status.IDLE:
+                self._raise_error()
+                await self._send(Command.CONFIRM)
+                self._raise_error()
+            self._needs_confirming = False
 
     async def skip(self, n: int) -> int | None:
         if self._received or self._reply.status is Status.BUSY:
             return None
         if self._has_ended():
             return 0
-        await self._send(ReadRequest(n, self.context.mode, skip=True))
+        async with self._sending:
+            await self._send(ReadRequest(n, self.context.mode, skip=True))
         if self._reply.skipped:
             return self._reply.skipped
         return 0 if self._has_ended() else None
@@ -174,8 +185,14 @@ class _ProxyStage(Stage):
 
     def _has_ended(self) -> bool:
         """If an error ended the dataset, this raises it."""
-        self._reply.raise_error()
+        self._raise_error()
         return self._reply.status is Status.ENDED
+
+    def _raise_error(self) -> None:
+        """The error of a speculative read may lie beyond the replay's end, whichever later call comes upon it."""
+        if self._has_overrun:
+            raise Overrun
+        self._reply.raise_error()
 
     async def _send(self, action: ReadRequest | Command) -> None:
         if self._reads_iterable and self.context.replaying:
@@ -184,12 +201,18 @@ class _ProxyStage(Stage):
         reply = await self._client.send(action)
         if self._client.input_id != input_id:
             self._totals.restart()
+        if self._may_overrun and (reply.in_doubt or reply.error is not None):
+            raise Overrun
+        self._has_overrun = reply.error is not None and self.context.may_be_overrun
+        self._may_overrun = reply.status is Status.BUSY and (self._may_overrun or self.context.may_be_overrun)
         self._accept(reply)
 
     def _accept(self, reply: Reply) -> None:
         self._reply = reply
         if reply.has_logged:
             self.context.note_decision()
+        if reply.in_doubt:
+            self.context.note_doubt()
         self._totals.add(reply.totals)
 
     def _locate_failures(self) -> None:

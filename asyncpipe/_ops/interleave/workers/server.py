@@ -149,6 +149,8 @@ class InputRunner:
                 self._sent_mark = self._unsent_mark
                 self._unsent_mark = None
             reply.lazy = self._pipeline.port.stage.lazy
+            reply.in_doubt = self._pipeline.context.in_doubt
+            self._pipeline.context.in_doubt = False
         reply.has_logged = self._log_usage.value
         warnings = self._session.warnings
         reply.warnings = [warnings.popleft() for _ in range(len(warnings))]

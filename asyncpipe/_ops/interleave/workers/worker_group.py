@@ -25,12 +25,13 @@ from asyncpipe._executors.external import (
     worker_name_getter,
 )
 from asyncpipe._executors.process.pool import ProcessPool
+from asyncpipe._executors.process.sharing import Needs, dispatcher
 from asyncpipe._executors.threads import ThreadWorkers
 from asyncpipe._executors.work_queue import Workers, WorkQueue
 from asyncpipe._ops.interleave.workers import server
 from asyncpipe._ops.interleave.workers.messages import CloseInputs, InputId, Reply, Request, WorkerId
 from asyncpipe._util import threads
-from asyncpipe._util.machine import usable_cores
+from asyncpipe._util.machine import default_cpu_budget
 
 _REQUEST_SECONDS = 0.02  # How long one of our own workers works on a request.
 _MAX_REQUEST_SECONDS = 0.1
@@ -130,7 +131,7 @@ class WorkerGroup:
         """For a new input. Each of our own processes has a channel to itself, and all other executors have one."""
         channels = self._channels
         if self._executor == "process":
-            if len(channels) < self._process_limit() and all(channel.input_count for channel in channels):
+            if all(channel.input_count for channel in channels) and self._may_add_process():
                 channels.append(Channel(self._context, self._serve, 1, self._start_workers))
         elif not channels:  # The interleave's permits bound the reads, so the channel need not.
             channels.append(Channel(self._context, self._serve, DEFAULT_MAXIMUM, self._start_workers))
@@ -160,10 +161,13 @@ class WorkerGroup:
             with contextlib.suppress(RuntimeError):  # The interpreter is exiting, and starts no more threads.
                 self._context.wait_at_close(threads.submit(self._close_inputs, holders), cut=True)
 
-    def _process_limit(self) -> int:
-        if self._processes is None:
-            self._processes = max(1, round(self._context.session.options.cpu_budget or usable_cores()))
-        return self._processes
+    def _may_add_process(self) -> bool:
+        """Unless the user has given a number, there is one for each core, or fewer if other interleaves have many."""
+        count = len(self._channels)
+        if self._processes is not None:
+            return count < self._processes
+        cores = self._context.session.options.cpu_budget or default_cpu_budget()
+        return not count or (count < round(cores) and dispatcher.has_room_for_exclusive(cores))
 
     def _start_workers(self, queue: WorkQueue) -> Workers:
         if not isinstance(self._executor, str):
@@ -171,8 +175,10 @@ class WorkerGroup:
         if self._executor == "thread":
             return ThreadWorkers(queue)
         # An inner dataset cuts its own clean-up short after `close_timeout`, so the pool must wait longer than that.
-        timeout = self._context.session.options.close_timeout + _CLOSE_SECONDS
-        return ProcessPool(queue, close_message=CloseInputs(self._id), close_timeout=timeout)
+        options = self._context.session.options
+        timeout = options.close_timeout + _CLOSE_SECONDS
+        needs = Needs(options.cpu_budget, exclusive=True, stage_workers=self._processes or 1)
+        return ProcessPool(queue, needs, close_message=CloseInputs(self._id), close_timeout=timeout)
 
     def _close_inputs(self, holders: dict[bytes, str | None]) -> float:
         """On a thread: close the inputs in this process and in `holders`, and return the seconds that it took.

@@ -107,7 +107,9 @@ def test_cloudpickle_has_the_private_interface_that_we_use():
 
     pickler = cloudpickle.Pickler(io.BytesIO())
     assert isinstance(getattr(pickler, "globals_ref", None), dict), advice
-    assert hasattr(pickler, "_dynamic_function_reduce"), advice
+    assert "__annotations__" in pickler._dynamic_function_reduce(lambda: 0)[2][1], advice
+    pickler._dynamic_function_reduce = lambda fn: "overridden"
+    assert pickler.reducer_override(lambda: 0) == "overridden", advice
     assert hasattr(cloudpickle.cloudpickle, "_dynamic_class_reduce"), advice
     for reduction in (cloudpickle.cloudpickle._dynamic_class_reduce(Local), pickler.reducer_override(Local)):
         assert len(reduction) == 6, advice
