@@ -352,6 +352,7 @@ async def test_a_failure_that_a_worker_meets_beyond_the_saved_position_comes_in_
     """The second input stalls in the restore, so that the first one is read ahead until its filter fails."""
     outage = Outage([])
     has_failed = threading.Event()
+    failed_in_the_stall = []
 
     def keep(x):
         if x in outage.broken:
@@ -360,7 +361,7 @@ async def test_a_failure_that_a_worker_meets_beyond_the_saved_position_comes_in_
 
     def numbers(start):
         if start > 100 and outage.broken:
-            has_failed.wait(10)
+            failed_in_the_stall.append(has_failed.wait(10))
             time.sleep(0.1)
         yield from range(start, start + 20)
 
@@ -376,5 +377,6 @@ async def test_a_failure_that_a_worker_meets_beyond_the_saved_position_comes_in_
     outage.broken = {broken}
     async with dataset.open(state=state) as iterator:
         after = await outcomes(iterator)
+    assert set(failed_in_the_stall) == {True}  # A restore that starts over stalls again.
     expected = [f"error {x}" if x == broken else x for x in [*range(1, 21), *range(101, 121)]]
     assert Counter(before + after) == Counter(expected)
