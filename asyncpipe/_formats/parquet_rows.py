@@ -66,7 +66,8 @@ class ParquetFileReader:
         )
         self.group_count: int = self._file.num_row_groups
 
-        in_file = self._file.schema_arrow.names
+        schema = self._file.schema_arrow
+        in_file = schema.names
         # A column in the file takes precedence over a partition column of the same name.
         in_path = {name: value for name, value in partition if name not in in_file}
         available = [*in_file, *in_path]
@@ -76,7 +77,7 @@ class ParquetFileReader:
         # The columns to ask pyarrow for, or None for all.
         self._selection = [name for name in dict.fromkeys(self._names) if name in in_file] if columns else None
         self._selected_or_all: list[str] = self._selection or in_file
-        selected_types = (field.type for field in self._file.schema_arrow if not columns or field.name in self._names)
+        selected_types = (field.type for field in schema if not columns or field.name in self._names)
         self._may_lose_nanoseconds = any(map(_has_nanosecond_time_of_day, selected_types))
 
     def read_group(self, group: int, first_row: int) -> Iterator[tuple[list[Any], int]]:
