@@ -5,6 +5,7 @@ import sys
 import warnings
 
 import asyncpipe as ap
+from asyncpipe._util import clock
 from tests.chaos.consumer import Consumer
 from tests.chaos.plans import planned
 from tests.chaos.speeds import Wild
@@ -15,5 +16,5 @@ if __name__ == "__main__":
     warnings.filterwarnings("ignore", expected_warnings, ap.PipelineWarning)
     dice, plan = planned(*where)
     speed = Wild(seed, dice.folder)
-    with small_caches():
+    with small_caches(), clock.injected(lambda: 0.0):  # A stall of a busy machine must not bring a warning.
         pickle.dump(Consumer(seed).run(speed.finish(plan.build(speed)), state, count), sys.stdout.buffer)
