@@ -43,7 +43,9 @@ class TrackedInput:
             marks.popleft()
 
     async def pull(self, n: int) -> list[Any]:
-        run = await self.port.pull(n)
+        return self._track_pull(await self.port.pull(n))
+
+    def _track_pull(self, run: list[Any]) -> list[Any]:
         if run:
             self._marks.append(self.port.mark())
         else:

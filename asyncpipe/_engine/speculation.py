@@ -120,15 +120,17 @@ class AheadInput(TrackedInput):
         super().__init__(port)
         self.speculator = speculator
 
-    async def pull(self, n: int) -> list[Any]:
-        run = await (self.port.pull(n) if self.speculator is None else self._speculate(self.speculator, n))
-        if run:
-            self._marks.append(self.port.mark())
-        else:
-            self.ended = True
-        return run
+    def speculate(self, used: int) -> Speculator:
+        """Its speculator. The first call makes it for a replay that stands at `used`, before any task reads ahead."""
+        if self.speculator is None:
+            self.speculator = Speculator(self.port.reader, used)
+        return self.speculator
 
-    async def _speculate(self, speculator: Speculator, n: int) -> list[Any]:
+    async def pull(self, n: int) -> list[Any]:
+        run = await (self.port.pull(n) if self.speculator is None else self._pull_with(self.speculator, n))
+        return self._track_pull(run)
+
+    async def _pull_with(self, speculator: Speculator, n: int) -> list[Any]:
         port = self.port
         start = self.position
         doubts = port.doubts

@@ -12,7 +12,7 @@ from asyncpipe._engine.failures import join_runs, same_run_type
 from asyncpipe._engine.limits import Autotune
 from asyncpipe._engine.node import OneToOne
 from asyncpipe._engine.port import PassThrough
-from asyncpipe._engine.speculation import AheadInput, Speculator
+from asyncpipe._engine.speculation import AheadInput
 from asyncpipe._engine.stage import Stage
 from asyncpipe._engine.stage_group import BUFFER_SIZE
 from asyncpipe._util.tasks import Wakeup
@@ -88,11 +88,10 @@ class _PrefetchStage(PassThrough):
         if not self.context.may_speculate:
             tracked.forget_before(self.position)
             return await tracked.pull(n)
-        if tracked.speculator is None:
-            tracked.speculator = Speculator(self.context, self.position)
-        tracked.speculator.need(self.position + n)
+        speculator = tracked.speculate(self.position)
+        speculator.need(self.position + n)
         run = await self.pull(n)
-        tracked.speculator.use(self.position + len(run))
+        speculator.use(self.position + len(run))
         return run
 
     def lend(self) -> Callable[[int], None]:

@@ -11,7 +11,7 @@ from asyncpipe._checkpoint.schemas import Many, Schema, count, count_below, fits
 from asyncpipe._engine.failures import RunWithFailures, as_run
 from asyncpipe._engine.pacing import SLICE
 from asyncpipe._engine.port import Port
-from asyncpipe._engine.speculation import AheadInput, Speculator
+from asyncpipe._engine.speculation import AheadInput
 from asyncpipe._ops.interleave.slot import ENDED_STATES, SAVED_FAILURE, SLOT_SCHEMA, Opener, Slot, SlotState
 
 _ENDLESS_BLOCK = 1 << 62  # The only input of a cycle keeps the turn until it ends.
@@ -92,7 +92,7 @@ class Cycle:
 
     def speculate(self) -> None:
         """From now on slots are admitted ahead of a replay, which must call `need` and `note_taken`."""
-        self._outer.speculator = Speculator(self._opener.context, self._next_position)
+        self._outer.speculate(self._next_position)
 
     def need(self, n: int) -> None:
         """The replay wants `n` more elements, and `take` has given none."""

@@ -12,7 +12,7 @@ from asyncpipe._engine.failures import Failure, RunWithFailures, join_runs, same
 from asyncpipe._engine.fusion import FusibleMap, fused_results
 from asyncpipe._engine.node import OneToOne
 from asyncpipe._engine.port import Port
-from asyncpipe._engine.speculation import AheadInput, Speculator
+from asyncpipe._engine.speculation import AheadInput
 from asyncpipe._engine.stage import Stage
 from asyncpipe._engine.stage_group import BUFFER_SIZE
 from asyncpipe._executors.switch import Settings
@@ -174,7 +174,7 @@ class _ScheduledStage(_MapStage):
     async def replay(self, n: int) -> list[Any]:
         if self._read_ahead is None or not self.context.may_speculate:
             return await self._compute_next(1 if self._read_ahead is None else n)
-        speculator = self._read_ahead.speculator(self.position)
+        speculator = self._tracked.speculate(self.position)
         speculator.need(self.position + n)
         run = await self.pull(n)
         speculator.use(self.position + len(run))
@@ -359,12 +359,6 @@ class ReadAhead:
         self._context.listen(self._scheduler.parallelism, self._window.wake_read_ahead)
         self._window.begin_read_ahead()
         self._context.spawn(self._fill())
-
-    def speculator(self, used: int) -> Speculator:
-        """For a replay that stands at input position `used`. Ask before `start`, which then reads ahead of it."""
-        if self._tracked.speculator is None:
-            self._tracked.speculator = Speculator(self._context, used)
-        return self._tracked.speculator
 
     def should_gather(self, span: int) -> bool:
         """Whether to compute just what is asked for among the next `span` elements, or else all of them, ahead."""

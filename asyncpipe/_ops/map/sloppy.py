@@ -180,7 +180,7 @@ class _SloppyStage(Stage):
     async def _replay_ahead(self, read_ahead: ReadAhead, n: int) -> list[Any]:
         """`replay`, while the inputs are read ahead as in a run."""
         window = self._window
-        speculator = read_ahead.speculator(self._horizon)
+        speculator = self._tracked.speculate(self._horizon)
         if not read_ahead.started:
             self._start(read_ahead)
         if self._log.peek() is None:
