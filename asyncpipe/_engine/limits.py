@@ -17,7 +17,7 @@ DEFAULT_MAXIMUM = 1 << 16  # Of a limit.
 
 _NEGLIGIBLE_BYTES = 16 << 20  # While all claims together are below this, nobody asks the system for its free memory.
 _REFRESH_SECONDS = 10.0  # For how long the system's answer is trusted.
-_IN_TRANSIT = 2  # Elements that no buffer counts, because they are between two buffers or with the consumer.
+IN_TRANSIT = 2  # Elements that no buffer counts, because they are between two buffers or with the consumer.
 _DECAY = 0.95  # How much of an overestimate of the element size is left after each smaller element.
 _MAX_DECAY_STEPS = 512  # After so many steps nothing is left.
 _AVERAGED_ELEMENTS = 4096
@@ -205,7 +205,7 @@ class Reservation:
         with budget.lock:
             others = budget.claimed - self._claim
             if budget.is_explicit or others + needed > _NEGLIGIBLE_BYTES:
-                free = budget.size() - others - _IN_TRANSIT * size
+                free = budget.size() - others - IN_TRANSIT * size
             else:
                 free = needed
             usage.budget_binds = needed > free

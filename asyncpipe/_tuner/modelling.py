@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
+from asyncpipe._engine.limits import IN_TRANSIT
 from asyncpipe._engine.session import Session
 from asyncpipe._engine.stage_group import BUFFER_SIZE, INPUTS_AHEAD, PARALLELISM, StageGroup
 from asyncpipe._tuner.description import Cost, Description, Range, StageFacts
@@ -16,7 +17,6 @@ from asyncpipe.autotune.optimizers import Snapshot
 
 NEGLIGIBLE_WAIT = 0.004  # So small a share of an element's time is not worth more calls or more memory.
 
-_IN_TRANSIT = 2  # The elements that are in no buffer, and so need room beside the buffers.
 _LEAST_RAM_SHARE = 0.3
 # A map with few calls, which are busy for this share of the time, falls behind if it has no room for a result.
 _FEW_CALLS = 2
@@ -124,7 +124,7 @@ class PipelineModel:
         largest = max((self.description.stages[group].element_bytes for group in tuned), default=0)
         # The engine always admits one large element, such as a batch, and still leaves small ones a part of the budget.
         least = self.snapshot.buffered_bytes(self.snapshot.minimums()) + _LEAST_RAM_SHARE * self.budgets.ram
-        return max(least, self.budgets.ram - _IN_TRANSIT * largest)
+        return max(least, self.budgets.ram - IN_TRANSIT * largest)
 
     def _bounded(self, output_time: float) -> float:
         return max(output_time, self.cores_time, self.gil_time, _SHORTEST_TIME)
