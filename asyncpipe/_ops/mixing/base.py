@@ -181,7 +181,7 @@ class _MixtureStage(Stage):
             if not run and run is not AGAIN:
                 break
             self.position += len(run)
-            kept = [run[position - start] for position in positions[first : bisect_left(positions, self.position)]]
+            kept = [run[offset] for offset in _offsets(positions, first, start, len(run))]
             self.context.passed_over(run, kept)
             found += kept
         return as_run(found)
@@ -215,9 +215,7 @@ class _MixtureStage(Stage):
         if any(self._inputs[index].ended or index in self._exhausted for index in counts):
             return
         is_wanted = np.zeros(len(picks), bool)
-        is_wanted[[position - start for position in positions[first : bisect_left(positions, start + len(picks))]]] = (
-            True
-        )
+        is_wanted[_offsets(positions, first, start, len(picks))] = True
         await self.context.together([partial(self._hold_some, index, is_wanted[picks == index]) for index in counts])
 
     async def _hold_first(self, index: int) -> None:
@@ -334,6 +332,11 @@ class _MixtureStage(Stage):
             self._may_hold_failures = True
         self._held[index] = run[::-1]
         return bool(run)
+
+
+def _offsets(positions: Sequence[int], first: int, start: int, length: int) -> list[int]:
+    """Where the `positions` from index `first` on lie within the `length` elements from position `start` on."""
+    return [position - start for position in positions[first : bisect_left(positions, start + length)]]
 
 
 def is_in_memory(dataset: Node) -> bool:
