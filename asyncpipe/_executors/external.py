@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from asyncpipe._engine.calls import discard
 from asyncpipe._engine.failures import Failure
 from asyncpipe._executors.work_queue import Call, Chunker, WorkQueue
+from asyncpipe._util.tasks import call_unless_closed
 from asyncpipe.errors import WorkerError
 
 if TYPE_CHECKING:
@@ -195,8 +196,7 @@ class ExternalWorkers:
             return
 
         def on_done(_: object) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                queue.loop.call_soon_threadsafe(self._on_task_done, task)
+            call_unless_closed(queue.loop, self._on_task_done, task)
 
         self._tasks[task] = future
         future.add_done_callback(on_done)

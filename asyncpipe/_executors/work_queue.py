@@ -5,12 +5,12 @@
 
 import asyncio
 import concurrent.futures
-import contextlib
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from asyncpipe._engine.limits import Limit
+from asyncpipe._util.tasks import call_unless_closed
 
 # A call's index and its argument. It is a plain tuple because one is made for every element.
 Call = tuple[int, Any]
@@ -102,8 +102,7 @@ class WorkQueue:
         """Like `notify`, from any thread."""
         if not self._notification_pending:
             self._notification_pending = True
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self.loop.call_soon_threadsafe(self.notify_now)
+            call_unless_closed(self.loop, self.notify_now)
 
     def notify_now(self) -> None:
         """Call `on_results` at once. For the loop only."""

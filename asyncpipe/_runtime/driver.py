@@ -23,7 +23,7 @@ from asyncpipe._engine.stage_group import StageGroup, StageInfo
 from asyncpipe._runtime.loop_thread import LoopThread
 from asyncpipe._runtime.tuning import Tuning
 from asyncpipe._util import recycling, threads
-from asyncpipe._util.tasks import Wakeup, start_task, stop_task
+from asyncpipe._util.tasks import Wakeup, call_unless_closed, start_task, stop_task
 from asyncpipe.errors import PipelineError
 
 _MAX_RESTORE_ATTEMPTS = 3  # In a row. Without a bound, a consumer that reads past errors would never come to an end.
@@ -137,8 +137,7 @@ class Driver:
         repeated = self._stop_requested
         self._stop_requested = True
         if self.loop is not None and not self._loop_has_stopped():
-            with contextlib.suppress(RuntimeError):  # The loop has just closed.
-                self.loop.call_soon_threadsafe(self._stop_on_loop)
+            call_unless_closed(self.loop, self._stop_on_loop)
         elif not repeated:
             self._close_stages()
             self._finish(None)

@@ -21,6 +21,7 @@ from asyncpipe._report.report import Report
 from asyncpipe._runtime.consumer import Consumer, Status
 from asyncpipe._runtime.loop_thread import wait_briefly
 from asyncpipe._util import threads
+from asyncpipe._util.tasks import call_unless_closed
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -175,8 +176,7 @@ async def _wait_for_delivery(consumer: Consumer, request: ReadRequest | None = N
 
 def _wake(arrived: asyncio.Future[None]) -> None:
     if asyncio._get_running_loop() is not arrived.get_loop():
-        with contextlib.suppress(RuntimeError):  # The consumer's loop has closed.
-            arrived.get_loop().call_soon_threadsafe(_wake, arrived)
+        call_unless_closed(arrived.get_loop(), _wake, arrived)
     elif not arrived.done():
         arrived.set_result(None)
 

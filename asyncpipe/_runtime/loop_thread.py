@@ -11,6 +11,8 @@ import threading
 from collections.abc import Callable
 from time import monotonic
 
+from asyncpipe._util.tasks import call_unless_closed
+
 _POLL_SECONDS = 0.25  # On Windows, Ctrl-C does not interrupt a wait.
 
 _live: "set[LoopThread]" = set()
@@ -56,8 +58,7 @@ class LoopThread:
     def stop(self) -> None:
         self.on_exit = None
         if self._loop is not None:
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
-                self._loop.call_soon_threadsafe(self._stop_serving)
+            call_unless_closed(self._loop, self._stop_serving)
 
     def join(self, seconds: float) -> None:
         if self._loop is not None and threading.current_thread() is not self._thread:

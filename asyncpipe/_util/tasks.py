@@ -1,7 +1,8 @@
 """Starting, stopping and waking asyncio tasks."""
 
 import asyncio
-from collections.abc import Coroutine
+import contextlib
+from collections.abc import Callable, Coroutine
 from time import monotonic
 from typing import Any
 
@@ -34,6 +35,12 @@ def loop_time() -> float:
     """The time by the running loop's clock, which a test may have made virtual. Off a loop, the monotonic time."""
     loop = asyncio._get_running_loop()
     return loop.time() if loop else monotonic()
+
+
+def call_unless_closed(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *arguments: Any) -> None:
+    """From any thread, have `loop` call `callback` soon. Nothing happens if the loop has closed."""
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(callback, *arguments)
 
 
 def start_task(work: Coroutine[Any, Any, None], name: str) -> asyncio.Task[None]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import concurrent.futures
-import contextlib
 import os
 import queue
 import sys
@@ -10,6 +9,8 @@ import threading
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any, TypeVar
+
+from asyncpipe._util.tasks import call_unless_closed
 
 T = TypeVar("T")
 
@@ -73,8 +74,7 @@ async def finished(future: concurrent.futures.Future[Any], timeout: float | None
             waiter.set_result(None)
 
     def on_done(_: object) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(wake)
+        call_unless_closed(loop, wake)
 
     future.add_done_callback(on_done)
     timer = None if timeout is None else loop.call_later(timeout, wake)

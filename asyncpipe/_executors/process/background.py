@@ -1,13 +1,13 @@
 """Keeps the work on large values off the loop."""
 
 import concurrent.futures
-import contextlib
 from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from asyncpipe._executors.work_queue import WorkQueue
 from asyncpipe._util import threads
+from asyncpipe._util.tasks import call_unless_closed
 
 T = TypeVar("T")
 
@@ -41,8 +41,7 @@ class BackgroundJobs:
         self._queue.owner.wait_at_close(future)
 
     def _finish_soon(self, future: concurrent.futures.Future[Any]) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._queue.loop.call_soon_threadsafe(self._finish, future)
+        call_unless_closed(self._queue.loop, self._finish, future)
 
     def _finish(self, future: concurrent.futures.Future[Any]) -> None:
         if self._jobs:

@@ -1,13 +1,14 @@
 """Where a pool gets its workers."""
 
-import contextlib
 from collections.abc import Callable
+from functools import partial
 
 from asyncpipe._executors.process.function_payload import ParentEnvironment, pickle_function
 from asyncpipe._executors.process.registry import registry
 from asyncpipe._executors.process.sharing import Claim, Job, Needs, dispatcher
 from asyncpipe._executors.process.worker_process import WorkerProcess
 from asyncpipe._executors.work_queue import WorkQueue
+from asyncpipe._util.tasks import call_unless_closed
 from asyncpipe.errors import WorkerError
 
 
@@ -20,12 +21,8 @@ class Launcher:
     """
 
     def __init__(self, queue: WorkQueue, needs: Needs, on_change: Callable[[], None]) -> None:
-        def notify() -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                queue.loop.call_soon_threadsafe(on_change)
-
         self._queue = queue
-        self._claim = Claim(queue.limit, needs, notify)
+        self._claim = Claim(queue.limit, needs, partial(call_unless_closed, queue.loop, on_change))
         self._has_begun = False
         dispatcher.add(self._claim)
 

@@ -1,13 +1,13 @@
 """A `ProcessPool` whose code is imported on a thread, since that would hold the loop for some tens of milliseconds."""
 
 import concurrent.futures
-import contextlib
 import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING, ClassVar
 
 from asyncpipe._executors.work_queue import WorkQueue
 from asyncpipe._util import threads
+from asyncpipe._util.tasks import call_unless_closed
 
 if TYPE_CHECKING:
     from asyncpipe._executors.process.pool import ProcessPool
@@ -63,8 +63,7 @@ class LazyProcessPool:
         self._pool = ProcessPool(self._queue, Needs(self._cpu_budget))
 
     def _on_imported_soon(self, importing: concurrent.futures.Future[ModuleType]) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._queue.loop.call_soon_threadsafe(self._on_imported, importing.exception())
+        call_unless_closed(self._queue.loop, self._on_imported, importing.exception())
 
     def _on_imported(self, error: BaseException | None) -> None:
         LazyProcessPool._is_imported = error is None

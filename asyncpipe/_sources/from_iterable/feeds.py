@@ -1,7 +1,6 @@
 """Feeds: three ways to read a user's iterator in runs. It is read inline, in a task of its own, or on a thread."""
 
 import asyncio
-import contextlib
 import contextvars
 import enum
 import inspect
@@ -19,7 +18,7 @@ from asyncpipe._engine.failure_log import FailureLog
 from asyncpipe._engine.failures import Failure, RunWithFailures, as_run
 from asyncpipe._engine.pacing import SLICE, CallTimer
 from asyncpipe._util import threads
-from asyncpipe._util.tasks import Wakeup
+from asyncpipe._util.tasks import Wakeup, call_unless_closed
 
 _BLOCKING_REMEDY = 'read it with from_iterable(..., executor="thread"), or interleave with num_parallel_calls='
 _THREAD_PATIENCE = 2 * SLICE  # Seconds to wait for a thread's whole run, before taking the part that is ready.
@@ -296,5 +295,4 @@ class ThreadFeed:
         return False
 
     def _wake_loop(self) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._progress.set)
+        call_unless_closed(self._loop, self._progress.set)
