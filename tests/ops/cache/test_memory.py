@@ -232,7 +232,8 @@ async def test_an_abandoned_pass_in_memory_is_discarded():
             cls.alive.add(element := super().__new__(cls))
             return element
 
-    dataset = ap.range(100).map(Element).cache()
+    # With longer runs, reading ahead could reach the end, and the cache would be complete.
+    dataset = ap.range(100).map(Element).cache().with_options(max_run_length=8)
     await state_after(dataset, 50)
     gc.collect()
     assert not Element.alive
