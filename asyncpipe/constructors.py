@@ -80,7 +80,7 @@ def from_slices(structure: Any) -> Dataset[Any]:
     >>> list(ap.from_slices({"x": np.eye(2), "y": ["a", "b"]}))
     [{'x': array([1., 0.]), 'y': 'a'}, {'x': array([0., 1.]), 'y': 'b'}]
     """
-    from asyncpipe._sources.indexed import Slices
+    from asyncpipe._sources.slices import Slices
 
     try:
         rows = Rows(structure)

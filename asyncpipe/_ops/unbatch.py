@@ -6,7 +6,7 @@ from typing import Any
 from asyncpipe._elements.structure import Rows
 from asyncpipe._engine.node import Cardinality, DatasetBase
 from asyncpipe._ops.interleave.node import Interleave
-from asyncpipe._sources.indexed import Slices
+from asyncpipe._sources.slices import Slices
 
 _LONGEST_LISTED_BATCH = 4096  # Making all the rows of a longer one at once would hold the loop.
 

@@ -1,4 +1,4 @@
-"""`range`, `from_slices` and `from_items`: the sources whose elements are found by their position."""
+"""The sources whose elements are found by their position: their base, `range` and `from_items`."""
 
 import math
 import os
@@ -8,7 +8,6 @@ from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._checkpoint.schemas import Schema
-from asyncpipe._elements.structure import Rows, fields_of
 from asyncpipe._engine.calls import Caller
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import join_runs
@@ -32,7 +31,7 @@ class Indexed(Node):
         raise NotImplementedError
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
-        return _IndexedStage(self, context)
+        return IndexedStage(self, context)
 
     def arguments(self) -> dict[str, Any]:
         return {"its length": self.length()}
@@ -44,7 +43,7 @@ class Indexed(Node):
         return self.length()
 
 
-class _IndexedStage(Stage):
+class IndexedStage(Stage):
     """Looks elements up on the loop. Its position is all its state, and the port keeps that, so skipping is free."""
 
     def __init__(self, node: Indexed, context: Context) -> None:
@@ -112,49 +111,13 @@ class Range(Indexed):
         return {"start": self.start, "stop": self.stop, "step": self.step}
 
 
-class _RangeStage(_IndexedStage, FusibleSource):
+class _RangeStage(IndexedStage, FusibleSource):
     """Lets a fused loop count through the numbers, so that they are never put in a list. It runs on the loop."""
 
     _node: Range
 
     def upcoming(self, n: int) -> Sequence[Any]:
         return self._node.values(range(self.position, self.position + self._available(n)))
-
-
-@dataclass(eq=False, repr=False)
-class Slices(Indexed):
-    """The immutable node of `from_slices`: the rows of `structure`, which is an array, or a dict or tuple of them."""
-
-    kind = "from_slices"
-
-    structure: Any
-    slices: Rows
-
-    def length(self) -> int:
-        return self.slices.count
-
-    def at(self, positions: Sequence[int]) -> list[Any]:
-        return self.slices.at(positions)
-
-    def open(self, context: Context, mark: Mark | None) -> Stage:
-        if context.env.find_rows is not None:
-            # A `batch` downstream indexes whole columns at once, so it needs only the numbers of the rows.
-            return _IndexedStage(Range(0, self.length(), 1, name=self.name), context)
-        return _IndexedStage(self, context)
-
-    def fingerprint_inputs(self) -> dict[str, Any]:
-        return {"contents": self.structure}
-
-    def sliced(self) -> Rows | None:
-        return self.slices if self.slices.is_in_memory() else None
-
-    def rows(self) -> int | None:
-        """An element's rows lie along the second axis of the columns, so all of those must agree on its length."""
-        fields = fields_of(self.structure)
-        columns = list(fields.values()) if fields else [self.structure]
-        shapes: list[Sequence[int]] = [getattr(column, "shape", ()) for column in columns]
-        widths = {shape[1] if len(shape) > 1 else None for shape in shapes}
-        return widths.pop() if len(widths) == 1 else None
 
 
 @dataclass(eq=False, repr=False)
@@ -175,7 +138,7 @@ class Items(Indexed):
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         if type(self.sequence) in (list, tuple):
-            return _IndexedStage(self, context)
+            return IndexedStage(self, context)
         return _GetItemStage(self, context)
 
     def fingerprint_inputs(self) -> dict[str, Any]:
@@ -186,7 +149,7 @@ class Items(Indexed):
         return isinstance(items, list | tuple) and bool(items) and isinstance(items[0], str | os.PathLike)
 
 
-class _GetItemStage(_IndexedStage):
+class _GetItemStage(IndexedStage):
     """For a sequence whose `__getitem__` is the user's code, which may be slow, async or failing.
 
     It calls that on the loop like the function of a `map`, so an error takes the position of just one element.
