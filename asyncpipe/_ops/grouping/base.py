@@ -51,6 +51,10 @@ class Grouping(Unary):
         """What to tell the user, if the first element shows that the operator will not do what was meant."""
         return None
 
+    def summary_schema(self) -> Schema:
+        """The schema of `Grouper.summary`. By default nothing fits it."""
+        return Either()
+
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _GroupingStage(self, context, mark)
 
@@ -58,15 +62,15 @@ class Grouping(Unary):
         """A snapshot, which has five parts, and the records of its stragglers as a sixth if there are any.
 
         The five are the input's mark at the oldest other element held, the positions of all those as gaps from 0 on,
-        how many inputs have been read, `Grouper.offset`, and the failure log.
+        how many inputs have been read, `Grouper.offset`, and the failure log. A grouper's summary comes seventh.
         """
         parts = MarkOf(self.input), Many(list, count), count, count, POSITION_LOG
-        return Either(parts, (*parts, RECORDS_SCHEMA))
+        return Either(parts, (*parts, RECORDS_SCHEMA), (*parts, RECORDS_SCHEMA, self.summary_schema()))
 
     def state_is_consistent(self, mark: Mark) -> bool:
         """Every record has stragglers, all of which have been read."""
-        _, _, inputs_read, _, _, *records = mark.state
-        lists = [positions for _, positions, _ in itertools.chain(*records)]
+        _, _, inputs_read, _, _, records, _ = _all_parts(mark.state)
+        lists = [positions for _, positions, _ in records]
         return all(positions and positions == sorted(positions) and positions[-1] < inputs_read for positions in lists)
 
     def cardinality(self) -> Cardinality:
@@ -82,12 +86,14 @@ class _GroupingStage(Stage):
 
     def __init__(self, node: Grouping, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
-        input_mark, _, _, _, cursor, *records = state_of(mark, (None, [], 0, 0, None))
+        input_mark, _, inputs_read, _, cursor, records, summary = _all_parts(state_of(mark, (None, [], 0, 0, None)))
         collation = node.collation()
         self._node = node
         self._grouper = node.grouper()
+        if inputs_read:
+            self._grouper.restore_summary(summary)
         self._allow_pickle = context.session.options.allow_pickle
-        self._stragglers = Stragglers(self._grouper, node.input, *records, options=context.session.options)
+        self._stragglers = Stragglers(self._grouper, node.input, records, options=context.session.options)
         self._port = Port(context, node.input, input_mark, log_usage=self._stragglers.input_decisions)
         self._input = self._answers(self._port)
         self._failures = FailureLog(context, cursor)
@@ -144,7 +150,8 @@ class _GroupingStage(Stage):
 
     def mark(self) -> Mark:
         # A snapshot describes only open groups, so it can be taken only when all the complete ones have been given.
-        if not self._ready and self._completing is None and self._input.position >= self._next_snapshot:
+        is_due = self._input.position >= self._next_snapshot and self._grouper.is_settled
+        if is_due and not self._ready and self._completing is None:
             self._snapshot = self._take_snapshot()
         return self._snapshot.at(self.position)
 
@@ -190,6 +197,8 @@ class _GroupingStage(Stage):
 
     def _inputs_for(self, n: int) -> int:
         """How many inputs to read for `n` groups, within what the grouper takes in a time slice."""
+        if not self._grouper.is_settled:
+            return 1
         if not self.context.exact:
             wanted = n * (self._input.position + 1) // (self.position + 1) + 1  # Going by the groups so far.
         elif self._grouper.splits_elements:
@@ -229,7 +238,15 @@ class _GroupingStage(Stage):
         self._next_snapshot = inputs_read + len(held)
         state = input_mark, gaps, inputs_read, self._grouper.offset, self._failures.cursor
         records = self._stragglers.records
+        if (summary := self._grouper.summary()) is not None:
+            return Mark(self.position, (*state, records, summary))
         return Mark(self.position, (*state, records) if records else state)
+
+
+def _all_parts(state: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A snapshot's state with all seven parts, of which the last two may have been left out."""
+    defaults = None, None, None, None, None, (), None
+    return state + defaults[len(state) :]
 
 
 async def _read_again(input: Answers, positions: list[int], stop: int) -> Iterator[tuple[int, Any, Any]]:

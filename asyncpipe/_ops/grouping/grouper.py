@@ -27,8 +27,8 @@ class Group:
 class Grouper:
     """The open groups of one stage, and the rule that fills them. It is used on the loop, and never sees a failure.
 
-    A state says only which elements are held. So a new grouper that is given just those elements, in order, must come
-    to hold them in the same way, and must not complete a group.
+    A state says only which elements are held, and has the `summary`. So a new grouper that is given just those, in
+    order, must come to hold them in the same way, and must not complete a group.
     """
 
     splits_elements = False  # Whether one element can go into several groups.
@@ -62,6 +62,20 @@ class Grouper:
     def flush(self) -> list[list[Any]]:
         """The members of each group that is left when the input has ended."""
         return [self.finish_group(key) for key in list(self.groups)]
+
+    # For a rule in which the first element that is added decides what `validate` accepts.
+
+    @property
+    def is_settled(self) -> bool:
+        """Until this is true, the stage reads one element at a time, and takes no snapshot."""
+        return True
+
+    def summary(self) -> Any:
+        """What a state must keep of that decision, if anything. It fits the node's `summary_schema`."""
+        return None
+
+    def restore_summary(self, summary: Any) -> None:
+        """Settle as the grouper had that gave `summary`."""
 
     # For the rule.
 

@@ -102,7 +102,7 @@ class Stragglers:
     An element that can be sealed in neither way stays as it is, so sealing never makes a save fail.
     """
 
-    def __init__(self, grouper: Grouper, input: Node, saved: tuple[Any, ...] = (), *, options: Options) -> None:
+    def __init__(self, grouper: Grouper, input: Node, saved: tuple[Any, ...], *, options: Options) -> None:
         self.records = tuple(Record(*record) for record in saved)
         self.input_decisions = LogUsage()  # For the input's port.
         self._grouper = grouper
