@@ -14,6 +14,8 @@ GROUPINGS = {
     "bucket_by_sequence_length": lambda ds: ds.bucket_by_sequence_length([2], [2, 4], length=lambda x: x[0] % 4),
     "batch_by_size": lambda ds: ds.batch_by_size(10),
     "pack": lambda ds: ds.pack(7, num_bins=2).map(lambda row: row["values"]),
+    "pack dicts": lambda ds: ds.map(lambda x: {"x": x}).pack(7, num_bins=2).map(lambda row: row["x"]),
+    "concatenate": lambda ds: ds.pack(7, method="concatenate").map(lambda row: row["values"]),
     "rebatch": lambda ds: ds.rebatch(7),
 }
 
