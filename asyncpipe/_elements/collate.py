@@ -3,11 +3,10 @@
 `collate` splits structures into *columns*, each of which holds one leaf field of every element, and `stack` makes each
 column an array, a tensor or a list. No number is ever truncated or rounded on the way.
 
-There are three shortcuts to the same result: `stack_simple_batches` for many small batches at once, `collate_rows` for
-elements that are rows of arrays, and `claim_shared_batch` for rows that worker processes wrote side by side.
+There are three shortcuts to the same result: `stack_simple_batches` for many small batches at once, `ColumnRun.stack`
+for rows of a table, and `claim_shared_batch` for rows that worker processes wrote side by side.
 """
 
-import contextlib
 import ctypes
 import functools
 import struct
@@ -20,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncpipe._elements.structure import FieldPath, Rows, describe_field, fields_of, is_tensor, rebuild_like
+from asyncpipe._elements.structure import FieldPath, describe_field, fields_of, is_jax_array, is_tensor, rebuild_like
 from asyncpipe._util import recycling
 
 NUMERIC_KINDS = "biufc"  # The `dtype.kind` of bools, signed and unsigned integers, floats and complex numbers.
@@ -147,6 +146,8 @@ def as_array(value: Any, path: FieldPath, index: int) -> Any:
     """`value` as an array or a tensor, or None if it is not numeric. `path` and `index` are for messages."""
     if isinstance(value, np.ndarray) or is_tensor(value):
         return value
+    if is_jax_array(value):
+        return np.asarray(value)
     innermost = value
     while isinstance(innermost, list) and innermost:
         innermost = innermost[0]
@@ -219,30 +220,6 @@ def _stack_arrays(arrays: list[Any], path: FieldPath) -> Any:
         return _exact_array([array.tolist() for array in arrays])
     # `numpy.array` is the quicker, but it would keep zero-dimensional arrays of objects as objects themselves.
     return np.stack(arrays) if "O" in kinds else np.array(arrays)
-
-
-def collate_rows(rows: Rows, positions: list[int]) -> Any:
-    """The same as `collate(rows.at(positions))`, but it indexes each column once and never makes the single rows."""
-    index = stack(positions)
-
-    def select(column: Any, path: FieldPath) -> Any:
-        if isinstance(column, np.ndarray) and _is_kept_by_stacking(column.dtype):
-            if not column.flags.c_contiguous or not column.flags.aligned:  # `take` would first copy the whole column.
-                return np.ascontiguousarray(np.asarray(column)[index])
-            batch = recycling.empty((len(index), *column.shape[1:]), column.dtype)
-            return np.asarray(column).take(index, 0, batch, "clip")  # The default mode would copy through a buffer.
-        if is_tensor(column):
-            with contextlib.suppress(RuntimeError):  # Some layouts and dtypes cannot be indexed by an array.
-                if column.is_contiguous():  # For another layout, such as channels last, the strides could differ.
-                    return column[index]
-        return collate([column[position] for position in positions], None, path)
-
-    return rows.map_columns(select)
-
-
-def _is_kept_by_stacking(dtype: np.dtype[Any]) -> bool:
-    """Whether stacking rows of this dtype gives exactly this dtype again."""
-    return dtype.kind in NUMERIC_KINDS and dtype.isnative and dtype.metadata is None
 
 
 # Blocks of shared memory in which worker processes are building a batch row by row, by their addresses. Each is given

@@ -7,7 +7,7 @@ import copy
 import functools
 import numbers
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,14 @@ def checked_values(values: Any) -> Any:
                 f"padding_values must be a number or a string, or one for each field, not {type(value).__name__}"
             )
     return copy.deepcopy(values)
+
+
+def checked_numbers(name: str, value: Any) -> Any:
+    """Check an argument that is one number, or a mapping to numbers, of which it returns a copy."""
+    for number in value.values() if isinstance(value, Mapping) else [value]:
+        if not is_number(number):
+            raise TypeError(f"{name} must be a number, or a dict of numbers, not {type(number).__name__}")
+    return dict(value) if isinstance(value, Mapping) else value
 
 
 def is_number(value: Any) -> bool:

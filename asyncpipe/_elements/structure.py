@@ -5,7 +5,7 @@ Anything else is a *leaf*. A list is a leaf too, because it usually holds a sequ
 
 import dataclasses
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,14 @@ def is_tensor(value: Any) -> bool:
     return torch is not None and isinstance(value, getattr(torch, "Tensor", ()))
 
 
+def is_jax_array(value: Any) -> bool:
+    """Whether `value` is a JAX array that NumPy can read. That leaves out random keys, and arrays on several hosts."""
+    jax = sys.modules.get("jax")
+    if jax is None or not isinstance(value, getattr(jax, "Array", ())):
+        return False
+    return isinstance(value.dtype, np.dtype) and bool(getattr(value, "is_fully_addressable", False))
+
+
 class Rows:
     """A view by rows of a column (an array or a list), or of a structure of columns, such as a batch.
 
@@ -87,16 +95,11 @@ class Rows:
             return [self._value]
         return [column for field in self._fields for column in field.columns()]
 
-    def is_in_memory(self) -> bool:
-        """Whether any row can be read at any time without running the user's code."""
-        plain_classes = list, np.ndarray, np.memmap, getattr(sys.modules.get("torch"), "Tensor", None)
-        return all(type(column) in plain_classes for column in self.columns())
-
-    def map_columns(self, fn: Callable[[Any, FieldPath], Any]) -> Any:
-        """The same structure, with each column replaced by `fn(column, path)`."""
+    def structure(self) -> Any:
+        """The columns in their structure, as they were when this view was made."""
         if not self._fields:
-            return fn(self._value, self._path)
-        return rebuild_like(self._value, self._keys, [field.map_columns(fn) for field in self._fields])
+            return self._value
+        return rebuild_like(self._value, self._keys, [field.structure() for field in self._fields])
 
     def at(self, positions: Sequence[int]) -> list[Any]:
         """The rows at `positions`, each with the structure of the whole."""

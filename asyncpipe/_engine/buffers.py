@@ -2,25 +2,26 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Generic, cast
 
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.limits import Limit, Reservation
 from asyncpipe._engine.metrics import FULL, STARVED, Probe
 from asyncpipe._engine.port import Port
+from asyncpipe._engine.runs import AnyRun, R
 
 _DEMAND_PERIOD = 0.05  # A run that passes a tuned limit holds no more than its reader takes in so many seconds.
 
 
-class TrackedInput:
+class TrackedInput(Generic[R]):
     """A port that remembers its mark after each run, for a stage that reads elements before it uses them.
 
     `at` then gives the input's mark at any element that the stage still holds, even while a read is under way. It is
     used on the loop.
     """
 
-    def __init__(self, port: Port) -> None:
+    def __init__(self, port: Port[R]) -> None:
         self.port = port
         self.ended = False
         self._marks = deque([port.mark()])
@@ -42,10 +43,10 @@ class TrackedInput:
         while len(marks) > 1 and marks[1].position <= position:
             marks.popleft()
 
-    async def pull(self, n: int) -> list[Any]:
+    async def pull(self, n: int) -> R:
         return self._track_pull(await self.port.pull(n))
 
-    def _track_pull(self, run: list[Any]) -> list[Any]:
+    def _track_pull(self, run: R) -> R:
         if run:
             self._marks.append(self.port.mark())
         else:
@@ -60,7 +61,7 @@ class TrackedInput:
             self.ended = True
         return skipped
 
-    async def gather(self, positions: Sequence[int]) -> list[Any]:
+    async def gather(self, positions: Sequence[int]) -> R:
         run = await self.port.gather(positions)
         if run:
             self._marks.append(self.port.mark())
@@ -68,7 +69,7 @@ class TrackedInput:
             self.ended = True
         return run
 
-    async def refetch(self, positions: Sequence[int], stop: int) -> list[Any]:
+    async def refetch(self, positions: Sequence[int], stop: int) -> R:
         run = await self.port.refetch(positions, stop)
         self._marks.append(self.port.mark())
         return run
@@ -78,14 +79,14 @@ class TrackedInput:
         if count:
             self._marks.append(self.port.mark())
 
-    async def pull_ahead(self, n: int) -> list[Any]:
+    async def pull_ahead(self, n: int) -> R:
         """`pull` for a background task. An exception ends the input, and waits for `finish` to raise it in its turn."""
         try:
             return await self.pull(n)
         except Exception as error:
             self._errors.append(error)
             self.ended = True
-            return []
+            return cast("R", [])
 
     def finish(self) -> list[Any]:
         """Once all that was pulled ahead is used: the empty run that ends the data, or the exception in its place."""
@@ -109,7 +110,7 @@ class Capacity:
         context: Context,
         limit: Limit,
         longest_run: int | None = None,
-        newest: Callable[[], list[Any]] | None = None,
+        newest: Callable[[], AnyRun] | None = None,
     ) -> None:
         session = context.session
         self.stride = 1  # The length of the next run, if the limit is tuned.

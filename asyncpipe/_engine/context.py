@@ -17,6 +17,7 @@ from asyncpipe._engine.limits import DEFAULT_MAXIMUM, Autotune, Limit
 from asyncpipe._engine.metrics import Probe
 from asyncpipe._engine.pacing import TRUSTED_CALLS, CallTimer
 from asyncpipe._engine.randomness import Scope, Seeding
+from asyncpipe._engine.runs import AnyRun, ColumnUse
 from asyncpipe._engine.session import Session
 from asyncpipe._engine.stage_group import PARALLELISM, StageGroup, StageInfo, TotalsImporter
 from asyncpipe._util import threads
@@ -56,14 +57,12 @@ class Environment(NamedTuple):
         stepwise: Whether a user's async code takes just one step for each call to its stage, so that none of it is
             under way between calls. An interleave needs this to limit how many inputs are being read.
         max_open: How many stages of this group may be open at once, going by the interleaves around it.
-        find_rows: If set, the stage gives only the numbers of a source's rows, and this finds the rows themselves.
     """
 
     scope: Scope
     seed: int
     stepwise: bool = False
     max_open: int = 1
-    find_rows: Callable[[Sequence[int]], list[Any]] | None = None
 
 
 class InputUser(Protocol):
@@ -111,6 +110,8 @@ class Context:
         self.depth: int = 0 if parent is None else parent.depth + 1
         self.access = access
         self.log_usage = log_usage
+        # That of its reader, if that takes columns. A stage that has a use of its own says so before it opens inputs.
+        self.column_use = ColumnUse.NONE
         self.closed = False
         self.at_replay_end: set[Callable[[], None]] = set()  # Each is called once, at the first call in another mode.
         self.saved_logs: tuple[ReplayLog, ...] = ()  # Those that came with entries.
@@ -296,16 +297,17 @@ class Context:
         """Warn the user, at most once for each group and `topic`."""
         self.session.warn(message, (self.group, topic))
 
-    def passed_over(self, run: Sequence[Any], kept: Sequence[Any] = ()) -> None:
+    def passed_over(self, run: AnyRun, kept: AnyRun | None = None) -> None:
         """Of `run`, only `kept` goes on. Warn if that drops a failure which stands for the rest of a source."""
         if type(run) is not RunWithFailures:
             return
         if self.replaying:
             self.doubt_if_uncertain(run)
             return
+        survivors = kept if isinstance(kept, list) else []
         for element in run:
             source = type(element) is Failure and (element.truncation or element.masked_truncation)
-            if source and not any(element is other for other in kept):
+            if source and not any(element is other for other in survivors):
                 self.warn(
                     f"{source} was cut short by {element.error!r:.300}, and a skip, shard or split passed over that "
                     "error, so elements are missing, and ranks may disagree on their shares",

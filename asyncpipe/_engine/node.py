@@ -12,7 +12,6 @@ from typing import Any, ClassVar, NamedTuple, SupportsIndex, TypeVar
 
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._checkpoint.schemas import Schema
-from asyncpipe._elements.structure import Rows
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.randomness import Seeding, fresh_seed
 from asyncpipe._engine.session import Options
@@ -24,7 +23,7 @@ T = TypeVar("T")
 Cardinality = int | float | None  # A count, `math.inf`, or None if it is unknown.
 
 MAX_NESTING = 32  # The most nodes or stages in a chain that call each other. Any more could overflow Python's stack.
-_RECURSIVE_METHODS = "cardinality", "endless", "rows", "sliced"
+_RECURSIVE_METHODS = "cardinality", "endless", "rows"
 _answers: contextvars.ContextVar[dict[tuple[Node, str], Any] | None] = contextvars.ContextVar("answers", default=None)
 
 
@@ -212,10 +211,6 @@ class Node:
         """Whether it is a source whose elements look like the paths of files."""
         return False
 
-    def sliced(self) -> Rows | None:
-        """The columns in memory whose rows it gives, if no stage on the way looks at them."""
-        return None
-
     def parallel_inputs(self) -> int:
         """How many inner datasets it reads side by side, if it reads them in parallel."""
         return 0
@@ -255,9 +250,6 @@ class Unary(Node):
 
     def rows(self) -> int | None:
         return self.input.rows() if self.selects else None
-
-    def sliced(self) -> Rows | None:
-        return self.input.sliced() if self.ignores_values else None
 
 
 @dataclass(eq=False, repr=False)

@@ -18,6 +18,7 @@ import numpy as np
 
 from asyncpipe._elements import footprint
 from asyncpipe._elements.sizes import size_of
+from asyncpipe._engine.runs import AnyRun
 
 SLICE = 0.001  # Seconds of work in a run, and between two turns of the loop.
 MAX_RUN_LENGTH = 8192
@@ -135,7 +136,11 @@ class RunSizer:
         self._peak_bytes = 0.0  # The largest recent `element_bytes`.
         self._debt = 0  # The work of the last full measurement that later runs have not yet made up for.
 
-    def mean_size(self, run: list[Any]) -> int:
+    def mean_size(self, run: AnyRun) -> int:
+        if not isinstance(run, list):
+            spacing = 1 if self.precise else 1 + (len(run) - 1) // _SIZE_SAMPLES
+            objects = run[::spacing].objects()
+            return run.array_bytes + (self.mean_size(objects) if objects else 0)
         if self._full_runs:
             self._full_runs -= 1
             return self._measure(run, footprint.MOST_SAMPLES).bytes // len(run)

@@ -5,15 +5,16 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import Any, Self
+from typing import Any, ClassVar, Generic, Self, cast
 
 from asyncpipe._checkpoint.marks import Mark, state_mismatch
 from asyncpipe._checkpoint.replay_log import LogUsage
 from asyncpipe._elements.sizes import has_fixed_size, size_of
 from asyncpipe._engine.context import Access, Context, Environment, ReadMode
-from asyncpipe._engine.failures import Failure, RunWithFailures, join_runs, not_the_end, same_run_type
+from asyncpipe._engine.failures import Failure, RunWithFailures, not_the_end
 from asyncpipe._engine.node import MAX_NESTING, Node, OneToOne, Unary
 from asyncpipe._engine.relay import Relay
+from asyncpipe._engine.runs import AnyRun, R, join, pick
 from asyncpipe._engine.stage import AGAIN, Stage
 
 _SHORT_GAP = 256  # Reading through so many cheap elements is quicker than a call to skip them.
@@ -23,7 +24,7 @@ _REFETCH_SPAN = 32_768
 _ALL = 1 << 62
 
 
-class Port:
+class Port(Generic[R]):
     """An open operator, as its reader sees it: an async iterator of runs.
 
     `async for run in port` suits a reader that takes whatever comes, and `port.runs(n)` bounds the runs' length.
@@ -32,7 +33,11 @@ class Port:
     Around each call the port counts and times, keeps runs within a few megabytes, and gives the loop a turn when the
     time slice is used up. If it was opened at a mark, it restores the stage before the first call. It is used on the
     pipeline's loop, by one task at a time, and closes with its reader.
+
+    Its runs are lists. If the stage gives columns, the port makes their rows.
     """
+
+    takes_columns: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -54,10 +59,13 @@ class Port:
         group = reader.group.child((role, node.kind), node.info)
         group.parallel_inputs = node.parallel_inputs() or group.parallel_inputs
         self.context = Context(reader.session, node.name, group, env or reader.env, reader, access, log_usage)
+        if self.takes_columns:
+            self.context.column_use = reader.column_use
         self.ended = False
         self._has_random_access = node.random_access
         self.doubts = 0  # How many calls were in doubt, as `speculation` describes.
         self._longest_run = reader.session.max_run_length  # For `async for`.
+        self._rows_per_slice = _ALL  # How many it has time to make, if the stage gives columns.
         self.reader = reader
         self._shown_held = 0
         self._shown_dropped = 0
@@ -96,20 +104,22 @@ class Port:
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> list[Any]:
+    async def __anext__(self) -> R:
         if run := await not_the_end(self.pull(self._longest_run)):
             return run
         raise StopAsyncIteration
 
-    async def pull(self, n: int) -> list[Any]:
+    async def pull(self, n: int) -> R:
         """From 1 to `n` elements, or none at the end."""
         started = perf_counter()
         if self._unrestored is not None:
             await self._restore(self._unrestored)
         self.context.begin_call(self.reader.mode)
-        run = await self._pull(n)
+        run = await self._pull(min(n, self._rows_per_slice))
+        if not isinstance(run, list):
+            run = await self._for_reader(run)
         await self._end_call(started, run)
-        return run
+        return run  # type: ignore[return-value]
 
     async def skip(self, n: int) -> int:
         """Move past `n` elements, and say how many there were."""
@@ -121,13 +131,13 @@ class Port:
         await self._end_call(started, [])
         return skipped
 
-    async def gather(self, positions: Sequence[int]) -> list[Any]:
+    async def gather(self, positions: Sequence[int]) -> R:
         """The elements at the rising `positions`: all of them, unless the data ends. It then stands after the last."""
         started = perf_counter()
         if self._unrestored is not None:
             await self._restore(self._unrestored)
         self.context.begin_call(self.reader.mode)
-        run: list[Any] | None = None
+        run: AnyRun | None = None
         if self.ended or not positions:
             run = []
         # Looking positions up would pass by what a log says of them, such as that a listing failed.
@@ -139,25 +149,26 @@ class Port:
             self.stage.position = max(self.stage.reached(), positions[len(run) - 1] + 1 if run else 0)
         elif run:
             self.stage.position = positions[-1] + 1
+        run = await self._for_reader(run)
         await self._end_call(started, run)
-        return run
+        return cast("R", run)
 
-    async def refetch(self, positions: Sequence[int], stop: int) -> list[Any]:
+    async def refetch(self, positions: Sequence[int], stop: int) -> R:
         """For `restore`: the elements at `positions`, which the reader held. It then stands at `stop`, as it did."""
-        run: list[Any] = []
+        run: AnyRun = []
         while (first := len(run)) < len(positions):
             if positions[first] - self.position > _REFETCH_SPAN:
                 await self.skip(positions[first] - self.position)
             last = bisect_left(positions, positions[first] + _REFETCH_SPAN, first)
             wanted = positions[first : min(last, first + _REFETCH_LENGTH)]
-            run = join_runs(run, await self.gather(wanted))
+            run = join(run, await self.gather(wanted))
             if len(run) < first + len(wanted):
                 raise self._too_short(stop)
         if stop > self.position:
             await self.skip(stop - self.position)
         if self.position != stop:
             raise self._too_short(stop)
-        return run
+        return cast("R", run)
 
     async def skip_rest(self) -> int:
         """Once `gather` has met the end: move there, and say how many elements there are in all."""
@@ -232,7 +243,7 @@ class Port:
     def _too_short(self, expected: int) -> Exception:
         return state_mismatch(self.context.name, f"it had given {expected} elements, and now ends before that")
 
-    async def _pull(self, n: int) -> list[Any]:
+    async def _pull(self, n: int) -> AnyRun:
         if self.ended:
             return []
         context = self.context
@@ -251,11 +262,24 @@ class Port:
             context.group.metrics.ended_stages += 1
         return run
 
-    async def _pull_uncounted(self, n: int) -> list[Any]:
+    async def _for_reader(self, run: AnyRun) -> AnyRun:
+        """`run` in a form that the reader takes."""
+        if isinstance(run, list) or self.takes_columns:
+            return run
+        step = self._rows_per_slice = run.rows_per_slice
+        rows = run[:step].rows()
+        while len(rows) < len(run):
+            await self.context.session.slicer.maybe_yield()
+            rows += run[len(rows) : len(rows) + step].rows()
+        return rows
+
+    async def _pull_uncounted(self, n: int) -> AnyRun:
         """A run that is not handed on as it is. It still teaches how long runs may be."""
         run = await self._pull(n)
         if run:
-            self.context.group.sizer.learn(len(run), self._size_of_last(run), self.context.session.max_run_length)
+            sizer = self.context.group.sizer
+            size = size_of(run[-1]) if isinstance(run, list) else sizer.mean_size(run)
+            sizer.learn(len(run), size, self.context.session.max_run_length)
         return run
 
     async def _skip(self, n: int) -> int:
@@ -277,8 +301,8 @@ class Port:
             await self.context.session.slicer.maybe_yield()
         return n - left
 
-    async def _gather_by_reading(self, positions: Sequence[int]) -> list[Any]:
-        found: list[Any] = []
+    async def _gather_by_reading(self, positions: Sequence[int]) -> AnyRun:
+        found: AnyRun = []
         while len(found) < len(positions) and not self.ended:
             index = len(found)
             start = self.stage.position
@@ -291,9 +315,9 @@ class Port:
             wanted = self._consecutive(positions, index) if lazy else positions[-1] + 1 - start
             run = await self._pull_uncounted(wanted)
             inside = positions[index : bisect_left(positions, start + len(run), index)]
-            kept = same_run_type(run, [run[position - start] for position in inside])
+            kept = pick(run, [position - start for position in inside])
             self.context.passed_over(run, kept)
-            found = join_runs(found, kept)
+            found = join(found, kept)
             await self.context.session.slicer.maybe_yield()
         return found
 
@@ -307,7 +331,7 @@ class Port:
 
     # Measuring and yielding.
 
-    async def _end_call(self, started: float, run: list[Any]) -> None:
+    async def _end_call(self, started: float, run: AnyRun) -> None:
         context = self.context
         session = context.session
         if run:
@@ -334,7 +358,7 @@ class Port:
         if spans is not None:
             spans.append((context.group, started, ended, count))
 
-    def _count(self, run: list[Any]) -> None:
+    def _count(self, run: AnyRun) -> None:
         context = self.context
         group = context.group
         metrics = group.metrics
@@ -346,13 +370,9 @@ class Port:
             if not good:
                 return
             run = good
-        size = group.sizer.mean_size(run) if context.env.find_rows is None else self._size_of_last(run)
+        size = group.sizer.mean_size(run)
         group.sizer.learn(len(run), size, context.session.max_run_length)
         metrics.bytes += size * len(run)
-
-    def _size_of_last(self, run: list[Any]) -> int:
-        find_rows = self.context.env.find_rows
-        return size_of(run[-1] if find_rows is None else find_rows(run[-1:])[0])
 
     def _show_status(self) -> None:
         """Carry what the stage says of itself over to its group's metrics."""
@@ -368,10 +388,16 @@ class Port:
             self._shown_dropped = stage.dropped_failures
 
 
+class ColumnPort(Port[AnyRun]):
+    """A `Port` for a reader that never looks at an element, or stacks them. Columns reach that reader as they are."""
+
+    takes_columns = True
+
+
 class Succession(Stage):
     """The base for a stage that gives one input after another, each to its end. It runs on the loop."""
 
-    input: Port  # The one that is being read.
+    input: ColumnPort  # The one that is being read.
 
     async def move_to_next_input(self) -> bool:
         """The input has ended. Replace it with the next, and say whether there is one."""
@@ -381,7 +407,7 @@ class Succession(Stage):
     def lazy(self) -> bool:
         return self.input.stage.lazy
 
-    async def pull(self, n: int) -> list[Any]:
+    async def pull(self, n: int) -> AnyRun:
         while True:
             run = await self.input.pull(n)
             if run or not await self.move_to_next_input():
@@ -393,16 +419,16 @@ class Succession(Stage):
             if skipped or not await self.move_to_next_input():
                 return skipped
 
-    async def gather(self, positions: Sequence[int]) -> list[Any] | None:
+    async def gather(self, positions: Sequence[int]) -> AnyRun | None:
         """Outside a replay, skipping and pulling is quicker, since a parallel input then works ahead."""
         if not self.context.replaying:
             return None
-        run: list[Any] = []
+        run: AnyRun = []
         start = self.position - self.input.position
         most = len(positions)
         while (first := len(run)) < len(positions):
             wanted = [position - start for position in positions[first : first + most]]
-            run = join_runs(run, await self.input.gather(wanted))
+            run = join(run, await self.input.gather(wanted))
             if len(run) == first + len(wanted):
                 most *= 2
                 continue
@@ -419,17 +445,19 @@ class Succession(Stage):
         return self.input.stage.locate(position - start) if position >= start else None  # Earlier inputs are closed.
 
 
-class PassThrough(Stage):
+class PassThrough(Stage, Generic[R]):
     """The base for the stage of a transparent node, which runs on the loop like any other.
 
-    By default it hands on just what its input gives, and it has no state of its own.
+    By default it hands on just what its input gives, and it has no state of its own. It gets columns, and so is
+    a `PassThrough[AnyRun]`, just if the node `ignores_values`.
     """
 
     def __init__(self, node: Unary, context: Context, mark: Mark | None, access: Access = Access.ON_DEMAND) -> None:
         super().__init__(context)
-        self.input = Port(context, node.input, mark, access=access)
+        port_class: Any = ColumnPort if node.ignores_values else Port
+        self.input: Port[R] = port_class(context, node.input, mark, access=access)
 
-    async def pull(self, n: int) -> list[Any]:
+    async def pull(self, n: int) -> R:
         return await self.input.pull(n)
 
     def mark(self) -> Mark:
@@ -438,7 +466,7 @@ class PassThrough(Stage):
     async def skip(self, n: int) -> int | None:
         return await self.input.skip(n)
 
-    async def gather(self, positions: Sequence[int]) -> list[Any] | None:
+    async def gather(self, positions: Sequence[int]) -> R | None:
         return await self.input.gather(positions)
 
     @property

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from asyncpipe._checkpoint.marks import Deferred, Mark, SaveOptions
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Node
+from asyncpipe._engine.runs import AnyRun
 from asyncpipe._engine.stage import MaybeAgain, Stage
 
 T = TypeVar("T")
@@ -68,16 +69,16 @@ class Relay(Stage):
     def close(self) -> None:
         self._stage.close()
 
-    async def pull(self, n: int) -> list[Any]:
+    async def pull(self, n: int) -> AnyRun:
         return await self._in_new_task(self._stage.pull, n)
 
-    async def replay(self, n: int) -> list[Any]:
+    async def replay(self, n: int) -> AnyRun:
         return await self._in_new_task(self._stage.replay, n)
 
     async def skip(self, n: int) -> int | MaybeAgain:
         return await self._in_new_task(self._stage.skip, n)
 
-    async def gather(self, positions: Sequence[int]) -> list[Any] | None:
+    async def gather(self, positions: Sequence[int]) -> AnyRun | None:
         return await self._in_new_task(self._stage.gather, positions)
 
     async def restore(self) -> MaybeAgain:

@@ -15,12 +15,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Hashable, Iterator
-from typing import Any
 
 from asyncpipe._checkpoint.marks import RestoreFailed
 from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.port import Port
+from asyncpipe._engine.runs import R
 from asyncpipe._engine.session import Extent
 from asyncpipe._util.tasks import Wakeup
 from asyncpipe.errors import PipelineError
@@ -113,10 +113,10 @@ class Speculator:
         self._changed.set()
 
 
-class AheadInput(TrackedInput):
+class AheadInput(TrackedInput[R]):
     """A `TrackedInput` that a task may also read ahead of a replay, given a speculator. It is used on the loop."""
 
-    def __init__(self, port: Port, speculator: Speculator | None = None) -> None:
+    def __init__(self, port: Port[R], speculator: Speculator | None = None) -> None:
         super().__init__(port)
         self.speculator = speculator
 
@@ -126,11 +126,11 @@ class AheadInput(TrackedInput):
             self.speculator = Speculator(self.port.reader, used)
         return self.speculator
 
-    async def pull(self, n: int) -> list[Any]:
+    async def pull(self, n: int) -> R:
         run = await (self.port.pull(n) if self.speculator is None else self._pull_with(self.speculator, n))
         return self._track_pull(run)
 
-    async def _pull_with(self, speculator: Speculator, n: int) -> list[Any]:
+    async def _pull_with(self, speculator: Speculator, n: int) -> R:
         port = self.port
         start = self.position
         doubts = port.doubts

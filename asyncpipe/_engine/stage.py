@@ -5,6 +5,7 @@ from typing import Any, Final
 
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._engine.context import Context
+from asyncpipe._engine.runs import AnyRun
 
 # What `pull`, `skip`, `restore` or `confirm` returns when it has made progress but is not done. The port gives the loop
 # a turn if one is due, and calls it again. A stage needs this only if it can work for long without reading a port.
@@ -36,10 +37,11 @@ class Stage:
     def __init__(self, context: Context) -> None:
         self.context = context
 
-    async def pull(self, n: int) -> list[Any]:
+    async def pull(self, n: int) -> AnyRun:
         """From 1 to `n` elements, or none at the end. Give what is ready; the list then belongs to the caller.
 
-        An empty run ends the data, so a stage that drops elements must read on until it has one to give.
+        An empty run ends the data, so a stage that drops elements must read on until it has one to give. Any run
+        may be a `ColumnRun` instead of a list, and `context.column_use` says whether that is worth it.
         """
         raise NotImplementedError
 
@@ -56,7 +58,7 @@ class Stage:
         """Refill what it held. This is called before anything else, if it was built from a mark."""
         return None
 
-    async def replay(self, n: int) -> list[Any]:
+    async def replay(self, n: int) -> AnyRun:
         """`pull`, for elements that were consumed before the save. Override it if `pull` works ahead or waits.
 
         It must read just what it needs, unless through a `Speculator`.
@@ -76,7 +78,7 @@ class Stage:
         """
         return None
 
-    async def gather(self, positions: Sequence[int]) -> list[Any] | None:
+    async def gather(self, positions: Sequence[int]) -> AnyRun | None:
         """The elements at the rising `positions`: all of them, unless the data ends.
 
         If it returns None, the port skips and pulls.

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
+from asyncpipe._elements.columns import ColumnRun
 from asyncpipe._io.byte_reader import ByteReader
 from asyncpipe._io.paths import File
 from asyncpipe._io.storage import Storage, expand
@@ -55,9 +56,32 @@ class LazyLines:
         return lines
 
 
+class LazyRows:
+    """A block of columns whose rows are made only as they are asked for, about a time slice of them at once.
+
+    The event loop owns it. Slices must be taken in increasing order, and none may be longer than `step`.
+    """
+
+    def __init__(self, run: ColumnRun) -> None:
+        self.step = run.rows_per_slice
+        self._run = run
+        self._rows: list[Any] = []
+        self._first_index = 0  # the index of `_rows[0]` in the run
+
+    def __len__(self) -> int:
+        return len(self._run)
+
+    def __getitem__(self, span: slice) -> list[Any]:
+        if span.stop > self._first_index + len(self._rows):
+            kept = self._rows[span.start - self._first_index :]
+            self._rows = kept + self._run[span.start + len(kept) : span.start + self.step].rows()
+            self._first_index = span.start
+        return self._rows[span.start - self._first_index : span.stop - self._first_index]
+
+
 # A cursor becomes part of a mark, so it is a plain tuple and never a NamedTuple.
 Cursor = tuple[Any, ...]
-Records = list[Any] | LazyLines
+Records = list[Any] | LazyLines | LazyRows | ColumnRun
 Block = tuple[Records, Cursor]
 # The files that one pattern matches, or the error that listing them raised.
 Listing = list[File] | Exception

@@ -9,6 +9,7 @@ from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Cardinality, Unary
 from asyncpipe._engine.port import PassThrough
+from asyncpipe._engine.runs import AnyRun
 from asyncpipe._engine.stage import Stage
 from asyncpipe.errors import DataError
 
@@ -38,7 +39,7 @@ class AssertCardinality(Unary):
         return self.count == math.inf
 
 
-class _AssertCardinalityStage(PassThrough):
+class _AssertCardinalityStage(PassThrough[AnyRun]):
     """Checks that its input ends just at the count. It runs on the loop.
 
     Later stages rely on the length, so none of them may drop the error. It is therefore raised, which ends the pass,
@@ -49,7 +50,7 @@ class _AssertCardinalityStage(PassThrough):
         super().__init__(node, context, mark)
         self._count = node.count
 
-    async def pull(self, n: int) -> list[Any]:
+    async def pull(self, n: int) -> AnyRun:
         run = await self.input.pull(self._request_length(n))
         self._check(len(run))
         return run

@@ -1,26 +1,26 @@
 """`batch`: consecutive elements, collated.
 
-A *group* is a list of elements, and *collating* it makes one batch. The other operators that make batches differ only
+A *group* is a run of elements, and *collating* it makes one batch. The other operators that make batches differ only
 in how they form their groups, so they use the `Collator` that is defined here.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from time import perf_counter
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, state_of
 from asyncpipe._checkpoint.schemas import MarkOf, Schema, count, log_of, optional
-from asyncpipe._elements.collate import claim_shared_batch, collate, collate_rows, stack_simple_batches
+from asyncpipe._elements.collate import claim_shared_batch, collate, stack_simple_batches
 from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.calls import Caller
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failure_log import earlier_failure
-from asyncpipe._engine.failures import Failure, RunWithFailures, group_failure, join_runs, same_run_type
-from asyncpipe._engine.node import Cardinality, Unary
-from asyncpipe._engine.port import Port
+from asyncpipe._engine.failures import Failure, RunWithFailures, join_runs, same_run_type
+from asyncpipe._engine.node import Cardinality, Node, Unary
+from asyncpipe._engine.port import ColumnPort, Port
+from asyncpipe._engine.runs import AnyRun, ColumnUse, as_rows, cut, failure_in, join
 from asyncpipe._engine.stage import Stage
 from asyncpipe._util import threads
 
@@ -37,12 +37,10 @@ class Collation:
         fn: Makes the batch from the list of elements.
         builtin: Whether `fn` is a plain function of ours. It may then run on a thread, and its `ValueError`s get the
             stage's name. Any other function is called on the loop, and may be async.
-        find_rows: If the groups hold only the numbers of a source's rows, this finds the rows.
     """
 
     fn: Callable[[list[Any]], Any]
     builtin: bool
-    find_rows: Callable[[Sequence[int]], list[Any]] | None = None
 
     @staticmethod
     def from_argument(fn: Callable[[list[Any]], Any] | None) -> "Collation":
@@ -100,11 +98,16 @@ class Batch(Batching):
         return self.batch_size if self.drop_remainder and self.collate in (None, list) else None
 
 
+def open_batched_input(context: Context, node: Node, mark: Mark | None, collation: Collation) -> Port[AnyRun]:
+    """The input of a stage that collates it. Only the default collation takes columns."""
+    context.column_use = ColumnUse.STACKED
+    return (ColumnPort if collation.stacks_plainly else Port[AnyRun])(context, node, mark)
+
+
 class _BatchStage(Stage):
     """Cuts its input into groups and collates them. It runs on the loop, and reads no further than it is asked to.
 
-    If the input is rows of columns in memory, and no stage on the way looks at them, those stages pass only the rows'
-    numbers. Each batch is then cut from the columns, and the single rows are never made.
+    With the default collation it takes columns. Each batch is then cut from those, and the single rows are never made.
 
     A remainder that holds a failure is given even with `drop_remainder`, since that failure may be why the input ended.
     This adds a position that the same input might not have another time, so it is logged.
@@ -116,11 +119,7 @@ class _BatchStage(Stage):
         super().__init__(context)
         input_mark, shortfall, cursor = state_of(mark, (None, 0, None))
         collation = node.collation()
-        stacks_plainly = collation.stacks_plainly
-        rows = node.input.sliced() if stacks_plainly else None
-        if rows is not None:
-            collation = Collation(partial(collate_rows, rows), builtin=True, find_rows=rows.at)
-        port = Port(context, node.input, input_mark, env=context.env._replace(find_rows=collation.find_rows))
+        port = open_batched_input(context, node.input, input_mark, collation)
         self._node = node
         self._size = node.batch_size
         self._input = TrackedInput(port)
@@ -129,8 +128,8 @@ class _BatchStage(Stage):
         self._shortfall: int = shortfall
         self._next_start = port.position  # The input position at which the next batch begins.
         self._groups: list[Any] = []  # A run of groups that are complete, but not yet collated.
-        self._partial: list[Any] = []  # The elements after those, which are fewer than a batch.
-        if stacks_plainly:
+        self._partial: AnyRun = []  # The elements after those, which are fewer than a batch.
+        if collation.stacks_plainly:
             port.stage.expect_batches(self._size, self._next_start)
 
     async def pull(self, n: int) -> list[Any]:
@@ -172,7 +171,7 @@ class _BatchStage(Stage):
             starts = [offset + position * size for position in wanted]
             run = await self._input.gather([start + index for start in starts for index in range(size)])
             for index, position in enumerate(wanted):
-                self._add(same_run_type(run, run[index * size : (index + 1) * size]))
+                self._add(cut(run, index * size, (index + 1) * size))
                 if not self._groups and not self._group_remainder():
                     self.position += self._pass_over(await self._input.port.skip_rest() - self._next_start)
                     return batches
@@ -197,23 +196,27 @@ class _BatchStage(Stage):
         self._advance(batches)
         return batches
 
-    def _add(self, run: list[Any]) -> None:
+    def _add(self, run: AnyRun) -> None:
         """Take a run of inputs, while no group is complete. A group that holds a failure becomes that failure."""
         size = self._size
-        elements = join_runs(self._partial, run)
-        grouped = len(elements) - len(elements) % size
-        if grouped:
-            self._groups = [elements[start : start + size] for start in range(0, grouped, size)]
-            if type(elements) is RunWithFailures:
-                self._groups = RunWithFailures(group_failure(group) or group for group in self._groups)
-            elements = same_run_type(elements, elements[grouped:])
-        self._partial = elements
+        missing = size - len(self._partial)
+        if len(run) < missing:
+            self._partial = join(self._partial, run)
+            return
+        if not isinstance(run, list) and len(run) > size:
+            run = run.merged()  # Once for the run is far quicker than once for each group.
+        first = join(self._partial, cut(run, 0, missing))[:]
+        stop = len(run) - (len(run) - missing) % size
+        self._groups = [first] + [run[start : start + size] for start in range(missing, stop, size)]
+        if RunWithFailures in (type(self._partial), type(run)):
+            self._groups = RunWithFailures(failure_in(group) or group for group in self._groups)
+        self._partial = cut(run, stop)
 
     def _group_remainder(self) -> bool:
         """The input has ended. Make a last group of what is left, and say whether there is one."""
-        remainder = list(self._partial)
+        remainder = self._partial[:]
         self._partial = []
-        failure = group_failure(remainder)
+        failure = failure_in(remainder)
         if self._node.drop_remainder:
             if failure is not None:
                 self.context.note_doubt()
@@ -267,7 +270,7 @@ class Collator:
         `groups` is a run, in which a group that held a failure has been replaced by it. `start` is the position of the
         first batch, and `group_bytes` a group's estimated size. The next call must begin with the groups left over.
         """
-        if self._has_shortcuts and len(groups) > 1 and type(groups) is not RunWithFailures:
+        if self._has_shortcuts and len(groups) > 1 and set(map(type, groups)) == {list}:
             started = perf_counter()
             if (batches := stack_simple_batches(groups)) is not None:
                 self._caller.timer.learn(len(batches), started)
@@ -283,26 +286,25 @@ class Collator:
     def close(self) -> None:
         self._caller.close()
 
-    async def _apply_off_loop(self, position: int, group: list[Any]) -> list[Any]:
+    async def _apply_off_loop(self, position: int, group: AnyRun) -> list[Any]:
         try:
             # Worker processes may have written the rows side by side, and then there is nothing to copy.
-            batch = claim_shared_batch(group) if self._has_shortcuts else None
+            batch = claim_shared_batch(group) if self._has_shortcuts and isinstance(group, list) else None
             if batch is None:
                 batch = await threads.run(self._call_builtin, group)
         except Exception as error:
             return RunWithFailures([Failure(error, group, self._context.location(position))])
         return [batch]
 
-    def _call_builtin(self, group: list[Any]) -> Any:
+    def _call_builtin(self, group: AnyRun) -> Any:
         try:
-            return self._collation.fn(group)
+            return self._collation.fn(group) if isinstance(group, list) else group.stack()
         except ValueError as error:
             raise ValueError(f"{self._context.name}: {error}") from None
 
     def _describe_failures(self, groups: list[Any], batches: list[Any]) -> None:
         """Have each failure of the collation itself say which elements are lost with it."""
-        find_rows = self._collation.find_rows
         for group, batch in zip(groups, batches, strict=False):
             if type(batch) is Failure and batch is not group:
                 batch.covers = len(group)
-                batch.argument = group if find_rows is None else find_rows(group)
+                batch.argument = as_rows(group)

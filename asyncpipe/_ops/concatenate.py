@@ -8,7 +8,7 @@ from asyncpipe._checkpoint.marks import Mark, state_of
 from asyncpipe._checkpoint.schemas import MarkOf, Schema, count_below, optional
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Cardinality, Node
-from asyncpipe._engine.port import Port, Succession
+from asyncpipe._engine.port import ColumnPort, Succession
 from asyncpipe._engine.stage import Stage
 from asyncpipe._ops.combination import Combination
 
@@ -64,7 +64,7 @@ class _ConcatenateStage(Succession):
         super().__init__(context)
         current, marks = state_of(mark, (0, [None] * len(node.parts)))
         self._current: int = current
-        self._inputs = [Port(context, part, marks[role], role) for role, part in enumerate(node.parts)]
+        self._inputs = [ColumnPort(context, part, marks[role], role) for role, part in enumerate(node.parts)]
         self._marks: list[Mark | None] = [port.mark() for port in self._inputs]
         self.input = self._inputs[current]
 

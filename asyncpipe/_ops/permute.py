@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, state_of
 from asyncpipe._checkpoint.schemas import MarkOf, Schema
 from asyncpipe._engine.context import Context
-from asyncpipe._engine.port import Port
+from asyncpipe._engine.port import ColumnPort
+from asyncpipe._engine.runs import AnyRun
 from asyncpipe._engine.stage import Stage, existing_positions
 from asyncpipe._ops.permutation import Permutation
 from asyncpipe._ops.shuffle import ShuffleBase
@@ -36,11 +36,11 @@ class _PermuteStage(Stage):
 
     def __init__(self, node: Permute, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
-        self._input = Port(context, node.input, state_of(mark, None))
+        self._input = ColumnPort(context, node.input, state_of(mark, None))
         self._key = context.random_key(node.seeding)
         self._permutation: Permutation | None = None  # It is made on first use, since the size may take I/O to find.
 
-    async def pull(self, n: int) -> list[Any]:
+    async def pull(self, n: int) -> AnyRun:
         return await self.gather(range(self.position, min(self.position + n, await self.size())))
 
     def mark(self) -> Mark:
@@ -49,7 +49,7 @@ class _PermuteStage(Stage):
     async def skip(self, n: int) -> int:
         return max(0, min(n, await self.size() - self.position))
 
-    async def gather(self, positions: Sequence[int]) -> list[Any]:
+    async def gather(self, positions: Sequence[int]) -> AnyRun:
         positions = existing_positions(await self.size(), positions)
         return await self._input.gather(self._input_positions(positions))
 

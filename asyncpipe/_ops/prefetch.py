@@ -3,15 +3,14 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._engine.buffers import Capacity
 from asyncpipe._engine.context import Access, Context
-from asyncpipe._engine.failures import join_runs, same_run_type
 from asyncpipe._engine.limits import Autotune
 from asyncpipe._engine.node import OneToOne
 from asyncpipe._engine.port import PassThrough
+from asyncpipe._engine.runs import AnyRun, cut, join
 from asyncpipe._engine.speculation import AheadInput
 from asyncpipe._engine.stage import Stage
 from asyncpipe._engine.stage_group import BUFFER_SIZE
@@ -36,7 +35,7 @@ class Prefetch(OneToOne):
         return _PrefetchStage(self, context, mark)
 
 
-class _PrefetchStage(PassThrough):
+class _PrefetchStage(PassThrough[AnyRun]):
     """A first-in, first-out buffer of runs, which a task of its own fills on the loop.
 
     The task starts at the first `pull` or `replay`, so whatever is skipped before that is not computed. The mark is the
@@ -48,7 +47,7 @@ class _PrefetchStage(PassThrough):
         self._tracked = AheadInput(self.input)
         self._limit = context.limit(BUFFER_SIZE, node.buffer_size, _FIRST_BUFFER_SIZE)
         self._capacity = Capacity(context, self._limit)
-        self._runs: deque[list[Any]] = deque()
+        self._runs: deque[AnyRun] = deque()
         self._arrived = Wakeup()
         self._freed = Wakeup()
         self._filling = False
@@ -62,7 +61,7 @@ class _PrefetchStage(PassThrough):
     def lazy(self) -> bool:
         return not self._filling and self.input.stage.lazy
 
-    async def pull(self, n: int) -> list[Any]:
+    async def pull(self, n: int) -> AnyRun:
         self._tracked.forget_before(self.position)
         if not self._filling:
             self._start_filling()
@@ -72,18 +71,18 @@ class _PrefetchStage(PassThrough):
                 return self._tracked.finish()
             await self._arrived.wait()
         run = runs.popleft()
-        while runs and len(run) < n:
-            run = join_runs(run, runs.popleft())
+        while runs and len(run) < n and isinstance(run, list) == isinstance(runs[0], list):
+            run = join(run, runs.popleft())
         if len(run) > n:
-            runs.appendleft(same_run_type(run, run[n:]))
-            del run[n:]
+            runs.appendleft(cut(run, n))
+            run = cut(run, 0, n)
         if self._reads_shortfall:
             self._shortfall = n - len(run)
         if not self._lending:
             self._free(len(run))
         return run
 
-    async def replay(self, n: int) -> list[Any]:
+    async def replay(self, n: int) -> AnyRun:
         tracked = self._tracked
         if not self.context.may_speculate:
             tracked.forget_before(self.position)
@@ -104,7 +103,7 @@ class _PrefetchStage(PassThrough):
     async def skip(self, n: int) -> int | None:
         return None if self._filling else await self._tracked.skip(n)
 
-    async def gather(self, positions: Sequence[int]) -> list[Any] | None:
+    async def gather(self, positions: Sequence[int]) -> AnyRun | None:
         return None if self._filling else await self._tracked.gather(positions)
 
     def close(self) -> None:
@@ -124,7 +123,7 @@ class _PrefetchStage(PassThrough):
             else:
                 await self._freed.wait()
 
-    def _add(self, run: list[Any], room: int) -> None:
+    def _add(self, run: AnyRun, room: int) -> None:
         if run:
             self._runs.append(run)
             self._capacity.add_beyond(len(run), room)

@@ -12,6 +12,7 @@ from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import OneToOne
 from asyncpipe._engine.port import PassThrough
+from asyncpipe._engine.runs import AnyRun
 from asyncpipe._engine.stage import Stage
 
 
@@ -50,7 +51,7 @@ class Progress(OneToOne):
         return _ProgressStage(self, context, mark)
 
 
-class _ProgressStage(PassThrough):
+class _ProgressStage(PassThrough[AnyRun]):
     """Shows its input's position, so the count is right after a restore or a skip. It draws the bar on the loop."""
 
     def __init__(self, node: Progress, context: Context, mark: Mark | None) -> None:
@@ -60,13 +61,13 @@ class _ProgressStage(PassThrough):
         self._initial = self._options.pop("initial", 0)
         self._bar: Any = None
 
-    async def pull(self, n: int) -> list[Any]:
+    async def pull(self, n: int) -> AnyRun:
         self._update_bar()  # The bar should be there while the first element is awaited.
         run = await self.input.pull(n)
         self._update_bar()
         return run
 
-    async def gather(self, positions: Sequence[int]) -> list[Any]:
+    async def gather(self, positions: Sequence[int]) -> AnyRun:
         run = await self.input.gather(positions)
         self._update_bar()
         return run

@@ -9,7 +9,7 @@ from asyncpipe._checkpoint.replay_log import LogUsage
 from asyncpipe._checkpoint.schemas import InnerMarkOf, MarkOf, Schema, count, log_of
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Cardinality, Unary
-from asyncpipe._engine.port import Port, Succession
+from asyncpipe._engine.port import ColumnPort, Succession
 from asyncpipe._engine.stage import Stage
 from asyncpipe._ops.shard import EMPTY_SHARE
 
@@ -67,10 +67,10 @@ class _RepeatStage(Succession):
     def mark(self) -> Mark:
         return Mark(self.position, (self._round, self.input.mark(), self._round_starts.cursor))
 
-    def _open_round(self, mark: Mark | None, log_usage: LogUsage | None) -> Port:
+    def _open_round(self, mark: Mark | None, log_usage: LogUsage | None) -> ColumnPort:
         env = self.context.env
         env = env._replace(scope=env.scope.round(self._depth, self._round))
-        return Port(self.context, self._node.input, mark, env=env, log_usage=log_usage)
+        return ColumnPort(self.context, self._node.input, mark, env=env, log_usage=log_usage)
 
     async def move_to_next_input(self) -> bool:
         rounds = self._node.count

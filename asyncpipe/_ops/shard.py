@@ -17,9 +17,9 @@ from asyncpipe._checkpoint.marks import Mark, state_of
 from asyncpipe._checkpoint.schemas import MarkOf, Schema
 from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.context import Context
-from asyncpipe._engine.failures import join_runs, same_run_type
 from asyncpipe._engine.node import Cardinality, Node, ShardId, Unary
-from asyncpipe._engine.port import Port
+from asyncpipe._engine.port import ColumnPort
+from asyncpipe._engine.runs import AnyRun, ColumnUse, cut, join, pick
 from asyncpipe._engine.stage import Stage
 
 # With a shard's node, the subject of a warning that a rank gets nothing. `repeat` uses it too, so only one is issued.
@@ -108,7 +108,7 @@ class _ShardStage(Stage):
         super().__init__(context)
         input_mark, offset = state_of(mark, (None, 0))
         self._node = node
-        self._port = Port(context, node.input, input_mark)
+        self._port = ColumnPort(context, node.input, input_mark)
         self._offset: int = offset
         self._input_end: int | float = math.inf  # Once the end is found, a position at which there is no more input.
 
@@ -158,7 +158,7 @@ class _RandomAccessShardStage(_ShardStage):
     lazy = True  # Skipping costs nothing.
     _input_size: int | None = None
 
-    async def pull(self, n: int) -> list[Any]:
+    async def pull(self, n: int) -> AnyRun:
         return await self.gather(range(self.position, min(self.position + n, await self.size())))
 
     def mark(self) -> Mark:
@@ -167,7 +167,7 @@ class _RandomAccessShardStage(_ShardStage):
     async def skip(self, n: int) -> int:
         return min(n, await self.size() - self.position)
 
-    async def gather(self, positions: Sequence[int]) -> list[Any]:
+    async def gather(self, positions: Sequence[int]) -> AnyRun:
         size = await self.size()
         return await self._port.gather(self._input_positions([position for position in positions if position < size]))
 
@@ -188,10 +188,11 @@ class _SequentialShardStage(_ShardStage):
     """
 
     def __init__(self, node: Shard, context: Context, mark: Mark | None) -> None:
+        context.column_use = max(context.column_use, ColumnUse.SELECTED)
         super().__init__(node, context, mark)
         self._input = TrackedInput(self._port)
         self._input_cardinality = node.input.cardinality()
-        self._pending: list[Any] = []  # What has been read from the start of the next row on.
+        self._pending: AnyRun = []  # What has been read from the start of the next row on.
         # How many elements of a row settle this rank's. Only "drop" needs to see that the row is complete.
         self._settling_length = node.num_shards if node.remainder == "drop" else node.index + 1
 
@@ -199,7 +200,7 @@ class _SequentialShardStage(_ShardStage):
     def lazy(self) -> bool:
         return self._port.stage.lazy
 
-    async def pull(self, n: int) -> list[Any]:
+    async def pull(self, n: int) -> AnyRun:
         start = self._row_start(self.position)
         self._input.forget_before(self._consumed())
         if self._input.position < start:
@@ -208,7 +209,7 @@ class _SequentialShardStage(_ShardStage):
             return await self._pick_one(start)
         stop = self._row_start(self.position + n - 1) + self._settling_length
         while len(self._pending) < self._settling_length and not self._input.ended:
-            self._pending = join_runs(self._pending, await self._input.pull(stop - self._input.position))
+            self._pending = join(self._pending, await self._input.pull(stop - self._input.position))
         if len(self._pending) < self._settling_length:
             return self._take_remainder()
         return self._take_rows(n)
@@ -227,23 +228,23 @@ class _SequentialShardStage(_ShardStage):
         """The position up to which it is done with its input."""
         return min(self._row_start(self.position), self._input.position - len(self._pending))
 
-    def _take_rows(self, n: int) -> list[Any]:
+    def _take_rows(self, n: int) -> AnyRun:
         """This rank's elements of up to `n` pending rows, of which at least one is settled."""
         num_shards = self._node.num_shards
         run = self._pending
         rows = min(n, 1 + (len(run) - self._settling_length) // num_shards)
-        self._pending = same_run_type(run, run[rows * num_shards :])
-        del run[rows * num_shards :]
-        return self._keep(run, run[self._node.index :: num_shards])
+        self._pending = cut(run, rows * num_shards)
+        run = cut(run, 0, rows * num_shards)
+        return self._keep(run, range(self._node.index, len(run), num_shards))
 
-    def _take_remainder(self) -> list[Any]:
+    def _take_remainder(self) -> AnyRun:
         """The input has ended within the pending row, or just before it."""
         run = self._pending
         self._pending = []
         self._input_end = self._input.position
-        return self._keep(run, run[:1] if self._node.remainder == "pad" else [])
+        return self._keep(run, range(len(run))[:1] if self._node.remainder == "pad" else [])
 
-    async def _pick_one(self, start: int) -> list[Any]:
+    async def _pick_one(self, start: int) -> AnyRun:
         """This rank's element of the row at `start`, without computing the other ranks'."""
         node = self._node
         own = start + node.index
@@ -257,12 +258,13 @@ class _SequentialShardStage(_ShardStage):
             rest_of_row = node.num_shards - 1 - node.index
             if await self._input.skip(rest_of_row) < rest_of_row:
                 return self._keep(run, [])
-        return self._keep(run, run[-1:])
+        return self._keep(run, range(len(run))[-1:])
 
-    def _keep(self, run: list[Any], kept: list[Any]) -> list[Any]:
-        """The run of the elements `kept` out of `run`. If there are none, the stage has ended."""
-        if not kept and not self.position:
+    def _keep(self, run: AnyRun, places: Sequence[int]) -> AnyRun:
+        """The elements at `places` in `run`. If there are none, the stage has ended."""
+        if not places and not self.position:
             self._input_end = self._input.position
             self._warn_if_no_file()
+        kept = pick(run, places)
         self.context.passed_over(run, kept)
-        return same_run_type(run, kept)
+        return kept

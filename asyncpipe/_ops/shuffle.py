@@ -25,7 +25,7 @@ log records before which step each bypass came.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from time import perf_counter
@@ -38,14 +38,16 @@ from asyncpipe._checkpoint.replay_log import LogCursor
 from asyncpipe._checkpoint.schemas import POSITION_LOG, MarkOf, Schema, count, optional
 from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.context import Context
-from asyncpipe._engine.failures import Failure, RunWithFailures, as_run, same_run_type
+from asyncpipe._engine.failures import Failure, RunWithFailures, as_run
 from asyncpipe._engine.node import Cardinality, Unary
 from asyncpipe._engine.pacing import CallTimer
-from asyncpipe._engine.port import Port
+from asyncpipe._engine.port import ColumnPort
 from asyncpipe._engine.randomness import Seeding, derive, hashes
+from asyncpipe._engine.runs import AnyRun, cut
 from asyncpipe._engine.stage import AGAIN, MaybeAgain, Stage
 from asyncpipe._engine.stage_group import BUFFER_SIZE
 from asyncpipe._ops.permutation import Permutation
+from asyncpipe._ops.row_pool import RowPool
 
 _UNBOUNDED = 1 << 62  # The size of a buffer that takes the whole input.
 _MIN_HASHED_STEPS = 256  # NumPy is slow for a few values at a time, so at least so many steps are hashed together.
@@ -53,6 +55,7 @@ _MAX_HASHED_STEPS = 4096  # Bounds the memory that it takes to work through many
 _REFILL_LENGTH = 4096  # A restore gathers at least so many elements at a time, if there are that many.
 _MIN_TIMED_RUN = 512  # No run is cut shorter than this to fit a time slice.
 _MIN_ANCHOR_SPACING = 8  # In steps.
+_VACANT = object()  # In a slot that has no element.
 
 _Anchor = tuple[Mark, int, LogCursor]  # The input's mark, the number of steps, and the cursor of the log of bypasses.
 
@@ -215,13 +218,13 @@ class _Buffer:
         empty = self._empty_slot
         if empty is None:
             empty = len(slots)
-            slots.append(None)
+            slots.append(_VACANT)
         given = []
         for element, slot in zip(elements, self._schedule.emptied(self.steps - len(elements), self.steps), strict=True):
             slots[empty] = element
             given.append(slots[slot])
             empty = slot
-        slots[empty] = None
+        slots[empty] = _VACANT
         self._empty_slot = empty
         return given
 
@@ -242,7 +245,7 @@ class _Buffer:
         given = []
         for slot in self._drain_order.at(range(self.drained, min(self.drained + n, len(slots)))):
             given.append(slots[slot])
-            slots[slot] = None
+            slots[slot] = _VACANT
         self.drained += len(given)
         return given
 
@@ -255,7 +258,7 @@ class _Buffer:
             self._schedule.occupants(stop, oldest)
             yield [], []
         occupants = self._schedule.occupants(self.steps, oldest).copy()
-        self._slots = [None] * len(occupants)
+        self._slots = [_VACANT] * len(occupants)
         places = np.arange(len(occupants))  # Where each slot's element is now, or -1 if it has been drained.
         if self.steps >= self.size:
             (self._empty_slot,) = self._schedule.emptied(self.steps - 1, self.steps)
@@ -277,6 +280,11 @@ class _Buffer:
         """Put `elements` in slots that `vacancies` has given."""
         for slot, element in zip(slots, elements, strict=True):
             self._slots[slot] = element
+
+    def replace_all(self, replacements: Callable[[list[Any]], list[Any]]) -> None:
+        """Hold what `replacements` gives for the elements, each in the same slot."""
+        slots = [slot for slot, element in enumerate(self._slots) if element is not _VACANT]
+        self.refill(slots, replacements([self._slots[slot] for slot in slots]))
 
     def clear(self) -> None:
         self._slots = []
@@ -331,20 +339,24 @@ class _Refill:
 
 
 class _ShuffleStage(Stage):
-    """Feeds the buffer, lets uncertain failures bypass it, and keeps the anchors. It runs on the loop."""
+    """Feeds the buffer, lets uncertain failures bypass it, and keeps the anchors. It runs on the loop.
+
+    From the first run of columns on, the elements are in a `RowPool`, and the buffer shuffles their tickets.
+    """
 
     def __init__(self, node: Shuffle, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
         anchor, steps, consumed, drained = state_of(mark, ((None, 0, None), 0, 0, None))
         input_mark, anchor_step, cursor = anchor
-        self._input = TrackedInput(Port(context, node.input, input_mark))
+        self._input = TrackedInput(ColumnPort(context, node.input, input_mark))
         self._bypasses = context.replay_log(cursor)
         # The first anchor is the latest one that is not past the oldest element in the buffer.
         self._anchors: deque[_Anchor] = deque([(self._input.port.mark(), anchor_step, self._bypasses.cursor)])
         size = min(node.buffer_size or _UNBOUNDED, _UNBOUNDED)
         self._buffer = _Buffer(context.random_key(node.seeding), size, steps, drained)
         self._consumed: int = consumed  # How many inputs have taken a step or bypassed the buffer.
-        self._unused: list[Any] = []  # Inputs that were read beyond those.
+        self._unused: AnyRun = []  # Inputs that were read beyond those.
+        self._pool: RowPool | None = None
         self._may_hold_failures = False
         # In a large buffer each step misses the processor's cache, so a full run could outlast a time slice.
         self._timer = context.shared(CallTimer)
@@ -353,10 +365,10 @@ class _ShuffleStage(Stage):
         if node.buffer_size:
             context.limit(BUFFER_SIZE, node.buffer_size, node.buffer_size)  # Only for the statistics.
 
-    async def pull(self, n: int) -> list[Any]:
+    async def pull(self, n: int) -> AnyRun:
         buffer = self._buffer
         n = min(n, max(self._timer.stride, _MIN_TIMED_RUN))
-        given: list[Any] = []
+        given: AnyRun = []
         while not given and buffer.drained is None:
             run = self._unused or await self._input.pull(self._inputs_needed(n))
             if not run:
@@ -367,9 +379,9 @@ class _ShuffleStage(Stage):
             if given:
                 self._timer.learn(len(given), started)
         if not given:
-            given = buffer.drain(n)
+            given = self._from_buffer(buffer.drain(n))
         self.held = len(buffer)
-        return as_run(given) if self._may_hold_failures else given
+        return given
 
     def mark(self) -> Mark:
         return Mark(self.position, (self._anchors[0], self._buffer.steps, self._consumed, self._buffer.drained))
@@ -379,6 +391,7 @@ class _ShuffleStage(Stage):
 
     def close(self) -> None:
         self._buffer.clear()
+        self._pool = None
         self._unused = []
 
     async def restore(self) -> MaybeAgain:
@@ -395,7 +408,7 @@ class _ShuffleStage(Stage):
             return AGAIN
         elements = await self._input.refetch(refill.positions, refill.positions[-1] + 1 if has_more else self._consumed)
         self._may_hold_failures |= type(elements) is RunWithFailures
-        refill.put(elements)
+        refill.put(self._for_buffer(elements))
         if has_more:
             return AGAIN
         if refill.count != len(self._buffer):
@@ -414,7 +427,22 @@ class _ShuffleStage(Stage):
         # This is a replay, which must not read beyond a failure that may be its last element.
         return min(needed, next_bypass - self._buffer.steps + 1)
 
-    def _consume(self, run: list[Any], n: int) -> list[Any]:
+    def _for_buffer(self, run: AnyRun) -> list[Any]:
+        """What the buffer is to hold for the elements of `run`."""
+        if self._pool is None:
+            if isinstance(run, list):
+                return run
+            self._pool = RowPool(self._buffer.size)
+            self._buffer.replace_all(self._pool.put)
+        return self._pool.put(run)
+
+    def _from_buffer(self, entries: list[Any]) -> AnyRun:
+        """The run for what the buffer has given."""
+        if self._pool is not None and entries:
+            return self._pool.pop(entries)
+        return as_run(entries) if self._may_hold_failures else entries
+
+    def _consume(self, run: AnyRun, n: int) -> AnyRun:
         """Use one or more inputs from the start of `run`, and keep the rest. Returns up to `n` elements to give."""
         steps = min(len(run), self._buffer.silent_steps + n)
         if type(run) is RunWithFailures:
@@ -422,17 +450,17 @@ class _ShuffleStage(Stage):
             steps = _count_before_uncertain(run, steps)
             if not steps:
                 return self._bypass(run)
-        self._unused = same_run_type(run, run[steps:])
-        given = self._buffer.exchange(run[:steps] if self._unused else run)
+        self._unused = cut(run, steps)
+        given = self._buffer.exchange(self._for_buffer(run[:steps] if self._unused else run))
         self._consumed += steps
         self._update_anchors()
-        return given
+        return self._from_buffer(given)
 
-    def _bypass(self, run: list[Any]) -> list[Any]:
+    def _bypass(self, run: RunWithFailures) -> AnyRun:
         self._bypasses.record(self._buffer.steps)
         self._unused = RunWithFailures(run[1:])
         self._consumed += 1
-        return run[:1]
+        return cut(run, 0, 1)
 
     def _update_anchors(self) -> None:
         """Finding the oldest element means looking at every slot, so this is done once for each half of the buffer."""

@@ -8,7 +8,8 @@ from asyncpipe._checkpoint.marks import Mark, state_of
 from asyncpipe._checkpoint.schemas import MarkOf, Schema
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Cardinality, Unary
-from asyncpipe._engine.port import Port
+from asyncpipe._engine.port import ColumnPort
+from asyncpipe._engine.runs import AnyRun
 from asyncpipe._engine.stage import Stage
 
 
@@ -41,14 +42,14 @@ class _SkipStage(Stage):
 
     def __init__(self, node: Skip, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
-        self._input = Port(context, node.input, state_of(mark, None))
+        self._input = ColumnPort(context, node.input, state_of(mark, None))
         self._count = node.count
 
     @property
     def lazy(self) -> bool:
         return self._input.stage.lazy
 
-    async def pull(self, n: int) -> list[Any]:
+    async def pull(self, n: int) -> AnyRun:
         await self._skip_first_elements()
         return await self._input.pull(n)
 
@@ -59,7 +60,7 @@ class _SkipStage(Stage):
         await self._skip_first_elements()
         return await self._input.skip(n)
 
-    async def gather(self, positions: Sequence[int]) -> list[Any]:
+    async def gather(self, positions: Sequence[int]) -> AnyRun:
         await self._skip_first_elements()
         return await self._input.gather([position + self._count for position in positions])
 

@@ -17,10 +17,10 @@ import numpy as np
 from asyncpipe._checkpoint.marks import Mark, state_of
 from asyncpipe._checkpoint.schemas import MarkOf, Schema
 from asyncpipe._engine.context import Context
-from asyncpipe._engine.failures import same_run_type
 from asyncpipe._engine.node import Cardinality, Node, Unary
-from asyncpipe._engine.port import Port
+from asyncpipe._engine.port import ColumnPort
 from asyncpipe._engine.randomness import derive, hashes
+from asyncpipe._engine.runs import AnyRun, ColumnUse, pick
 from asyncpipe._engine.stage import Stage
 from asyncpipe._ops.shard import refuse_nondeterminism
 
@@ -142,14 +142,15 @@ class _SplitStage(Stage):
 
     def __init__(self, node: Split, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
-        self._input = Port(context, node.input, state_of(mark, None))
+        context.column_use = max(context.column_use, ColumnUse.SELECTED)
+        self._input = ColumnPort(context, node.input, state_of(mark, None))
         self._members = _Members(node, 0 if mark is None else mark.base, self._input.position)
 
     @property
     def lazy(self) -> bool:
         return self._input.stage.lazy
 
-    async def pull(self, n: int) -> list[Any]:
+    async def pull(self, n: int) -> AnyRun:
         while not self._input.ended:
             members, stop = self._members.upcoming(self._input.position, n)
             if members:
@@ -176,7 +177,7 @@ class _SplitStage(Stage):
     def locate(self, position: int) -> str | None:
         return self._input.stage.locate(self._members.input_position(position))
 
-    async def _read(self, members: list[int], stop: int) -> list[Any]:
+    async def _read(self, members: list[int], stop: int) -> AnyRun:
         """The first of `members` and as many more as one run of the input holds, or none at the end."""
         start = members[0]
         if start > self._input.position:
@@ -184,6 +185,6 @@ class _SplitStage(Stage):
         if self.lazy:  # The elements in a gap would be costly to compute, so the run stops at the first gap.
             stop = next((member + 1 for member, following in pairwise(members) if following > member + 1), stop)
         run = await self._input.pull(stop - start)
-        kept = [run[member - start] for member in members[: bisect_left(members, start + len(run))]]
+        kept = pick(run, [member - start for member in members[: bisect_left(members, start + len(run))]])
         self.context.passed_over(run, kept)
-        return same_run_type(run, kept)
+        return kept

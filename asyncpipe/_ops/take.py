@@ -8,6 +8,7 @@ from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._engine.context import Access, Context
 from asyncpipe._engine.node import Cardinality, Unary
 from asyncpipe._engine.port import PassThrough
+from asyncpipe._engine.runs import AnyRun
 from asyncpipe._engine.stage import Stage, existing_positions
 
 
@@ -37,21 +38,21 @@ class Take(Unary):
         return False
 
 
-class _TakeStage(PassThrough):
+class _TakeStage(PassThrough[AnyRun]):
     """Never asks its input for an element beyond the count. It runs on the loop."""
 
     def __init__(self, node: Take, context: Context, mark: Mark | None) -> None:
         super().__init__(node, context, mark, Access.BOUNDED)
         self._count = node.count
 
-    async def pull(self, n: int) -> list[Any]:
+    async def pull(self, n: int) -> AnyRun:
         left = self._count - self.position
         return await self.input.pull(min(n, left)) if left else []
 
     async def skip(self, n: int) -> int:
         return await self.input.skip(min(n, self._count - self.position))
 
-    async def gather(self, positions: Sequence[int]) -> list[Any]:
+    async def gather(self, positions: Sequence[int]) -> AnyRun:
         return await self.input.gather(existing_positions(self._count, positions))
 
     def input_needed(self, stop: int) -> int:

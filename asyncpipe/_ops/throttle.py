@@ -3,13 +3,13 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import OneToOne
 from asyncpipe._engine.port import PassThrough
+from asyncpipe._engine.runs import AnyRun
 from asyncpipe._engine.stage import Stage
 
 # A timer that fires late by up to so many seconds is made up for. Timers are about a millisecond coarse, so no rate
@@ -79,7 +79,7 @@ class _Buckets:
         return self._by_node.setdefault(node, _TokenBucket(node.rate, node.burst))
 
 
-class _ThrottleStage(PassThrough):
+class _ThrottleStage(PassThrough[AnyRun]):
     """Takes a token for each element that it hands on. It runs on the loop.
 
     It reads first and waits afterwards, so the end of the data is never delayed. Neither are elements that are skipped
@@ -92,16 +92,16 @@ class _ThrottleStage(PassThrough):
         super().__init__(node, context, mark)
         self._bucket = context.shared(_Buckets).of(node)
 
-    async def pull(self, n: int) -> list[Any]:
+    async def pull(self, n: int) -> AnyRun:
         run = await self.input.pull(max(1, min(n, self._bucket.available())))
         if run:
             await self._bucket.take(len(run))
         return run
 
-    async def replay(self, n: int) -> list[Any]:
+    async def replay(self, n: int) -> AnyRun:
         return await self.input.pull(n)
 
-    async def gather(self, positions: Sequence[int]) -> list[Any] | None:
+    async def gather(self, positions: Sequence[int]) -> AnyRun | None:
         """Outside a replay the port must skip and pull, so that each element waits for its token."""
         return await self.input.gather(positions) if self.context.replaying else None
 

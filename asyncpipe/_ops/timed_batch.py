@@ -9,11 +9,11 @@ from asyncpipe._checkpoint.marks import Mark, state_of
 from asyncpipe._checkpoint.schemas import MarkOf, Schema, count, log_of
 from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.context import Context
-from asyncpipe._engine.failures import RunWithFailures, group_failure, join_runs
+from asyncpipe._engine.failures import RunWithFailures
 from asyncpipe._engine.node import Cardinality
-from asyncpipe._engine.port import Port
+from asyncpipe._engine.runs import AnyRun, failure_in, join
 from asyncpipe._engine.stage import Stage
-from asyncpipe._ops.batch import Batching, Collator
+from asyncpipe._ops.batch import Batching, Collator, open_batched_input
 from asyncpipe._util.tasks import Wakeup
 
 
@@ -55,7 +55,7 @@ class _TimedBatchStage(Stage):
         super().__init__(context)
         input_mark, cursor = state_of(mark, (None, None))
         self._node = node
-        self._input = TrackedInput(Port(context, node.input, input_mark))
+        self._input = TrackedInput(open_batched_input(context, node.input, input_mark, node.collation()))
         self._short_batches = context.replay_log(cursor)
         self._collator = Collator(context, node.collation())
         self._next_start = self._input.position  # The input position at which the next batch begins.
@@ -63,7 +63,7 @@ class _TimedBatchStage(Stage):
         self._demand = Wakeup()
         self._supply = Wakeup()
         # The next batch. Its time may run out whether or not the reader has asked for it.
-        self._group: list[Any] = []
+        self._group: AnyRun = []
         self._timer: asyncio.TimerHandle | None = None
         self._requested = False
         self._timed_out = False
@@ -112,16 +112,16 @@ class _TimedBatchStage(Stage):
         self._short_batches.advance()
         return int(size)
 
-    async def _collate(self, group: list[Any]) -> list[Any]:
+    async def _collate(self, group: AnyRun) -> list[Any]:
         if not group:
             return []
         self._next_start += len(group)
-        if failure := group_failure(group):
+        if failure := failure_in(group):
             return RunWithFailures([failure])
         group_bytes = len(group) * self._input.port.element_bytes
-        return await self._collator.apply(self.position, [list(group)], group_bytes)
+        return await self._collator.apply(self.position, [group[:]], group_bytes)
 
-    async def _next_group(self) -> list[Any]:
+    async def _next_group(self) -> AnyRun:
         """Wait until the group is full, its time is up or the input has ended. It is empty at the end of the data."""
         size = self._node.batch_size
         if not self._filling:
@@ -137,7 +137,7 @@ class _TimedBatchStage(Stage):
         if len(group) == size:
             return group
         # As in a `Batch`, a remainder that holds a failure is never dropped.
-        if not group or (cut_by_end and self._node.drop_remainder and not group_failure(group)):
+        if not group or (cut_by_end and self._node.drop_remainder and not failure_in(group)):
             return self._input.finish()
         self._short_batches.write((self.position, len(group)))
         return group
@@ -157,7 +157,7 @@ class _TimedBatchStage(Stage):
                 await self._demand.wait()
                 continue
             run = await self._input.pull_ahead(size - len(self._group))
-            self._group = join_runs(self._group, run)
+            self._group = join(self._group, run)
             if self._input.ended or len(self._group) == size:
                 self._supply.set()
             elif self._timer is None:

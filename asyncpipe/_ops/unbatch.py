@@ -1,24 +1,40 @@
 """`unbatch`: a `flat_map` over the rows of each element."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from asyncpipe._checkpoint.marks import Mark
+from asyncpipe._elements.columns import ColumnRun, table_of
 from asyncpipe._elements.structure import Rows
+from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Cardinality, DatasetBase
+from asyncpipe._engine.runs import ColumnUse
+from asyncpipe._engine.stage import Stage
 from asyncpipe._ops.interleave.node import Interleave
 from asyncpipe._sources.slices import Slices
 
 _LONGEST_LISTED_BATCH = 4096  # Making all the rows of a longer one at once would hold the loop.
+_SHORTEST_COLUMNS = 16  # The rows of a shorter batch cost less than a table does.
 
 
 def rows_of(batch: Any) -> Any:
     """The function of an `Unbatch`. It returns a list, or a dataset that makes the rows a run at a time."""
+    return batch if type(batch) is list else _as_input(Rows(batch))
+
+
+def _columns_of(batch: Any) -> Any:
+    """Like `rows_of`, for rows that will be stacked again. A `ColumnRun` stands where that gives a list."""
     if type(batch) is list:
         return batch
     rows = Rows(batch)
+    table = table_of(rows) if _SHORTEST_COLUMNS <= rows.count <= _LONGEST_LISTED_BATCH else None
+    return _as_input(rows) if table is None else ColumnRun(table)
+
+
+def _as_input(rows: Rows) -> Any:
     if rows.count <= _LONGEST_LISTED_BATCH:
         return rows.at(range(rows.count))
-    return DatasetBase(_RowsOfBatch(batch, rows, name="unbatch"))
+    return DatasetBase(_RowsOfBatch(rows.structure(), rows, name="unbatch"))
 
 
 class _RowsOfBatch(Slices):
@@ -33,6 +49,10 @@ class Unbatch(Interleave):
 
     kind = "unbatch"
     opens_datasets = False
+
+    def open(self, context: Context, mark: Mark | None) -> Stage:
+        is_stacked = context.column_use is ColumnUse.STACKED
+        return Interleave.open(replace(self, fn=_columns_of) if is_stacked else self, context, mark)
 
     def fingerprint_inputs(self) -> dict[str, Any]:
         return {}

@@ -12,12 +12,14 @@ from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, state_mismatch, state_of
 from asyncpipe._checkpoint.schemas import Either, Many, Schema, count, log_of, optional
+from asyncpipe._elements.columns import ColumnRun
 from asyncpipe._engine.context import Access, Context
 from asyncpipe._engine.failure_log import earlier_failure
-from asyncpipe._engine.failures import Failure, RunWithFailures, same_run_type
+from asyncpipe._engine.failures import Failure, RunWithFailures
 from asyncpipe._engine.node import FileSet, Node
+from asyncpipe._engine.runs import AnyRun, ColumnUse, cut
 from asyncpipe._engine.stage import AGAIN, Stage
-from asyncpipe._formats.base import Cursor, Format, Records
+from asyncpipe._formats.base import Cursor, Format, LazyRows, Records
 from asyncpipe._formats.scan import (
     DeferredSummary,
     FileBlock,
@@ -111,14 +113,15 @@ class _ReadFilesStage(Stage):
         self._mark_before_block = Mark(0)
         self._recent_files: deque[tuple[int, str]] = deque(maxlen=_RECENT_FILES)  # The first position and the name.
 
-    async def pull(self, n: int) -> list[Any]:
+    async def pull(self, n: int) -> AnyRun:
         if self._needs_block():
             await self._next_block()
             # The blocks of many files may arrive together, so let the loop have a turn before this one is split.
             return AGAIN if self._records else []
         start = self._taken
-        self._advance(n)
-        return same_run_type(self._records, self._records[start : self._taken])
+        records = self._records
+        self._advance(min(n, records.step) if type(records) is LazyRows else n)
+        return cut(records, start, self._taken) if type(records) is RunWithFailures else records[start : self._taken]
 
     async def skip(self, n: int) -> int:
         if self._needs_block():
@@ -207,6 +210,8 @@ class _ReadFilesStage(Stage):
         self._file_index = block.file_index
         self._cursor = block.cursor
         self._records = block.records
+        if type(block.records) is ColumnRun and self.context.column_use is ColumnUse.NONE:
+            self._records = LazyRows(block.records)
         if type(block.records) is RunWithFailures:
             for position, record in enumerate(block.records, self.position):
                 if type(record) is Failure:

@@ -13,10 +13,11 @@ from asyncpipe._codec import codec
 from asyncpipe._codec.frames import FrameError
 from asyncpipe._elements.collate import stacked_arrays
 from asyncpipe._engine.context import Context
+from asyncpipe._engine.runs import AnyRun, as_rows
 from asyncpipe._io.byte_reader import CancelToken
 from asyncpipe._io.storage import Storage
+from asyncpipe._ops.cache.elements import copy_run
 from asyncpipe._ops.cache.folder import CacheLocation, Chain, Folder
-from asyncpipe._ops.cache.memory import copy_run
 from asyncpipe._ops.cache.segments import ROOT, Frame, Segment, SegmentReader, SegmentWriter
 from asyncpipe._ops.cache.store import SIZES, Recording, SegmentMetadata, Store
 from asyncpipe._util import threads
@@ -214,14 +215,15 @@ class DiskStore(Store):
         self._committed_at = self._began_at
         self._writer = SegmentWriter(self._folder.path, self.end, self._segments[-1].id if self._segments else ROOT)
 
-    def append(self, run: list[Any]) -> list[Any]:
+    def append(self, run: AnyRun) -> AnyRun:
         assert self._writer is not None
-        self._writer.add(codec.encode_parts(run, allow_pickle=self._allow_pickle), len(run))
+        rows = as_rows(run)  # The files hold rows.
+        self._writer.add(codec.encode_parts(rows, allow_pickle=self._allow_pickle), len(rows))
         try:
             # The originals may be a source's own. An edit downstream would then change the cache's identity.
-            return copy_run(run)
+            return copy_run(rows)
         except codec.EncodeError:  # They can be pickled, but not copied.
-            return run
+            return rows
 
     def check(self, element: Any) -> None:
         codec.encode_parts(element, allow_pickle=self._allow_pickle)

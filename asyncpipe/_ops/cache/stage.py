@@ -15,7 +15,8 @@ from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure, RunWithFailures, describe_location
 from asyncpipe._engine.node import Cardinality, Node, Unary
 from asyncpipe._engine.pacing import CallTimer
-from asyncpipe._engine.port import Port
+from asyncpipe._engine.port import ColumnPort
+from asyncpipe._engine.runs import AnyRun, as_rows
 from asyncpipe._engine.session import Session
 from asyncpipe._engine.speculation import Overrun
 from asyncpipe._engine.stage import Stage
@@ -124,7 +125,7 @@ class _CacheStage(Stage):
         if mark is not None:
             self._mark_state().take_over(mark)
 
-    async def pull(self, n: int) -> list[Any]:
+    async def pull(self, n: int) -> AnyRun:
         readable = await self._prepare()
         if (saved := self._tracker.saved) is not None and self._next < saved.given:
             n = min(n, saved.given - self._next)
@@ -295,7 +296,7 @@ class _CacheStage(Stage):
             if not await self._compute(position - self._next):
                 raise state_mismatch(self.context.name, f"it had given {position} elements, and now ends before that")
 
-    async def _compute(self, n: int) -> list[Any]:
+    async def _compute(self, n: int) -> AnyRun:
         port = self._upstream.ensure_open(self._next)
         if self._mode is Mode.BYPASS:
             stop = self._upstream.next_logged_position()
@@ -348,7 +349,7 @@ class _Recorder:
         self._recording = recording
         self._tracker.set_writer(recording.writer)
 
-    async def pull(self, port: Port, position: int, n: int) -> list[Any]:
+    async def pull(self, port: ColumnPort, position: int, n: int) -> AnyRun:
         """The upstream's next run, which begins at `position`. An element that cannot be stored becomes a failure."""
         if not self._store.accepting:
             await self.finish(complete=False)
@@ -373,7 +374,7 @@ class _Recorder:
     def close(self) -> None:
         self._store.close(self._recording)
 
-    async def _record(self, recording: Recording, run: list[Any], position: int, port: Port) -> list[Any]:
+    async def _record(self, recording: Recording, run: AnyRun, position: int, port: ColumnPort) -> AnyRun:
         started = perf_counter()
         good = _count_before_failure(run)
         try:
@@ -387,7 +388,7 @@ class _Recorder:
         if good < len(run):
             self._recording = recording.extended_to(recording.end.at(position + good))
             await self.finish(complete=False)
-            return RunWithFailures(stored + run[good:])
+            return RunWithFailures(as_rows(stored) + as_rows(run[good:]))
         if position == 0:
             first_mark, _ = recording.encode_mark(recording.end)
             self._tracker.set_first_mark(first_mark)
@@ -396,9 +397,9 @@ class _Recorder:
         self._recording = await self._store.commit_if_due(self._recording)
         return stored
 
-    def _fail_unstorable(self, run: list[Any], position: int) -> list[Any]:
-        checked = RunWithFailures(run)
-        for offset, element in enumerate(run):
+    def _fail_unstorable(self, run: AnyRun, position: int) -> AnyRun:
+        checked = RunWithFailures(as_rows(run))
+        for offset, element in enumerate(checked):
             try:
                 if type(element) is not Failure:
                     self._store.check(element)
@@ -407,6 +408,6 @@ class _Recorder:
         return checked
 
 
-def _count_before_failure(run: list[Any]) -> int:
+def _count_before_failure(run: AnyRun) -> int:
     types = list(map(type, run)) if type(run) is RunWithFailures else []
     return types.index(Failure) if Failure in types else len(run)

@@ -21,7 +21,7 @@ from asyncpipe._checkpoint.schemas import Either, MarkOf, Schema, check_mark, co
 from asyncpipe._codec import codec
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Node, drawn_seedings
-from asyncpipe._engine.port import Port
+from asyncpipe._engine.port import ColumnPort
 from asyncpipe._engine.randomness import Scope
 from asyncpipe._ops.cache.store import (
     CONTENTS_SCHEMA,
@@ -239,7 +239,7 @@ class Upstream:
 
     def __init__(self, context: Context, node: Node, tracker: ProgressTracker, saved: SavedState) -> None:
         self.node = node
-        self.port: Port | None = None
+        self.port: ColumnPort | None = None
         self._context = context
         self._tracker = tracker
         self._mark = saved.upstream_mark  # It counts only while the port is closed.
@@ -252,17 +252,19 @@ class Upstream:
     def mark(self) -> UpstreamMark:
         return self._mark if self.port is None else self.port.mark()
 
-    def open(self, mark: UpstreamMark, position: int) -> Port:
+    def open(self, mark: UpstreamMark, position: int) -> ColumnPort:
         """Open it at `position`, which is at or after `mark`, with the seeds of the elements before it."""
         context = self._context
         seeds = self._tracker.choose_seeds(self.node, context)
         context.session.drawn.update(zip(drawn_seedings(self.node), seeds.drawn, strict=False))
         env = context.env._replace(scope=Scope(seeds.epoch, seeds.path), seed=seeds.seed)
-        self.port = Port(context, self.node, self._decode(mark, position), env=env, log_usage=self._tracker.decisions)
+        self.port = ColumnPort(
+            context, self.node, self._decode(mark, position), env=env, log_usage=self._tracker.decisions
+        )
         self.log_mark(position, self.port.mark())
         return self.port
 
-    def ensure_open(self, position: int) -> Port:
+    def ensure_open(self, position: int) -> ColumnPort:
         return self.port or self.open(self._mark, position)
 
     async def aclose(self) -> None:

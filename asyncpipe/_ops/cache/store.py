@@ -17,6 +17,8 @@ from asyncpipe._checkpoint.schemas import Many, count, fits, optional
 from asyncpipe._codec import codec
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Node, drawn_seedings
+from asyncpipe._engine.runs import AnyRun
+from asyncpipe._ops.cache.elements import StoredElements
 from asyncpipe.errors import CheckpointError
 
 SEEDS_SCHEMA = int, int, int, Many(tuple, int)
@@ -204,20 +206,20 @@ class Recording(NamedTuple):
 class Contents(NamedTuple):
     """The elements of a cache in memory, which `save(caches=True)` puts in the state. Nobody changes them."""
 
-    elements: list[Any]
+    elements: StoredElements
     metadata: SegmentMetadata
     complete: bool
 
     def to_state(self, stage: str) -> SavedContents:
-        return UserValue(self.elements, stage), self.metadata.encode(), self.complete
+        return UserValue(self.elements.rows(), stage), self.metadata.encode(), self.complete
 
     @staticmethod
     def from_state(saved: SavedContents) -> Contents:
         elements, metadata, complete = saved
         try:
-            contents = Contents(elements.value, SegmentMetadata.decode(metadata), complete)
-            if type(contents.elements) is not list:
+            if type(elements.value) is not list:
                 raise TypeError("they are not a list")
+            contents = Contents(StoredElements(elements.value), SegmentMetadata.decode(metadata), complete)
         except (codec.DecodeError, TypeError, ValueError) as error:
             raise CheckpointError(f"the state is damaged: a cache's contents cannot be read: {error}") from None
         return contents
@@ -252,7 +254,7 @@ class Store:
         """That of the segment which holds `position`, or None if the segment has been deleted."""
         raise NotImplementedError
 
-    async def read(self, position: int, n: int) -> list[Any]:
+    async def read(self, position: int, n: int) -> AnyRun:
         """From 1 to `n` elements of the segment whose metadata was last asked for. The caller may edit them."""
         raise NotImplementedError
 
@@ -269,7 +271,7 @@ class Store:
         """Prepare to append after `end`."""
         raise NotImplementedError
 
-    def append(self, run: list[Any]) -> list[Any]:
+    def append(self, run: AnyRun) -> AnyRun:
         """Store `run`, and give the elements to hand on. If it raises `EncodeError`, it has stored none of them."""
         raise NotImplementedError
 

@@ -3,11 +3,12 @@
 import numbers
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from asyncpipe._ops.batch import Collation
 from asyncpipe._ops.grouping.base import Grouping
 from asyncpipe._ops.grouping.grouper import Grouper
+from asyncpipe._ops.padded_batch import padded_collation
 
 
 @dataclass(eq=False, repr=False)
@@ -18,7 +19,7 @@ class BatchBySize(Grouping):
 
     fn: Callable[[Any], Any]
     max_size: float
-    collate: Callable[[list[Any]], Any] | None
+    collate: Callable[[list[Any]], Any] | Literal["pad"] | None
 
     def answer_function(self) -> Callable[[Any], Any]:
         return self.fn
@@ -27,6 +28,8 @@ class BatchBySize(Grouping):
         return _BySize(self.max_size)
 
     def collation(self) -> Collation | None:
+        if isinstance(self.collate, str):
+            return padded_collation(None, None)
         return None if self.collate is list else Collation.from_argument(self.collate)
 
     def misuse_warning(self, element: Any) -> str | None:
@@ -36,6 +39,9 @@ class BatchBySize(Grouping):
         return {"max_size": self.max_size}
 
     def functions(self) -> dict[str, Any]:
+        return {"fn": self.fn, "collate": None if isinstance(self.collate, str) else self.collate}
+
+    def fingerprint_inputs(self) -> dict[str, Any]:
         return {"fn": self.fn, "collate": self.collate}
 
 

@@ -5,12 +5,15 @@ from operator import attrgetter, itemgetter
 from time import perf_counter
 from typing import Any
 
+import numpy as np
+
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._checkpoint.replay_log import ReplayLog
 from asyncpipe._checkpoint.schemas import Many, Schema, count, count_below, fits
-from asyncpipe._engine.failures import RunWithFailures, as_run
+from asyncpipe._engine.failures import RunWithFailures
 from asyncpipe._engine.pacing import SLICE
 from asyncpipe._engine.port import Port
+from asyncpipe._engine.runs import AnyRun, as_rows, join_all
 from asyncpipe._engine.speculation import AheadInput
 from asyncpipe._ops.interleave.slot import ENDED_STATES, SAVED_FAILURE, SLOT_SCHEMA, Opener, Slot, SlotState
 
@@ -28,6 +31,22 @@ def turns_schema(cycle_length: int, block_length: int) -> Schema:
 def jump_schema(cycle_length: int) -> Schema:
     """The schema of an entry in the log of jumps."""
     return lambda jump: type(jump) is list and fits((count, count, count_below(cycle_length)), tuple(jump))
+
+
+def _in_turns(runs: list[AnyRun], block_length: int) -> AnyRun:
+    """Equally long runs as one, which has a block of each in turn."""
+    length = len(runs) * len(runs[0])
+    if not any(isinstance(run, list) for run in runs):
+        joined: Any = join_all(runs)
+        order = np.arange(length).reshape(len(runs), -1, block_length).swapaxes(0, 1).ravel()
+        return joined.take(order)  # type: ignore[no-any-return]
+    round_length = len(runs) * block_length
+    merged: list[Any] = [None] * length
+    for index, rows in enumerate(map(as_rows, runs)):
+        for offset in range(block_length):
+            taken = rows if block_length == 1 else rows[offset::block_length]
+            merged[index * block_length + offset :: round_length] = taken
+    return RunWithFailures(merged) if RunWithFailures in map(type, runs) else merged
 
 
 class Cycle:
@@ -132,7 +151,7 @@ class Cycle:
 
     def take(
         self, position: int, n: int, *, may_open: bool = False, may_jump: bool = False
-    ) -> tuple[list[Any], set[Slot]]:
+    ) -> tuple[AnyRun, set[Slot]]:
         """Up to `n` elements, as far as turns need no waiting, and the slots that gave some or left the cycle.
 
         `position` is the stage's. With `may_open`, it calls the user's function itself, for a time slice at most.
@@ -142,13 +161,13 @@ class Cycle:
         block_length = self._block_length
         unopened = SlotState.UNOPENED  # In this loop even the look-up of an enum's member shows.
         broken = SlotState.BROKEN
-        run: list[Any] = []
+        blocks: list[AnyRun] = []
+        in_hand = 0  # How many elements the blocks have.
         visited: set[Slot] = set()
-        may_hold_failures = False
         turns_until_bulk = 0
         deadline = perf_counter() + SLICE
-        while indexes and len(run) < n:
-            if not run and (jump := self._jumps.peek()) is not None and jump[:2] == [position, self._changes]:
+        while indexes and in_hand < n:
+            if not in_hand and (jump := self._jumps.peek()) is not None and jump[:2] == [position, self._changes]:
                 self._jumps.advance()
                 self._give_turn_to(jump[2])
                 n = self.before_next_jump(position, n)
@@ -158,29 +177,28 @@ class Cycle:
             if slot is None:
                 if self._upcoming:
                     self._activate_next()
-                elif self._outer.ended and not run:  # The elements in hand must come before the outer input's error.
+                elif self._outer.ended and not in_hand:  # Those must come before the outer input's error.
                     self._outer.finish()
                     indexes.popleft()
-                elif self._outer.ended or not (may_jump and self._jump(position, len(run), n)):
+                elif self._outer.ended or not (may_jump and self._jump(position, in_hand, n)):
                     break
                 continue
 
             if may_open and slot.state is unopened and perf_counter() < deadline:
                 slot.open_now()
-            wanted = min(block_length - self._given, n - len(run))
+            wanted = min(block_length - self._given, n - in_hand)
             if block := slot.take(wanted):
-                run += block
+                blocks.append(block)
+                in_hand += len(block)
                 self._given += len(block)
                 visited.add(slot)
-                if type(block) is RunWithFailures:
-                    may_hold_failures = True
 
             if len(block) < wanted:  # It still has the turn, and its queue is empty.
                 if slot.state not in ENDED_STATES:
-                    if may_jump and self._jump(position, len(run), n):
+                    if may_jump and self._jump(position, in_hand, n):
                         continue
                     break
-                if slot.state is broken and run:  # The elements in hand must come before its error.
+                if slot.state is broken and in_hand:  # The elements in hand must come before its error.
                     break
                 slot.leave_cycle()
                 del active[indexes[0]]
@@ -193,18 +211,17 @@ class Cycle:
                 indexes.rotate(-1)
                 # Trying for whole rounds visits every slot, so it is done once in a round at most.
                 turns_until_bulk -= 1
-                wants_rounds = turns_until_bulk < 0 and n - len(run) >= 2 * len(indexes) * block_length
-                if wants_rounds and (run or self._jumps.peek() is None):
+                wants_rounds = turns_until_bulk < 0 and n - in_hand >= 2 * len(indexes) * block_length
+                if wants_rounds and (in_hand or self._jumps.peek() is None):
                     turns_until_bulk = len(indexes)
-                    if rounds := self._take_rounds(n - len(run)):
-                        run += rounds
+                    if rounds := self._take_rounds(n - in_hand):
+                        blocks.append(rounds)
+                        in_hand += len(rounds)
                         visited.update(active.values())
-                        if type(rounds) is RunWithFailures:
-                            may_hold_failures = True
 
         for slot in visited:
             slot.compact()
-        return as_run(run) if may_hold_failures else run, visited
+        return join_all(blocks), visited
 
     def _activate_next(self) -> None:
         slot = self._upcoming.popleft()
@@ -213,7 +230,7 @@ class Cycle:
         self._changes += 1
         slot.enter_cycle(self._outer.at(slot.position))
 
-    def _take_rounds(self, n: int) -> list[Any]:
+    def _take_rounds(self, n: int) -> AnyRun:
         """As many whole rounds as are ready and fit in `n` elements. Slices make them far quicker than turns do."""
         if len(self._active) < len(self._indexes):
             return []
@@ -225,18 +242,7 @@ class Cycle:
         rounds = min(n // round_length, ready // block_length)
         if rounds <= block_length:  # A slot would need more slices than turns.
             return []
-        merged: list[Any] = [None] * (rounds * round_length)
-        may_hold_failures = False
-        for index, slot in enumerate(slots):
-            taken = slot.take(rounds * block_length)
-            if type(taken) is RunWithFailures:
-                may_hold_failures = True
-            if block_length == 1:
-                merged[index::round_length] = taken
-            else:
-                for offset in range(block_length):
-                    merged[index * block_length + offset :: round_length] = taken[offset::block_length]
-        return RunWithFailures(merged) if may_hold_failures else merged
+        return _in_turns([slot.take(rounds * block_length) for slot in slots], block_length)
 
     def _jump(self, position: int, in_hand: int, wanted: int) -> bool:
         """Give the turn to the next slot that is ready, and say whether there was one."""

@@ -4,13 +4,14 @@ import asyncio
 import math
 from collections.abc import Iterable
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from asyncpipe._engine.buffers import Capacity, declare_buffer
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.limits import Autotune, Limit
 from asyncpipe._engine.metrics import FULL, SATURATED, STARVED
 from asyncpipe._engine.pacing import MAX_RUN_BYTES, MAX_RUN_LENGTH, SLICE, Stride
+from asyncpipe._engine.runs import AnyRun
 from asyncpipe._engine.stage import AGAIN
 from asyncpipe._engine.stage_group import BUFFER_SIZE, INPUTS_AHEAD, PARALLELISM
 from asyncpipe._ops.interleave.cycle import Cycle
@@ -57,7 +58,7 @@ class SequentialFiller:
         self._outer_stride = Stride()
         self._admitted_at = 0.0
 
-    async def read(self, position: int, n: int, *, skipping: bool = False) -> list[Any]:
+    async def read(self, position: int, n: int, *, skipping: bool = False) -> AnyRun:
         """Like `Stage.pull`, for a stage at `position`. With `skipping`, an element may be None instead."""
         cycle = self._cycle
         while True:
@@ -356,7 +357,7 @@ class ParallelFiller:
         self._prefetch(cycle.slots())
         context.spawn(self._keep_admitting())
 
-    async def read(self, position: int, n: int) -> list[Any]:
+    async def read(self, position: int, n: int) -> AnyRun:
         """Like `Stage.pull`, for a stage at `position`."""
         cycle = self._cycle
         replaying = self._context.replaying

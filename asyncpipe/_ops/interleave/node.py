@@ -11,10 +11,10 @@ from asyncpipe._checkpoint.marks import Mark, state_of
 from asyncpipe._checkpoint.replay_log import InnerMarkLog
 from asyncpipe._checkpoint.schemas import InnerMarkOf, MarkOf, Schema, log_of
 from asyncpipe._engine.context import Access, Context
-from asyncpipe._engine.failures import same_run_type
 from asyncpipe._engine.limits import AUTOTUNE, Autotune
 from asyncpipe._engine.node import Cardinality, Unary, shard_salt
 from asyncpipe._engine.port import Port
+from asyncpipe._engine.runs import AnyRun, cut
 from asyncpipe._engine.stage import AGAIN, MaybeAgain, Stage
 from asyncpipe._ops.interleave.cycle import Cycle, jump_schema, turns_schema
 from asyncpipe._ops.interleave.fillers import ParallelFiller, ParallelLimits, SequentialFiller
@@ -148,9 +148,9 @@ class _InterleaveStage(Stage):
             self._limits = ParallelLimits(context, settings.cycle_length, settings.block_length, *asked)
         self._spare_wait = _MAX_SKIPPING_WAIT  # How much longer a sequential replay may wait.
         self._snapshot: Mark | None = None
-        self._surplus: list[Any] = []  # Elements that have left the cycle, but have not been given yet.
+        self._surplus: AnyRun = []  # Elements that have left the cycle, but have not been given yet.
 
-    async def pull(self, n: int) -> list[Any]:
+    async def pull(self, n: int) -> AnyRun:
         if self._limits is None:
             return await self._sequential.read(self.position, n)
         if self._parallel is None:
@@ -160,9 +160,8 @@ class _InterleaveStage(Stage):
             # While there is a surplus, the cycle is ahead of the stage, and only an earlier snapshot can give a mark.
             wanted = n if self._snapshot is None else max(n, self._parallel.efficient_length())
             run = await self._parallel.read(self.position, wanted)
-        self._surplus = same_run_type(run, run[n:]) if len(run) > n else []
-        del run[n:]
-        return run
+        self._surplus = cut(run, n) or []
+        return cut(run, 0, n) if self._surplus else run
 
     def mark(self) -> Mark:
         """A snapshot visits every slot, so one is taken only after as many elements as there are slots."""
@@ -185,7 +184,7 @@ class _InterleaveStage(Stage):
         await self._cycle.restore(self._saved_turns)
         self._saved_turns = None
 
-    async def replay(self, n: int) -> list[Any]:
+    async def replay(self, n: int) -> AnyRun:
         if self._replays_in_parallel():
             return await self.pull(n)
         return await self._replay_sequentially(n, skipping=False)
@@ -215,7 +214,7 @@ class _InterleaveStage(Stage):
             return False
         return not self.lazy or self._spare_wait < 0 or self._opener.calls_wait
 
-    async def _replay_sequentially(self, n: int, *, skipping: bool) -> list[Any]:
+    async def _replay_sequentially(self, n: int, *, skipping: bool) -> AnyRun:
         if self._limits is None:
             return await self._sequential.read(self.position, n, skipping=skipping)
         clock = self.context.session.clock

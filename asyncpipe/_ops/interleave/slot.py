@@ -11,12 +11,14 @@ from asyncpipe._checkpoint.marks import Mark, RestoreFailed, state_mismatch
 from asyncpipe._checkpoint.replay_log import InnerMarkLog, LogUsage
 from asyncpipe._checkpoint.schemas import SIGNED_MARK, Either, count
 from asyncpipe._checkpoint.signature import Signature, SignedMark, check_state
+from asyncpipe._elements.columns import ColumnRun
 from asyncpipe._engine.calls import discard, is_async
 from asyncpipe._engine.context import Access, Context, Environment
 from asyncpipe._engine.failure_log import earlier_failure
-from asyncpipe._engine.failures import Failure, RunWithFailures, join_runs, same_run_type
+from asyncpipe._engine.failures import Failure, RunWithFailures
 from asyncpipe._engine.node import DatasetBase, Node
-from asyncpipe._engine.port import Port
+from asyncpipe._engine.port import ColumnPort
+from asyncpipe._engine.runs import AnyRun, cut, join
 from asyncpipe._engine.speculation import AheadInput, Speculator
 from asyncpipe._engine.stage_group import INNER
 from asyncpipe._ops.interleave.lost import Losable, loss_position
@@ -30,7 +32,7 @@ from asyncpipe.errors import CheckpointError
 SAVED_FAILURE = "failed"
 SLOT_SCHEMA = Either(None, SAVED_FAILURE, (count, count), SIGNED_MARK)
 
-Input = list[Any] | Node | Failure  # The three forms in which a slot holds what the function returned.
+Input = list[Any] | ColumnRun | Node | Failure  # The forms in which a slot holds what the function returned.
 
 _LONGEST_LISTED_RANGE = 4096
 _QUICK_CALL_SECONDS = 0.005
@@ -46,7 +48,7 @@ def is_saved_dataset(saved: Any) -> bool:
 
 def as_input(result: Any, argument: Any, stage: str, *, use_threads: bool) -> Input:
     """What the function returned for `argument`, as an `Input`. `use_threads` is as in `InputPlan`."""
-    if type(result) is list or type(result) is Failure:
+    if type(result) is list or type(result) is Failure or type(result) is ColumnRun:
         return result
     if type(result) is tuple or (type(result) is range and not result[_LONGEST_LISTED_RANGE:]):
         return list(result)
@@ -139,9 +141,11 @@ class Opener:
             check_state(signature, mark, node)
         return node
 
-    def open_dataset(self, position: int, node: Node, mark: Mark | None, usage: LogUsage) -> Port:
+    def open_dataset(self, position: int, node: Node, mark: Mark | None, usage: LogUsage) -> ColumnPort:
         plan = self._plan
-        port = Port(self.context, node, mark, INNER, access=plan.access, env=plan.env_at(position), log_usage=usage)
+        port = ColumnPort(
+            self.context, node, mark, INNER, access=plan.access, env=plan.env_at(position), log_usage=usage
+        )
         self._has_seen_input = True
         self._has_seen_lazy_input = self._has_seen_lazy_input or port.stage.lazy
         return port
@@ -151,7 +155,7 @@ class Opener:
 
     def _as_input(self, result: Any, argument: Any) -> Input:
         inner = as_input(result, argument, self.context.name, use_threads=self._plan.use_threads)
-        if type(inner) is list:
+        if isinstance(inner, (list, ColumnRun)):
             self._has_seen_input = True
         return inner
 
@@ -214,7 +218,7 @@ class Slot:
     _log_entry: tuple[Any, LogUsage] | None = None  # Goes into the log of inner marks at its first turn.
     _pending_call: Awaitable[Any] | None = None
     _node: Node | None = None
-    _dataset: AheadInput | None = None
+    _dataset: AheadInput[AnyRun] | None = None
     _speculator: Speculator | None = None
     _error: Exception | None = None
 
@@ -222,7 +226,7 @@ class Slot:
         self.position = position  # Of its element in the outer input.
         self._opener = opener
         self._argument = argument
-        self._queue: list[Any] = []  # This may be the user's own list, which is never changed.
+        self._queue: AnyRun = []  # This may be the user's own list, which is never changed.
 
     @property
     def ended(self) -> bool:
@@ -267,7 +271,7 @@ class Slot:
         else:
             self._hold(result)
 
-    def take(self, n: int) -> list[Any]:
+    def take(self, n: int) -> AnyRun:
         """Up to `n` elements from the queue, as a run."""
         queue = self._queue
         head = self._head
@@ -276,7 +280,7 @@ class Slot:
             self._head = head + len(run)
             if not self.has_had_turn:
                 self._begin_first_turn()
-        return run if type(queue) is list else RunWithFailures(run)
+        return cut(queue, head, head + n) if type(queue) is RunWithFailures else run
 
     def compact(self) -> None:
         """Free the elements that were taken, if they are half of the queue. Freeing fewer would copy too often."""
@@ -342,7 +346,7 @@ class Slot:
         if self._has_left:
             self._speculator.finish()
 
-    def newest(self) -> list[Any]:
+    def newest(self) -> AnyRun:
         """The last few elements that came in, by which to judge their size."""
         return self._queue[-_SIZE_SAMPLE:]
 
@@ -394,7 +398,7 @@ class Slot:
         return True
 
     def _hold(self, inner: Input) -> None:
-        if isinstance(inner, list):
+        if isinstance(inner, (list, ColumnRun)):
             if self._saved is not None:
                 self._resume_list(len(inner))
             self._queue = inner
@@ -460,6 +464,7 @@ class Slot:
         dataset = self._dataset
         assert dataset is not None
         stage = self._opener.context.name
+        run: AnyRun
         try:
             run = [None] * await dataset.skip(n) if skipping and dataset.port.stage.lazy else await dataset.pull(n)
         except (CheckpointError, RestoreFailed):
@@ -481,11 +486,10 @@ class Slot:
                 if type(element) is Failure:
                     element.opener = stage
         self._drop_taken()
-        self._queue = join_runs(self._queue, run)
+        self._queue = join(self._queue, run)
         return len(run)
 
     def _drop_taken(self) -> None:
         if self._head:
-            rest = self._queue[self._head :]
-            self._queue = same_run_type(self._queue, rest) if rest else []
+            self._queue = cut(self._queue, self._head) or []
             self._head = 0

@@ -17,6 +17,7 @@ from asyncpipe._engine.context import Access
 from asyncpipe._engine.failures import Failure, join_runs
 from asyncpipe._engine.node import Node
 from asyncpipe._engine.pipeline import Pipeline, ReadRequest
+from asyncpipe._engine.runs import as_rows
 from asyncpipe._engine.session import Session
 from asyncpipe._engine.stage_group import StageGroup, StageInfo, totals_beneath
 from asyncpipe._executors.process.worker.pickling import process_uid
@@ -205,7 +206,7 @@ class InputRunner:
             reply.elements = [inner]
             reply.status = Status.CALL_FAILED
         else:
-            reply.elements = inner
+            reply.elements = as_rows(inner)
             reply.status = Status.ENDED
 
     def _open_dataset(self, opening: OpenRequest, root: Node) -> None:

@@ -1,0 +1,78 @@
+"""What a stage may do with a run whose elements it never looks at, and which may therefore be a `ColumnRun`."""
+
+from __future__ import annotations
+
+import enum
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
+
+from asyncpipe._engine.failures import Failure, RunWithFailures, group_failure, join_runs, same_run_type
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeVar
+
+    from asyncpipe._elements.columns import ColumnRun
+
+    AnyRun: TypeAlias = list[Any] | ColumnRun
+    R = TypeVar("R", bound=AnyRun, default=list[Any])  # The runs that a port gives.
+else:  # Only a pipeline that has columns imports their module.
+    from typing import TypeVar
+
+    AnyRun = Any
+    R = TypeVar("R")
+
+
+class ColumnUse(enum.IntEnum):
+    """What the stages downstream would gain if a source gave its runs as columns."""
+
+    NONE = 0  # Every element will be needed as a row.
+    SELECTED = 1  # Some elements will be dropped, and need never become rows.
+    STACKED = 2  # Batches will be cut from the columns.
+
+
+def as_rows(run: AnyRun) -> list[Any]:
+    return run if isinstance(run, list) else run.rows()
+
+
+def failure_in(group: AnyRun) -> Failure | None:
+    """`group_failure` of any run."""
+    return group_failure(group) if isinstance(group, list) else None
+
+
+def cut(run: R, start: int, stop: int | None = None) -> R:
+    """A slice of `run`, which may hold failures if that may."""
+    part: Any = run[start:stop]
+    return cast("R", RunWithFailures(part) if type(run) is RunWithFailures else part)
+
+
+def pick(run: AnyRun, places: Sequence[int]) -> AnyRun:
+    """The elements at the rising `places`. They do not keep the others in memory."""
+    if not isinstance(run, list):
+        return run.take(places).detached()
+    if isinstance(places, range):
+        return same_run_type(run, run[places.start : places.stop : places.step])
+    return same_run_type(run, [run[place] for place in places])
+
+
+def join(head: AnyRun, tail: AnyRun) -> AnyRun:
+    """Both runs as one, which is a list unless both are columns. `head` may be extended in place."""
+    if not head or not tail:
+        return tail or head
+    if isinstance(head, list) or isinstance(tail, list):
+        return join_runs(as_rows(head), as_rows(tail))
+    return head.concatenate([head, tail])
+
+
+def join_all(runs: Sequence[Any]) -> AnyRun:
+    """Runs that are not empty, as one. A single run is returned as it is."""
+    classes = set(map(type, runs))
+    if len(runs) == 1:
+        run = runs[0]
+    elif classes <= {list, RunWithFailures}:
+        run = (RunWithFailures if RunWithFailures in classes else list)(itertools.chain.from_iterable(runs))
+    elif len(classes) == 1:
+        run = runs[0].concatenate(runs)
+    else:
+        run = join_all(list(map(as_rows, runs)))
+    return cast("AnyRun", run)
