@@ -3,11 +3,11 @@ RUN_ENV := .venv-run
 DEV_ENV := .venv
 BENCH_ENV := .venv-bench
 # The tests that need long runs: the tuner on simulated machines, a cluster, very large pipelines, an interrupt at every
-# line, kills, random pipelines, fuzzing, earlier releases, and the examples.
+# line, kills, random pipelines, fuzzing, earlier releases, JAX, and the examples.
 SCALE_TESTS := tests/tuner tests/report/test_explain.py tests/test_dask.py tests/ops/test_long_chains.py \
 	tests/ops/mixing/test_base.py tests/ops/grouping/test_stragglers.py tests/io/test_cancelled_listings.py \
 	tests/runtime/test_parallel_restore.py tests/runtime/test_interrupts.py tests/ops/cache/test_processes.py \
-	tests/test_properties.py tests/ops/test_operator_properties.py tests/engine/test_fusion.py \
+	tests/test_properties.py tests/test_columns.py tests/test_jax.py tests/ops/test_operator_properties.py tests/engine/test_fusion.py \
 	tests/fuzz tests/release tests/examples
 
 .PHONY: run test test-scale docs bench

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import asyncpipe as ap
-from asyncpipe._elements.structure import Rows, fields_of
+from asyncpipe._elements.structure import Rows
 from tests.support import rewrites
-from tests.support.helpers import outcomes, state_after
+from tests.support.helpers import described, outcomes, state_after
 
 N = 23
 GRID = np.arange(N * 6).reshape(N, 2, 3)
@@ -48,18 +48,6 @@ CHAINS = {
     "buffered": lambda ds: ds.skip(2).shuffle(5, seed=1).repeat(2).prefetch(3).take(30),
     "split": lambda ds: ds.split(3, 1)[0].with_options(max_run_length=3),
 }
-
-
-def described(value):
-    if (fields := fields_of(value)) is not None:
-        return type(value), {key: described(field) for key, field in fields.items()}
-    if isinstance(value, list):
-        return [described(member) for member in value]
-    if isinstance(value, np.ndarray):
-        return type(value), value.dtype, value.dtype.metadata, value.shape, value.tolist(), value.flags.writeable
-    if type(value).__name__ == "Tensor":
-        return value.dtype, value.shape, value.tolist(), value.stride()
-    return type(value), value
 
 
 async def both_ways(ds):
@@ -114,7 +102,7 @@ async def test_rows_are_not_made_one_by_one(monkeypatch):
     monkeypatch.setattr(Rows, "at", lambda self, positions: made.extend(positions) or at(self, positions))
     batches = await ap.from_slices(np.arange(100_000)).shuffle(1000, seed=0).batch(100).to_list()
     assert sorted(np.concatenate(batches)) == list(range(100_000))
-    assert len(made) < 5_000
+    assert not made
 
 
 async def test_editing_a_batch_leaves_the_source_alone():

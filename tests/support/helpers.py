@@ -2,6 +2,10 @@
 
 import asyncio
 
+import numpy as np
+
+from asyncpipe._elements.structure import fields_of
+
 
 class Boom(Exception):
     pass
@@ -52,3 +56,16 @@ async def until(condition, seconds=20):
     async with asyncio.timeout(seconds):
         while not condition():
             await asyncio.sleep(0.002)
+
+
+def described(value):
+    """A value in a form that is equal only for equal types, dtypes, shapes and contents."""
+    if (fields := fields_of(value)) is not None:
+        return type(value), [(key, described(field)) for key, field in fields.items()]
+    if isinstance(value, list):
+        return [described(member) for member in value]
+    if isinstance(value, np.ndarray):
+        return type(value), value.dtype, value.dtype.metadata, value.shape, value.tolist(), value.flags.writeable
+    if type(value).__name__ == "Tensor":
+        return value.dtype, value.shape, value.tolist(), value.stride()
+    return type(value), value

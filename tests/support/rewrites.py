@@ -1,19 +1,26 @@
-"""Switches for the short cuts that must never show: fused loops, and batches made without stacking their rows."""
+"""Switches for the short cuts that must never show: fused loops, and runs that are kept as columns."""
 
 import contextlib
 from unittest import mock
 
 from asyncpipe._engine.pacing import CallTimer
+from asyncpipe._engine.port import ColumnPort
+from asyncpipe._ops import unbatch
 from asyncpipe._ops.batch import Collation
+from asyncpipe._ops.cache import elements
 
 MODES = "always", "never"
 
 
 @contextlib.contextmanager
 def applied(mode):
-    """Left to itself, fusion begins only after more elements than most tests have."""
+    """Left to themselves, the short cuts begin only after more elements than most tests have."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(CallTimer, "may_fuse", lambda self: mode == "always"))
         if mode == "never":
             stack.enter_context(mock.patch.object(Collation, "stacks_plainly", False))
+            stack.enter_context(mock.patch.object(ColumnPort, "takes_columns", False))
+        else:
+            stack.enter_context(mock.patch.object(unbatch, "_SHORTEST_COLUMNS", 1))
+            stack.enter_context(mock.patch.object(elements, "_SHORTEST_COLUMNS", 2))
         yield

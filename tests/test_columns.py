@@ -1,0 +1,245 @@
+"""Random pipelines give the same elements, dtypes, errors and states whether their runs are rows or columns."""
+
+import os
+import random
+import warnings
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import asyncpipe as ap
+from asyncpipe._elements.columns import Table
+from asyncpipe._elements.structure import Rows
+from tests.support import rewrites
+from tests.support.helpers import Boom, described, state_after
+
+SEEDS = range(int(os.environ.get("COLUMN_SEEDS", "120")))
+
+
+def columns(rnd, count):
+    """Most tables have the same layout, so that runs of several can be joined."""
+    ids = np.arange(count) + rnd.randrange(10_000)
+    table = {
+        "id": ids.astype(rnd.choice([np.int32] * 5 + [np.int64])),
+        "x": (ids / 7).astype(np.float32),
+        "tokens": np.stack([ids, -ids, ids % 3], axis=1).astype(np.int16),
+        "name": [f"row {id}" for id in ids],
+    }
+    if rnd.random() < 0.08:
+        del table["name"]
+    return table
+
+
+def parquet(rnd, path, count):
+    table = {name: list(column) if name == "tokens" else column for name, column in columns(rnd, count).items()}
+    if count and rnd.random() < 0.15:
+        table["x"] = pa.array(table["x"], mask=np.arange(count) == rnd.randrange(count))
+    if count and rnd.random() < 0.15:
+        table["tokens"][rnd.randrange(count)] = np.zeros(1, np.int16)
+    if count and "name" in table and rnd.random() < 0.15:
+        table["name"][rnd.randrange(count)] = "too long" * 1000
+    pq.write_table(pa.table(table), path, row_group_size=rnd.choice([7, 40, 1000]))
+    arrays = rnd.random() < 0.3
+    return lambda: ap.read_parquet(path, arrays=arrays, max_record_bytes=4000)
+
+
+def csv(rnd, path, count):
+    lines = [f"{id},{id / 4},n{id}" for id in range(count)]
+    if count and rnd.random() < 0.2:
+        lines[rnd.randrange(count)] = rnd.choice(["1,bad,n", "1,,n"])
+    path.write_text("\n".join(["id,x,name", *lines]))
+    return lambda: ap.read_csv(path, types={"id": int, "x": float})
+
+
+def slices(rnd, path, count):
+    table = columns(rnd, count)
+    return lambda: ap.from_slices(table)
+
+
+def unbatched(rnd, path, count):
+    batches = [columns(rnd, rnd.randint(1, 30)) for _ in range(count // 15)]
+    failing = rnd.choice([None, None, 1])
+
+    def batch_at(index):
+        if index == failing:
+            raise Boom(index)
+        return batches[index]
+
+    return lambda: ap.range(len(batches)).map(batch_at).unbatch()
+
+
+def missing(rnd, path, count):
+    return lambda: ap.read_parquet(path)
+
+
+def draw_source(rnd, folder):
+    """A function that builds the dataset anew."""
+    kinds = [rnd.choice([parquet, parquet, csv, slices, unbatched])] * 12 + [missing, slices, parquet]
+    parts = [
+        rnd.choice(kinds)(rnd, folder / str(index), rnd.choice([0, 1, 9, 60, 60, 150]))
+        for index in range(rnd.choice([1, 1, 2, 4]))
+    ]
+    if len(parts) == 1:
+        return parts[0]
+    if rnd.random() < 0.3:
+        return lambda: parts[0]().concatenate(*(part() for part in parts[1:]))
+    cycle, block, calls = rnd.randint(1, 4), rnd.choice([1, 1, 2, 11]), rnd.choice([None, ap.AUTOTUNE])
+    return lambda: ap.range(len(parts)).interleave(lambda i: parts[i](), cycle, block, calls)
+
+
+def draw_step(rnd):
+    size, small = rnd.choice([2, 5, 30, 200]), rnd.randint(1, 4)
+    index, remainder = rnd.randrange(small), rnd.choice(["keep", "drop", "pad"])
+    return rnd.choice(
+        [
+            lambda ds: ds.shuffle(size, seed=1),
+            lambda ds: ds.shuffle(size, seed=2),
+            lambda ds: ds.shuffle(seed=3),
+            lambda ds: ds.shard(small, index, remainder=remainder),
+            lambda ds: ds.take(size * 3),
+            lambda ds: ds.skip(size // 2),
+            lambda ds: ds.repeat(2),
+            lambda ds: ds.prefetch(size),
+            lambda ds: ds.prefetch(),
+            lambda ds: ds.cache().repeat(2),
+        ]
+    )
+
+
+def draw_pipeline(seed, folder):
+    rnd = random.Random(seed)
+    source = draw_source(rnd, folder)
+    steps = [lambda ds: ds.split(3, 1)[0]] * (rnd.random() < 0.15) + [draw_step(rnd) for _ in range(rnd.randint(0, 3))]
+    size, drop = rnd.choice([1, 3, 8, 50]), rnd.random() < 0.3
+    batch = [lambda ds: ds.batch(size, drop_remainder=drop)]
+    steps += rnd.choice(
+        [batch] * 5 + [[], [*batch, lambda ds: ds.shard(2, 1)], [lambda ds: ds.batch(size, timeout=99)]]
+    )
+
+    def build(**options):
+        dataset = source()
+        for step in steps:
+            dataset = step(dataset)
+        return dataset.with_options(**options)
+
+    return rnd, build
+
+
+async def run(dataset, save_at=None, **how):
+    """The outcomes, and the position and the state at the first element from `save_at` on."""
+    outcomes, saved = [], None
+    async with dataset.open(**(how or {"epoch": 0})) as iterator:
+        while True:
+            try:
+                element = await anext(iterator)
+            except StopAsyncIteration:
+                return outcomes, saved
+            except (Boom, ValueError, OSError, ap.DataError) as error:
+                outcomes.append((type(error), str(error), error.__notes__))
+                continue
+            outcomes.append(described(element))
+            spoil(element)
+            if save_at is not None and saved is None and len(outcomes) >= save_at:
+                saved = len(outcomes), iterator.save()
+
+
+def spoil(element):
+    """Edit what the consumer owns, which must show nowhere else. A row of `from_slices` is a view of the source."""
+    if isinstance(element.get("id"), np.ndarray):
+        for column in element.values():
+            column[:] = column[::-1]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+async def test_rows_and_columns_agree(seed, tmp_path):
+    warnings.filterwarnings("ignore", ".*(was cut short|repeated the order)")
+    rnd, build = draw_pipeline(seed, tmp_path)
+    with rewrites.applied("never"):
+        whole, _ = await run(build())
+    save_at = rnd.randint(0, len(whole))
+    for saving, restoring in rewrites.MODES, rewrites.MODES[::-1], ("always", "always"):
+        with rewrites.applied(saving):
+            found, saved = await run(build(max_run_length=rnd.choice([1, 5, 8192, 8192])), save_at)
+        assert found == whole, saving
+        if saved is not None:
+            position, state = saved
+            with rewrites.applied(restoring):
+                rest, _ = await run(build(), state=state)
+            assert rest == whole[position:], (saving, restoring, position)
+
+
+@pytest.fixture
+def numbers(tmp_path):
+    ids = np.arange(20_000)
+    pq.write_table(pa.table({"id": ids, "x": ids / 2, "name": ids.astype(str)}), tmp_path / "a", row_group_size=5000)
+    return tmp_path / "a"
+
+
+@pytest.fixture
+def rows_made(monkeypatch):
+    made, rows, at = [], Table.rows, Rows.at
+    monkeypatch.setattr(Rows, "at", lambda self, positions: made.extend(positions) or at(self, positions))
+    monkeypatch.setattr(Table, "rows", lambda self, index: made.extend(index) or rows(self, index))
+    return made
+
+
+STAGES = {
+    "shuffle": lambda ds: ds.shuffle(3000, seed=0),
+    "shard": lambda ds: ds.shard(3, 1),
+    "split": lambda ds: ds.split(1, 1)[0],
+    "take and skip": lambda ds: ds.skip(7).take(15_000),
+    "repeat": lambda ds: ds.repeat(2).shuffle(100, seed=0),
+    "concatenate": lambda ds: ds.concatenate(ds),
+    "interleave": lambda ds: ap.range(3).interleave(lambda _: ds, 2),
+    "parallel interleave": lambda ds: ap.range(3).interleave(lambda _: ds, 2, 3, ap.AUTOTUNE).shuffle(500, seed=0),
+    "prefetch": lambda ds: ds.prefetch().assert_cardinality(20_000),
+    "unbatch": lambda ds: ds.batch(1000).unbatch().shuffle(2000, seed=0),
+}
+
+
+@pytest.mark.parametrize("name", STAGES)
+async def test_no_row_is_made_on_the_way_to_a_batch(name, numbers, rows_made):
+    dataset = STAGES[name](ap.read_parquet(numbers))
+    batches = await dataset.batch(100).to_list()
+    assert not rows_made
+    ids = np.concatenate([batch["id"] for batch in batches])
+    assert ids.tolist() == [row["id"] for row in await dataset.to_list()]
+    assert rows_made
+
+
+async def test_a_cache_in_memory_keeps_columns(numbers, rows_made):
+    dataset = ap.read_parquet(numbers).cache().batch(100)
+    first = described(await dataset.to_list())
+    numbers.unlink()
+    assert described(await dataset.to_list()) == first
+    assert len(rows_made) <= 200  # The first runs are too short, and share a batch with the next.
+
+
+async def test_rows_that_are_dropped_are_not_made(numbers, rows_made):
+    rows = await ap.read_parquet(numbers).skip(10_000).shard(10, 3).to_list()
+    assert [row["id"] for row in rows] == list(range(10_003, 20_000, 10))
+    assert len(rows_made) == len(rows)
+
+
+@pytest.mark.parametrize("saved_after", [1, 17, 40])
+async def test_a_state_is_the_same_by_rows_and_by_columns(saved_after, numbers):
+    dataset = ap.read_parquet(numbers).shard(2, 0).shuffle(50, seed=0).batch(8).take(41).with_options(max_run_length=1)
+    _, start = await state_after(dataset, 0)  # Each new pass would draw a seed of its own.
+    states = []
+    for mode in rewrites.MODES:
+        with rewrites.applied(mode):
+            states.append((await run(dataset, saved_after, state=start))[1])
+    assert states[0] == states[1]
+
+
+@pytest.mark.parametrize("stage", [lambda ds: ds.shuffle(500, seed=0), lambda ds: ds.shard(100, 0).prefetch(500)])
+async def test_the_rows_that_are_held_do_not_keep_their_blocks(stage, tmp_path):
+    tokens = pa.FixedSizeListArray.from_arrays(np.zeros(1000 * 20_000, np.int32), 1000)
+    pq.write_table(pa.table({"tokens": tokens}), tmp_path / "a", row_group_size=100)
+    del tokens
+    before, most = pa.total_allocated_bytes(), 0
+    async for _ in stage(ap.read_parquet(tmp_path / "a", arrays=True)).batch(100):
+        most = max(most, pa.total_allocated_bytes() - before)
+    assert most < 5_000_000
