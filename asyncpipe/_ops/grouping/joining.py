@@ -14,6 +14,7 @@ import numpy as np
 
 from asyncpipe._checkpoint.marks import Mark, RestoreFailed, state_mismatch, state_of
 from asyncpipe._checkpoint.schemas import POSITION_LOG, Either, MarkOf, Schema, count
+from asyncpipe._elements.columns import ColumnRun, Table
 from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.calls import input_location
 from asyncpipe._engine.context import Context
@@ -22,6 +23,7 @@ from asyncpipe._engine.failures import Failure, RunWithFailures, as_run
 from asyncpipe._engine.node import Node
 from asyncpipe._engine.pacing import CallTimer
 from asyncpipe._engine.port import Port
+from asyncpipe._engine.runs import AnyRun, ColumnUse
 from asyncpipe._engine.stage import Stage
 from asyncpipe._ops.grouping.packed_rows import Columns, RowBuilder, rows_of
 from asyncpipe._ops.grouping.sequences import (
@@ -36,6 +38,9 @@ from asyncpipe._ops.grouping.sequences import (
 from asyncpipe._util import threads
 
 _FEW_ROWS = 4  # Up to so many are quicker to make one by one.
+# So many rows take about a time slice, if they are cut from blocks or made one by one. The port bounds their bytes.
+_MAX_ROWS = 512
+_MAX_SINGLE_ROWS = 64
 _READ_AHEAD = 2  # So many times the inputs that the wanted rows should take are read, so that few runs are short.
 
 
@@ -127,8 +132,8 @@ class JoiningStage(Stage):
         self._parts: deque[list[Any]] = deque()  # The rest of the last run: lists of sequences, and single failures.
         self._next_input = self._input.position  # The position of the first of those.
         self._read_timer = CallTimer()
-        self._row_timer = CallTimer()
-        self._copies_rows = True
+        self._batch_size = 1  # With `_batch_start`, where the reader's batches end.
+        self._batch_start = 0
         self._snapshot = self._take_snapshot(0) if mark is None else mark.at(mark.base)
 
     async def restore(self) -> None:
@@ -145,16 +150,17 @@ class JoiningStage(Stage):
         self._add(sequences)
         self._tape.drop_before(offset)
 
-    async def pull(self, n: int) -> list[Any]:
+    async def pull(self, n: int) -> AnyRun:
         if failure := await self._fill(n):
             return failure
-        started = perf_counter()
-        wanted = self._rows_ready(min(n, self._row_timer.stride))
-        if not wanted:
+        ready = self._rows_ready(min(n, _MAX_ROWS))
+        if not ready:
             return []
-        rows = self._rows(wanted)
-        self._advance(wanted)
-        self._row_timer.learn(wanted, started)
+        begun = (self.position + ready - self._batch_start) % self._batch_size
+        if begun < ready:  # A batch is cheaper to make from one run than from two.
+            ready -= begun
+        rows = self._cut_blocks(ready) or self._cut_singly(min(ready, _MAX_SINGLE_ROWS))
+        self._advance(len(rows))
         return rows
 
     def mark(self) -> Mark:
@@ -171,7 +177,8 @@ class JoiningStage(Stage):
         return skipped
 
     def expect_batches(self, size: int, start: int) -> None:
-        self._copies_rows = False
+        self._batch_size = size
+        self._batch_start = start
 
     def close(self) -> None:
         self._tape = _Tape()
@@ -253,11 +260,20 @@ class JoiningStage(Stage):
     def _stop_after(self, rows: int) -> int:
         return self._tape.start + min(rows * self._length, self._tape.size)
 
-    def _rows(self, rows: int) -> list[Any]:
+    def _cut_blocks(self, rows: int) -> AnyRun | None:
+        """The next `rows`, if there are enough of them, and their sequences agree on the dtypes."""
+        tape = self._tape
+        if rows <= _FEW_ROWS:
+            return None
+        stop = self._stop_after(rows)
+        blocks = self._builder.blocks(tape.pieces(tape.start, stop), tape.ends(stop))
+        if blocks is None:
+            return None
+        return ColumnRun(Table(blocks)) if self.context.column_use is ColumnUse.STACKED else rows_of(blocks)
+
+    def _cut_singly(self, rows: int) -> list[Any]:
         tape = self._tape
         stop = self._stop_after(rows)
-        if rows > _FEW_ROWS and (blocks := self._builder.blocks(tape.pieces(tape.start, stop), tape.ends(stop))):
-            return rows_of(blocks, copy=self._copies_rows)
         bounds = itertools.pairwise([*range(tape.start, stop, self._length), stop])
         return [self._builder.row(tape.pieces(*places)) for places in bounds]
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from asyncpipe._elements.padding import full_of_padding
+from asyncpipe._engine.pacing import MAX_RUN_BYTES
 from asyncpipe._ops.grouping.sequences import POSITIONS, SEGMENT_IDS
 
 Columns = dict[Any, list[Any]]  # For each key of a row, the arrays that follow each other in it. None is empty.
@@ -51,6 +52,7 @@ class RowBuilder:
 
         The arrays in `columns` are joined, and cut into rows. `ends` has the running total of their lengths.
         """
+        _keep_freed_memory()
         blocks = {}
         for key, arrays in columns.items():
             try:
@@ -86,10 +88,20 @@ class RowBuilder:
         return self._paddings[case]
 
 
-def rows_of(blocks: dict[Any, Any], *, copy: bool) -> list[dict[Any, Any]]:
-    """The single rows of `blocks`. Without `copy`, each keeps all the others in memory."""
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Spare each run the faulting in of fresh pages, which costs about as much as filling them.
+
+    glibc returns free memory to the system once there is twice as much as the largest block that was ever freed. So
+    this frees a block, never touched, that is as large as a run's blocks and rows together.
+    """
+    np.empty(2 * MAX_RUN_BYTES, np.uint8)
+
+
+def rows_of(blocks: dict[Any, Any]) -> list[dict[Any, Any]]:
+    """The single rows of `blocks`. They are copies, so that none keeps the others in memory."""
     rows: list[dict[Any, Any]] = [{} for _ in range(len(blocks[POSITIONS]))]
     for key, block in blocks.items():
-        for row, field in zip(rows, map(np.ndarray.copy, block) if copy else block, strict=True):
+        for row, field in zip(rows, map(np.ndarray.copy, block), strict=True):
             row[key] = field
     return rows

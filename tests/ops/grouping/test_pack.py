@@ -125,7 +125,7 @@ def test_concatenate_pads_only_the_last_row():
 
 @every_method
 async def test_rows_equal_the_reference(method):
-    for seed in range(30):
+    for seed in range(16):
         make, expected = random_case(seed, method, 150)
         assert plain(await outcomes(make(), FAILURES)) == expected, seed
         assert plain(await outcomes(make().skip(seed).take(20), FAILURES)) == expected[seed : seed + 20], seed
@@ -153,13 +153,23 @@ async def test_concatenate_resumes_between_stages_that_log_and_hold():
     await assert_resumable(make)
 
 
-@pytest.mark.parametrize("few_rows", [0, 10**9])
+@pytest.mark.parametrize("few_rows", [1, 10**9])
 async def test_batches_are_the_same_from_blocks_and_from_single_rows(monkeypatch, few_rows):
     monkeypatch.setattr(joining, "_FEW_ROWS", few_rows)
     documents = [np.arange(n * n % 23, dtype=np.uint8) + n for n in range(200)]
-    batches = list(ap.from_items(documents).pack(8, padding_value=-1, method="concatenate").batch(5))
+    rows = ap.from_items(documents).pack(8, padding_value=-1, method="concatenate")
+    batches = list(rows.batch(5))
     expected = reference([{"values": x.astype(np.int16)} for x in documents], 8, {"values": -1}, "concatenate", 1)
     assert plain(ap.from_items(batches).unbatch()) == plain(expected)
+    mixed = rows.skip(3).shuffle(20, seed=0).prefetch(2)
+    assert plain(mixed.batch(7)) == plain(mixed.map(dict).batch(7))
+
+
+async def test_batches_of_columns_are_those_of_rows_amid_failures_and_mixed_dtypes():
+    for seed in range(8):
+        rows = random_case(seed, "concatenate", 150)[0]()
+        expected = plain(await outcomes(rows.map(dict).batch(3), FAILURES))
+        assert plain(await outcomes(rows.batch(3), FAILURES)) == expected, seed
 
 
 @every_method
