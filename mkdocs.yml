@@ -8,6 +8,7 @@ nav:
   - Start: index.md
   - Guide:
       - reading.md
+      - images.md
       - operators.md
       - parallelism.md
       - processes.md

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 PINNED = Path(__file__).with_name("public_names.txt")
-MODULES = ["", ".autotune", ".dask", ".service", ".testing", ".tfrecord", ".torch"]
+MODULES = ["", ".autotune", ".dask", ".image", ".service", ".testing", ".tfrecord", ".torch"]
 
 
 def describe_signature(fn):

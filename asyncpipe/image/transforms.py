@@ -23,21 +23,21 @@ def decode(data: Data, size: Size | None = None, *, max_pixels: int = _MAX_PIXEL
 
     Args:
         data: The bytes of an image file.
-        size: (height, width), or the length of the shorter side, which keeps the proportions.
+        size: (height, width), or the side of a square. The proportions are not kept.
         max_pixels: A larger image, or a larger result, raises `DataError` before it is allocated.
 
     >>> import cv2
     >>> from asyncpipe import image
     >>> data = cv2.imencode(".jpg", np.zeros((300, 400, 3), np.uint8))[1].tobytes()
-    >>> image.decode(data).shape, image.decode(data, 60).shape, image.decode(data, (32, 32)).shape
-    ((300, 400, 3), (60, 80, 3), (32, 32, 3))
+    >>> image.decode(data).shape, image.decode(data, 60).shape, image.decode(data, (30, 40)).shape
+    ((300, 400, 3), (60, 60, 3), (30, 40, 3))
     """
-    wanted = None if size is None else _check_size("size", size)
+    wanted = None if size is None else _check_shape(size)
     return _whole(_open(data, max_pixels), wanted, max_pixels)
 
 
 def center_crop(data: Data, size: Size, *, resize: Size | None = None, max_pixels: int = _MAX_PIXELS) -> Pixels:
-    """The middle of `decode(data, resize)`. A picture that is smaller than `size` gets a black border.
+    """The middle of the picture, which is first resized if you ask. One smaller than `size` gets a black border.
 
     Args:
         data: The bytes of an image file.
@@ -51,7 +51,7 @@ def center_crop(data: Data, size: Size, *, resize: Size | None = None, max_pixel
     >>> image.center_crop(data, 224, resize=256).shape
     (224, 224, 3)
     """
-    height, width = _check_crop_size(size)
+    height, width = _check_shape(size)
     wanted = None if resize is None else _check_size("resize", resize)
     pixels = _whole(_open(data, max_pixels), wanted, max_pixels)
     rows, result_rows = _middle(pixels.shape[0], height)
@@ -96,7 +96,7 @@ def random_resized_crop(
             f"rng must be a numpy.random.Generator, not {type(rng).__name__}; "
             "use the one that random_map passes, or numpy.random.default_rng(seed)"
         )
-    height, width = _check_crop_size(size)
+    height, width = _check_shape(size)
     scale = _check_bounds("scale", scale, zero=True)
     ratio = _check_bounds("ratio", ratio, zero=False)
     if not 0 < scale[1] <= 1:
@@ -204,7 +204,7 @@ def _check_size(name: str, size: Any) -> int | tuple[int, int]:
     return checks.integer(f"{name}[0]", size[0], 1), checks.integer(f"{name}[1]", size[1], 1)
 
 
-def _check_crop_size(size: Any) -> tuple[int, int]:
+def _check_shape(size: Any) -> tuple[int, int]:
     checked = _check_size("size", size)
     return (checked, checked) if isinstance(checked, int) else checked
 

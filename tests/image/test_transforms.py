@@ -21,8 +21,8 @@ PNG = encode(PHOTO, "PNG", compress_level=1)
 @pytest.mark.parametrize("data", [JPEG, PNG], ids=["jpeg", "png"])
 @pytest.mark.parametrize(
     ("size", "shape"),
-    [(403, (403, 605)), (300, (300, 450)), (100, (100, 150)), (20, (20, 30)), (np.int64(500), (500, 750))]
-    + [(shape, shape) for shape in [(64, 64), (500, 40), (40, 700)]],
+    [(300, (300, 300)), (np.int64(500), (500, 500))]
+    + [(shape, shape) for shape in [(403, 605), (100, 150), (20, 30), (64, 64), (500, 40), (40, 700)]],
 )
 def test_decode_resizes_as_pillow_does(data, size, shape):
     result = image.decode(data, size)
@@ -62,7 +62,9 @@ def test_fine_stripes_shrink_to_grey(format, size):
 
 def test_center_crop_takes_the_middle():
     np.testing.assert_array_equal(image.center_crop(PNG, (101, 202)), np.asarray(PHOTO)[151:252, 202:404])
-    np.testing.assert_array_equal(image.center_crop(JPEG, 80, resize=100), image.decode(JPEG, 100)[10:90, 35:115])
+    np.testing.assert_array_equal(
+        image.center_crop(JPEG, 80, resize=100), image.decode(JPEG, (100, 150))[10:90, 35:115]
+    )
     np.testing.assert_array_equal(image.center_crop(JPEG, 8, resize=(8, 12)), image.decode(JPEG, (8, 12))[:, 2:10])
 
 
