@@ -8,17 +8,21 @@
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+import numpy as np
+
 from asyncpipe import _checks as checks
+from asyncpipe._elements.collate import stack
 from asyncpipe._formats import tf_example
+from asyncpipe._formats.tf_example_batch import parse_usual_examples
 from asyncpipe._formats.tfrecord import frame_record
 from asyncpipe._io.compression import COMPRESSIONS, normalize_compression
 from asyncpipe._io.paths import is_url, redact
 from asyncpipe.errors import DataError
 
-__all__ = ["Writer", "encode_example", "parse_example", "parse_sequence_example"]
+__all__ = ["Writer", "encode_example", "parse_example", "parse_examples", "parse_sequence_example"]
 
 
 def parse_example(record: bytes) -> dict[str, Any]:
@@ -33,6 +37,23 @@ def parse_example(record: bytes) -> dict[str, Any]:
         return tf_example.parse_features(_as_bytes(record))
     except tf_example.MalformedMessage as error:
         raise _malformed_error("Example", error) from None
+
+
+def parse_examples(records: Iterable[bytes]) -> dict[str, Any]:
+    """Many Examples as one batch. `batch(n).map(parse_examples)` is a much faster `map(parse_example).batch(n)`.
+
+    Numbers come as an array with a row for each record, or as a list of arrays if their count varies. Bytes come as a
+    list of lists. Every record must have the same features, as for `batch`, and no records give an empty dict. A record
+    that is no Example raises a `DataError` with its index.
+
+    >>> parse_examples([encode_example({"id": 1, "tokens": [5, 6]}), encode_example({"id": 2, "tokens": [7]})])
+    {'id': array([[1],
+           [2]]), 'tokens': [array([5, 6]), array([7])]}
+    """
+    records = _as_list_of_bytes(records)
+    if not records:
+        return {}
+    return parse_usual_examples(records) or _parse_one_by_one(records)
 
 
 def parse_sequence_example(record: bytes) -> tuple[dict[str, Any], dict[str, list[Any]]]:
@@ -106,11 +127,59 @@ class Writer:
         self.close()
 
 
+def _parse_one_by_one(records: list[bytes]) -> dict[str, Any]:
+    """The result of `parse_examples` for any records, however they are encoded."""
+    examples = []
+    for index, record in enumerate(records):
+        try:
+            examples.append(tf_example.parse_features(record))
+        except tf_example.MalformedMessage as error:
+            raise _malformed_error("Example", error, f"record {index} of the list") from None
+    names = examples[0].keys()
+    for index, example in enumerate(examples):
+        if example.keys() != names:
+            name = min(example.keys() ^ names)
+            present, absent = (0, index) if name in names else (index, 0)
+            raise ValueError(
+                f"the feature {name!r} is in record {present} of the list and not in record {absent}; "
+                "use map(parse_example), and give it a default or drop it before batch"
+            )
+    return {name: _stack_feature(name, [example[name] for example in examples]) for name in names}
+
+
+def _stack_feature(name: str, column: list[Any]) -> Any:
+    """What `batch` makes of one feature of each record, or a list of arrays where their lengths keep it from that."""
+    has_bytes = any(values for values in column if isinstance(values, list))
+    if has_bytes or len(set(map(len, column))) == 1:
+        return stack(column, (name,))
+    # Any list here is a feature with no kind, which is how `encode_example` writes an empty list.
+    dtype = next(values.dtype for values in column if len(values))
+    return [np.empty(0, dtype) if isinstance(values, list) else values for values in column]
+
+
 def _as_bytes(record: object) -> bytes:
     if not isinstance(record, bytes | bytearray | memoryview):
-        raise TypeError(f"record must be bytes, not {type(record).__name__}; parse single records, before batch")
+        raise TypeError(
+            f"record must be bytes, not {type(record).__name__}; "
+            "parse single records, before batch, or a batch of Examples with parse_examples"
+        )
     return bytes(record)
 
 
-def _malformed_error(message_type: str, error: Exception) -> DataError:
-    return DataError(f"the record is not a tf.train.{message_type}: {error}; check what wrote the file")
+def _as_list_of_bytes(records: object) -> list[bytes]:
+    if isinstance(records, bytes | bytearray | memoryview | str | Mapping) or not isinstance(records, Iterable):
+        raise TypeError(
+            f"records must be a list of bytes, not {type(records).__name__}; "
+            "batch the records first, or parse single ones with parse_example"
+        )
+    items = list(records)
+    if set(map(type, items)) == {bytes}:
+        return items
+    for index, item in enumerate(items):
+        if not isinstance(item, bytes | bytearray | memoryview):
+            raise TypeError(f"record {index} of the list must be bytes, not {type(item).__name__}")
+    return list(map(bytes, items))
+
+
+def _malformed_error(message_type: str, error: Exception, subject: str = "the record") -> DataError:
+    return DataError(f"{subject} is not a tf.train.{message_type}: {error}; check what wrote the file")

@@ -27,13 +27,13 @@ def write_shards(folder: Path) -> None:
     for name, rows in {**parts, "test": order[:TEST_IMAGES]}.items():
         with tfrecord.Writer(folder / f"{name}.tfrecord.gz", compression="gzip") as writer:
             for row in rows:
-                pixels = images[row].astype(np.uint8).tobytes()
-                writer.write(tfrecord.encode_example({"image": pixels, "label": labels[row]}))
+                pixels = images[row].astype(np.uint8)
+                writer.write(tfrecord.encode_example({"pixels": pixels, "label": labels[row]}))
 
 
-def decode(record: bytes) -> tuple[np.ndarray, int]:
-    example = tfrecord.parse_example(record)
-    return np.frombuffer(example["image"][0], np.uint8) / 16 - 0.5, int(example["label"][0])
+def decode(records: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
+    batch = tfrecord.parse_examples(records)  # each feature has a row for each record
+    return batch["pixels"] / 16 - 0.5, batch["label"][:, 0]
 
 
 async def train(folder: Path) -> None:
@@ -42,11 +42,11 @@ async def train(folder: Path) -> None:
         .shuffle(seed=0)
         .interleave(ap.read_tfrecord, cycle_length=SHARDS, num_parallel_calls=ap.AUTOTUNE)
         .shuffle(500, seed=0)
-        .map(decode)
         .batch(32)
+        .map(decode)
         .prefetch()
     )
-    test = ap.read_tfrecord(folder / "test.tfrecord.gz").map(decode).batch(128)
+    test = ap.read_tfrecord(folder / "test.tfrecord.gz").batch(128).map(decode)
 
     weights = np.zeros((64, 10))  # softmax regression
     for epoch in range(EPOCHS):

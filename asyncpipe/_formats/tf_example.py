@@ -69,6 +69,10 @@ def parse_feature_lists(sequence_example: bytes) -> dict[str, list[Feature]]:
     return {name: [_parse_feature(feature) for feature in _repeated(features, 1)] for name, features in entries}
 
 
+def parse_bytes_list(message: bytes) -> list[bytes]:
+    return _repeated(message, 1)
+
+
 def _submessage(message: bytes, field_number: int) -> bytes:
     """The message in a field. Protobuf merges a message that occurs twice, and joining its bytes does just that."""
     return b"".join(_repeated(message, field_number))
@@ -103,7 +107,7 @@ def _parse_feature(message: bytes) -> Feature:
             lists.append(data)
     values = b"".join(lists)
     if kind not in (_FLOAT_LIST, _INT64_LIST):
-        return _repeated(values, 1)
+        return parse_bytes_list(values)
     # A number has the same bytes whether it is packed or has its own field, so the fields can simply be joined.
     unpacked_tag = _FLOAT_TAG if kind == _FLOAT_LIST else _INT64_TAG
     parts = [data for tag, data in _fields(values) if tag in (_PACKED_TAG, unpacked_tag)]
