@@ -4,11 +4,13 @@ Each record is stored as a header (its length in 8 bytes, and a checksum of thos
 checksum of the payload). All numbers are little-endian.
 """
 
+import contextlib
 import dataclasses
 import struct
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from google_crc32c import value as crc32c
 
 from asyncpipe._checkpoint.schemas import count
@@ -50,7 +52,8 @@ class TFRecord(Format):
         if cursor is not None:
             stream.seek(cursor[0])
         # Lengths repeat, and looking a header up is faster than verifying its checksum again.
-        length_by_header: dict[bytes, int] = {}
+        # A header's layout unpacks a whole record into its payload and its footer.
+        layouts: dict[bytes, struct.Struct] = {}
         while stream.fill(1):
             length = _peek_length(stream)
             if length > self.max_record_bytes:
@@ -65,51 +68,49 @@ class TFRecord(Format):
                 yield RunWithFailures([Failure(error)]), (end,)
                 stream.seek(end)
             elif stream.fill(length + _FRAMING_BYTES):
-                if len(length_by_header) > _MAX_CACHED_HEADERS:
-                    length_by_header.clear()
-                yield self._take_buffered_records(stream, length_by_header), (stream.offset,)
+                if len(layouts) > _MAX_CACHED_HEADERS:
+                    layouts.clear()
+                yield self._take_buffered_records(stream, layouts), (stream.offset,)
             else:
                 raise stream.data_error(f"the file is truncated inside a record of {length:,} bytes; fetch it again")
 
-    def _take_buffered_records(self, stream: ByteReader, length_by_header: dict[bytes, int]) -> list[Any]:
-        """Consume the whole records in the stream's buffer. It stops before a bad header, which `blocks` reports.
-
-        This loop runs for every record, so it looks its attributes up beforehand and has `_checksum` inlined.
-        """
+    def _take_buffered_records(self, stream: ByteReader, layouts: dict[bytes, struct.Struct]) -> list[Any]:
+        """Consume the whole records in the stream's buffer. It stops before a bad header, which `blocks` reports."""
         data = stream.data
         index = stream.start
+        fields: list[Any] = []  # payloads and their footers, alternately
+        # This loop runs for every record, so it looks its attributes up beforehand and leaves the checksums for later.
         header_bytes = _HEADER.size
-        footer_bytes = _FOOTER.size
-        last_payload_end = len(data) - footer_bytes
-        cached_length = length_by_header.get
-        unpack_footer = _FOOTER.unpack_from
-        records: list[Any] = []
-        for _ in range(_MAX_BLOCK_RECORDS):
-            start = index + header_bytes
-            header = data[index:start]
-            length = cached_length(header)
-            if length is None:
-                if start > last_payload_end:
-                    break
-                length = _verified_length(header)
-                if length is None or length > self.max_record_bytes:
-                    break
-                length_by_header[header] = length
-            end = start + length
-            if end > last_payload_end:
-                break
-            payload = data[start:end]
-            crc = crc32c(payload)
-            if ((crc >> 15 | crc << 17) + _CRC_MASK) & 0xFFFFFFFF == unpack_footer(data, end)[0]:
-                records.append(payload)
-            else:
-                if type(records) is not RunWithFailures:
-                    records = RunWithFailures(records)
-                offset = stream.offset + index - stream.start
-                records.append(Failure(stream.data_error("the record fails its checksum; replace the file", offset)))
-            index = end + footer_bytes
+        cached_layout = layouts.get
+        with contextlib.suppress(struct.error):  # The buffer ends inside a record.
+            for _ in range(_MAX_BLOCK_RECORDS):
+                header = data[index : index + header_bytes]
+                layout = cached_layout(header)
+                if layout is None:
+                    length = _verified_length(header)
+                    if length is None or length > self.max_record_bytes:
+                        break
+                    layout = layouts[header] = struct.Struct(f"{header_bytes}x{length}s{_FOOTER.size}s")
+                fields += layout.unpack_from(data, index)
+                index += layout.size
+        records = _verified_payloads(stream, fields[::2], b"".join(fields[1::2]))
         stream.skip(index - stream.start)
         return records
+
+
+def _verified_payloads(stream: ByteReader, payloads: list[bytes], footers: bytes) -> list[Any]:
+    """The payloads of the stream's next records, with a `Failure` in place of each that does not match its footer."""
+    checksums = _masked(np.fromiter(map(crc32c, payloads), np.uint32, len(payloads)))
+    is_intact = checksums == np.frombuffer(footers, "<u4")
+    if is_intact.all():
+        return payloads
+    records = RunWithFailures(payloads)
+    offset = stream.offset
+    for index, payload in enumerate(payloads):
+        if not is_intact[index]:
+            records[index] = Failure(stream.data_error("the record fails its checksum; replace the file", offset))
+        offset += len(payload) + _FRAMING_BYTES
+    return records
 
 
 def frame_record(payload: bytes) -> bytes:
@@ -138,6 +139,10 @@ def _verified_length(header: bytes) -> int | None:
 
 
 def _checksum(data: bytes) -> int:
-    """TensorFlow's "masked" CRC-32C: the CRC rotated right by 15 bits, plus a constant."""
-    crc: int = crc32c(data)
+    checksum: int = _masked(crc32c(data))
+    return checksum
+
+
+def _masked(crc: Any) -> Any:
+    """TensorFlow's checksum, given a CRC-32C or an array of them: it is rotated right by 15 bits, plus a constant."""
     return ((crc >> 15 | crc << 17) + _CRC_MASK) & 0xFFFFFFFF

@@ -18,6 +18,17 @@ def test_a_damaged_payload_is_one_error(write):
     assert f"{path}, byte 18: " in str(found[1])
 
 
+def test_damaged_payloads_among_many_lengths_are_named_by_their_offsets(write):
+    records = [bytes([n % 256]) * (n % 50) for n in range(5000)]
+    data = tfrecords(records)
+    offsets = {index: len(tfrecords(records[:index])) for index in (0, 7, 8, 2047, 2048, 4999)}
+    for offset in offsets.values():
+        data = flipped(data, offset + 12)
+    found = outcomes(ap.read_tfrecord(write(data)))
+    assert with_error_types(found) == [ap.DataError if n in offsets else record for n, record in enumerate(records)]
+    assert all(f"byte {offset}: " in str(found[index]) for index, offset in offsets.items())
+
+
 @pytest.mark.parametrize("damage", [lambda data: flipped(data, 18), lambda data: data[:20], lambda data: data[:35]])
 def test_broken_framing_ends_that_file_only(write, damage):
     paths = [write(damage(tfrecords([b"aa", b"bb", b"cc"]))), write(tfrecords([b"dd"]))]
