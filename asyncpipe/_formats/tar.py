@@ -12,7 +12,17 @@ from typing import Any
 from asyncpipe._checkpoint.schemas import count
 from asyncpipe._engine.failures import Failure, as_run
 from asyncpipe._formats.base import Block, Cursor, Format
-from asyncpipe._formats.tar_headers import END_MARK, TAR_BLOCK_BYTES, Member, MemberType, is_header, padded, read_member
+from asyncpipe._formats.tar_headers import (
+    END_MARK,
+    TAR_BLOCK_BYTES,
+    USUAL_HEADER_BYTES,
+    Member,
+    MemberType,
+    buffered_files,
+    is_header,
+    padded,
+    read_member,
+)
 from asyncpipe._io.byte_reader import ByteReader
 
 Sample = dict[str, Any]
@@ -21,8 +31,6 @@ Sample = dict[str, Any]
 _MAX_BLOCK_SAMPLES = 128
 # Empty members do not count toward `max_record_bytes`, so their number needs a limit of its own.
 _MAX_FIELDS = 100_000
-# A member's headers usually take at most three tar blocks: an extension's header, its data, and the member's header.
-_USUAL_HEADER_BYTES = 3 * TAR_BLOCK_BYTES
 # Bounds the memory that `_IncompleteSampleWarner` uses for a large archive.
 _MAX_REMEMBERED_KEYS = 1 << 16
 
@@ -74,10 +82,33 @@ class Tar(Format):
         sample_offset = 0
         sample_bytes = 0
         after_end_mark = False
+        max_bytes = self.max_record_bytes
         warner = _IncompleteSampleWarner(stream)
         while True:
             offset = stream.offset
-            if stream.buffered < _USUAL_HEADER_BYTES:
+            if sample:
+                # Most members are plain files that continue a good sample or begin the next. The rest of the outer loop
+                # can handle any member, and takes over for one wherever this stops.
+                for name, data, next_offset in buffered_files(stream):
+                    member_key, extension = _split_name(name)
+                    size = len(data)
+                    if extension is None or extension == "__key__" or size > max_bytes:
+                        break
+                    if member_key != key:
+                        warner.check_sample(sample)
+                        yield sample, (offset, False)
+                        key = member_key
+                        sample = {"__key__": key}
+                        sample_offset = offset
+                        sample_bytes = 0
+                    elif extension in sample or sample_bytes + size > max_bytes or len(sample) > _MAX_FIELDS:
+                        break
+                    sample[extension] = data
+                    sample_bytes += size
+                    offset = next_offset
+                stream.seek(offset)
+
+            if stream.buffered < USUAL_HEADER_BYTES:
                 yield None
             header = stream.peek(TAR_BLOCK_BYTES)
 
@@ -102,7 +133,9 @@ class Tar(Format):
 
             after_end_mark = False
             member = read_member(stream)
-            member_key, extension = _split_name(member)
+            data_end = stream.offset + member.size
+            next_offset = stream.offset + padded(member.size)
+            member_key, extension = ("", None) if member.type is MemberType.OTHER else _split_name(member.name)
             if extension is not None:
                 if member.type is MemberType.SYMBOLIC_LINK:
                     warner.report_symbolic_link(member.name)
@@ -127,7 +160,7 @@ class Tar(Format):
                     # Sparse members take little room in the archive, so one read could expand to very many bytes.
                     if stream.buffered < member.size or sparse_map is not None:
                         yield None
-                    data = stream.peek(member.size)
+                    data = _take_data(stream, member.size)
                     if len(data) < member.size:
                         raise stream.data_error(f"the file is truncated inside {member.name!r}; fetch it again", offset)
                     try:
@@ -138,9 +171,9 @@ class Tar(Format):
                     yield Failure(stream.data_error(f"the sample {key!r} {problem}", offset)), (sample_offset, True)
                     sample = {}
 
-            if stream.buffered < member.size:
+            if stream.buffered < data_end - stream.offset:
                 yield None
-            stream.skip(padded(member.size))
+            stream.seek(next_offset)
 
     def _find_problem(self, sample: Sample, sample_bytes: int, member: Member, extension: str) -> str | None:
         """Why `member` cannot be added to `sample`, worded to follow "the sample KEY", or None if it can."""
@@ -158,14 +191,22 @@ class Tar(Format):
         return None
 
 
-def _split_name(member: Member) -> tuple[str, str | None]:
-    """The member's key and extension. The extension is None if the member belongs to no sample."""
-    folder, slash, file_name = member.name.rpartition("/")
+def _take_data(stream: ByteReader, size: int) -> bytes:
+    """The same as `stream.take`, which would copy all of the next read to join it to the buffer's last bytes."""
+    pieces = []
+    while size and stream.fill(1):
+        pieces.append(stream.take(min(size, stream.buffered)))
+        size -= len(pieces[-1])
+    return b"".join(pieces)
+
+
+def _split_name(name: str) -> tuple[str, str | None]:
+    """A file's key and extension. The extension is None if the file belongs to no sample."""
+    folder, slash, file_name = name.rpartition("/")
     stem, dot, extension = file_name.partition(".")
-    if member.type is MemberType.OTHER or not stem or not dot:  # not a file, hidden, or without an extension
+    if not stem or not dot:  # a folder, hidden, or without an extension
         return "", None
-    root = member.name.partition("/")[0]
-    if root.startswith("__") and root.endswith("__"):  # WebDataset reserves such names for metadata
+    if name[:2] == "__" and name.partition("/")[0].endswith("__"):  # WebDataset reserves such names for metadata
         return "", None
     return folder + slash + stem, extension.lower()
 
@@ -191,7 +232,8 @@ class _IncompleteSampleWarner:
     def check_sample(self, sample: Sample) -> None:
         """Warn if `sample` looks like the rest of an earlier one: it has the same key and no other field in common."""
         key = sample["__key__"]
-        earlier_fields = self._fields_by_key_hash.get(hash(key))
+        key_hash = hash(key)
+        earlier_fields = self._fields_by_key_hash.get(key_hash)
         if earlier_fields is not None and earlier_fields.intersection(sample) == {"__key__"}:
             self._warn(
                 f"the members of the sample {key!r} lie apart, so it comes in pieces that each lack some fields, and "
@@ -200,7 +242,7 @@ class _IncompleteSampleWarner:
         if len(self._fields_by_key_hash) < _MAX_REMEMBERED_KEYS:
             if self._last_fields != sample.keys():
                 self._last_fields = frozenset(sample)
-            self._fields_by_key_hash[hash(key)] = self._last_fields
+            self._fields_by_key_hash[key_hash] = self._last_fields
 
     def report_symbolic_link(self, name: str) -> None:
         self._warn(f"{name!r} is a symbolic link, so its data is missing; make the archive with tar --dereference")

@@ -9,13 +9,17 @@ missing header for the end of the archive.
 """
 
 import enum
+import struct
 import zlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from asyncpipe._io.byte_reader import ByteReader
 
 TAR_BLOCK_BYTES = 512
 END_MARK = bytes(TAR_BLOCK_BYTES)
+# A member's headers usually take at most three tar blocks: an extension's header, its data, and the member's header.
+USUAL_HEADER_BYTES = 3 * TAR_BLOCK_BYTES
 
 # The fields of a header.
 _NAME = slice(0, 100)
@@ -25,6 +29,8 @@ _TYPE_FLAG = 156
 _LINK_TARGET = slice(157, 257)
 _MAGIC = slice(257, 263)
 _NAME_PREFIX = slice(345, 500)  # only in ustar; GNU keeps other fields there
+# The name, the size, the checksum, the type flag and the first byte of the name's prefix, for reading in one call.
+_MAIN_FIELDS = struct.Struct("100s24x12s12x8sB188xB")
 # The fields of a GNU sparse member's header, and of each further block of its map.
 _SPARSE_MAP = slice(386, 482)
 _SPARSE_MAP_CONTINUES = 482
@@ -34,6 +40,7 @@ _EXTRA_SPARSE_MAP_CONTINUES = 504
 _SPARSE_NUMBER_BYTES = 12
 
 # Type flags.
+_FILE = ord("0")
 _GNU_SPARSE = ord("S")
 _GNU_LONG_NAME = ord("L")
 _PAX_FLAGS = b"xX"
@@ -56,7 +63,7 @@ class MemberType(enum.Enum):
 
 
 _TYPE_BY_FLAG = {
-    ord("0"): MemberType.FILE,
+    _FILE: MemberType.FILE,
     0: MemberType.FILE,  # before POSIX
     ord("7"): MemberType.FILE,  # "contiguous"
     _GNU_SPARSE: MemberType.FILE,
@@ -152,9 +159,7 @@ def read_member(stream: ByteReader) -> Member:
             raise stream.data_error(f"a member's header is damaged ({error}); replace the file", offset) from None
         break
 
-    raw_name = header[_NAME].partition(b"\0")[0]
-    if header[_NAME_PREFIX.start] and header[_MAGIC] == b"ustar\0":
-        raw_name = header[_NAME_PREFIX].partition(b"\0")[0] + b"/" + raw_name
+    raw_name = _parse_name(header)
     if overrides:
         raw_name = overrides.get(b"GNU.sparse.name") or overrides.get(b"path", raw_name)
     name = raw_name.decode(errors="surrogateescape")
@@ -168,17 +173,75 @@ def read_member(stream: ByteReader) -> Member:
     return Member(name, size, member_type, "", sparse_map)
 
 
+def buffered_files(stream: ByteReader) -> Iterator[tuple[str, bytes, int]]:
+    """Yield the name, the data and the end offset of the next members, while they are plain files in the buffer.
+
+    It is a shortcut for `read_member` that consumes nothing and raises nothing. It stops before a member that is
+    damaged or unusual, and where fewer than `USUAL_HEADER_BYTES` are left. The loop runs for every member, so it has
+    the usual cases of `is_header`, `_parse_number` and `padded` inlined.
+    """
+    data = stream.data
+    index = stream.start
+    buffer_offset = stream.offset - index
+    buffer_end = len(data)
+    unpack = _MAIN_FIELDS.unpack_from
+    long_name = None
+    try:
+        while index + USUAL_HEADER_BYTES <= buffer_end:
+            start = index + TAR_BLOCK_BYTES
+            header = data[index:start]
+            name, size_field, checksum_field, flag, has_prefix = unpack(header)
+            # The low half of the Adler-32 is 1 plus the sum of the bytes, and the checksum's field counts as 8 spaces.
+            checksum = (zlib.adler32(header) & 0xFFFF) - sum(checksum_field) + (8 * 0x20 - 1)
+            size = int(size_field.rstrip(b"\0 "), 8)
+            end = start + size
+            index = end + -size % TAR_BLOCK_BYTES
+            if not 0 < checksum == int(checksum_field.rstrip(b"\0 "), 8) or size < 0 or index > buffer_end:
+                return
+            if flag == _FILE:
+                if long_name is not None:
+                    name = long_name
+                    long_name = None
+                else:
+                    name = _parse_name(header) if has_prefix else name.partition(b"\0")[0]
+                yield name.decode("utf-8", "surrogateescape"), data[start:end], buffer_offset + index
+            elif flag in _EXTENSION_FLAGS and size <= _MAX_EXTENSION_BYTES:
+                overrides = _parse_extension(flag, data[start:end])
+                if overrides:
+                    long_name = overrides.pop(b"path", None)
+                    if overrides:
+                        return
+            else:
+                return
+    except ValueError:
+        return
+
+
+def _parse_name(header: bytes) -> bytes:
+    name = header[_NAME].partition(b"\0")[0]
+    if header[_NAME_PREFIX.start] and header[_MAGIC] == b"ustar\0":
+        return header[_NAME_PREFIX].partition(b"\0")[0] + b"/" + name
+    return name
+
+
 def _read_extension(stream: ByteReader, flag: int, size: int) -> dict[bytes, bytes]:
-    """Consume an extension's data, and return what it says about the next member, under pax's keywords."""
+    """Consume an extension's data, and return what `_parse_extension` makes of it."""
     if size > _MAX_EXTENSION_BYTES:
         raise ValueError(f"an extension of {size:,} bytes")
     data = stream.take(padded(size))[:size]
     if len(data) < size:
         raise ValueError("the file is truncated")
+    return _parse_extension(flag, data)
+
+
+def _parse_extension(flag: int, data: bytes) -> dict[bytes, bytes]:
+    """What an extension says about the next member, under pax's keywords."""
+    if flag in _PAX_FLAGS:
+        # Python's `tarfile` gives every member such an extension with only a time, if that is not a whole second.
+        is_only_a_time = data.startswith(b"%d mtime=" % len(data)) and data[-1:] == b"\n"
+        return {} if is_only_a_time else _parse_pax_records(data)
     if flag == _GNU_LONG_NAME:
         return {b"path": data.partition(b"\0")[0]}
-    if flag in _PAX_FLAGS:
-        return _parse_pax_records(data)
     return {}
 
 

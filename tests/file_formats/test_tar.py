@@ -1,7 +1,9 @@
 """Tar archives: a sample is right, or an error or a warning says what is wrong, and the rest is still read."""
 
+import io
 import os
 import pickle
+import random
 import shutil
 import subprocess
 import tarfile
@@ -9,7 +11,11 @@ import tarfile
 import pytest
 
 import asyncpipe as ap
+from asyncpipe._engine.failures import Failure
+from asyncpipe._formats import tar as tar_format
+from asyncpipe._io.byte_reader import ByteReader, CancelToken
 from asyncpipe._io.compression import DecompressedSource
+from tests.fuzz.records import lying_tar
 from tests.support.sample_files import COMPRESS, outcomes, state_after, tar, with_error_messages, with_error_types
 
 
@@ -198,3 +204,57 @@ def test_a_sparse_member_with_a_wrong_map_costs_one_sample(write, spans):
     member.pax_headers = {"GNU.sparse.size": "10", "GNU.sparse.map": spans}
     found = outcomes(ap.read_tar(write(tar([(member, b"12"), *files("b.x")], tarfile.PAX_FORMAT))))
     assert with_error_types(found) == [ap.DataError, {"__key__": "b", "x": b"x"}]
+
+
+def timed_member(name):
+    """A member to which `tarfile` gives a pax header, as it does in WebDataset's writer."""
+    info = tarfile.TarInfo(name)
+    info.mtime = 1700000000.25
+    return info
+
+
+@pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_plain_files_in_the_buffer_take_the_shortcut(write, monkeypatch, format):
+    keys = [f"{folder}{n}" for n in range(5) for folder in ("", "é/", "deep/" * 25)]
+    path = write(tar([(timed_member(f"{key}.{field}"), key.encode()) for key in keys for field in "xy"], format))
+    calls = []
+    read_member = tar_format.read_member
+    monkeypatch.setattr(tar_format, "read_member", lambda stream: calls.append(1) or read_member(stream))
+    assert list(ap.read_tar(path)) == [{"__key__": key, "x": key.encode(), "y": key.encode()} for key in keys]
+    assert len(calls) == 1
+
+
+def random_archive(rng):
+    members = []
+    for _ in range(12):
+        key = rng.choice(["a", "a", "b", "é", "deep/" * 25 + "c", "__meta__/a", "__d", ""])
+        name = key + rng.choice([".x", ".y", ".Y", ".z.w", ".v", ".__key__", ".x/", "_"])
+        if rng.random() < 0.1:
+            members.append(special_member(name, rng.choice([tarfile.DIRTYPE, tarfile.LNKTYPE, tarfile.SYMTYPE])))
+        else:
+            members.append((rng.choice([name, timed_member(name)]), rng.randbytes(rng.choice([0, 1, 512, 700]))))
+    data = bytearray(tar(members, rng.choice([tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])))
+    if rng.random() < 0.3:
+        data[rng.randrange(len(data))] ^= 1
+    return bytes(data[: rng.randrange(len(data))] if rng.random() < 0.2 else data)
+
+
+def everything_read(archive, block_bytes, max_record_bytes):
+    """The blocks with their cursors, the warnings and the final error, in the order in which they came."""
+    events = []
+    stream = ByteReader(io.BytesIO(archive), "archive", block_bytes, CancelToken(), events.append)
+    try:
+        for samples, cursor in tar_format.Tar(max_record_bytes).blocks(stream, None):
+            events.append(([str(item.error) if type(item) is Failure else item for item in samples], cursor))
+    except ap.DataError as error:
+        events.append(str(error))
+    return events
+
+
+def test_the_shortcut_changes_no_sample_error_warning_or_cursor(monkeypatch):
+    rng = random.Random(0)
+    archives = [make(rng) for _ in range(150) for make in (random_archive, lying_tar)]
+    cases = [(archive, rng.choice([600, 5000, 1 << 20]), rng.choice([600, 1024, 1 << 20])) for archive in archives]
+    found = [everything_read(*case) for case in cases]
+    monkeypatch.setattr(tar_format, "buffered_files", lambda stream: ())
+    assert found == [everything_read(*case) for case in cases]
