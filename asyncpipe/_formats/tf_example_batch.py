@@ -186,8 +186,8 @@ def _order_of_first_record(words: npt.NDArray[np.uint64]) -> Integers:
         hashes ^= hashes >> np.uint64(32)
         hashes += word
         hashes *= _HASH_FACTOR
-    order: Integers = hashes.argsort(axis=1)
-    order = order.take(order[0].argsort(), axis=1)
+    by_hash = hashes.argsort(axis=1)
+    order: Integers = by_hash.take(by_hash[0].argsort(), axis=1)
     order += np.arange(0, order.size, order.shape[1])[:, None]
     return order
 
