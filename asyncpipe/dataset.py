@@ -6,13 +6,13 @@ Each method imports its operator, so that a program loads only those that it use
 from __future__ import annotations
 
 import math
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
 from collections.abc import AsyncIterator as AsyncIteratorLike
 from concurrent.futures import Executor
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeAlias, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeAlias, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +44,12 @@ Opener: TypeAlias = "Callable[[V], Inner[U] | Awaitable[Inner[U]]]"
 Size: TypeAlias = Callable[[V], float | Awaitable[float]]
 
 _LEN: Callable[[Any], int] = len
+
+
+class _Array(Protocol):
+    """An array or a tensor of any library, to a type checker."""
+
+    def __array__(self) -> Any: ...
 
 
 class _Unchanged:
@@ -345,6 +351,123 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         keyed = Keyed.over(self._node, checks.optional_integer("seed", seed), name)
         kind = SloppyMap if checks.flag("sloppy", sloppy) else Map
         return Dataset(kind(keyed, with_generator(fn), replace(settings, keyed=True), name=name))
+
+    @overload
+    def map_batches(
+        self,
+        fn: Callable[[list[T_co]], Sequence[U] | Awaitable[Sequence[U]]],
+        batch_size: int,
+        num_parallel_calls: Tunable = None,
+        *,
+        sloppy: bool = False,
+        executor: ExecutorChoice = None,
+        buffer_size: Tunable = None,
+        retries: int | Retry = 0,
+        timeout: float | None = None,
+        name: str | None = None,
+    ) -> Dataset[U]: ...
+    @overload
+    def map_batches(
+        self,
+        fn: Callable[[list[T_co]], Mapping[U, Any] | Awaitable[Mapping[U, Any]]],
+        batch_size: int,
+        num_parallel_calls: Tunable = None,
+        *,
+        sloppy: bool = False,
+        executor: ExecutorChoice = None,
+        buffer_size: Tunable = None,
+        retries: int | Retry = 0,
+        timeout: float | None = None,
+        name: str | None = None,
+    ) -> Dataset[dict[U, Any]]: ...
+    @overload
+    def map_batches(
+        self,
+        fn: Callable[[list[T_co]], _Array | Awaitable[_Array]],
+        batch_size: int,
+        num_parallel_calls: Tunable = None,
+        *,
+        sloppy: bool = False,
+        executor: ExecutorChoice = None,
+        buffer_size: Tunable = None,
+        retries: int | Retry = 0,
+        timeout: float | None = None,
+        name: str | None = None,
+    ) -> Dataset[Any]: ...
+    @overload
+    def map_batches(
+        self,
+        fn: Callable[[V], Sequence[U] | Awaitable[Sequence[U]]],
+        batch_size: int,
+        num_parallel_calls: Tunable = None,
+        *,
+        collate: Callable[[list[T_co]], V] | None,
+        sloppy: bool = False,
+        executor: ExecutorChoice = None,
+        buffer_size: Tunable = None,
+        retries: int | Retry = 0,
+        timeout: float | None = None,
+        name: str | None = None,
+    ) -> Dataset[U]: ...
+    @overload
+    def map_batches(
+        self,
+        fn: Callable[[V], object],
+        batch_size: int,
+        num_parallel_calls: Tunable = None,
+        *,
+        collate: Callable[[list[T_co]], V] | None,
+        sloppy: bool = False,
+        executor: ExecutorChoice = None,
+        buffer_size: Tunable = None,
+        retries: int | Retry = 0,
+        timeout: float | None = None,
+        name: str | None = None,
+    ) -> Dataset[Any]: ...
+    def map_batches(
+        self,
+        fn: Callable[[Any], Any],
+        batch_size: int,
+        num_parallel_calls: Tunable = None,
+        *,
+        collate: Callable[[list[Any]], Any] | None = list,
+        sloppy: bool = False,
+        executor: ExecutorChoice = None,
+        buffer_size: Tunable = None,
+        retries: int | Retry = 0,
+        timeout: float | None = None,
+        name: str | None = None,
+    ) -> Dataset[Any]:
+        """Like `map`, but one call of `fn` computes up to `batch_size` elements, as a tokenizer or a model prefers.
+
+        The dataset's elements are the single results, so its length, `shard` and a resume work as after `map`. A result
+        must not depend on which elements share its call. A call that fails, or returns a wrong count, fails each of
+        its elements. If the input's length is unknown, a group that keeps the reader waiting for half a second is sent
+        off short. The other arguments are those of `map`, and `buffer_size` counts elements.
+
+        Args:
+            fn: A plain or async function that returns one result for each element, in order: a list, a tuple, an array
+                or a tensor, or a dict of such columns, which gives a dict for each element.
+            batch_size: The most elements in one call. It may change on resuming.
+            collate: A plain function that makes the argument of `fn` from the list of elements, where `fn` runs. With
+                None, they are stacked as by `batch`.
+
+        >>> list(ap.range(5).map_batches(lambda numbers: {"square": (numbers**2).tolist()}, 3, collate=None).skip(3))
+        [{'square': 9}, {'square': 16}]
+        """
+        from asyncpipe._engine.calls import is_async
+        from asyncpipe._executors.switch import checked_settings
+        from asyncpipe._ops.map.batches import MapBatches, SloppyMapBatches, reading_ahead
+
+        name = checks.stage_name(name, "map_batches", fn)
+        checks.arity("fn", fn, "elements")
+        if collate is not None and is_async(checks.arity("collate", checks.function("collate", collate), "elements")):
+            raise TypeError("collate must be a plain function; do what has to be awaited in fn")
+        settings = checked_settings(fn, num_parallel_calls, executor, buffer_size, retries, timeout)
+        settings = replace(settings, group_size=checks.integer("batch_size", batch_size, 1))
+        if checks.flag("sloppy", sloppy):
+            return Dataset(SloppyMapBatches(self._node, fn, reading_ahead(settings), collate, name=name))
+        return Dataset(MapBatches(self._node, fn, settings, collate, name=name))
 
     def map_and_batch(
         self,
@@ -780,14 +903,14 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
     ) -> Dataset[U]: ...
     @overload
     def batch_by_size(
-        self, max_size: float, *, size: Size[T_co] = _LEN, collate: None, name: str | None = None
+        self, max_size: float, *, size: Size[T_co] = _LEN, collate: Literal["pad"] | None, name: str | None = None
     ) -> Dataset[Any]: ...
     def batch_by_size(
         self,
         max_size: float,
         *,
         size: Size[Any] = len,
-        collate: Callable[[list[Any]], Any] | None = list,
+        collate: Callable[[list[Any]], Any] | Literal["pad"] | None = list,
         name: str | None = None,
     ) -> Dataset[Any]:
         """Batches of consecutive elements, up to a total of tokens or bytes.
@@ -795,7 +918,8 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         Args:
             max_size: The most that a batch's sizes add up to. An element that exceeds it is a batch by itself.
             size: Gives an element's size. It may be async.
-            collate: Makes the batch from the list of elements. With None, they are stacked as by `batch`.
+            collate: Makes the batch from the list of elements. With None, they are stacked as by `batch`, and with
+                `"pad"` as by `padded_batch`, with zeros.
             name: For statistics and errors.
 
         >>> list(ap.from_items(["ab", "c", "def", "g"]).batch_by_size(4))
@@ -804,33 +928,49 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         from asyncpipe._ops.grouping.by_size import BatchBySize
 
         name = checks.stage_name(name, "batch_by_size", checks.function("size", size))
-        collate = None if collate is None else checks.function("collate", collate)
+        if isinstance(collate, str):
+            checks.choice("collate", collate, ("pad",))
+        elif collate is not None:
+            checks.function("collate", collate)
         return Dataset(BatchBySize(self._node, size, checks.positive("max_size", max_size), collate, name=name))
 
-    def pack(self, length: int, *, num_bins: int = 1, padding_value: float = 0) -> Dataset[dict[str, NDArray[Any]]]:
-        """Fill rows of one length with several 1-D arrays each. A longer array is cut into pieces first.
+    def pack(
+        self,
+        length: int,
+        *,
+        num_bins: int = 1,
+        padding_value: float | Mapping[Any, float] = 0,
+        method: Literal["first_fit", "concatenate"] = "first_fit",
+    ) -> Dataset[dict[str, NDArray[Any]]]:
+        """Fill rows of one length with several sequences each. An element is a 1-D array, or a dict of equally long ones.
 
-        A row is a dict of arrays: `"values"`, `"segment_ids"` (from 1, and 0 for padding) and `"positions"` (from 0
-        in each segment).
+        A row is a dict of arrays: `"values"` or the elements' own keys, `"segment_ids"` (from 1, and 0 for padding)
+        and `"positions"` (from 0 in each segment).
 
         Args:
             length: Of each row.
-            num_bins: Rows that are open at once. An array goes to the first with room; if none has any, the oldest
-                is given. More leave less padding, and keep the order less.
-            padding_value: Fills the rest of `"values"`.
+            num_bins: For `"first_fit"`, the rows that are open at once. A sequence goes to the first with room; if
+                none has any, the oldest is given. More leave less padding, and keep the order less.
+            padding_value: Fills the rest of a row. It is one number, or a dict of them by key.
+            method: `"first_fit"` cuts only a sequence that is longer than a row. `"concatenate"` joins the sequences
+                end to end and cuts every `length`, so only the last row is padded.
 
         >>> (row,) = ap.from_items([[7, 8], [9]]).pack(4)
         >>> {field: array.tolist() for field, array in row.items()}
         {'values': [7, 8, 9, 0], 'segment_ids': [1, 1, 2, 0], 'positions': [0, 1, 0, 0]}
+        >>> [row["values"].tolist() for row in ap.from_items([[1, 2], [3, 4]]).pack(3, method="concatenate")]
+        [[1, 2, 3], [4, 0, 0]]
         """
         from asyncpipe._elements import padding
         from asyncpipe._ops.grouping.pack import Pack
 
         length = checks.integer("length", length, 1)
         bins = checks.integer("num_bins", num_bins, 1)
-        if not padding.is_number(padding_value):
-            raise TypeError(f"padding_value must be a number, not {type(padding_value).__name__}")
-        return Dataset(Pack(self._node, length, bins, padding_value, name=f"pack({length})"))
+        checks.choice("method", method, ("first_fit", "concatenate"))
+        if method == "concatenate" and bins != 1:
+            raise ValueError('num_bins is for method="first_fit"; "concatenate" fills one row after another')
+        value = padding.checked_numbers("padding_value", padding_value)
+        return Dataset(Pack(self._node, length, bins, value, method, name=f"pack({length})"))
 
     # Selecting and ordering
 

@@ -39,8 +39,8 @@ def prose_on(topic: str) -> ap.Dataset[str]:
 def make_batches(tokenizer: CompiledTokenizer, prose_share: float) -> ap.Dataset[dict[str, np.ndarray]]:
     end_of_text = tokenizer.token_to_id("<|endoftext|>")
 
-    def tokenize(text: str) -> np.ndarray:
-        return np.array([*tokenizer.encode(text).ids, end_of_text], np.int32)
+    def tokenize(texts: list[str]) -> list[np.ndarray]:
+        return [np.array([*encoding.ids, end_of_text], np.int32) for encoding in tokenizer.encode_batch(texts)]
 
     files = ap.list_files(f"{glob.escape(sysconfig.get_path('stdlib'))}/*.py")
     code = files.shuffle(seed=0).interleave(code_in, cycle_length=8, num_parallel_calls=ap.AUTOTUNE)
@@ -49,7 +49,8 @@ def make_batches(tokenizer: CompiledTokenizer, prose_share: float) -> ap.Dataset
         # Each corpus starts again when it runs out, in a new order, so the mixture keeps its weights for ever.
         ap.sample_from_datasets([code.repeat(), prose.repeat()], [1 - prose_share, prose_share], seed=0)
         .shuffle(256, seed=0)
-        .map(tokenize, num_parallel_calls=ap.AUTOTUNE)
+        # One call tokenises many documents. They go on singly, so a state may be saved between any two.
+        .map_batches(tokenize, 64, num_parallel_calls=ap.AUTOTUNE)
         .pack(LENGTH, num_bins=16, padding_value=end_of_text)
         .batch(ROWS)
         .prefetch()

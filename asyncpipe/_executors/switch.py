@@ -53,6 +53,7 @@ class Settings:
     retry: Retry | None = None
     timeout: float | None = None
     keyed: bool = False  # Whether the arguments are the (element, key) pairs of `random_map`.
+    group_size: int = 1  # The most elements in one call, which is the `batch_size` of `map_batches`.
 
     @property
     def needs_scheduler(self) -> bool:

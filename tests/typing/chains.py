@@ -37,6 +37,18 @@ def join_runs(words: list[str]) -> str:
     return " ".join(words)
 
 
+async def embed(words: list[str]) -> list[float]:
+    return [0.0 for _ in words]
+
+
+def tokenize(words: list[str]) -> dict[str, list[list[int]]]:
+    return {"ids": [[len(word)] for word in words]}
+
+
+def split(text: str) -> list[str]:
+    return text.split()
+
+
 def sources() -> None:
     assert_type(ap.range(3), ap.Dataset[int])
     assert_type(ap.count(), ap.Dataset[int])
@@ -56,6 +68,12 @@ def operators(numbers: ap.Dataset[int], words: ap.Dataset[str]) -> None:
     assert_type(numbers.map(fetch, ap.AUTOTUNE), ap.Dataset[bytes])
     assert_type(numbers.map(lambda number: number / 2), ap.Dataset[float])
     assert_type(numbers.random_map(jitter), ap.Dataset[float])
+    assert_type(numbers.map_batches(lambda group: [str(number) for number in group], 8), ap.Dataset[str])
+    assert_type(words.map_batches(embed, 8, ap.AUTOTUNE), ap.Dataset[float])
+    assert_type(words.map_batches(tokenize, 8), ap.Dataset[dict[str, Any]])
+    assert_type(words.map_batches(split, 8, collate=join_runs), ap.Dataset[str])
+    assert_type(numbers.map_batches(lambda group: np.ones(len(group)), 8), ap.Dataset[Any])
+    assert_type(numbers.map_batches(np.sqrt, 8, collate=None), ap.Dataset[Any])
     assert_type(numbers.scan(0, running), ap.Dataset[str])
     assert_type(numbers.flat_map(letters), ap.Dataset[str])
     assert_type(numbers.interleave(lines, 2), ap.Dataset[str])
@@ -90,5 +108,6 @@ def covariance(flags: ap.Dataset[bool]) -> ap.Dataset[int]:
 def mistakes(numbers: ap.Dataset[int], words: ap.Dataset[str]) -> ap.Dataset[str]:
     words.map(fetch)  # type: ignore[arg-type]
     numbers.map(str, executor="processes")  # type: ignore[call-overload]
+    numbers.map_batches(embed, 8)  # type: ignore[arg-type]
     numbers.prefetch("auto")  # type: ignore[arg-type]
     return numbers  # type: ignore[return-value]

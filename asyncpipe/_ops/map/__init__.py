@@ -1,15 +1,19 @@
-"""`map` and `random_map`.
+"""`map`, `random_map` and `map_batches`.
 
-Read these two in order, and then `_executors/switch.py`, which decides where the calls are made.
+Read these three in order, and then `_executors/switch.py`, which decides where the calls are made.
 
     ordered    the node, its stages, and `ReadAhead`, which feeds a parallel one
-    scheduler  what lies between an input and its result: `ResultWindow` and `CallScheduler`
+    window     `ResultWindow`, which holds the elements until their results are taken
+    scheduler  `CallScheduler`, which gets each call to a final outcome
 
 The others each add one feature.
 
     sloppy     `sloppy=True`: a stage that gives the results as they finish
     auto       `executor="auto"`: following the tuner from one executor to another
     keyed      `random_map`
+    batches    `map_batches`: its nodes and stages, which use the window of `groups`
+    groups     a window that makes one call for a group of elements
+    results    taking the result of such a call apart
 
 This is how one element travels through `map(fn, executor="process")`. Only step 3 leaves the pipeline's loop.
 

@@ -1,5 +1,6 @@
 """`map`: its node, the stages that give the results in the order of the inputs, and the task that reads ahead."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
@@ -10,6 +11,7 @@ from asyncpipe._engine.calls import Caller, MappedInput, input_location
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure, RunWithFailures, join_runs, same_run_type
 from asyncpipe._engine.fusion import FusibleMap, fused_results
+from asyncpipe._engine.limits import DEFAULT_MAXIMUM
 from asyncpipe._engine.node import OneToOne
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.speculation import AheadInput
@@ -17,7 +19,7 @@ from asyncpipe._engine.stage import Stage
 from asyncpipe._engine.stage_group import BUFFER_SIZE
 from asyncpipe._executors.switch import Settings
 from asyncpipe._executors.work_queue import BatchLayout
-from asyncpipe._ops.map.scheduler import ResultWindow
+from asyncpipe._ops.map.window import ResultWindow
 
 _MAX_QUEUED_BYTES = 128 << 20  # Of the calls that are queued only to keep the workers busy.
 # The most calls to queue for each element that has been given, so that a peek computes little.
@@ -42,7 +44,10 @@ class Map(OneToOne):
             return _InlineStage(self, context, mark)
         if self.settings.executor == "auto":
             return _AutoStage(self, context, mark)
-        return _ScheduledStage(self, context, mark)
+        return ScheduledStage(self, context, mark)
+
+    def new_window(self, context: Context, port: Port) -> ResultWindow:
+        return ResultWindow(context, port, self.fn, self.settings, self.moved_selections)
 
     def functions(self) -> dict[str, Any]:
         return {"fn": self.fn}
@@ -129,7 +134,7 @@ def _failed_calls(inputs: list[Any], results: list[Any]) -> list[int]:
     return [offset for offset, result in enumerate(results) if type(result) is Failure and result is not inputs[offset]]
 
 
-class _ScheduledStage(_MapStage):
+class ScheduledStage(_MapStage):
     """Has its calls made through a `ResultWindow`, and takes the results out in order. It runs on the loop.
 
     Reading ahead starts at the first `pull` or `replay`, so whatever is skipped before that is not computed.
@@ -139,7 +144,7 @@ class _ScheduledStage(_MapStage):
     def __init__(self, node: Map, context: Context, mark: Mark | None) -> None:
         super().__init__(node, context, mark)
         self._tracked = AheadInput(self._input)
-        self._window = ResultWindow(context, self._input, node.fn, node.settings, node.moved_selections)
+        self._window = node.new_window(context, self._input)
         self._expected: Sequence[int] = ()  # See `Stage.expect_gathers`.
         self._gathering: _Gathering | None = None
         self._read_ahead: ReadAhead | None = None
@@ -162,14 +167,7 @@ class _ScheduledStage(_MapStage):
             return await self._compute_next(1)
         if not self._read_ahead.started:
             self._read_ahead.start()
-        tracked = self._tracked
-        tracked.forget_before(self.position)
-        while not (positions := self._window.finished_from(self.position, n)):
-            if tracked.ended and self.position >= tracked.position:
-                return tracked.finish()
-            if run := await self._wait(n):
-                return run
-        return self._window.take(positions)
+        return await self._take_next(n)
 
     async def replay(self, n: int) -> list[Any]:
         if self._read_ahead is None or not self.context.may_speculate:
@@ -209,12 +207,23 @@ class _ScheduledStage(_MapStage):
     def close(self) -> None:
         self._window.close()
 
+    async def _take_next(self, n: int) -> list[Any]:
+        """Up to `n` of the next results, from a window that a task fills."""
+        tracked = self._tracked
+        tracked.forget_before(self.position)
+        while not (positions := self._window.finished_from(self.position, n)):
+            if tracked.ended and self.position >= tracked.position:
+                return tracked.finish()
+            if run := await self._wait(n):
+                return run
+        return self._window.take(positions)
+
     async def _compute_next(self, n: int) -> list[Any]:
         self._tracked.forget_before(self.position)
         run = await self._tracked.pull(n)
         return await self._window.compute(range(self.position, self.position + len(run)), run)
 
-    # `_AutoStage` overrides these two.
+    # Subclasses override these two.
 
     def _may_read_ahead(self) -> bool:
         return True
@@ -225,7 +234,7 @@ class _ScheduledStage(_MapStage):
         return []
 
 
-class _AutoStage(_ScheduledStage):
+class _AutoStage(ScheduledStage):
     """The stage for `executor="auto"`, which calls the function itself while the tuner has placed it on the loop.
 
     Those calls are so cheap that the window and the queue would cost several times as much. So reading ahead pauses,
@@ -326,7 +335,7 @@ class _Gathering:
 class ReadAhead:
     """A task on the loop that pulls a map's input into its window, for as long as the window has room.
 
-    The window may hold as many elements as the parallelism and the buffer size together, so a slow element bounds how
+    The window may hold the elements of all the calls at once and the buffer size together, so a slow element bounds how
     many results wait behind it. The task ends with the input or the stage. The public fields are for reading.
     """
 
@@ -348,7 +357,10 @@ class ReadAhead:
         self._may_read = may_read
         self._narrow_gathers = 0
         self._reach = 0
-        self._buffer_size = context.limit(BUFFER_SIZE, settings.buffer_size, self._scheduler.parallelism.value)
+        self._group_size = settings.group_size
+        first_size = self._scheduler.parallelism.value * self._group_size
+        largest_size = DEFAULT_MAXIMUM * self._group_size
+        self._buffer_size = context.limit(BUFFER_SIZE, settings.buffer_size, first_size, largest_size)
         if self._buffer_size.tunable:
             self._buffer_size.minimum = 0  # Where memory is short, it does most for a map as calls.
 
@@ -378,7 +390,8 @@ class ReadAhead:
         buffer_size = self._buffer_size.value
         if self._buffer_size.tunable:
             buffer_size = max(buffer_size, min(self._queue_length(), self._buffer_size.most))
-        return self._window.reserve(self._scheduler.parallelism.value + buffer_size)
+        buffered_calls = math.ceil(buffer_size / self._group_size)
+        return self._window.reserve((self._scheduler.parallelism.value + buffered_calls) * self._group_size)
 
     def _queue_length(self) -> int:
         """How far a tuned buffer is stretched so that workers with quick calls keep busy."""
@@ -389,14 +402,15 @@ class ReadAhead:
         else:  # The first batch is sure to be needed.
             by_demand = _BATCHED_QUEUE_GROWTH * context.elements_given + layout.size
         by_bytes = _MAX_QUEUED_BYTES // max(context.element_bytes, self._tracked.port.element_bytes, 1)
-        return min(self._scheduler.calls_to_keep_busy(), by_demand, by_bytes, context.session.max_run_length)
+        by_time = self._scheduler.calls_to_keep_busy() * self._group_size
+        return min(by_time, by_demand, by_bytes, context.session.max_run_length)
 
     async def _fill(self) -> None:
         tracked = self._tracked
         window = self._window
         while not tracked.ended:
             size = self.window_size()
-            room = max(size - window.held if self._may_read() else 0, self._reach - tracked.position)
+            room = max(window.room(size) if self._may_read() else 0, self._reach - tracked.position)
             if room <= 0:
                 window.set_full(True)
                 await window.wait_for_room()
@@ -408,5 +422,4 @@ class ReadAhead:
             self.is_reading = False
             window.submit(range(start, start + len(run)), run, size)
             del run  # Or the inputs would stay in memory while it waits.
-        self._scheduler.end_input()
-        window.wake_reader()
+        window.end_input()

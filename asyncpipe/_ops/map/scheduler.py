@@ -1,24 +1,17 @@
-"""What becomes of a map's elements between being read and being given.
-
-A stage uses a `ResultWindow`, which holds the results until they are taken, within the memory budget. The window uses
-a `CallScheduler`, which gets each call to a final outcome. Both know a call by the position of its input.
-"""
+"""Gets each of a map's calls to a final outcome, through the executors and the retries."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from asyncpipe._engine.calls import discard, input_location
+from asyncpipe._engine.calls import discard
 from asyncpipe._engine.context import Context
-from asyncpipe._engine.failures import Failure, RunWithFailures, as_run
-from asyncpipe._engine.metrics import FULL, STARVED, Probe
-from asyncpipe._engine.port import Port
+from asyncpipe._engine.failures import Failure
+from asyncpipe._engine.metrics import Probe
 from asyncpipe._executors.retry import Retrier
 from asyncpipe._executors.switch import (
     CallMeter,
     ExecutorSwitch,
-    ResultMeter,
     Settings,
     first_executor,
     group_placement,
@@ -26,7 +19,6 @@ from asyncpipe._executors.switch import (
 from asyncpipe._executors.threads import ThreadWorkers
 from asyncpipe._executors.work_queue import BatchLayout, Call, WorkQueue
 from asyncpipe._ops.map.auto import PlacementFollower
-from asyncpipe._util.tasks import Wakeup
 
 _MAX_UNCOLLECTED_SECONDS = 0.1  # How long finished rows of a batch may go unnoticed by the loop, and so by the tuner.
 
@@ -47,16 +39,19 @@ class CallScheduler:
         location: Callable[[int], str],
         on_outcomes: Callable[[], None],
         on_switch: Callable[[], None],
+        convert: Callable[[int, Any], Any] | None = None,
     ) -> None:
         """`location` gives the note for a failure at a position.
 
         `on_outcomes` is called when there is something to `collect`, and `on_switch` when the tuner has moved the map.
+        `convert` turns a call's position and plain result into its outcome, which may be a `Failure` to be retried.
         """
         self._context = context
         self._fn = fn
         self._settings = settings
         self._location = location
         self._on_outcomes = on_outcomes
+        self._convert = convert
 
         executor = first_executor(context, fn, settings)
         self._follower: PlacementFollower | None = None
@@ -152,11 +147,14 @@ class CallScheduler:
         done = queue.done
         pending = self.pending
         plain_type = self._plain_type
-        check_all = follower is not None and follower.is_repeating_calls
+        convert = self._convert
+        check_all = convert is not None or (follower is not None and follower.is_repeating_calls)
         finished = len(done)
         for _ in range(finished):
             position, outcome = done.popleft()
             if type(outcome) is not plain_type or check_all:
+                if convert is not None and type(outcome) is not Failure and not hasattr(type(outcome), "__await__"):
+                    outcome = convert(position, outcome)
                 if not self._settle(queue, position, outcome):
                     continue
                 plain_type = self._plain_type
@@ -270,174 +268,3 @@ class CallScheduler:
         seconds_each = self._meter.seconds_each or _MAX_UNCOLLECTED_SECONDS
         timely = int(_MAX_UNCOLLECTED_SECONDS * self.parallelism.value / seconds_each)
         return max(1, min(missing_rows, timely, window_size // 2))
-
-
-class ResultWindow:
-    """The elements that a map has read and not yet given: its scheduler's pending calls, and the finished results.
-
-    It books the results against the memory budget, and has calls parked if theirs would not fit. It is used on the
-    loop by two tasks: the stage's reader waits for results, and a `ReadAhead`, if there is one, waits for room.
-    """
-
-    def __init__(self, context: Context, port: Port, fn: Callable[[Any], Any], settings: Settings, depth: int) -> None:
-        """`port` is the stage's input, and `depth` its node's `moved_selections`."""
-        self._context = context
-        self._port = port
-        self._meter = ResultMeter(context, settings)
-        self._results: dict[int, Any] = {}  # By position, and in order of completion.
-        self._has_failed_inputs = False
-        self._wanted_size = 1  # The size that it would have without a budget.
-        self._probe: Probe | None = None
-        self._reads_ahead = False
-        self._arrived = Wakeup()
-        self._freed = Wakeup()
-        self.scheduler = CallScheduler(
-            context,
-            fn,
-            settings,
-            location=lambda position: input_location(context, port, position, depth),
-            on_outcomes=self._collect,
-            on_switch=self.wake_reader,
-        )
-
-    @property
-    def held(self) -> int:
-        """How many pending calls and results it has."""
-        return len(self.scheduler.pending) + len(self._results)
-
-    def positions(self) -> Iterator[int]:
-        """Those of the pending calls and the results."""
-        return chain(self.scheduler.pending, self._results)
-
-    def close(self) -> None:
-        self.scheduler.close()
-        if self._probe is not None:
-            self._probe.close()
-        self._meter.close()
-        self._results.clear()
-
-    # Putting elements in.
-
-    def begin_read_ahead(self) -> None:
-        """From now on the stage works ahead of its reader, and tells the tuner what holds it up."""
-        self._reads_ahead = True
-        self._start_probe()
-
-    def _start_probe(self) -> None:
-        if self._probe is None:
-            self._probe = self._context.probe()
-            self.scheduler.report_to(self._probe)
-
-    def reserve(self, wanted_size: int) -> int:
-        """Claim memory for `wanted_size` elements, and say how many it may hold."""
-        self._wanted_size = wanted_size
-        scheduler = self.scheduler
-        unparked = len(scheduler.pending) - scheduler.parked_count
-        allowed = self._meter.allow(wanted_size, unparked, self._port.element_bytes)
-        # A parallelism that the user fixed holds whatever the budget.
-        return allowed if scheduler.parallelism.tunable else max(allowed, scheduler.parallelism.value)
-
-    def submit(self, positions: Iterable[int], run: list[Any], size: int, outcomes: Sequence[Any] = ()) -> None:
-        """Take in a run of inputs, while it may hold `size` elements. The first inputs may have `outcomes` already."""
-        calls = list(zip(positions, run, strict=False))
-        if type(run) is RunWithFailures:  # A failed input is its own result.
-            failures = {position: element for position, element in calls if type(element) is Failure}
-            calls = [(position, element) for position, element in calls if position not in failures]
-            self._has_failed_inputs = True
-            self._results.update(failures)
-            self._meter.add(len(failures), self._context.element_bytes)
-            self._arrived.set()
-        if calls:
-            self.scheduler.submit(calls, size, outcomes)
-
-    def set_full(self, full: bool) -> None:
-        """Tell the tuner whether reading ahead has stopped for lack of room."""
-        if self._probe is not None:
-            self._probe.set(FULL, full)
-
-    async def wait_for_room(self) -> None:
-        """Wait until there may be more room."""
-        await self._freed.wait()
-
-    def wake_read_ahead(self) -> None:
-        self._freed.set()
-
-    # Taking results out.
-
-    def finished_from(self, start: int, n: int) -> range:
-        """The positions of up to `n` consecutive results from `start` on."""
-        results = self._results
-        stop = start
-        while stop in results and stop - start < n:
-            stop += 1
-        return range(start, stop)
-
-    def has_result(self, position: int) -> bool:
-        return position in self._results
-
-    def finished_first(self, n: int) -> list[int]:
-        """The positions of up to `n` results, in order of completion."""
-        return list(islice(self._results, n))
-
-    def take(self, positions: Iterable[int]) -> list[Any]:
-        """Remove the results at `positions`, and return them as a run."""
-        run = list(map(self._results.pop, positions))
-        self._meter.remove(len(run))
-        self._freed.set()
-        if self._probe is not None:
-            self._probe.set(STARVED, False)
-            self._probe.set(FULL, False)
-            self._meter.note_level()
-        if self.scheduler.parked_count:
-            self._fit_calls_to_budget()
-        return as_run(run) if self._has_failed_inputs or self.scheduler.has_failed else run
-
-    async def wait_for_results(self) -> None:
-        """Wait until there may be more results. Raises if the workers can make no more calls."""
-        self.scheduler.raise_fatal_error()
-        if self.scheduler.parked_count:
-            self._fit_calls_to_budget()
-        if self._probe is not None:
-            self._probe.set(STARVED, True)
-        await self._arrived.wait()
-
-    def wake_reader(self) -> None:
-        self._arrived.set()
-
-    async def compute(self, positions: Sequence[int], run: list[Any]) -> list[Any]:
-        """For a stage that is not reading ahead: the results for just these inputs, which are made in parallel."""
-        self.begin_computing(positions, run)
-        while self.scheduler.pending:
-            await self.wait_for_results()
-        return self.take(positions)
-
-    def begin_computing(self, positions: Sequence[int], run: list[Any]) -> None:
-        """Like `compute`, but the results are left in the window."""
-        if self._context.replaying and self.scheduler.parallelism.tunable:  # The tuner must find the limit again.
-            self._start_probe()
-        self.submit(positions, run, self.held + len(run))
-
-    def _collect(self) -> None:
-        if self._context.closed:
-            return
-        count_before = len(self._results)
-        self.scheduler.collect(self._results, self._wanted_size)
-        if len(self._results) > count_before:
-            self._book_newest(len(self._results) - count_before)
-        self._arrived.set()
-
-    def _book_newest(self, count: int) -> None:
-        """Book `count` new results against the budget, and react if they are not of the size that was expected."""
-        expected_bytes = self._meter.expected_bytes
-        element_bytes = self._meter.newest_bytes(self._results, count)
-        self._meter.add(count, element_bytes)
-        if expected_bytes is None:  # Until a size is known, a budget allows only one element.
-            self._freed.set()
-        has_outgrown = element_bytes > 2 * (expected_bytes or 0)
-        if self._reads_ahead and (has_outgrown or self.scheduler.parked_count):
-            self._fit_calls_to_budget()
-
-    def _fit_calls_to_budget(self) -> None:
-        # Even with no room, one call must go on if the reader may be waiting for it.
-        least_room = 1 if self._probe is None or self._probe.state & STARVED else 0
-        self.scheduler.park_beyond(max(self.reserve(self._wanted_size) - len(self._results), least_room))

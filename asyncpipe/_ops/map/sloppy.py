@@ -16,7 +16,7 @@ from asyncpipe._engine.speculation import AheadInput
 from asyncpipe._engine.stage import Stage
 from asyncpipe._executors.switch import Settings
 from asyncpipe._ops.map.ordered import ReadAhead
-from asyncpipe._ops.map.scheduler import ResultWindow
+from asyncpipe._ops.map.window import ResultWindow
 
 # A state reaches back to the oldest unfinished call, so one straggler may not be overtaken without bound.
 _MAX_OVERTAKING = 100_000
@@ -48,6 +48,9 @@ class SloppyMap(Unary):
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _SloppyStage(self, context, mark)
+
+    def new_window(self, context: Context, port: Port) -> ResultWindow:
+        return ResultWindow(context, port, self.fn, self.settings, depth=0)
 
     def state_schema(self) -> Schema:
         return MarkOf(self.input), count, Many(list, count), log_of(_are_offsets)
@@ -99,7 +102,7 @@ class _SloppyStage(Stage):
         input_mark, horizon, gaps, cursor = state_of(mark, (None, 0, [], None))
         port = Port(context, node.input, input_mark)
         self._tracked = AheadInput(port)
-        self._window = ResultWindow(context, port, node.fn, node.settings, depth=0)
+        self._window = node.new_window(context, port)
         self._read_ahead: ReadAhead | None = None
         if node.settings.parallelism is not None:
             self._read_ahead = ReadAhead(context, self._tracked, self._window, node.settings, self._may_read_ahead)

@@ -13,6 +13,8 @@ from typing import Any
 from asyncpipe._util.origins import portable
 
 _Frame = tuple[str, str, int]  # the file, the function and the line
+# `__suppress_context__` is restored last, because setting `__cause__` also sets it.
+_CAUSES = ("__cause__", "__context__", "__suppress_context__")
 
 
 def summarize(error: BaseException) -> str:
@@ -27,7 +29,7 @@ def reduce_exception(error: BaseException, sanitize: Callable[[Any], Any] | None
     exception's class is then ignored, as it may be the reason why a first attempt failed.
     """
     cls = type(error)
-    builtin_base: Any = next(c for c in cls.__mro__ if c.__module__ == "builtins" and issubclass(c, BaseException))
+    builtin_base = _builtin_base(cls)
     has_custom_reduce = (
         cls.__reduce__ is not builtin_base.__reduce__ or cls.__reduce_ex__ is not builtin_base.__reduce_ex__
     )
@@ -43,10 +45,26 @@ def reduce_exception(error: BaseException, sanitize: Callable[[Any], Any] | None
         (frame.f_code.co_filename, frame.f_code.co_name, line or 0)
         for frame, line in traceback.walk_tb(error.__traceback__)
     ]
-    # `__suppress_context__` is restored last, because setting `__cause__` also sets it.
-    for name in ("__cause__", "__context__", "__suppress_context__"):
+    for name in _CAUSES:
         attributes[name] = getattr(error, name)
     return constructor, arguments, (custom_state, attributes, frames), None, None, _restore_exception
+
+
+def copy_exception(error: BaseException) -> BaseException:
+    """Another exception like `error`, with notes of its own. It shares the attributes, the causes and the traceback."""
+    builtin_base = _builtin_base(type(error))
+    args, attributes = _args_and_attributes(error, builtin_base, None)
+    copy: BaseException = _new_exception(type(error), builtin_base, args)
+    for name in _CAUSES:
+        attributes[name] = getattr(error, name)
+    if isinstance(notes := attributes.get("__notes__"), list):
+        attributes["__notes__"] = list(notes)
+    _restore_exception(copy, (None, attributes, []))
+    return BaseException.with_traceback(copy, error.__traceback__)
+
+
+def _builtin_base(cls: type) -> Any:
+    return next(base for base in cls.__mro__ if base.__module__ == "builtins" and issubclass(base, BaseException))
 
 
 def _split_reduction(reduction: Any) -> tuple[Any, Any, Any]:
