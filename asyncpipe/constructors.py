@@ -61,6 +61,9 @@ def from_items(sequence: _Indexable[T]) -> Dataset[T]:
 
     For a dear `__getitem__`, use `range(len(sequence)).map(sequence.__getitem__, ...)`, which can run in parallel.
 
+    If it has `__getitems__(indices)`, as a Hugging Face dataset does, runs of elements are fetched through that. It
+    must give a list of the same values. One with a format or a transform need not, so it is read row by row.
+
     >>> list(ap.from_items(["a", None, "c"]))
     ['a', None, 'c']
     """

@@ -10,10 +10,12 @@ from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._checkpoint.schemas import Schema
 from asyncpipe._engine.calls import Caller
 from asyncpipe._engine.context import Context
-from asyncpipe._engine.failures import join_runs
+from asyncpipe._engine.failures import join_runs, same_run_type
 from asyncpipe._engine.fusion import FusibleSource
 from asyncpipe._engine.node import Cardinality, Node
+from asyncpipe._engine.pacing import MAX_RUN_BYTES
 from asyncpipe._engine.stage import Stage, existing_positions
+from asyncpipe._sources.getitems import RunFetcher, fetches_runs
 
 
 @dataclass(eq=False, repr=False)
@@ -139,7 +141,7 @@ class Items(Indexed):
     def open(self, context: Context, mark: Mark | None) -> Stage:
         if type(self.sequence) in (list, tuple):
             return IndexedStage(self, context)
-        return _GetItemStage(self, context)
+        return _GetItemsStage(self, context) if fetches_runs(self.sequence) else _GetItemStage(self, context)
 
     def fingerprint_inputs(self) -> dict[str, Any]:
         return {"contents": self.sequence}
@@ -165,16 +167,77 @@ class _GetItemStage(IndexedStage):
 
     async def pull(self, n: int) -> list[Any]:
         self._wanted = range(self.position, self.position + self._available(n))
-        return await self._caller.apply(0, list(self._wanted)) if self._wanted else []
+        return await self._look_up(0) if self._wanted else []
 
     async def gather(self, positions: Sequence[int]) -> list[Any]:
-        wanted = list(existing_positions(self._length, positions))
-        self._wanted = wanted
+        self._wanted = existing_positions(self._length, positions)
         found: list[Any] = []
-        while len(found) < len(wanted):
-            done = len(found)
-            found = join_runs(found, await self._caller.apply(done, wanted[done : done + self._caller.timer.stride]))
+        while len(found) < len(self._wanted):
+            found = join_runs(found, await self._look_up(len(found), self._caller.timer.stride))
         return found
 
     def close(self) -> None:
         self._caller.close()
+
+    async def _look_up(self, start: int, most: int | None = None) -> list[Any]:
+        """The wanted elements from index `start` on that a time slice has room for: at least one.
+
+        `most` bounds the positions that are copied for single calls.
+        """
+        return await self._caller.apply(start, list(self._wanted[start : None if most is None else start + most]))
+
+
+class _GetItemsStage(_GetItemStage):
+    """Fetches runs through the sequence's `__getitems__`, and goes through one that fails with `__getitem__`.
+
+    For a reader that takes a few consecutive elements at a time, it fetches a whole run and holds the rest. It runs on
+    the loop.
+    """
+
+    def __init__(self, node: Items, context: Context) -> None:
+        super().__init__(node, context)
+        self._fetcher = RunFetcher(context, node.sequence)
+        self._singles = 0  # How many more elements to look up one at a time.
+        self._held: list[Any] = []  # The elements from its position on.
+        self._streak = 0  # How many it has given since the last gap. It fetches no more than so many ahead.
+
+    async def pull(self, n: int) -> list[Any]:
+        if not self._held:
+            self._held = await super().pull(max(n, self._reach()))
+        held = self._held
+        self._held = same_run_type(held, held[n:])
+        del held[n:]
+        self._streak += len(held)
+        return held
+
+    async def skip(self, n: int) -> int:
+        self._held = same_run_type(self._held, self._held[n:])
+        self._streak = 0
+        return await super().skip(n)
+
+    async def gather(self, positions: Sequence[int]) -> list[Any]:
+        self._held = []
+        self._streak = 0
+        return await super().gather(positions)
+
+    def close(self) -> None:
+        self._held = []
+        self._fetcher.close()
+        super().close()
+
+    def _reach(self) -> int:
+        """How many elements it may fetch, whatever it is asked for."""
+        context = self.context
+        if context.exact or self._singles or not self._fetcher.is_usable:
+            return 0
+        return min(self._streak, context.session.max_run_length, MAX_RUN_BYTES // (context.element_bytes + 1))
+
+    async def _look_up(self, start: int, most: int | None = None) -> list[Any]:
+        if self._fetcher.is_usable and not self._singles:
+            positions = self._wanted[start : start + self._fetcher.run_length]
+            if run := await self._fetcher.fetch(positions):
+                return run
+            self._singles = len(positions)
+        run = await super()._look_up(start, self._singles or most)
+        self._singles = max(0, self._singles - len(run))
+        return run
