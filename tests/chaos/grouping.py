@@ -65,13 +65,36 @@ def add_batch_by_size(rnd, plan, depth):
 
 
 def add_pack(rnd, plan, depth):
-    length, bins = rnd.choice([1, 3, 6, 11]), rnd.randint(1, 3)
+    length, method, as_dicts = rnd.choice([1, 3, 6, 11]), rnd.choice(["first_fit", "concatenate"]), rnd.random() < 0.5
+    bins = rnd.randint(1, 3) if method == "first_fit" else 1
+
+    def element(x):
+        return {"values": tokens(x), "negated": [-token for token in tokens(x)]} if as_dicts else tokens(x)
+
+    def columns(row):
+        assert not as_dicts or (row["negated"] == -row["values"]).all(), "the fields were packed differently"
+        return [row["values"], row["segment_ids"], row["positions"]]
 
     def step(ds, speed):
-        return ds.map(tokens).pack(length, num_bins=bins).map(lambda row: list(row.values()))
+        return ds.map(element).pack(length, num_bins=bins, method=method).map(columns)
 
-    expected = references.packed(each(tokens, plan.expected), length, bins)
-    return grouped(plan, f"pack({length}, {bins})", step, expected, lambda row: unpadded(row[0]))
+    sequences = each(tokens, plan.expected)
+    expected = references.packed(sequences if method == "first_fit" else cut(sequences, length), length, bins)
+    text = f"pack({length}, {bins}, {method}{', dicts' * as_dicts})"
+    return grouped(plan, text, step, expected, lambda row: unpadded(row[0]))
+
+
+def cut(sequences, length):
+    """The pieces between the ends of sequences and of rows. First fit packs those as "concatenate" does."""
+    pieces, room = [], length
+    for rest in sequences:
+        if rest == ERROR:
+            pieces.append(ERROR)
+            continue
+        while rest:
+            pieces.append(rest[:room])
+            rest, room = rest[room:], room - len(rest[:room]) or length
+    return pieces
 
 
 def add_rebatch(rnd, plan, depth):

@@ -37,6 +37,17 @@ def add_random_map(rnd, plan, depth):
     return plan.then(f"random_map({text}{', sloppy' * sloppy})", step, each(fn, plan.expected), SLOPPY * sloppy)
 
 
+def add_map_batches(rnd, plan, depth):
+    """Its function never fails, since that would make the outcomes depend on the groups. Their size is a speed."""
+    sloppy = rnd.random() < 0.3
+
+    def step(ds, speed):
+        calls = speed.calls(lambda group: [x + 1 for x in group])
+        return ds.map_batches(**calls, batch_size=speed.random.choice([1, 2, 3, 8, 100]), sloppy=sloppy)
+
+    return plan.then(f"map_batches({'sloppy' * sloppy})", step, each(lambda x: x + 1, plan.expected), SLOPPY * sloppy)
+
+
 def add_arrays(rnd, plan, depth):
     size, width, fused = rnd.randint(1, 4), rnd.choice([2, _SHARED_ROW]), rnd.random() < 0.5
     fn, text = failing(rnd, lambda x: x) if plan.order == EXACT else (int, "")
@@ -90,6 +101,7 @@ class Dice(random.Random):
         self.sources = [pipelines.source] * 10 + [sources.files] * 6 + [sources.generated] * 3
         self.sources += [
             sources.sliced,
+            sources.indexable,
             sources.endless,
             sources.stateful,
             sources.rewinding,
@@ -98,7 +110,7 @@ class Dice(random.Random):
         ]
         self.operators = pipelines.ORDER_FREE * 2 + GROUPING + [add_cache] * 4
         self.operators += [add_unseeded_shuffle, add_random_map, add_arrays, add_arrays, pipelines.add_map]
-        self.operators += [add_assert_cardinality, add_ignore_one_stage]
+        self.operators += [add_assert_cardinality, add_ignore_one_stage, add_map_batches, add_map_batches]
         self._folders = 0
 
     def new_folder(self, kind="files"):

@@ -23,6 +23,30 @@ def sliced(rnd):
     return Plan(f"from_slices{values}", lambda _: ap.from_slices(columns).map(lambda row: int(row["x"])), values)
 
 
+class Indexable:
+    """A run that holds the value `bad` fails as a whole."""
+
+    def __init__(self, values, bad):
+        self.values, self.bad = values, bad
+
+    def __len__(self):
+        return len(self.values)
+
+    def __getitem__(self, index):
+        if self.values[index] == self.bad:
+            raise Boom(index)
+        return self.values[index]
+
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+def indexable(rnd):
+    values, bad = numbers(rnd), rnd.choice([None, rnd.randrange(30)])
+    expected = [ERROR if value == bad else value for value in values]
+    return Plan(f"getitems({values}, fails at {bad})", lambda _: ap.from_items(Indexable(values, bad)), expected)
+
+
 def endless(rnd):
     start, count, period = rnd.randrange(9), rnd.randrange(20), rnd.choice([0, 1, 4])
     if period:

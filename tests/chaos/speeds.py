@@ -17,6 +17,11 @@ class Hiccup(Exception):
     """A failure that goes away when the call is made again."""
 
 
+def number(argument):
+    """That of an element, or of a group of `map_batches`."""
+    return argument[0] if isinstance(argument, list) else argument
+
+
 class Wild(Speed):
     def __init__(self, seed, folder, executors=(), deadly=False):
         """`executors` are drawn from besides the usual ones. With `deadly`, a call in a process may end it, once."""
@@ -78,8 +83,8 @@ class Wild(Speed):
         seen = set()
 
         def flaky(x, *rng):
-            if x % 3 == 0 and x not in seen:
-                seen.add(x)
+            if number(x) % 3 == 0 and number(x) not in seen:
+                seen.add(number(x))
                 raise Hiccup(x)
             return fn(x, *rng)
 
@@ -89,7 +94,7 @@ class Wild(Speed):
         flag, rest = self.folder / "died", self.random.randrange(3)
 
         def fatal(x, *rng):
-            if x % 3 == rest and first_time(flag):
+            if number(x) % 3 == rest and first_time(flag):
                 os._exit(1)
             return fn(x, *rng)
 

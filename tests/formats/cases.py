@@ -95,6 +95,15 @@ async def late(x):
     return x
 
 
+async def all_late(group):
+    await late(group[0])
+    return group
+
+
+def negated(group):
+    return [-x for x in group]
+
+
 async def with_a_pause():
     for x in range(30):
         if x == 2:
@@ -119,6 +128,10 @@ def tens(x):
 
 def ragged():
     return ap.range(30).map(lambda x: np.full(x * 5 % 7 + 1, x, np.int64))
+
+
+def labelled():
+    return ragged().take(14).map(lambda ids: {"ids": ids, "labels": -ids})
 
 
 def letters():
@@ -186,6 +199,8 @@ STATES = {
     "map-sloppy": Case(lambda _: ap.range(40).map(late, 6, sloppy=True), 9, sloppy=True),
     "map-sloppy-shuffled": Case(lambda _: ap.range(60).map(late, 6, sloppy=True).shuffle(9).batch(3), sloppy=True),
     "random_map": Case(lambda _: ap.range(9).random_map(lambda x, rng: int(rng.bit_generator.random_raw()), seed=1)),
+    "map_batches": Case(lambda _: failing().map_batches(negated, 4).shuffle(3, seed=0), after=6),
+    "map_batches-sloppy": Case(lambda _: ap.range(40).map_batches(all_late, 3, 4, sloppy=True), 10, sloppy=True),
     "map_and_batch": Case(lambda _: ap.range(20).map_and_batch(late, 3, 2), after=2),
     "filter": Case(lambda _: failing().filter(lambda x: x % 3 != 1).shuffle(4, seed=0)),
     "scan": Case(lambda _: failing().scan({"sum": 0}, lambda s, x: ({"sum": s["sum"] + x}, s["sum"]))),
@@ -221,6 +236,9 @@ STATES = {
     "group_by_window-straggler-stretch": Case(lambda _: with_a_rare_key(lambda x: Point(x, -x)), after=148),
     "batch_by_size": Case(lambda _: ragged().batch_by_size(12)),
     "pack": Case(lambda _: ragged().take(14).pack(6, num_bins=3)),
+    "pack-dicts": Case(lambda _: labelled().pack(6, num_bins=3, padding_value={"labels": -100})),
+    "pack-concatenate": Case(lambda _: ragged().take(14).pack(5, method="concatenate")),
+    "pack-concatenate-dicts": Case(lambda _: labelled().pack(5, method="concatenate").shuffle(3, seed=0)),
     "filter-long-chain": Case(lambda _: long_chain(), after=4),
     "take": Case(lambda _: letters().take(9)),
     "take_while": Case(lambda _: ap.count().take_while(lambda x: x < 9).shuffle(7, seed=0)),
