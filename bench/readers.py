@@ -4,6 +4,7 @@
 
 The contenders of a row take turns on the same files, and each one's elements are first checked against the peer's. A
 rate is from the median turn. Every turn opens the files anew, so starting and closing a pass are counted.
+JSON lines, and the formats that are read into NumPy batches, are measured by `bench/run.py feeds`.
 """
 
 import argparse
@@ -13,7 +14,6 @@ import gzip
 import importlib.util
 import io
 import itertools
-import json
 import multiprocessing
 import os
 import platform
@@ -59,10 +59,6 @@ def write_gzip(path: Path, count: int) -> None:
     path.write_bytes(gzip.compress("".join(line + "\n" for line in sentences(count)).encode(), 1))
 
 
-def write_jsonl(path: Path, count: int) -> None:
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows(count)), "utf-8")
-
-
 def write_csv(path: Path, count: int) -> None:
     with open(path, "w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows([("id", "score", "label", "text"), *(row.values() for row in rows(count))])
@@ -105,12 +101,6 @@ def plain_text(path: Path, opener: Callable[..., Any] = open) -> Iterator[str]:
 
 def plain_gzip(path: Path) -> Iterator[str]:
     return plain_text(path, gzip.open)
-
-
-def plain_jsonl(path: Path) -> Iterator[Any]:
-    with open(path, encoding="utf-8") as file:
-        for line in file:
-            yield json.loads(line)
 
 
 def plain_csv(path: Path) -> Iterator[Any]:
@@ -159,7 +149,6 @@ class Case(NamedTuple):
 FORMATS = [
     Case("text", 1_000_000, write_text, ap.read_text, "a generator over open()", plain_text, 0.9),
     Case("text, gzip", 500_000, write_gzip, ap.read_text, "a generator over gzip.open()", plain_gzip, 0.9),
-    Case("JSON lines", 100_000, write_jsonl, ap.read_jsonl, "json.loads for each line", plain_jsonl, 0.9),
     Case("CSV", 100_000, write_csv, ap.read_csv, "csv.DictReader", plain_csv, 0.9),
     Case("Parquet", 150_000, write_parquet, ap.read_parquet, "pyarrow's to_pylist", arrow_rows, 0.9, "pyarrow"),
 ]

@@ -16,7 +16,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from harness.spec import WORKLOADS, Workload, scratch
+from harness.spec import WORKLOADS, Workload, expanded, scratch
 from harness.turns import ENVIRONMENT, Player, TurnFailed
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -29,6 +29,7 @@ def arguments():
     parser.add_argument("-k", default="", metavar="REGEX", help="only the cases whose configuration matches")
     parser.add_argument("--rounds", type=int, default=9, metavar="N", help="turns for each side; default: 9")
     args = parser.parse_args()
+    args.workloads = expanded(args.workloads)
     if unknown := [key for key in args.workloads if key not in WORKLOADS]:
         parser.error(f"no workload is called {', '.join(unknown)}; choose from {', '.join(WORKLOADS)}")
     if args.rounds < 1:
@@ -109,7 +110,7 @@ def main():
         for root in roots:
             prepare(root)
         print(f"| Workload | Case | Figure | {args.revision} | Now | Cost |\n|---|---|---|---|---|---|")
-        for key in args.workloads or WORKLOADS:
+        for key in args.workloads:
             failed += compare(Workload.load(key), args.k, roots, args.rounds)
     if failed:
         sys.exit("These cases failed:\n  " + "\n  ".join(failed))

@@ -1,6 +1,7 @@
 """Run asyncpipe, its peers and hand-written floors in turns, and report on each target."""
 
 import argparse
+import os
 import re
 import sys
 import time
@@ -8,28 +9,34 @@ from pathlib import Path
 
 from harness import chart, report
 from harness.results import Store
-from harness.spec import WORKLOADS, Workload, scratch
+from harness.spec import WORKLOADS, Workload, expanded, scratch
 from harness.turns import take_turns
 
 
 def arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", type=str.lower, help=f"of {' '.join(WORKLOADS)}; default: all")
+    names = f"of {' '.join(WORKLOADS)}, or feeds for parquet to lm; default: all"
+    parser.add_argument("workloads", nargs="*", type=str.lower, help=names)
     parser.add_argument("-k", default="", metavar="REGEX", help='only the cases whose "peer | configuration" matches')
     parser.add_argument("--rounds", type=int, metavar="N", help="turns for each case; default: the workload's own")
+    parser.add_argument("--scale", type=float, default=1.0, metavar="X", help="multiplies the size of the feeds' data")
     parser.add_argument("--quick", action="store_true", help="tiny sizes and one round, to check that the cases work")
     parser.add_argument("--out", type=Path, metavar="DIR", help="default: bench/results; a temp folder with --quick")
     parser.add_argument("--report", action="store_true", help="run nothing; write the report from the stored results")
     args = parser.parse_args()
+    args.workloads = expanded(args.workloads)
     if unknown := [key for key in args.workloads if key not in WORKLOADS]:
         parser.error(f"no workload is called {', '.join(unknown)}; choose from {', '.join(WORKLOADS)}")
     if args.rounds is not None and args.rounds < 1:
         parser.error("--rounds must be at least 1")
+    if not args.scale > 0:
+        parser.error("--scale must be above 0")
+    os.environ["BENCH_SCALE"] = str(args.scale)
     try:
         args.k = re.compile(args.k)
     except re.error as error:
         parser.error(f"-k is not a regular expression: {error}")
-    args.workloads = [Workload.load(key) for key in dict.fromkeys(args.workloads or WORKLOADS)]
+    args.workloads = [Workload.load(key) for key in args.workloads]
     if not any(args.k.search(case.name) for workload in args.workloads for case in workload.cases):
         parser.error(f"no case of the chosen workloads matches -k {args.k.pattern!r}")
     args.out = args.out or (scratch("quick") if args.quick else Path(__file__).parent / "results")

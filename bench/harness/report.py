@@ -8,7 +8,7 @@ QUICK = "**Tiny sizes (`--quick`): this shows that the cases work. The figures a
 BRIDGED = "† An estimate: the two were in different runs, and are compared by way of a floor that was in both."
 METHOD = """\
 Each case has a process of its own, and they take turns. A figure is the median of the rounds and a ratio is the median
-of the rounds' ratios, with the range in brackets. Every turn's output is checked. A floor is hand-written code that
+of the rounds' ratios, with the range in brackets. Every case's output is checked. A floor is hand-written code that
 does the least possible. No target is held against a row marked *aside*: it does other work, or is no pipeline library.
 `spin ns` is the time of a fixed loop, which shows how fast the machine was; `noise` is the cores that others used."""
 

@@ -9,9 +9,12 @@ from importlib import metadata
 from pathlib import Path
 from statistics import median
 
-from harness.spec import BEST_PEER, RELATIONS, Case
+from harness.spec import BEST_PEER, RELATIONS, Case, data_scale
 
-LIBRARIES = "asyncpipe numpy tensorflow-cpu torch torchdata grain spdl aiostream streamable webdataset"
+LIBRARIES = (
+    "asyncpipe numpy tensorflow-cpu torch torchdata grain spdl aiostream streamable webdataset "
+    "datasets pyarrow tokenizers msgspec isal opencv-python-headless"
+)
 
 
 def machine():
@@ -41,12 +44,14 @@ class Store:
             "machine": machine(),
             "versions": versions(),
             "quick": quick,
+            "scale": data_scale(),
             "seconds": round(seconds, 1),
             "cases": outcomes,
         }
         kept, wanted = [new], {case.name for case in workload.cases} - outcomes.keys()
         for run in reversed(self.results(workload).runs):
-            if wanted & run["cases"].keys() and (run["quick"], run["machine"]) == (quick, new["machine"]):
+            alike = all(run.get(key) == new[key] for key in ("quick", "scale", "machine"))
+            if alike and wanted & run["cases"].keys():
                 kept.insert(0, run)
                 wanted -= run["cases"].keys()
         self._folder.mkdir(parents=True, exist_ok=True)

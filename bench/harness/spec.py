@@ -3,12 +3,14 @@
 import contextlib
 import importlib
 import operator
+import os
 import re
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+FEEDS = ["parquet", "shuffle", "tokens", "csv", "jsonl", "gzip", "examples", "pack", "replay", "lm"]
 WORKLOADS = {
     "w1": "w1_overhead",
     "w1p": "w1p_prefetch",
@@ -26,6 +28,7 @@ WORKLOADS = {
     "scaling": "scaling",
     "wakeup": "wakeup",
     "job": "job",
+    **{name: f"feeds.{name}" for name in [*FEEDS, "growth"]},
 }
 BEST_PEER = "the best peer"
 RELATIONS = {"<": operator.lt, "≤": operator.le, "≥": operator.ge, ">": operator.gt}
@@ -36,6 +39,17 @@ def scratch(*parts):
     path = Path(tempfile.gettempdir(), "asyncpipe-bench", *parts)
     path.mkdir(parents=True, exist_ok=True)
     return path
+
+
+def data_scale():
+    """The factor on the size of the feeds' data. It is in the environment, so that each case's process has it too."""
+    return float(os.environ.get("BENCH_SCALE", 1))
+
+
+def expanded(names):
+    """The keys of the workloads that a command line names: "feeds" stands for each of those, and none for all."""
+    keys = [key for name in names or WORKLOADS for key in (FEEDS if name == "feeds" else [name])]
+    return list(dict.fromkeys(keys))
 
 
 @dataclass(frozen=True)

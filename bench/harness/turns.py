@@ -19,7 +19,21 @@ from harness.spec import scratch
 TURN_LIMIT_S = 60
 EXIT_LIMIT_S = 5
 SAMPLE_S = 0.2
-ENVIRONMENT = {"TF_CPP_MIN_LOG_LEVEL": "2", "no_proxy": "127.0.0.1", "NO_PROXY": "127.0.0.1"}
+NO_TELEMETRY = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_UPDATE_CHECK": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "ENABLE_PYGRAIN_PROMETHEUS_TELEMETRY": "false",
+}
+# A case reaches nothing but the workload's own server. By default, `datasets` reports each load to its makers.
+ENVIRONMENT = NO_TELEMETRY | {
+    "HF_HUB_OFFLINE": "1",
+    "HF_DATASETS_OFFLINE": "1",
+    "HF_HOME": str(scratch("huggingface")),
+    "TF_CPP_MIN_LOG_LEVEL": "2",
+    "no_proxy": "127.0.0.1",
+    "NO_PROXY": "127.0.0.1",
+}
 
 
 class TurnFailed(Exception):

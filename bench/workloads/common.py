@@ -1,11 +1,15 @@
 """Timing loops, the check of outputs, and adapters for the peers."""
 
 import asyncio
+import contextlib
 import functools
 from itertools import islice
+from pathlib import Path
 from time import perf_counter as now
+from time import process_time
 
 import numpy as np
+import psutil
 
 
 class WrongOutput(Exception):
@@ -27,6 +31,21 @@ def batched(items, size):
     items = iter(items)
     while batch := list(islice(items, size)):
         yield batch
+
+
+def cpu_seconds():
+    """Of all threads of this process, and of its descendants, living or ended."""
+    me = psutil.Process()
+    total = sum(me.cpu_times()[2:4])
+    for child in me.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            total += sum(child.cpu_times()[:4])
+    return total + process_time()
+
+
+def peak_megabytes():
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024 / 1e6
 
 
 def collect(source, run=asyncio.run):

@@ -5,9 +5,15 @@ samples, before decoding where the library allows that. The step trains a linear
 first pass of a new process; imports are off the clock, and the start of workers is on it. Memory is the peak
 proportional set size of the process and its workers, libraries included, sampled five times a second. Every image must
 arrive once, with the right pixels.
+
+In the "Pillow" rows all decode with one function, and give the very same pixels. In the "native" rows each library is
+at its best: ours with `asyncpipe.image`, tf.data with the decoder that reads only the box, SPDL with its own decoder
+(which needs FFmpeg's shared libraries) or with OpenCV, and DataLoader with OpenCV. They crop the same boxes, and each
+image must be close to Pillow's. The peers do not antialias.
 """
 
 import contextlib
+import functools
 import io
 import os
 import random
@@ -19,8 +25,8 @@ import numpy as np
 from PIL import Image
 
 from harness.spec import BEST_PEER, Panel, Target, case, scratch
-from workloads import photos
-from workloads.common import Pass, batched, check_equal, import_grain, spdl_items
+from workloads import crops, photos
+from workloads.common import Pass, batched, check, check_equal, cpu_seconds, import_grain, spdl_items
 from workloads.loaders import CORES
 
 ROUNDS, WATCH_MEMORY = 3, True
@@ -42,6 +48,20 @@ def augment(sample):
         x, y = rng.randint(0, image.width - side), rng.randint(0, image.height - side)
         crop = image.resize((SIDE, SIDE), Image.BILINEAR, (x, y, x + side, y + side))
     return np.asarray(crop.transpose(Image.FLIP_LEFT_RIGHT) if rng.random() < 0.5 else crop), number
+
+
+def references_path(folder):
+    return folder / "crops.npz"
+
+
+def augment_by_asyncpipe(sample):
+    number = int(sample["cls"])
+    return crops.by_asyncpipe(sample["jpg"], number), number
+
+
+def augment_in_box(crop, boxes, sample):
+    number = int(sample["cls"])
+    return crop(sample["jpg"], boxes[number]), number
 
 
 def digest(images):
@@ -70,33 +90,49 @@ def prepared(quick):
     shards, each, folder = layout(quick)
     if not (folder / "digests.npy").exists():
         write_shards(shards, each, folder)
+    # The boxes come from our own code, so they are found again when that draws others.
+    if not crops.references_hold(references_path(folder)):
+        crops.write_references(shards * each, references_path(folder))
     with serving(folder, LATENCY_S) as url:
         yield {"BENCH_SHARDS": url, "OPENBLAS_NUM_THREADS": "1"}  # idle BLAS threads spin
 
 
-def measure(fn, quick, **kwargs):
+def measure(fn, quick, native=False, **kwargs):
     def step(batch):
         images, numbers = map(np.asarray, batch)
+        check(images.shape[1:] == (SIDE, SIDE, 3) and images.dtype == np.uint8, "the images have the wrong form")
         x = images[:, ::8, ::8].reshape(len(images), -1).astype(np.float32) / 255 - 0.5
         logits = x @ weights
         p = np.exp(logits - logits.max(axis=1, keepdims=True))
         p /= p.sum(axis=1, keepdims=True)
         p[np.arange(len(x)), numbers % CLASSES] -= 1
         weights[:] -= 0.01 / len(x) * (x.T @ p)
+        if native:
+            sampled.append(crops.samples(images))
         return np.column_stack([numbers, digest(images)])
 
     shards, each, folder = layout(quick)
     urls = [f"{os.environ['BENCH_SHARDS']}/{shard:03}.tar" for shard in range(shards)]
     random.Random(0).shuffle(urls)
     weights = np.zeros(((SIDE // 8) ** 2 * 3, CLASSES), np.float32)
-    done = Pass(fn(urls, **kwargs), step)
+    sampled, references = [], np.load(references_path(folder))
+    if native:
+        kwargs["boxes"] = references["boxes"].tolist()
+    batches = fn(urls, **kwargs)
+    cpu = cpu_seconds()
+    done = Pass(batches, step)
+    cpu = cpu_seconds() - cpu
     numbers, digests = done.joined().T
     check_equal(np.sort(numbers), np.arange(shards * each))
-    check_equal(digests, np.load(folder / "digests.npy")[numbers])
-    return {"images/s": done.rate, "steady": done.steady_rate, "ms to first batch": done.first_ms}
+    if native:
+        crops.check_pixels(np.concatenate(sampled), references["thumbnails"][numbers])
+    else:
+        check_equal(digests, np.load(folder / "digests.npy")[numbers])
+    rates = {"images/s": done.rate, "images/CPU s": len(numbers) / cpu, "steady": done.steady_rate}
+    return {**rates, "ms to first batch": done.first_ms}
 
 
-def asyncpipe_(urls, executor):
+def asyncpipe_(urls, executor, augment=augment):
     import fsspec.implementations.http  # noqa: F401  (imported on first use otherwise, which is on the clock)
 
     import asyncpipe as ap
@@ -105,7 +141,7 @@ def asyncpipe_(urls, executor):
     return samples.map(augment, ap.AUTOTUNE, executor=executor).batch(BATCH).prefetch()
 
 
-def dataloader(urls, workers):
+def dataloader(urls, workers, augment=augment):
     import webdataset as wds
     from torch.utils.data import DataLoader
 
@@ -170,7 +206,7 @@ def shuffled(items):
     yield from buffer
 
 
-def spdl_(urls):
+def spdl_(urls, augment=augment):
     """It has no shuffle, so one pipeline downloads, a generator shuffles, and another decodes a batch in each task."""
     from spdl.io import iter_tarfile
     from spdl.pipeline import PipelineBuilder
@@ -186,23 +222,82 @@ def spdl_(urls):
     return spdl_items(PipelineBuilder().add_source(groups).pipe(decode, concurrency=CORES), threads=CORES + 2, sink=3)
 
 
+def native_asyncpipe(urls, boxes):
+    augment_by_asyncpipe(first_sample())  # imports the decoder, off the clock
+    return asyncpipe_(urls, "thread", augment_by_asyncpipe)
+
+
+def native_peer(urls, boxes, library, crop, **kwargs):
+    if crop is crops.by_opencv:
+        import cv2
+
+        cv2.setNumThreads(0)  # The library's own threads or workers fill the cores.
+    augment = functools.partial(augment_in_box, crop, boxes)
+    augment(first_sample())  # imports the decoder, off the clock
+    return library(urls, augment=augment, **kwargs)
+
+
+def first_sample():
+    return {"cls": b"0", "jpg": Path(photos.path(0)).read_bytes()}
+
+
+def tf_data(urls, boxes):
+    """It has no reader of tar files, so a Python function fetches each shard and splits it with SPDL's parser."""
+    import tensorflow as tf
+    from spdl.io import iter_tarfile
+
+    def fetch(url):
+        samples = samples_of(iter_tarfile(io.BytesIO(download(url.decode()))))
+        return np.array([sample["jpg"] for sample in samples], object), np.array([int(s["cls"]) for s in samples])
+
+    def shard(url):
+        return tuple(tf.ensure_shape(part, [None]) for part in tf.numpy_function(fetch, [url], (tf.string, tf.int64)))
+
+    def decode(data, number):
+        return crops.by_tensorflow(data, tf.gather(table, number)), number
+
+    def batches():
+        yield from ds
+
+    table = tf.constant(boxes)
+    ds = tf.data.Dataset.from_tensor_slices(urls).map(shard, CYCLE, deterministic=False).unbatch().shuffle(WINDOW)
+    ds = ds.map(decode, tf.data.AUTOTUNE, deterministic=False).batch(BATCH).prefetch(tf.data.AUTOTUNE)
+    return batches()
+
+
+def pillow(peer, config, fn, **kwargs):
+    return case(peer, f"Pillow, {config}", fn, **kwargs).but(cold=True)
+
+
+def native(peer, config, fn, **kwargs):
+    return case(peer, f"native, {config}", fn, native=True, **kwargs).but(cold=True)
+
+
 CASES = [
-    each.but(cold=True)
-    for each in [
-        case("asyncpipe", "threads, AUTOTUNE", asyncpipe_, executor="thread"),
-        case("asyncpipe", "processes, AUTOTUNE", asyncpipe_, executor="process").but(most_rounds=2),
-        case("SPDL", f"{CORES} threads, a task for each batch", spdl_),
-        case("DataLoader", f"webdataset, {2 * CORES} workers", dataloader, workers=2 * CORES),
-        case("DataLoader", f"webdataset, {CORES} workers", dataloader, workers=CORES).but(most_rounds=2),
-        case("Grain", f"{CORES + 1} threads", grain_),
-        case("Grain", f"{CORES} workers", grain_, workers=CORES).but(most_rounds=2),
-    ]
+    OURS := pillow("asyncpipe", "threads, AUTOTUNE", asyncpipe_, executor="thread"),
+    pillow("asyncpipe", "processes, AUTOTUNE", asyncpipe_, executor="process").but(most_rounds=2),
+    pillow("SPDL", f"{CORES} threads, a task for each batch", spdl_),
+    pillow("DataLoader", f"webdataset, {2 * CORES} workers", dataloader, workers=2 * CORES),
+    pillow("DataLoader", f"webdataset, {CORES} workers", dataloader, workers=CORES).but(most_rounds=2),
+    pillow("Grain", f"{CORES + 1} threads", grain_),
+    pillow("Grain", f"{CORES} workers", grain_, workers=CORES).but(most_rounds=2),
+    NATIVE := native("asyncpipe", "asyncpipe.image", native_asyncpipe),
+    native("tf.data", "decode_and_crop_jpeg, AUTOTUNE", tf_data),
+    native("SPDL", "OpenCV, a task for each batch", native_peer, library=spdl_, crop=crops.by_opencv),
+    native("SPDL", "spdl.io, a task for each batch", native_peer, library=spdl_, crop=crops.by_spdl),
+    native(
+        "DataLoader", "OpenCV, webdataset", native_peer, library=dataloader, crop=crops.by_opencv, workers=2 * CORES
+    ),
 ]
 TARGETS = [
-    Target(
-        "Tar shards over HTTP to a training step: rate, over the best peer", CASES[0], "images/s", ">", 1, BEST_PEER
-    ),
-    Target("Its start", CASES[0], "ms to first batch", "≤", None),
-    Target("Its memory", CASES[0], "peak MB", "≤", None),
+    Target("Tar shards to a training step, all using Pillow: rate", OURS, "images/s", "≥", 1, BEST_PEER, "Pillow"),
+    Target("Its rate for each CPU second", OURS, "images/CPU s", "≥", None, BEST_PEER, "Pillow"),
+    Target("Its start", OURS, "ms to first batch", "≤", None, among="Pillow"),
+    Target("Its memory", OURS, "peak MB", "≤", None, among="Pillow"),
+    Target("Each library at its best: rate", NATIVE, "images/s", "≥", 1.2, BEST_PEER, "native"),
+    Target("Its rate for each CPU second", NATIVE, "images/CPU s", "≥", None, BEST_PEER, "native"),
 ]
-PANELS = [Panel("Tar shards to training", "images/s")]
+PANELS = [
+    Panel("Tar shards to training, Pillow", "images/s", among="Pillow"),
+    Panel("Tar shards to training, each at its best", "images/s", among="native"),
+]

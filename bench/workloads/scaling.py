@@ -10,12 +10,11 @@ import contextlib
 import resource
 import time
 import zlib
-from pathlib import Path
 
 import numpy as np
 
 from harness.spec import Target, case
-from workloads.common import check, now
+from workloads.common import check, now, peak_megabytes
 from workloads.texts import Texts, checksum, expected_checksum
 from workloads.w1_overhead import even, inc
 
@@ -29,11 +28,6 @@ def prepared(quick):
     for texts in {QUICK, QUICK if quick else FULL}:
         texts.write()
     yield
-
-
-def peak_megabytes():
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) * 1024 / 1e6
 
 
 def measure(fn, quick, size):
