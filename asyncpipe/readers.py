@@ -260,6 +260,7 @@ def read_parquet(
     paths: Paths,
     *,
     columns: Iterable[str] | None = None,
+    arrays: bool = False,
     max_record_bytes: int = _MAX_RECORD_BYTES,
     storage_options: StorageOptions = None,
 ) -> Dataset[dict[str, Any]]:
@@ -268,14 +269,28 @@ def read_parquet(
     A path may also be the folder of a table, as Spark or pyarrow writes it. Names that start with `_` or `.` are then
     passed over, and `key=value` folders become columns. The other arguments are `read_text`'s.
 
+    Values are Python's own, so `batch` makes int64 and float64 of them. With `arrays=True` it keeps the file's dtypes:
+
+    - An integer, a float or a bool is a NumPy scalar, also in a struct or a map. An integer from a folder's name is an
+      int64. A null, or a null list, is None.
+    - A list of them is a writable array of its own, even if it is empty. With a null in it, it stays a list.
+    - A list of lists is one array if its members are arrays of one shape, and otherwise a list of them.
+    - A `fixed_shape_tensor` is an array of its shape. Other extension types, decimals, times and text do not change.
+
     >>> import pyarrow, pyarrow.parquet
     >>> pyarrow.parquet.write_table(pyarrow.table({"id": [1, 2], "text": ["a", "b"]}), folder / "a.parquet")
     >>> list(ap.read_parquet(folder / "a.parquet", columns=["text"]))
     [{'text': 'a'}, {'text': 'b'}]
+    >>> tokens = pyarrow.array([[1, 2], [3]], pyarrow.list_(pyarrow.int32()))
+    >>> pyarrow.parquet.write_table(pyarrow.table({"tokens": tokens}), folder / "b.parquet")
+    >>> list(ap.read_parquet(folder / "b.parquet", arrays=True))
+    [{'tokens': array([1, 2], dtype=int32)}, {'tokens': array([3], dtype=int32)}]
     """
     from asyncpipe._formats.parquet import Parquet
 
-    format = Parquet(_check_columns(columns), _check_record_limit(max_record_bytes))
+    format = Parquet(
+        _check_columns(columns), _check_record_limit(max_record_bytes), arrays=checks.flag("arrays", arrays)
+    )
     return _read_files("read_parquet", paths, format, None, storage_options)
 
 

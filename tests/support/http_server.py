@@ -52,6 +52,11 @@ class Server:
         """The first byte that each GET so far has asked for."""
         return [request.http_range.start or 0 for request in self.requests if request.method == "GET"]
 
+    def bounded_lengths(self):
+        """The number of bytes that each request so far has asked for, if it named a last byte."""
+        spans = [request.http_range for request in self.requests]
+        return [span.stop - span.start for span in spans if span.stop is not None]
+
     def close(self):
         self.run(self._runner.cleanup())
         self._loop.call_soon_threadsafe(self._loop.stop)
@@ -80,9 +85,10 @@ class Server:
         if start is not None:
             if start >= len(data):
                 return web.Response(status=416)
+            stop = min(request.http_range.stop or len(data), len(data))
             response.set_status(206)
-            response.headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
-            data = data[start:]
+            response.headers["Content-Range"] = f"bytes {start}-{stop - 1}/{len(data)}"
+            data = data[start:stop]
         response.content_length = len(data)
         if request.method == "HEAD":
             return response

@@ -1,8 +1,10 @@
-"""Remote storage, through fsspec. Nothing here is imported until a URL is read.
+"""Remote storage, through fsspec. No library is imported until a URL is read.
 
-- `streaming`: the store for HTTP and S3, which reads a file with one long request and resumes it if it breaks.
-- `client`: the interface that it needs of a protocol, and the sharing of clients between passes.
+- `streaming`: the store for HTTP and S3, which reads a file with one long request.
+- `transfer`: one such request, which is resumed if it breaks.
+- `client`: the interface that they need of a protocol, and the sharing of clients between passes.
 - `http` and `s3`: the two clients.
 - `generic`: the store for every other fsspec filesystem.
 - `retry`: which failures are retried and how soon, for both stores.
+- `ranges`: reading chosen parts of a file from either store, with few requests.
 """

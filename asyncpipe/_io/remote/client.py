@@ -41,6 +41,13 @@ class Response:
     end_is_certain: bool = True  # For an object of unknown size: whether the body's end is surely the object's.
 
 
+def range_header(offset: int, stop: int | None) -> dict[str, str]:
+    """The header that asks for the bytes from `offset` up to `stop`. Asking for the whole object needs none."""
+    if stop is not None:
+        return {"Range": f"bytes={offset}-{stop - 1}"}
+    return {"Range": f"bytes={offset}-"} if offset else {}
+
+
 def parse_extent(content_range: str | None, content_length: int | None) -> tuple[int, int | None]:
     """The `start` and `size` of a response, from its headers. `content_range` is None unless it is partial."""
     if content_range is None:
@@ -62,8 +69,8 @@ class Client(Protocol):
 
     def __init__(self, options: dict[str, Any]) -> None: ...
 
-    async def get(self, url: str, offset: int) -> Response:
-        """Ask for the object from `offset` to its end."""
+    async def get(self, url: str, offset: int, stop: int | None = None) -> Response:
+        """Ask for the object from `offset` up to `stop`, or to its end. A server may send more or less than that."""
 
     async def look_up(self, url: str) -> File | None:
         """A description of the object, or None if there is none."""

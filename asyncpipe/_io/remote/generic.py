@@ -9,10 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from fsspec.archive import AbstractArchiveFileSystem
+from fsspec.caching import BaseCache, BytesCache, ReadAheadCache
 from fsspec.core import url_to_fs
 
 from asyncpipe._io.byte_reader import CancelToken, ReadCancelled
 from asyncpipe._io.paths import Entry, EntryKind, File, Listings, Tree, UrlParts
+from asyncpipe._io.remote.ranges import RANGE_BUFFER_BYTES
 from asyncpipe._io.remote.retry import Attempts, filesystem_options, object_changed_error
 from asyncpipe._util import threads
 
@@ -147,7 +150,7 @@ def _version(info: Mapping[str, Any]) -> str | None:
 
 
 class GenericFile:
-    """An `OpenFile` on any fsspec filesystem. One worker thread at a time uses it.
+    """A `RemoteFile` on any fsspec filesystem. One worker thread at a time uses it.
 
     After a failed read it opens the file again and goes on from its offset. It checks then, and at the end of the
     file, that the size and the version are still those that it first saw, and raises `DataError` if not.
@@ -156,9 +159,11 @@ class GenericFile:
     def __init__(self, store: GenericStore, url: str) -> None:
         self._store = store
         self._url = url
+        self._fs: Any = None  # An archive's filesystem closes its files once nothing refers to it.
         self._file: Any = None
         self._offset = 0
         self._last_read_failed = False
+        self._reads_ahead = True
         self._original = store.with_retries(url, self._look_up)
 
     def size(self) -> int | None:
@@ -181,6 +186,26 @@ class GenericFile:
         if file is not None:
             with contextlib.suppress(Exception):  # Closing may fail on the connection that has just broken.
                 file.close()
+        self._fs = None
+
+    def open_range(self, start: int, stop: int) -> "_GenericRange":
+        if self._reads_ahead:
+            self._reads_ahead = False
+            self.close()
+        return _GenericRange(self, start, stop)
+
+    def has_random_access(self) -> bool:
+        # Going back in a compressed archive means unpacking it again from its start.
+        return not isinstance(self._fs, AbstractArchiveFileSystem)
+
+    def _open(self) -> Any:
+        self._fs, path = self._store.resolve(self._url)
+        file = self._fs.open(path, "rb")
+        # Some filesystems refuse or ignore `cache_type="none"`. A cache that keeps bytes for later is left alone.
+        cache = getattr(file, "cache", None)
+        if not self._reads_ahead and isinstance(cache, ReadAheadCache | BytesCache):
+            file.cache = BaseCache(cache.blocksize, cache.fetcher, cache.size)
+        return file
 
     def _look_up(self) -> File:
         file = self._store.look_up_once(self._url)
@@ -191,8 +216,7 @@ class GenericFile:
     def _read_once(self, count: int) -> bytes:
         try:
             if self._file is None:
-                fs, path = self._store.resolve(self._url)
-                self._file = fs.open(path, "rb")
+                self._file = self._open()
             if self._file.tell() != self._offset:
                 self._file.seek(self._offset)
             data: bytes = self._file.read(count)
@@ -211,3 +235,25 @@ class GenericFile:
     def _check_unchanged(self) -> None:
         if self._store.look_up_once(self._url) != self._original:
             raise object_changed_error(self._url, self._offset)
+
+
+class _GenericRange:
+    """An `OpenRange` of a `GenericFile`. It fetches only when it is read, and then a whole buffer at a time."""
+
+    def __init__(self, file: GenericFile, start: int, stop: int) -> None:
+        self._file = file
+        self._offset = start  # That of the first byte that has not been fetched.
+        self._stop = stop
+        self._unread = memoryview(b"")
+
+    def read(self, count: int) -> bytes:
+        if not self._unread:
+            self._file.seek(self._offset)
+            self._unread = memoryview(self._file.read(min(self._stop - self._offset, RANGE_BUFFER_BYTES)))
+            self._offset += len(self._unread)
+        data = bytes(self._unread[:count])
+        self._unread = self._unread[count:]
+        return data
+
+    def close(self) -> None:
+        self._unread = memoryview(b"")

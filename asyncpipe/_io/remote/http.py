@@ -18,7 +18,7 @@ import yarl
 from fsspec.implementations.http import HTTPFileSystem
 
 from asyncpipe._io.paths import Entry, EntryKind, File, Listings, group_by_folder
-from asyncpipe._io.remote.client import Response, parse_extent
+from asyncpipe._io.remote.client import Response, parse_extent, range_header
 from asyncpipe._io.remote.retry import StatusError, is_file_status
 from asyncpipe._util.backoff import retry_after, retry_after_in_error
 
@@ -76,8 +76,8 @@ class HttpClient:
         settings = {"get_client": _make_session, **options, "asynchronous": True}
         self._fs = HTTPFileSystem(**settings, skip_instance_cache=True)
 
-    async def get(self, url: str, offset: int) -> Response:
-        response = await self._request("GET", url, {"Range": f"bytes={offset}-"} if offset else {})
+    async def get(self, url: str, offset: int, stop: int | None = None) -> Response:
+        response = await self._request("GET", url, range_header(offset, stop))
         is_partial = response.status == HTTPStatus.PARTIAL_CONTENT
         content_range = response.headers.get("Content-Range", "") if is_partial else None
         try:

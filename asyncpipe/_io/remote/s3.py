@@ -13,7 +13,7 @@ import s3fs  # type: ignore[import-untyped]
 from botocore import exceptions as boto_errors  # type: ignore[import-untyped]
 
 from asyncpipe._io.paths import Entry, EntryKind, File, Listings, group_by_folder, redact
-from asyncpipe._io.remote.client import Response, parse_extent
+from asyncpipe._io.remote.client import Response, parse_extent, range_header
 from asyncpipe._io.remote.retry import StatusError, is_file_status
 from asyncpipe._util.backoff import retry_after, retry_after_in_error
 from asyncpipe.errors import DataError
@@ -36,11 +36,8 @@ class S3Client:
         self._fs = s3fs.S3FileSystem(**{**options, **overrides})
         self._connection: Any = None  # The aiobotocore client, once the first request has made it.
 
-    async def get(self, url: str, offset: int) -> Response:
-        arguments = self._object_arguments(url)
-        if offset:
-            arguments["Range"] = f"bytes={offset}-"
-        response = await self._call("get_object", **arguments)
+    async def get(self, url: str, offset: int, stop: int | None = None) -> Response:
+        response = await self._call("get_object", **self._object_arguments(url), **range_header(offset, stop))
         start, size = parse_extent(response.get("ContentRange"), response.get("ContentLength"))
         return Response(
             start=start,

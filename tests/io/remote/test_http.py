@@ -13,7 +13,7 @@ from aiohttp import web
 
 import asyncpipe as ap
 from asyncpipe._checkpoint.envelope import unseal
-from asyncpipe._io.remote import streaming
+from asyncpipe._io.remote import transfer
 from asyncpipe._io.remote.client import run_on_io_loop
 from tests.support.helpers import until
 from tests.support.http_server import HANG_TIMEOUT, Server, cut, send, stall, wait_for_clients_to_close
@@ -282,7 +282,7 @@ def test_a_consumer_may_pause_and_the_download_pauses_too(server, advance_io_clo
     mebibyte = 1 << 20
     sent = []
     full_queues = set()
-    put = streaming._ReadAheadQueue.put
+    put = transfer._ReadAheadQueue.put
 
     async def counted(request, response, data):
         await response.prepare(request)
@@ -296,7 +296,7 @@ def test_a_consumer_may_pause_and_the_download_pauses_too(server, advance_io_clo
         await put(queue, piece)
         full_queues.remove(queue)
 
-    monkeypatch.setattr(streaming._ReadAheadQueue, "put", watched_put)
+    monkeypatch.setattr(transfer._ReadAheadQueue, "put", watched_put)
     server.faults.append(counted)
     url = server.add("a", bytes(96 * mebibyte))
     with ap.read_fixed_length(url, mebibyte, storage_options=TIMEOUT_OPTIONS).open() as blocks:

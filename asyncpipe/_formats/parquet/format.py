@@ -1,11 +1,7 @@
-"""Parquet: the format, and finding the files of a table that is stored as a folder.
-
-`parquet_rows.py` reads the rows. It imports pyarrow, which is optional, so it is loaded only when a file is read.
-"""
+"""The Parquet format, and finding the files of a table that is stored as a folder."""
 
 import contextlib
 import dataclasses
-import io
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,7 +9,8 @@ from urllib.parse import unquote
 
 from asyncpipe._checkpoint.schemas import count
 from asyncpipe._formats.base import Block, Cursor, Format, Listing, listing_or_error
-from asyncpipe._io.byte_reader import ByteReader, LocalFile
+from asyncpipe._formats.parquet.files import open_file
+from asyncpipe._io.byte_reader import ByteReader
 from asyncpipe._io.paths import File, UrlParts, is_http, is_url
 from asyncpipe._io.storage import Storage, expand, list_recursively, look_up
 from asyncpipe._util.extras import require
@@ -33,14 +30,15 @@ class Parquet(Format):
     """
 
     stored_name = "Parquet"
-    stored_fields = ("columns", "max_record_bytes", "partition")
+    stored_fields = ("columns", "max_record_bytes", "partition", "arrays")
     cursor_schema = (count, count, count)
-    block_bytes = 1 << 16
+    block_bytes = 4 << 20  # Of decoded numbers. A block that needs Python objects is smaller.
 
     columns: tuple[str, ...] | None
     max_record_bytes: int
     # The names and values of the partition columns of one file. Only `for_file` sets it.
     partition: tuple[tuple[str, Any], ...] = ()
+    arrays: bool = False
 
     def files(self, patterns: Sequence[str], storage: Storage) -> list[Listing]:
         """As for other formats, except that a pattern that names a folder stands for the table in it."""
@@ -55,79 +53,33 @@ class Parquet(Format):
         return dataclasses.replace(self, partition=file.partition)
 
     def blocks(self, stream: ByteReader, cursor: Cursor | None) -> Iterator[Block]:
-        require("pyarrow.parquet", "read_parquet")
-        from asyncpipe._formats.parquet_rows import ParquetFileReader
+        # Opening stops a download of the whole file, which should not go on for as long as importing pyarrow takes.
+        with open_file(stream, wants_all_columns=self.columns is None) as file:
+            require("pyarrow.parquet", "read_parquet")
+            from asyncpipe._formats.parquet.reader import ParquetFileReader
 
-        file = _StreamFile(stream, _file_size(stream))
-        _, first_group, first_row = cursor or (0, 0, 0)
-        part = "footer"  # what an error names
-        try:
-            # With buffering, pyarrow alternates between the columns a page at a time. For a remote file, each page
-            # would then cost a request.
-            buffered = isinstance(stream.raw, LocalFile)
-            reader = ParquetFileReader(
-                file, stream.name, self.columns, self.partition, self.max_record_bytes, buffered=buffered
-            )
-            for group in range(first_group, reader.group_count):
-                part = f"row group {group}"
-                for records, next_row in reader.read_group(group, first_row):
-                    yield records, (0, group, next_row)
-                first_row = 0
-        except DataError:
-            raise
-        except Exception as error:
-            raise file.read_error or DataError(
-                f"{stream.name}, {part}: the file is damaged, truncated or not Parquet ({str(error).strip()})"
-            ) from None
-
-
-def _file_size(stream: ByteReader) -> int:
-    size = stream.raw.size()
-    if size is None:
-        raise DataError(
-            f"{stream.name}: Parquet is read from its end, but this has no known size, or comes with a "
-            "Content-Encoding; download it first"
-        )
-    if size == 0:
-        raise DataError(f"{stream.name}: the file is empty, which no Parquet file is; write it again")
-    return size
-
-
-class _StreamFile(io.RawIOBase):
-    """A stream as the seekable file object that pyarrow reads from. It belongs to one read of a file, and blocks.
-
-    It keeps the error of a failed read in `read_error`, so that a network fault is not reported as a damaged file.
-    """
-
-    def __init__(self, stream: ByteReader, size: int) -> None:
-        self._stream = stream
-        self._size = size
-        self.read_error: Exception | None = None
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def tell(self) -> int:
-        return self._stream.offset
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if whence == io.SEEK_CUR:
-            offset += self._stream.offset
-        elif whence == io.SEEK_END:
-            offset += self._size
-        self._stream.seek(offset)
-        return self._stream.offset
-
-    def read(self, size: int = -1) -> bytes:
-        remaining = max(0, self._size - self._stream.offset)
-        try:
-            return self._stream.take(remaining if size < 0 else min(size, remaining))
-        except Exception as error:
-            self.read_error = error
-            raise
+            _, first_group, first_row = cursor or (0, 0, 0)
+            part = "footer"  # what an error names
+            try:
+                reader = ParquetFileReader(
+                    file,
+                    stream.name,
+                    self.columns,
+                    self.partition,
+                    arrays=self.arrays,
+                    max_record_bytes=self.max_record_bytes,
+                    block_bytes=stream.block_bytes,
+                )
+                for group, start in reader.plan(first_group, first_row):
+                    part = f"row group {group}"
+                    for records, next_row in reader.read_group(group, start):
+                        yield records, (0, group, next_row)
+            except DataError:
+                raise
+            except Exception as error:
+                raise file.read_error or DataError(
+                    f"{stream.name}, {part}: the file is damaged, truncated or not Parquet ({str(error).strip()})"
+                ) from None
 
 
 # Tables that are stored as folders
