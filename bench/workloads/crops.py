@@ -15,7 +15,9 @@ from workloads.common import check
 
 SIDE, WIDTH, HEIGHT, STRIDE = 224, 500, 375, 8
 SQUARES = {"scale": (0.1875, 0.75), "ratio": (1.0, 1.0)}  # from half of the height to all of it, as in the Pillow rows
-TOLERANCE = 6  # the mean difference, in levels of 255, between an image's thumbnail and Pillow's
+# The mean difference, in levels of 255, between an image's thumbnail and Pillow's. Over the 2,000 samples, the decoders
+# stay under 3.2, and the next crop of the same photograph is never that close.
+TOLERANCE = 4
 
 
 def by_asyncpipe(data, number):

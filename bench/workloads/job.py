@@ -9,7 +9,7 @@ arrive once, with the right pixels.
 In the "Pillow" rows all decode with one function, and give the very same pixels. In the "native" rows each library is
 at its best: ours with `asyncpipe.image`, tf.data with the decoder that reads only the box, SPDL with its own decoder
 (which needs FFmpeg's shared libraries) or with OpenCV, and DataLoader with OpenCV. They crop the same boxes, and each
-image must be close to Pillow's. The peers do not antialias.
+image must be close to Pillow's. None antialiases at these sizes.
 """
 
 import contextlib
