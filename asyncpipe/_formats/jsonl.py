@@ -1,19 +1,37 @@
-"""JSON lines: one JSON value on each line."""
+"""JSON lines: one JSON value on each line.
+
+Python's `json` module defines the values and the errors. msgspec parses a block first, from its bytes. It is stricter:
+it refuses NaN, numbers beyond a float's range, lone surrogates and blank lines, and such a block goes to `json`.
+"""
 
 import dataclasses
+import functools
+import io
 import itertools
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from asyncpipe._engine.failures import Failure, RunWithFailures, as_run
-from asyncpipe._formats.base import Block, Cursor, Format, LazyLines
-from asyncpipe._formats.text import LINE_CURSOR_SCHEMA, LineReader
+from asyncpipe._formats.base import Block, Cursor, Format, LazyLines, Records
+from asyncpipe._formats.text import LINE_CURSOR_SCHEMA, BlockPacer, LineReader
 from asyncpipe._io.byte_reader import ByteReader
 
 # Python's parser is recursive, and the depth at which it gives up differs between versions. A lower limit of our own
 # makes the same lines fail everywhere.
 _MAX_NESTING = 500
+# msgspec is given values up to this depth. Each further level doubles the time that it takes to make the decoder.
+_MAX_FAST_NESTING = 8
+
+# `json` parses this much in 1 or 2 ms. msgspec makes about so many values in that time, however long their strings are.
+_SHORT_BLOCK_BYTES = 1 << 17
+_VALUES_PER_BLOCK = 1 << 14
+_SAMPLE_BYTES = 1 << 12
+
+# msgspec misreads a float whose exponent makes up for about 10,000 digits. Such a run covers a whole stretch of these.
+_DIGIT_STRETCH_BYTES = 4096
+_DIGIT_STRETCH = re.compile(rb"[0-9]{%d}" % _DIGIT_STRETCH_BYTES)
 
 _NOT_QUOTE_OR_BRACKET = bytes(set(range(256)) - set(b'"[]{}'))
 # An opening bracket becomes the signed byte 1, and a closing one -1.
@@ -30,24 +48,82 @@ class JsonLines(Format):
     stored_name = "JsonLines"
     stored_fields = ("encoding", "max_record_bytes")
     cursor_schema = LINE_CURSOR_SCHEMA
-    block_bytes = 1 << 17
+    block_bytes = 1 << 20
 
     encoding: str
     max_record_bytes: int
 
     def blocks(self, stream: ByteReader, cursor: Cursor | None) -> Iterator[Block]:
         reader = LineReader(stream, self.encoding, self.max_record_bytes, cursor)
-        for lines in reader.decoded_blocks():
-            if isinstance(lines, LazyLines):
-                lines = lines.split()
-            values = _parse_at_once(lines)
+        pacer = BlockPacer(stream, self, _SHORT_BLOCK_BYTES, self.max_record_bytes)
+        for raw in reader.raw_blocks():
+            values = None
+            if isinstance(raw, bytes) and reader.suits_fast_parser(raw) and pacer.should_try():
+                values = _parse_with_msgspec(raw)
+                if values is None:
+                    pacer.refused()
+                else:
+                    reader.line_number += len(values)
+                    pacer.accepted()
+                    pacer.lengthen(_VALUES_PER_BLOCK * _bytes_per_value(raw))
             if values is None:
-                values = as_run(list(_parse_one_by_one(lines, reader)))
+                values = _parse_with_json(reader.decode(raw), reader)
+            del raw  # or the bytes would stay in memory as long as the values
             yield values, reader.cursor
 
 
+@functools.cache
+def _fast_decoder() -> Callable[[bytes], Any]:
+    """A function that parses one value. Its type limits the nesting, which saves a pass over the bytes to check it."""
+    import msgspec.json
+
+    scalar: Any = str | int | float | bool | None
+    value = scalar
+    for _ in range(_MAX_FAST_NESTING):
+        value = scalar | list[value] | dict[str, value]  # type: ignore[valid-type]
+    return msgspec.json.Decoder(value).decode
+
+
+def _parse_with_msgspec(raw: bytes) -> list[Any] | None:
+    """One value for each line of `raw`, or None if any line is refused."""
+    import msgspec
+
+    if b"\r" in raw and not _has_only_crlf(raw):  # a lone CR ends a line, but msgspec would take it for a space
+        return None
+    if any(map(_DIGIT_STRETCH.match, itertools.repeat(raw), range(0, len(raw), _DIGIT_STRETCH_BYTES))):
+        return None
+    try:
+        # `decode_lines` would accept two values on a line, or one value on two. `BytesIO` finds line ends several times
+        # as fast as `bytes.split`.
+        return list(map(_fast_decoder(), io.BytesIO(raw)))
+    except (msgspec.DecodeError, ValueError):
+        return None
+
+
+def _has_only_crlf(raw: bytes) -> bool:
+    """True if each line ends in CRLF, and has no other CR."""
+    lengths = list(map(bytes.find, io.BytesIO(raw), itertools.repeat(b"\r")))
+    return raw.endswith(b"\n") and sum(lengths) + 2 * len(lengths) == len(raw)
+
+
+def _bytes_per_value(raw: bytes) -> int:
+    """An estimate from the start of `raw`. A comma or a line end follows nearly every value."""
+    sample = raw[:_SAMPLE_BYTES]
+    return len(sample) // (1 + sample.count(b",") + sample.count(b"\n"))
+
+
+def _parse_with_json(lines: Records, reader: LineReader) -> list[Any]:
+    """A value or a `Failure` for each line that is not blank. `reader` has just decoded `lines`."""
+    if isinstance(lines, LazyLines):
+        lines = lines.split()
+    assert isinstance(lines, list)
+    if not lines:
+        return []
+    return _parse_at_once(lines) or as_run(list(_parse_one_by_one(lines, reader)))
+
+
 def _parse_at_once(lines: list[str]) -> list[Any] | None:
-    """The fast path: the values, or None unless each line is exactly one valid value with no spaces around it."""
+    """The values, or None unless each line is exactly one valid value with no spaces around it."""
     if type(lines) is RunWithFailures:
         return None
     if max(map(len, lines)) > _MAX_NESTING and any(map(_is_too_deep, lines)):
@@ -61,7 +137,7 @@ def _parse_at_once(lines: list[str]) -> list[Any] | None:
 
 
 def _parse_one_by_one(lines: list[Any], reader: LineReader) -> Iterator[Any]:
-    """The slow path: yield a value or a `Failure` for each line that is not blank. `reader` has just read `lines`."""
+    """Yield a value or a `Failure` for each line that is not blank. `reader` has just read `lines`."""
     for number, line in enumerate(lines, reader.line_number - len(lines)):
         if type(line) is Failure:
             yield line

@@ -42,6 +42,9 @@ _ZIP_SIGNATURE = b"PK\x03\x04"
 # than counting a block that is smaller than this.
 _MIN_BYTES_FOR_NUMPY = 1 << 16
 
+# After many refusals in a row, a fast parser is tried on one block of so many.
+_MAX_BLOCKS_BETWEEN_TRIES = 64
+
 # A part of a line that is too long to keep in memory. `LineReader.raw_blocks` yields whole lines as `bytes` and such
 # parts as `bytearray`, so the type tells them apart and neither has to be copied into a wrapper.
 LineFragment = bytearray
@@ -102,7 +105,7 @@ class LineReader:
     Attributes:
         encoding: The file's actual encoding, or "bytes".
         offset: The offset after the last block that was yielded.
-        line_number: The number of the next line, from 1. Only `decoded_blocks` advances it.
+        line_number: The number of the next line, from 1. `decode` advances it, and so must a parser that bypasses that.
     """
 
     def __init__(
@@ -132,27 +135,33 @@ class LineReader:
 
     @property
     def cursor(self) -> Cursor:
-        """The cursor after the last block that `decoded_blocks` yielded."""
+        """The cursor after the last block that was decoded."""
         return self.offset, self.line_number, self.encoding, self._in_long_line
 
     def decoded_blocks(self) -> Iterator[Records]:
         """Yield blocks of lines without their ends. A line that is too long or cannot be decoded is a `Failure`."""
-        lines: Records
         for raw in self.raw_blocks():
-            if isinstance(raw, LineFragment):
-                if self._in_long_line:
-                    continue
-                lines = RunWithFailures([Failure(self.too_long_error(self.line_number))])
-                self._in_long_line = True
-            else:
-                if self._in_long_line:
-                    end_of_long_line = len(self.split(raw)[0])
-                    raw = raw[end_of_long_line:]
-                lines = self._decode_block(raw)
-                self._in_long_line = False
-            if lines:
-                self.line_number += len(lines)
+            if lines := self.decode(raw):
                 yield lines
+
+    def decode(self, raw: bytes | LineFragment) -> Records:
+        """The lines of the block that `raw_blocks` has just yielded, as `decoded_blocks` gives them. It counts them."""
+        lines: Records
+        if isinstance(raw, LineFragment):
+            lines = [] if self._in_long_line else RunWithFailures([Failure(self.too_long_error(self.line_number))])
+            self._in_long_line = True
+        else:
+            if self._in_long_line:
+                end_of_long_line = len(self.split(raw)[0])
+                raw = raw[end_of_long_line:]
+            lines = self._decode_block(raw)
+            self._in_long_line = False
+        self.line_number += len(lines)
+        return lines
+
+    def suits_fast_parser(self, raw: bytes) -> bool:
+        """True if the block that `raw_blocks` has just yielded is whole lines within the limit, in a UTF-8 file."""
+        return self.encoding == "utf-8" and not self._in_long_line and len(raw) <= self.max_bytes
 
     def raw_blocks(self) -> Iterator[bytes | LineFragment]:
         """Yield undecoded blocks of whole lines, with their ends.
@@ -253,10 +262,10 @@ class LineReader:
 
     def _split_bytes(self, raw: bytes) -> Records:
         if b"\r" not in raw:
-            return LazyLines(raw, _count_lf(raw))
+            return LazyLines(raw, count_lf(raw))
         if self._cr_ends_line:
             return raw.splitlines()
-        return LazyLines(raw.replace(b"\r\n", b"\n"), _count_lf(raw))
+        return LazyLines(raw.replace(b"\r\n", b"\n"), count_lf(raw))
 
     def _decode_at_once(self, raw: bytes) -> Records:
         text = raw.decode(self.encoding)
@@ -266,7 +275,7 @@ class LineReader:
                 text = text.replace("\r", "\n")
         elif self.encoding == "utf-8":
             # In UTF-8 the byte of LF is never part of another character, and counting bytes is faster.
-            return LazyLines(text, _count_lf(raw))
+            return LazyLines(text, count_lf(raw))
         return LazyLines(text, text.count("\n")) if text else []
 
     def _decode_line(self, line: bytes, line_number: int) -> str | bytes | Failure:
@@ -310,7 +319,52 @@ class LineReader:
             stop = index + self._unit - 1
 
 
-def _count_lf(raw: bytes) -> int:
+class BlockPacer:
+    """Chooses how much of a stream to read at a time, for a format that has a fast parser and a careful one.
+
+    Long blocks save trips to a thread, but the careful parser would hold the GIL too long for them. So reads are short
+    until the format lengthens them, and again after the fast parser refuses a block. The fast parser then rests, twice
+    as long each time, so that it costs little in a file that it keeps refusing. A pacer belongs to one read of a file.
+
+    Attributes:
+        short_bytes: The size of a block for the careful parser.
+    """
+
+    def __init__(self, stream: ByteReader, format: Format, short_bytes: int, max_record_bytes: int) -> None:
+        if stream.block_bytes < format.block_bytes:  # other files are open too
+            short_bytes //= format.parallel_divisor
+        self.short_bytes = min(short_bytes, stream.block_bytes)
+        # A block that is within the limit needs no check of its lines. It also has the rest of the read before it.
+        self._long_bytes = min(stream.block_bytes, max_record_bytes // 2)
+        self._stream = stream
+        self._blocks_to_rest = 0
+        self._next_rest = 1
+        stream.block_bytes = self.short_bytes
+
+    def should_try(self) -> bool:
+        """Whether to give the next block to the fast parser. Ask once for each block."""
+        if self._blocks_to_rest == 0:
+            return True
+        self._blocks_to_rest -= 1
+        return False
+
+    def lengthen(self, wanted_bytes: int) -> None:
+        """Read this much at a time, as far as the stream's share of memory allows, and no less than a short block."""
+        self._stream.block_bytes = max(self.short_bytes, min(wanted_bytes, self._long_bytes))
+
+    def lengthen_to_at_least(self, wanted_bytes: int) -> None:
+        self.lengthen(max(wanted_bytes, self._stream.block_bytes))
+
+    def accepted(self) -> None:
+        self._next_rest = max(1, self._next_rest // 2)
+
+    def refused(self) -> None:
+        self._stream.block_bytes = self.short_bytes
+        self._blocks_to_rest = self._next_rest - 1
+        self._next_rest = min(2 * self._next_rest, _MAX_BLOCKS_BETWEEN_TRIES)
+
+
+def count_lf(raw: bytes) -> int:
     if len(raw) < _MIN_BYTES_FOR_NUMPY:
         return raw.count(b"\n")
     return int(np.count_nonzero(np.frombuffer(raw, np.uint8) == ord("\n")))

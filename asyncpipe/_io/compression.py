@@ -9,12 +9,14 @@ from importlib import import_module
 from typing import Any, NamedTuple, Protocol
 
 from asyncpipe._io.byte_reader import ByteReader
+from asyncpipe._io.inflate import Inflater, Refused, can_inflate
 from asyncpipe._util.extras import require
 from asyncpipe.errors import DataError
 
 # The most that one call of a decompressor takes and gives. The second bounds memory however well the data compresses.
 _INPUT_BYTES = 1 << 16
 _OUTPUT_BYTES = 1 << 18
+_MAX_READ_BYTES = 1 << 20  # An `Inflater` joins the output of several calls, up to this much.
 _PADDING_STEP_BYTES = 4096  # Zeros between members are skipped this many at a time.
 
 _GZIP_WBITS = 16 + zlib.MAX_WBITS  # Adding 16 makes zlib read and write gzip's header and trailer.
@@ -225,12 +227,15 @@ class DecompressedSource:
     - All of them lose the output of the call that meets the damage, so the last records vary with the size of reads.
     - `GzipFile` fails if a slow stream gives it less than it asked for, `LZMAFile` has no memory limit, and zlib has
       no file object.
+
+    A large gzip or zlib file is read by an `Inflater` for each member, until one refuses. zlib then takes over.
     """
 
     def __init__(self, compressed: ByteReader, compression: str) -> None:
         self._compressed = compressed
         self._compression = compression
         self._read_offset = 0  # Where the next read begins. Output before it is decompressed and dropped.
+        self._may_inflate = can_inflate(compressed, compression)
         self._rewind()
 
     def size(self) -> None:
@@ -242,15 +247,26 @@ class DecompressedSource:
             self._rewind()
 
     def read(self, count: int) -> bytes:
-        while self._produced < self._read_offset:
-            if not self._next(min(self._read_offset - self._produced, _OUTPUT_BYTES)):
-                return b""
-        data = self._next(min(count, _OUTPUT_BYTES))
-        self._read_offset = self._produced
-        return data
+        try:
+            return self._read(count)
+        except Refused:
+            self._may_inflate = False
+        # What the member has given so far is now before `_read_offset`, and so is dropped.
+        self._compressed.seek(self._member_input_offset)
+        self._produced = self._member_output_offset
+        self._begin_member()
+        return self._read(count)
 
     def close(self) -> None:
         self._compressed.raw.close()
+
+    def _read(self, count: int) -> bytes:
+        while self._produced < self._read_offset:
+            if not self._next(min(self._read_offset - self._produced, _OUTPUT_BYTES)):
+                return b""
+        data = self._next(min(count, _MAX_READ_BYTES))
+        self._read_offset = self._produced
+        return data
 
     def _rewind(self) -> None:
         self._compressed.seek(0)
@@ -260,16 +276,18 @@ class DecompressedSource:
         self._begin_member()
 
     def _begin_member(self) -> None:
-        self._decompressor = COMPRESSIONS[self._compression].decompressor()
+        self._inflater = Inflater(self._compressed, self._compression) if self._may_inflate else None
+        if self._inflater is None:
+            self._decompressor = COMPRESSIONS[self._compression].decompressor()
         self._member_input_offset = self._compressed.offset
-        self._member_output_offset = self._produced
+        self._member_output_offset: int = self._produced
         self._valid_until = self._compressed.offset  # The input before this offset has decompressed without an error.
 
     def _next(self, count: int) -> bytes:
         """The next 1 to `count` bytes of output. Empty at the end."""
         if self._error is None:
             try:
-                data = self._decompress(count)
+                data = self._inflate(count) if self._may_inflate else self._decompress(min(count, _OUTPUT_BYTES))
             except _DecompressorError as error:
                 self._recovered = self._recover_lost_output()
                 self._error = self._compressed.data_error(self._describe(error))
@@ -282,6 +300,14 @@ class DecompressedSource:
         self._recovered = self._recovered[count:]
         self._produced += len(data)
         return data
+
+    def _inflate(self, count: int) -> bytes:
+        """Read the inflater of member after member, until one gives output or the file ends. Raises `Refused`."""
+        while True:
+            assert self._inflater is not None
+            data = self._inflater.read(count)
+            if data or not self._find_next_member():
+                return data
 
     def _decompress(self, count: int) -> bytes:
         """Feed the decompressor, member after member, until it gives output or the file ends."""

@@ -1,11 +1,16 @@
 """Compressed files: detection, several members, damage, and bounded memory."""
 
+import gzip
 import random
 import tracemalloc
+import zlib
 
 import pytest
 
 import asyncpipe as ap
+from asyncpipe._io import inflate
+from asyncpipe._io.byte_reader import ByteReader, CancelToken, LocalFile
+from asyncpipe._io.compression import DecompressedSource
 from tests.support.sample_files import COMPRESS, STREAMED, outcomes, sample, with_error_messages, with_error_types, zstd
 
 
@@ -118,3 +123,85 @@ def test_a_long_zstd_window_is_read_and_a_longer_one_names_the_limit(write):
     data[5] += 1  # This byte gives the window's size, which now grows by an eighth.
     (error,) = outcomes(ap.read_text(write(bytes(data))))
     assert isinstance(error, ap.DataError) and "2 GiB" in str(error)
+
+
+needs_isal = pytest.mark.skipif(inflate._igzip() is None, reason="this machine has no ISA-L")
+
+
+@pytest.fixture(scope="module")
+def prose():
+    """Text that takes about 300 kB, in several deflate blocks, when it is compressed."""
+    rng = random.Random(0)
+    words = [rng.randbytes(rng.randint(1, 5)).hex() for _ in range(5000)]
+    return " ".join(rng.choices(words, k=110_000)).encode()
+
+
+def decompressed(path, compression, read_bytes, *, isal=True, offset=0):
+    """The output from `offset` on, and the message of the error that ends it."""
+    output = bytearray()
+    with pytest.MonkeyPatch.context() as patch:
+        if not isal:
+            patch.setattr(inflate, "_igzip", lambda: None)
+        source = DecompressedSource(ByteReader(LocalFile(path), "file", 1 << 16, CancelToken(), print), compression)
+        try:
+            source.seek(offset)
+            while data := source.read(read_bytes):
+                assert len(data) <= read_bytes
+                output += data
+        except (ap.DataError, OSError) as error:
+            return bytes(output), str(error)
+        finally:
+            source.close()
+    return bytes(output), None
+
+
+@needs_isal
+@pytest.mark.parametrize("most", [700, 1 << 20])
+@pytest.mark.parametrize("compression", ["gzip", "zlib"])
+def test_sound_members_never_need_zlib(write, trickle, monkeypatch, prose, compression, most):
+    parts = [prose, b"", b"a", bytes(3 << 20), *(prose[:length] for length in range(40))]
+    path = write(b"".join(COMPRESS[compression](part) + bytes(len(part) % 3) for part in parts))
+    monkeypatch.delattr(zlib, "decompressobj")
+    trickle(most)
+    assert decompressed(path, compression, 50_000) == (b"".join(parts), None)
+    assert decompressed(path, compression, 1 << 20, offset=400_000) == (b"".join(parts)[400_000:], None)
+
+
+@needs_isal
+@pytest.mark.parametrize("compression", ["gzip", "zlib"])
+def test_damage_gives_the_same_bytes_and_error_with_isal(write, prose, compression):
+    packer = zlib.compressobj(wbits=31 if compression == "gzip" else 15)
+    first = COMPRESS[compression](b"first member")
+    start = first + packer.compress(prose[:300_000]) + packer.flush(zlib.Z_SYNC_FLUSH)  # A block's header follows.
+    data = start + packer.compress(prose[300_000:]) + packer.flush()
+    rng = random.Random(0)
+    places = [len(first) + 1, len(first) + 3, len(data) - 1, len(data) - 6, rng.randrange(len(data))]
+    files = [data[:-1], data[:200_000], data + b"junk"]
+    for place in [*places, *rng.sample(range(len(start), len(start) + 40), 8)]:
+        files.append(data[:place] + bytes([data[place] ^ 1 << rng.randrange(8)]) + data[place + 1 :])
+    for path in map(write, files):
+        assert decompressed(path, compression, 30_000) == decompressed(path, compression, 1 << 20, isal=False)
+
+
+@needs_isal
+def test_headers_that_only_isal_would_accept(write, prose):
+    with_reserved_flag = b"\x1f\x8b\x08\x80" + gzip.compress(prose, 1)[4:]
+    assert "unknown header flags" in decompressed(write(with_reserved_flag), "gzip", 1 << 20)[1]
+    with_window_too_large = b"\x88\x1c" + zlib.compress(prose, 1)[2:]
+    assert "invalid window size" in decompressed(write(with_window_too_large), "zlib", 1 << 20)[1]
+
+
+@needs_isal
+def test_output_that_was_held_back_comes_before_a_failed_read(write, monkeypatch, prose):
+    data = gzip.compress(prose, 1)
+    read = LocalFile.read
+
+    def read_or_fail(file, count):
+        if file._offset >= 1 << 17:
+            raise OSError("the disk failed")
+        return read(file, count)
+
+    monkeypatch.setattr(LocalFile, "read", read_or_fail)
+    output, error = decompressed(write(data), "gzip", 1 << 20)
+    assert error == "the disk failed" and prose.startswith(output)
+    assert len(output) > len(zlib.decompressobj(31).decompress(data[: (1 << 17) - 16]))

@@ -7,6 +7,8 @@ settles it, because a wrong guess would give wrong data without any sign.
 - `format.py`: the format, which runs the two steps.
 - `sample.py`: splitting lines into cells, and the features of a sampled row.
 - `layout.py`: choosing the delimiter, and telling a title from the table.
-- `rows.py`: parsing the rows, and making dicts of them.
+- `rows.py`: finding the rows, and choosing the path that parses a block of them.
+- `records.py`: making dicts or columns of the rows.
+- `arrow.py`: parsing typed rows with pyarrow, where that surely gives the same.
 - `converters.py`: converting cells to numbers and other types.
 """

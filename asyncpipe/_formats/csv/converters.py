@@ -9,17 +9,24 @@ import decimal
 import enum
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from asyncpipe._formats.csv.sample import is_placeholder
 
 Converter = Callable[[str], Any]
 
 _DEFAULT_NULLS = frozenset({"NA", "N/A", "n/a", "NULL", "null", "#N/A"})
-_TRUTH_VALUES = {
+TRUTH_VALUES = {
     **dict.fromkeys(["true", "t", "yes", "y", "1"], True),
     **dict.fromkeys(["false", "f", "no", "n", "0"], False),
 }
+
+# The dtype of a column, for each converter whose values an array can hold.
+_PYTHON_DTYPES: dict[type, np.dtype[Any]] = {int: np.dtype(np.int64), float: np.dtype(float), bool: np.dtype(bool)}
+_NUMPY_DTYPES = [np.dtype(code) for code in ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")]
+_DTYPES = _PYTHON_DTYPES | {dtype.type: dtype for dtype in _NUMPY_DTYPES}
 
 # Spaces and apostrophes separate thousands whichever the decimal mark is.
 _SEPARATORS = " \u00a0\u202f'’"
@@ -56,6 +63,58 @@ class DecimalRule(enum.Enum):
 _RULE_BY_MARK = {".": DecimalRule.POINT, ",": DecimalRule.COMMA}
 _MARK_BY_RULE = {rule: mark for mark, rule in _RULE_BY_MARK.items()}
 _RULES_WITHOUT_EVIDENCE = (DecimalRule.UNKNOWN, DecimalRule.POINT_ASSUMED)
+
+
+class ColumnConverter(NamedTuple):
+    """How the cells under one key of a record are converted. Immutable."""
+
+    key: str
+    full: Converter
+    fast: Converter | None
+    dtype: np.dtype[Any] | None  # that of an array of the values, if they are plain numbers or truth values
+    gives_python: bool  # True if they are Python's own, and not NumPy's
+    decimal_mark: str | None  # for a dtype of floats, the mark that means decimals wherever it is a cell's only mark
+
+    def convert_all(self, cells: Sequence[str]) -> list[Any]:
+        if self.fast is not None:
+            try:
+                return list(map(self.fast, cells))
+            except ValueError:
+                pass
+        # `map` would end silently if the user's converter raised StopIteration.
+        convert = self.full
+        return [convert(cell) for cell in cells]
+
+    def convert_to_array(self, cells: Sequence[str]) -> Any:
+        """The values as an array of `dtype`, or of objects if that cannot hold them all."""
+        values = self.convert_all(cells)
+        if self.dtype is not None and type(None) not in set(map(type, values)):
+            try:
+                return np.fromiter(values, self.dtype, len(values))
+            except OverflowError:
+                pass
+        return object_array(values)
+
+
+def column_converter(key: str, convert: Converter, rule: DecimalRule, nulls: Collection[str] | None) -> ColumnConverter:
+    """The converter of a column for which the user gave `convert`."""
+    dtype = _DTYPES.get(convert) if type(convert) is type else None
+    decimal_mark = None
+    if dtype is not None and dtype.kind == "f":
+        decimal_mark = "." if rule in _RULES_WITHOUT_EVIDENCE else _MARK_BY_RULE.get(rule)
+    gives_python = dtype is not None and convert in _PYTHON_DTYPES
+    full = full_converter(convert, rule, nulls)
+    return ColumnConverter(key, full, fast_converter(convert, rule, nulls), dtype, gives_python, decimal_mark)
+
+
+def object_array(values: Sequence[Any]) -> Any:
+    """An array of the very same objects. `np.array` would look inside those that are sequences."""
+    return np.fromiter(values, object, len(values))
+
+
+def null_spellings(nulls: Collection[str] | None) -> list[str]:
+    """The cells that are None in a column of numbers or truth values, apart from those with spaces around them."""
+    return ["", *(null for null in (_DEFAULT_NULLS if nulls is None else nulls) if null == null.strip())]
 
 
 def full_converter(convert: Converter, rule: DecimalRule, nulls: Collection[str] | None) -> Converter:
@@ -117,7 +176,7 @@ def _is_numpy_type(convert: Any, *prefixes: str) -> bool:
 def _parse_bool(cell: str) -> bool:
     """Stands for the converter `bool`, since `bool("false")` is true."""
     try:
-        return _TRUTH_VALUES[cell.strip().lower()]
+        return TRUTH_VALUES[cell.strip().lower()]
     except KeyError:
         raise ValueError("it is neither true nor false") from None
 
@@ -227,7 +286,9 @@ def choose_decimal_rules(
 
 def _proven_marks(cells: Iterable[str]) -> set[str]:
     """The decimal marks of the cells that can be read in only one way."""
-    return {marks[0] for marks in map(_possible_marks, cells) if len(marks) == 1}
+    stripped = set(map(str.strip, cells))
+    with_comma, with_point = (set(filter(_NUMBER_PATTERNS[mark].fullmatch, stripped)) for mark in ",.")
+    return {mark for mark, only_these in ((",", with_comma - with_point), (".", with_point - with_comma)) if only_these}
 
 
 def _marks_implied_by_integers(cells: Iterable[str], delimiter: str) -> set[str]:

@@ -9,8 +9,9 @@ from asyncpipe._checkpoint.schemas import count
 from asyncpipe._formats.base import Block, Cursor, Format
 from asyncpipe._formats.csv.converters import Converter
 from asyncpipe._formats.csv.layout import AmbiguousLayout, TableLayout, declared_delimiter, find_layout
-from asyncpipe._formats.csv.rows import RecordBuilder, RowParser, describe_ambiguous_quotes
-from asyncpipe._formats.text import LineFragment, LineReader
+from asyncpipe._formats.csv.records import RecordBuilder
+from asyncpipe._formats.csv.rows import RowParser, describe_ambiguous_quotes
+from asyncpipe._formats.text import BlockPacer, LineFragment, LineReader
 from asyncpipe._io.byte_reader import ByteReader
 from asyncpipe.errors import DataError
 
@@ -21,6 +22,8 @@ _MAX_SAMPLE_BYTES = 1 << 20
 _MIN_SAMPLE_LINES = 3
 # Only this much of the first line is decoded to look for "sep=;".
 _MAX_SEP_LINE_BYTES = 200
+# Python parses this much at a time. Only pyarrow, which does not hold the GIL, gets the format's whole `block_bytes`.
+_SHORT_BLOCK_BYTES = 1 << 16
 
 
 class HeadBuffer:
@@ -129,7 +132,7 @@ class Csv(Format):
         "nulls",
     )
     cursor_schema = (count, count, bool)
-    block_bytes = 1 << 16
+    block_bytes = 1 << 20
 
     columns: tuple[str, ...] | None
     types: tuple[tuple[str, Converter], ...]
@@ -157,6 +160,7 @@ class Csv(Format):
     def blocks(self, stream: ByteReader, cursor: Cursor | None) -> Iterator[Block]:
         # A restore reads the first lines again, so that a state need not contain the header or the layout.
         stream.seek(0)
+        pacer = BlockPacer(stream, self, _SHORT_BLOCK_BYTES, self.max_record_bytes)
         reader = LineReader(stream, self.encoding, self.max_record_bytes, None)
         head = HeadBuffer(reader)
         table = self._find_table(head, reader)
@@ -171,7 +175,7 @@ class Csv(Format):
             line_cursor = (offset, line_number, reader.encoding, False)
             reader = LineReader(stream, self.encoding, self.max_record_bytes, line_cursor)
             raw_blocks = reader.raw_blocks()
-        yield from RowParser(reader, layout, builder, cursor).blocks(raw_blocks)
+        yield from RowParser(reader, pacer, layout, builder, cursor).blocks(raw_blocks)
 
     def _find_table(self, head: HeadBuffer, reader: LineReader) -> tuple[TableLayout, RecordBuilder] | None:
         """Consume the lines above the first row of data. Returns None if the file has only blank rows."""

@@ -1,26 +1,21 @@
-"""Turning the lines below a CSV header into records: `RowParser` finds the rows, and `RecordBuilder` makes the dicts.
+"""Finding the rows in the lines below a CSV header, and turning them into blocks of records.
 
-Both have a fast path that handles a whole block with few Python calls, and gives up if anything in it is unusual. The
-slow path then goes row by row, and is the one that words errors. The two must agree on every ordinary row.
+A block takes the first of three paths that accepts it: pyarrow, a fast path that handles the whole block with few
+Python calls, and a slow path that goes row by row and words the errors. They must agree on every row that they accept.
 """
 
 import itertools
-import operator
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
+from asyncpipe._elements.columns import ColumnRun
 from asyncpipe._engine.failures import Failure, RunWithFailures, as_run
-from asyncpipe._formats.base import Block, Cursor
-from asyncpipe._formats.columns import describe_missing_column, find_column
-from asyncpipe._formats.csv.converters import Converter, choose_decimal_rules, fast_converter, full_converter
-from asyncpipe._formats.csv.layout import AmbiguousLayout, TableLayout
+from asyncpipe._formats.base import Block, Cursor, Records
+from asyncpipe._formats.csv.layout import TableLayout
+from asyncpipe._formats.csv.records import MISPLACED_QUOTE, NO_QUOTING_HINT, BadRow, RecordBuilder
 from asyncpipe._formats.csv.sample import CsvError, is_blank, is_unclosed_quote
-from asyncpipe._formats.text import LineFragment, LineReader
+from asyncpipe._formats.text import BlockPacer, LineFragment, LineReader
 from asyncpipe.errors import DataError
-
-_QUOTING_RULE = "a cell that holds the delimiter or a quote must be in quotes, with its own quotes doubled"
-_NO_QUOTING_HINT = "If the file has no quoting, pass quote=None."
-_MISPLACED_QUOTE = f"a quote is out of place; {_QUOTING_RULE}. {_NO_QUOTING_HINT}"
 
 
 def describe_ambiguous_quotes(line_count: int) -> str:
@@ -30,176 +25,6 @@ def describe_ambiguous_quotes(line_count: int) -> str:
     )
 
 
-class _BadRow(Exception):
-    """One row cannot become a record. `RowParser` turns this into a `DataError` with the row's line number."""
-
-
-class _ColumnConverter(NamedTuple):
-    """How the cells under one key of a record are converted. Immutable."""
-
-    key: str
-    full: Converter
-    fast: Converter | None
-
-    def convert_all(self, cells: list[str]) -> list[Any]:
-        if self.fast is not None:
-            try:
-                return list(map(self.fast, cells))
-            except ValueError:
-                pass
-        # `map` would end silently if the user's converter raised StopIteration.
-        convert = self.full
-        return [convert(cell) for cell in cells]
-
-
-class RecordBuilder:
-    """Makes dicts of the rows of one file: it knows which cells go under which keys, and how they are converted.
-
-    A key is spelled as the user spelled it, or else as the header does. The builder does not change after it is made.
-    It calls the user's converters on the reading thread.
-    """
-
-    def __init__(
-        self,
-        layout: TableLayout,
-        columns: Sequence[str] | None,
-        types: Mapping[str, Converter],
-        nulls: Collection[str] | None,
-        *,
-        header: bool,
-    ) -> None:
-        """Raises `AmbiguousLayout` if the header does not have exactly one column for each name that is needed."""
-        self._delimiter = layout.dialect.delimiter
-        self._first_line = layout.rows[0].start
-        data_rows = layout.rows[1:] if header else layout.rows
-        sample = [row.cells for row in data_rows if row.cells]
-        names = self._header_names(layout) if header else _default_names(columns, sample)
-
-        # Spreadsheets end lines with spare delimiters. A row may have empty cells from `_width` up to `_max_width`.
-        self._max_width = len(names)
-        if sample and all(len(row) > len(names) and is_blank(row[len(names) :]) for row in sample):
-            self._max_width = max(map(len, sample))
-        names = _without_spare_columns(names, sample)
-        self._width = len(names)
-
-        typed_names = {self._find_index(name, "types", names): name for name in types}
-        if columns is not None:
-            self._indexes = [self._find_index(name, "columns", names) for name in columns]
-            self._keys = list(columns)
-        else:
-            self._check_distinct(names)
-            self._indexes = list(range(len(names)))
-            self._keys = [typed_names.get(index, name) for index, name in enumerate(names)]
-        self._keeps_all_columns = self._indexes == list(range(self._width))
-
-        converters = {index: types[name] for index, name in typed_names.items()}
-        self._converters = self._make_converters(converters, nulls, sample)
-
-    def build_all(self, rows: list[list[str]]) -> list[Any] | None:
-        """The fast path: the records, or None if any row is blank, has another width or cannot be converted."""
-        if set(map(len, rows)) != {self._width}:
-            return None
-        # Only a row whose first cell is blank can be blank, and testing that is cheaper than joining the cells.
-        first_cells = map(str.strip, map(operator.itemgetter(0), rows))
-        if not all(first_cells) and not all(map(str.strip, map("".join, rows))):
-            return None
-        if not self._keeps_all_columns:
-            rows = [[row[index] for index in self._indexes] for row in rows]
-        records: list[dict[str, Any]] = list(map(dict, map(zip, itertools.repeat(self._keys), rows)))
-        for converter in self._converters:
-            key = converter.key
-            try:
-                values = converter.convert_all(list(map(operator.itemgetter(key), records)))
-            except Exception:
-                return None
-            for record, value in zip(records, values, strict=True):
-                record[key] = value
-        return records
-
-    def build(self, row: list[str]) -> dict[str, Any]:
-        """The record of one row. Raises `_BadRow`."""
-        if not self.has_right_width(row):
-            raise _BadRow(
-                f"the row has {len(row)} cells, but the table has {self._width} columns; {_QUOTING_RULE}. "
-                f"If the table was misjudged, pass delimiter= (now {self._delimiter!r}) or skip_rows=. "
-                f"{_NO_QUOTING_HINT}"
-            )
-        record: dict[str, Any] = {key: row[index] for key, index in zip(self._keys, self._indexes, strict=True)}
-        for key, convert, _ in self._converters:
-            try:
-                record[key] = convert(record[key])
-            except Exception as error:
-                raise _BadRow(
-                    f"types cannot convert {record[key][:80]!r} in the column {key!r}: {str(error)[:200]}; "
-                    "correct the cell, name it in nulls=, or give types= a function for it"
-                ) from error
-        return record
-
-    def has_right_width(self, row: list[str]) -> bool:
-        return self._width <= len(row) <= self._max_width and is_blank(row[self._width :])
-
-    def _header_names(self, layout: TableLayout) -> list[str]:
-        cells = layout.rows[0].cells
-        if not cells:
-            raise AmbiguousLayout(self._first_line, f"in the header, {_MISPLACED_QUOTE}")
-        # A file that was converted or concatenated may have a second byte-order mark.
-        return [cell.strip().removeprefix("\ufeff") for cell in cells]
-
-    def _find_index(self, name: str, argument: str, names: list[str]) -> int:
-        """The index of the column `name`, which the reader's `argument` mentions."""
-        found = find_column(name, names)
-        if not found:
-            advice = "check the name, and delimiter=, header= and skip_rows="
-            raise AmbiguousLayout(self._first_line, f"{describe_missing_column(name, argument, names)}; {advice}")
-        if len(found) > 1:
-            raise self._repeated_name_error(names[found[0]], len(found))
-        return found[0]
-
-    def _check_distinct(self, names: list[str]) -> None:
-        seen = set()
-        for name in names:
-            if name in seen:
-                raise self._repeated_name_error(name, names.count(name))
-            seen.add(name)
-
-    def _repeated_name_error(self, name: str, count: int) -> AmbiguousLayout:
-        return AmbiguousLayout(
-            self._first_line,
-            f"the header has {name!r} {count} times; leave it out of columns=, "
-            "or name every column yourself with header=False, columns= and skip_rows=",
-        )
-
-    def _make_converters(
-        self, by_index: dict[int, Converter], nulls: Collection[str] | None, sample: list[list[str]]
-    ) -> list[_ColumnConverter]:
-        full_rows = [row for row in sample if len(row) >= self._width]
-        sample_columns = [list(column) for column in zip(*full_rows, strict=False)]
-        rules = choose_decimal_rules(sample_columns, by_index, self._delimiter)
-        converters = []
-        for key, index in zip(self._keys, self._indexes, strict=True):
-            if index in by_index:
-                full = full_converter(by_index[index], rules[index], nulls)
-                fast = fast_converter(by_index[index], rules[index], nulls)
-                converters.append(_ColumnConverter(key, full, fast))
-        return converters
-
-
-def _default_names(columns: Sequence[str] | None, sample: list[list[str]]) -> list[str]:
-    """The names of the columns of a file that has no header."""
-    if columns:
-        return list(columns)
-    width = len(sample[0]) if sample else 0
-    return [f"column_{index}" for index in range(width)]
-
-
-def _without_spare_columns(names: list[str], sample: list[list[str]]) -> list[str]:
-    """`names` without the columns at the end that have neither a name nor a value in the sample."""
-    width = len(names)
-    while width > 0 and not names[width - 1] and all(is_blank(row[width - 1 : width]) for row in sample):
-        width -= 1
-    return names[:width]
-
-
 class RowParser:
     """Turns blocks of lines into blocks of records. It belongs to one read of a file, and runs on its reading thread.
 
@@ -207,8 +32,12 @@ class RowParser:
     the start of the first row that has not been yielded, except while a row that was too long is being skipped.
     """
 
-    def __init__(self, reader: LineReader, layout: TableLayout, builder: RecordBuilder, cursor: Cursor) -> None:
+    def __init__(
+        self, reader: LineReader, pacer: BlockPacer, layout: TableLayout, builder: RecordBuilder, cursor: Cursor
+    ) -> None:
         self._reader = reader
+        self._pacer = pacer
+        self._arrow = builder.arrow_parser()
         self._dialect = layout.dialect
         self._may_be_unquoted = layout.may_be_unquoted
         self._builder = builder
@@ -223,8 +52,13 @@ class RowParser:
     def blocks(self, raw_blocks: Iterator[bytes | LineFragment]) -> Iterator[Block]:
         """Yield the blocks of records. `raw_blocks` is like `LineReader.raw_blocks`, and begins at the cursor."""
         for raw in raw_blocks:
+            if isinstance(raw, bytes) and (run := self._parse_with_arrow(raw)):
+                yield run, (self._offset, self._line_number, False)
+                del run  # or the block would stay in memory while the next one is parsed
+                continue
             # A row that turns out to be too long is pushed back, to be skipped from its start.
-            stack = [raw]
+            stack: list[bytes | LineFragment]
+            stack = [raw] if isinstance(raw, LineFragment) else [*reversed(self._short_blocks(raw))]
             while stack:
                 raw = stack.pop()
                 if not raw:
@@ -241,10 +75,45 @@ class RowParser:
                         stack.append(bytes(self._unparsed))
                         yield self._fail_long_row()
         if self._unparsed:
-            problem = f"a quote in this row is never closed; is the file truncated? {_NO_QUOTING_HINT}"
+            problem = f"a quote in this row is never closed; is the file truncated? {NO_QUOTING_HINT}"
             raise self._reader.error_at(self._line_number, problem)
 
-    def _parse(self, raw: bytes) -> list[Any]:
+    def _parse_with_arrow(self, raw: bytes) -> ColumnRun | None:
+        """Like `_parse`, but it may consume nothing and return None."""
+        size = len(self._unparsed) + len(raw)
+        # An open row that is longer than the block would be searched again for each block, in quadratic time.
+        if self._skipping_long_row or size > min(2 * len(raw), self._reader.max_bytes):
+            return None
+        if not self._reader.suits_fast_parser(raw) or not self._arrow.is_usable(self._offset + size):
+            return None
+        if size < self._arrow.min_block_bytes:
+            self._pacer.lengthen_to_at_least(2 * self._arrow.min_block_bytes)
+            return None
+        if not self._pacer.should_try():
+            return None
+        raw = bytes(self._unparsed) + raw
+        parsed = self._arrow.parse(raw)
+        if parsed is None:
+            self._pacer.refused()
+            return None
+        self._pacer.accepted()
+        self._pacer.lengthen(self._arrow.best_block_bytes(parsed))
+        self._offset += parsed.byte_count
+        self._line_number += parsed.line_count
+        self._unparsed = bytearray(raw[parsed.byte_count :])
+        return self._builder.run_of(parsed.columns)
+
+    def _short_blocks(self, raw: bytes) -> list[bytes]:
+        """`raw` in parts of whole lines that Python parses quickly enough. Only a block read for pyarrow is cut."""
+        step = self._pacer.short_bytes
+        if len(raw) < 2 * step or self._reader.encoding != "utf-8":
+            return [raw]
+        ends = [0]
+        while ends[-1] < len(raw):
+            ends.append(raw.find(b"\n", ends[-1] + step) + 1 or len(raw))
+        return [raw[start:end] for start, end in itertools.pairwise(ends)]
+
+    def _parse(self, raw: bytes) -> Records:
         """The records of the rows that `raw` completes. The rest is left in `_unparsed`."""
         if self._unparsed:
             self._unparsed += raw
@@ -268,7 +137,7 @@ class RowParser:
             return not is_unclosed_quote(error)
         return True
 
-    def _parse_at_once(self, raw: bytes) -> list[Any] | None:
+    def _parse_at_once(self, raw: bytes) -> Records | None:
         """The fast path: consume all of `raw` and return its records, or consume nothing and return None."""
         if len(raw) > self._reader.max_bytes:
             return None
@@ -310,15 +179,15 @@ class RowParser:
                     if "\ufffd" in texts[index]:  # the replacement character, which the file itself may also contain
                         reader.check_decodable(lines[index], self._line_number + index - start)
                 if self._could_be_several_rows(texts[start : parser.line_num]):
-                    raise _BadRow(describe_ambiguous_quotes(len(row_lines)))
+                    raise BadRow(describe_ambiguous_quotes(len(row_lines)))
                 if cells is None:
                     extent = f" This row takes {len(row_lines)} lines." if len(row_lines) > 1 else ""
-                    raise _BadRow(_MISPLACED_QUOTE + extent)
+                    raise BadRow(MISPLACED_QUOTE + extent)
                 if not is_blank(cells):
                     records.append(self._builder.build(cells))
             except DataError as error:
                 records.append(Failure(error.with_traceback(None)))
-            except _BadRow as bad_row:
+            except BadRow as bad_row:
                 row_error = reader.error_at(self._line_number, str(bad_row))
                 row_error.__cause__ = bad_row.__cause__
                 records.append(Failure(row_error))
