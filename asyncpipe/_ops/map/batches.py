@@ -19,6 +19,8 @@ from asyncpipe._ops.map.sloppy import SloppyMap
 
 Collate = Callable[[list[Any]], Any] | None
 
+_MAX_SHORT_REPLAYS = 2  # After so many calls for less than a group, a replay is read in whole groups.
+
 
 @dataclass(eq=False, repr=False)
 class MapBatches(Map):
@@ -122,9 +124,15 @@ class _OnDemandStage(_GroupedStage):
     """
 
     _is_reading = False
+    _short_replays = 0
 
     @property
     def lazy(self) -> bool:
+        is_speculating = self.context.replaying and self._tracked.speculator is not None
+        return self._is_idle and not is_speculating
+
+    @property
+    def _is_idle(self) -> bool:
         return not self._is_reading and not self._window.held
 
     async def pull(self, n: int) -> list[Any]:
@@ -132,10 +140,14 @@ class _OnDemandStage(_GroupedStage):
         return await self._take_next(n)
 
     async def replay(self, n: int) -> list[Any]:
+        if n < self._group_size:  # A reader such as `pack` may ask for thousands of elements, one at a time.
+            self._short_replays += 1
+        if self._short_replays > _MAX_SHORT_REPLAYS and self.context.may_speculate:
+            return await self._replay_ahead(n)
         return await self._compute_next(n)
 
     async def _wait(self, n: int) -> list[Any]:
-        if self.lazy:
+        if self._is_idle:
             self._is_reading = True
             self.context.spawn(self._read_group())
         return await super()._wait(n)

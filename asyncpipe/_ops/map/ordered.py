@@ -172,6 +172,10 @@ class ScheduledStage(_MapStage):
     async def replay(self, n: int) -> list[Any]:
         if self._read_ahead is None or not self.context.may_speculate:
             return await self._compute_next(1 if self._read_ahead is None else n)
+        return await self._replay_ahead(n)
+
+    async def _replay_ahead(self, n: int) -> list[Any]:
+        """`replay`, while the inputs are read as in a run."""
         speculator = self._tracked.speculate(self.position)
         speculator.need(self.position + n)
         run = await self.pull(n)

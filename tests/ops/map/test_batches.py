@@ -237,8 +237,11 @@ async def test_a_slow_input_of_known_length_and_a_slow_reader_get_full_groups(ca
 
 @virtual
 async def test_calls_overlap_and_a_sloppy_group_overtakes():
+    async def slow(group):
+        return await asyncio.sleep(9 - group[0], group)
+
     def dataset(sloppy):
-        return ap.range(6).map_batches(lambda group: asyncio.sleep(9 - group[0], group), 2, 3, sloppy=sloppy)
+        return ap.range(6).map_batches(slow, 2, 3, sloppy=sloppy)
 
     async with asyncio.timeout(19):
         assert await dataset(False).to_list() == [0, 1, 2, 3, 4, 5]
@@ -318,6 +321,18 @@ async def test_a_restore_computes_only_what_is_still_to_come(calls):
     fn = Negate()
     rest = await outcomes(dataset(fn), state=state)
     assert (len(rest), fn.seen) == (97, sorted(negated(rest)))
+
+
+@ORDERED
+async def test_a_restore_that_asks_for_single_elements_makes_few_calls(calls):
+    def dataset(fn):
+        rows = ap.range(600).map_batches(fn, 50, calls).map(lambda x: [x]).pack(5).shuffle(60, seed=0)
+        return rows.map(lambda row: row["values"].tolist())
+
+    before, state = await state_after(dataset(Negate()), 30)
+    fn = Negate()
+    assert before + await outcomes(dataset(fn), state=state) == await outcomes(dataset(Negate()))
+    assert len(fn.groups) < 60
 
 
 @ORDERED
