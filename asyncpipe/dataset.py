@@ -942,16 +942,17 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         padding_value: float | Mapping[Any, float] = 0,
         method: Literal["first_fit", "concatenate"] = "first_fit",
     ) -> Dataset[dict[str, NDArray[Any]]]:
-        """Fill rows of one length with several sequences each. An element is a 1-D array, or a dict of equally long ones.
+        """Fill rows of one length with several sequences each.
 
-        A row is a dict of arrays: `"values"` or the elements' own keys, `"segment_ids"` (from 1, and 0 for padding)
-        and `"positions"` (from 0 in each segment).
+        An element is a 1-D array or a list of numbers, or a dict of equally long ones. The first settles which, and a
+        later one that differs fails. A row is a dict of arrays: `"values"` or the elements' own keys,
+        `"segment_ids"` (from 1, and 0 for padding) and `"positions"` (from 0 in each segment).
 
         Args:
             length: Of each row.
             num_bins: For `"first_fit"`, the rows that are open at once. A sequence goes to the first with room; if
                 none has any, the oldest is given. More leave less padding, and keep the order less.
-            padding_value: Fills the rest of a row. It is one number, or a dict of them by key.
+            padding_value: Fills the rest of a row. It is one number, or a dict of them, in which a missing key has 0.
             method: `"first_fit"` cuts only a sequence that is longer than a row. `"concatenate"` joins the sequences
                 end to end and cuts every `length`, so only the last row is padded.
 

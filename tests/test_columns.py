@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import asyncpipe as ap
-from asyncpipe._elements.columns import Table
 from asyncpipe._elements.structure import Rows
+from asyncpipe._elements.table import Table
 from tests.support import rewrites
 from tests.support.helpers import Boom, described, state_after
 

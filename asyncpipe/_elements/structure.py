@@ -50,8 +50,8 @@ def is_tensor(value: Any) -> bool:
 
 def is_jax_array(value: Any) -> bool:
     """Whether `value` is a JAX array that NumPy can read. That leaves out random keys, and arrays on several hosts."""
-    jax = sys.modules.get("jax")
-    if jax is None or not isinstance(value, getattr(jax, "Array", ())):
+    array_class: Any = getattr(sys.modules.get("jax"), "Array", ())
+    if not isinstance(value, array_class):
         return False
     return isinstance(value.dtype, np.dtype) and bool(getattr(value, "is_fully_addressable", False))
 

@@ -67,6 +67,7 @@ class StageMetrics:
         self.busy_time: float | None = None  # Seconds of work, for stages that work while nobody calls them.
         self.cpu_time = 0.0  # The part of `busy_time` that is known to be computing.
         self.executor: str | None = None
+        self.call_size = 1  # The elements in a full call of a map.
         self.is_remote = False  # Whether the stages run in a worker, which sends these totals.
         self.buffered: int | None = None
         self.buffer_usage: BufferUsage | None = None

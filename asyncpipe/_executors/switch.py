@@ -154,6 +154,7 @@ class ExecutorSwitch:
         # Unless the user or an earlier stage has settled it, only the first result shows if the function is async.
         self._may_prove_async = settings.executor is None and self._metrics.executor is None
         self._metrics.executor = executor if isinstance(executor, str) else type(executor).__name__
+        self._metrics.call_size = settings.group_size
         self.parallelism = self._declare_parallelism(settings)
 
     @property

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from asyncpipe._elements.columns import ColumnRun, Table
+from asyncpipe._elements.columns import ColumnRun
+from asyncpipe._elements.table import Table
 from asyncpipe._engine.failures import as_run
 from asyncpipe._engine.runs import AnyRun, as_rows, join_all
 

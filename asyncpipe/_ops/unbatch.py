@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark
-from asyncpipe._elements.columns import ColumnRun, table_of
+from asyncpipe._elements.columns import ColumnRun
 from asyncpipe._elements.structure import Rows
+from asyncpipe._elements.table import table_of
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Cardinality, DatasetBase
 from asyncpipe._engine.runs import ColumnUse

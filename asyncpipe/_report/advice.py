@@ -146,7 +146,7 @@ class Adviser:
         gain = None
         if not profile.budgets.has_second_core:
             remedy = f"There is no second core to use, so only a cheaper {name} would help"
-        elif self._facts.cost.cpu < _TOO_SHORT_TO_SEND:
+        elif self._facts.cost.cpu * self._facts.call_size < _TOO_SHORT_TO_SEND:
             remedy = f"Its calls are too short to send away; call {name} on whole batches"
         elif placement is not None and placement.reason:
             remedy = f"It stays where it is, since {placement.reason}"

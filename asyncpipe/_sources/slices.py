@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from asyncpipe._checkpoint.marks import Mark
-from asyncpipe._elements.columns import ColumnRun, Table, table_of
+from asyncpipe._elements.columns import ColumnRun
 from asyncpipe._elements.structure import Rows, fields_of
+from asyncpipe._elements.table import Table, table_of
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.runs import AnyRun, ColumnUse
 from asyncpipe._engine.stage import Stage, existing_positions

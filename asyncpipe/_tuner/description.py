@@ -65,6 +65,7 @@ class StageFacts(NamedTuple):
     cycle_length: int = 0  # Of a parallel interleave.
     opening_time: float = 0.0  # Until one of its inputs gives a first element.
     inputs_so_far: int = 0  # It cannot read more at once than there are.
+    call_size: int = 1  # The elements in one call of a map.
 
 
 class Load(NamedTuple):
@@ -115,7 +116,8 @@ class Description(NamedTuple):
             if PARALLELISM not in facts.limits or facts.cycle_length:
                 return facts.cost
             time = facts.cost.time
-            return facts.cost._replace(time=min(time, max(facts.cost.cpu, time - _LAGS_IN_A_CALL * self.loop_lag)))
+            lag = _LAGS_IN_A_CALL * self.loop_lag / facts.call_size
+            return facts.cost._replace(time=min(time, max(facts.cost.cpu, time - lag)))
 
         return self._with_costs(cost)
 
@@ -140,10 +142,10 @@ class Description(NamedTuple):
         return self.unblocked().changed(group, facts._replace(cost=cost, limits=limits))
 
     def sending_time(self, group: StageGroup) -> float:
-        """What it would cost this process to have one of the group's calls made in another."""
+        """What it would cost this process to have one of the group's elements computed in another."""
         facts = self.stages[group]
         argument_bytes = max((self.stages[source].element_bytes for source in facts.inputs), default=0)
-        return _SENDING_SECONDS + (argument_bytes + facts.element_bytes) / _BYTES_A_SECOND
+        return _SENDING_SECONDS / group.metrics.call_size + (argument_bytes + facts.element_bytes) / _BYTES_A_SECOND
 
 
 def describe(totals: Totals, machine_cores: float, *, own_loop: bool) -> Description:
@@ -185,6 +187,7 @@ def describe(totals: Totals, machine_cores: float, *, own_loop: bool) -> Descrip
             cycle_length=group.parallel_inputs if limits else 0,
             opening_time=opening_time,
             inputs_so_far=sum(source.metrics.elements for source in group.inputs()),
+            call_size=group.metrics.call_size,
         )
     return Description(consumer, stages, seconds, load, totals.counters.loop_lag)
 
@@ -214,7 +217,7 @@ def _is_parallel_map(group: StageGroup, totals: StageTotals) -> bool:
 
 def _count(group: StageGroup, totals: StageTotals) -> float:
     """The number of elements that the group's times were spent on, and at least 1."""
-    return max(totals.calls if _is_parallel_map(group, totals) else totals.elements, 1)
+    return max(totals.calls * group.metrics.call_size if _is_parallel_map(group, totals) else totals.elements, 1)
 
 
 def call_seconds(group: StageGroup, own_time: float, latency: float) -> float:
@@ -256,7 +259,7 @@ class _CostSplitter:
             if group in in_workers or (group.metrics.executor == "process" and group.info.opens_datasets):
                 in_workers.update(list(group.children.values()))
             if group in parallel:
-                costs[group] = self._call_cost(group, each)._replace(hand_over=hand_over)
+                costs[group] = self._call_cost(group, each)._replace(hand_over=hand_over / group.metrics.call_size)
             elif group in serial and cpu[group] < _MOSTLY_WAITING * each.own_time and group is not self._off_loop:
                 costs[group] = Cost(each.own_time / count, hand_over=cpu[group] * self._loop_share / count)
             elif group in serial:
@@ -279,12 +282,12 @@ class _CostSplitter:
         return granted
 
     def _call_cost(self, group: StageGroup, totals: StageTotals) -> Cost:
-        calls = max(totals.calls, 1)
+        count = _count(group, totals)
         limit = group.settings.limits[PARALLELISM]
-        cpu = totals.cpu_time / calls
-        measured = call_seconds(group, totals.own_time, totals.latency) / calls
+        cpu = totals.cpu_time / count
+        measured = call_seconds(group, totals.own_time, totals.latency) / count
         # What the tuner knows is out of date if the calls have since come to compute for longer than that.
-        time = max(limit.knowledge.latency or measured, min(cpu, measured))
+        time = max(limit.knowledge.latency / group.metrics.call_size or measured, min(cpu, measured))
         match group.metrics.executor:
             case "coroutine":
                 return Cost(time, cpu, cpu)

@@ -176,7 +176,7 @@ class PipelineModel:
             group.name,
             [heads[source] for source in facts.inputs],
             parallelism=parallelism,
-            **_measured(facts.elements if facts.cost.time else 0, facts.cost, size),
+            **_measured(facts.elements if facts.cost.time else 0, facts.cost, size * facts.call_size),
         )
         return self._buffer(group, f"{group.name} results", [self.nodes[group]], Cost())
 

@@ -120,7 +120,8 @@ class _Planner:
         # Where the pipeline is faster than the model thinks it can be, the measurement is right.
         measured = facts.elements * facts.cost.time / facts.stages / self._pipeline.description.seconds
         margin = self._margin(group)
-        is_uneven = facts.limits[BUFFER_SIZE].value >= _UNEVEN_BUFFER * facts.limits[PARALLELISM].value
+        buffered_calls = facts.limits[BUFFER_SIZE].value / facts.call_size
+        is_uneven = buffered_calls >= _UNEVEN_BUFFER * facts.limits[PARALLELISM].value
         if is_uneven and margin == MARGIN and facts.cost.cpu < _MOSTLY_WAITING * facts.cost.time:
             margin = _MARGIN_IF_UNEVEN
         return max(chosen, math.ceil(margin * max(in_use, measured)))

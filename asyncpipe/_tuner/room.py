@@ -104,7 +104,8 @@ class BufferController:
         if (now - self.changed_at) * _GROWTH_BYTES_A_SECOND < size * self._group.sizer.element_bytes:
             return
         for_bursts = math.ceil(rate * _MOST_BUFFERED_SECONDS / self._buffers)
-        room = min(2 * size, max(for_bursts, _STRAGGLER_LATENCIES * self._calls, _ALWAYS_ALLOWED_BUFFER))
+        for_stragglers = _STRAGGLER_LATENCIES * self._calls * self._group.metrics.call_size
+        room = min(2 * size, max(for_bursts, for_stragglers, _ALWAYS_ALLOWED_BUFFER))
         if room > self._room:
             self._room = room
             self._reason = "grown, since it was full at times and empty at others"

@@ -98,7 +98,7 @@ class Dice(random.Random):
         self.root, self.base_url, self.folder = root, base_url, root / str(seed)
         self.longest = 400 if self.random() < 0.04 else LONGEST
         self.served = served_plans()
-        self.sources = [pipelines.source] * 10 + [sources.files] * 6 + [sources.generated] * 3
+        self.sources = [pipelines.source] * 10 + [sources.files] * 6 + [sources.generated] * 3 + [sources.columns] * 3
         self.sources += [
             sources.sliced,
             sources.indexable,
@@ -106,6 +106,7 @@ class Dice(random.Random):
             sources.stateful,
             sources.rewinding,
             sources.table,
+            sources.image_folder,
             sources.served,
         ]
         self.operators = pipelines.ORDER_FREE * 2 + GROUPING + [add_cache] * 4

@@ -1,13 +1,14 @@
 """The sources of random pipelines, beyond the simplest. Files are written into the case's folder as they are drawn."""
 
 import json
+from functools import partial
 from operator import itemgetter
 
 import numpy as np
 
 import asyncpipe as ap
 from tests.support.helpers import ERROR, Boom
-from tests.support.pipelines import EXACT, SLOPPY, Plan, interleaved
+from tests.support.pipelines import EXACT, SHUFFLED, SLOPPY, Plan, interleaved
 
 STARTED, FINISHED = [], []  # one entry for each generator of ours that has begun, and that has run its `finally`
 
@@ -145,6 +146,41 @@ def table(rnd):
             path.write_bytes(_encoded("parquet", values, None))
     expected = [100 * index + value for index, values in enumerate(parts) for value in values]
     return Plan(f"table({parts})", lambda _: ap.read_parquet(folder).map(lambda r: 100 * r["part"] + r["x"]), expected)
+
+
+def columns(rnd):
+    """Parquet files whose rows stay in columns up to a batch, and again from an `unbatch` to another."""
+    folder, parts = rnd.new_folder(), [numbers(rnd) or [7] for _ in range(rnd.randint(1, 3))]
+    for index, values in enumerate(parts):
+        if not (path := folder / f"{index}.parquet").exists():
+            folder.mkdir(exist_ok=True)
+            path.write_bytes(_encoded("parquet", values, None))
+    cycle, shards, size, buffer = rnd.randint(1, 3), rnd.randint(1, 3), rnd.randint(1, 5), rnd.choice([1, 1, 3, 20])
+    read, caches = partial(ap.read_parquet, arrays=rnd.random() < 0.5), rnd.random() < 0.3
+
+    def build(speed):
+        rows = ap.list_files(folder / "*").interleave(read, cycle, **speed.readers(cycle)).shard(shards, 0)
+        rows = speed.buffered(rows.cache() if caches else rows).shuffle(buffer, seed=0)
+        return rows.batch(size).unbatch().batch(3).flat_map(lambda batch: batch["x"].tolist())
+
+    text = f"columns({parts}, {cycle}).shard({shards}){'.cache()' * caches}.shuffle({buffer}).batch({size})"
+    return Plan(text, build, interleaved(parts, cycle, 1)[::shards], EXACT if buffer == 1 else SHUFFLED)
+
+
+def image_folder(rnd):
+    folder, counts = rnd.new_folder(), [rnd.randint(1, 4) for _ in range(rnd.randint(1, 3))]
+    labels = [label for label, count in enumerate(counts) for _ in range(count)]
+    for index, label in enumerate(labels):
+        if not (path := folder / str(label) / f"{index:02}.jpg").exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+
+    def build(_):
+        from asyncpipe import image  # slow to import
+
+        return image.list_folder(folder).map(itemgetter("label"))
+
+    return Plan(f"list_folder({counts})", build, labels)
 
 
 READERS = {

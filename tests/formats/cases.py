@@ -8,6 +8,7 @@ import decimal
 import os
 import shutil
 from collections.abc import Callable
+from operator import itemgetter
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
 from unittest import mock
@@ -15,6 +16,7 @@ from unittest import mock
 import numpy as np
 
 import asyncpipe as ap
+from asyncpipe.image import list_folder
 from tests.support.helpers import Boom, fail_on
 
 HERE = Path(__file__).parent
@@ -170,6 +172,7 @@ STATES = {
         lambda _: ap.from_iterable(breaking, replayable=True).concatenate(letters()).shuffle(6, seed=0)
     ),
     "from_iterable-witness": Case(lambda _: ap.from_iterable(Pages).shuffle(4, seed=0)),
+    "list_folder": Case(lambda at: list_folder(at.data / "images").map(itemgetter("label")), after=3),
     "list_files": Case(lambda at: ap.list_files(at.data / "part-*.txt").map(os.path.basename), after=1),
     "read_text": Case(lambda at: ap.read_text(at.data / "part-*.txt"), after=8),
     "read_text-between-files": Case(lambda at: ap.read_text(at.data / "part-*.txt"), after=6),
@@ -188,6 +191,9 @@ STATES = {
         lambda at: ap.read_fixed_length(at.data / "long.bin.gz", 400, header_bytes=4, footer_bytes=3), after=3995
     ),
     "read_tar": Case(lambda at: ap.read_tar(at.data / "long.tar.gz"), after=1195),
+    "read_parquet-arrays": Case(
+        lambda at: ap.read_parquet(at.data / "rows.parquet", arrays=True).shuffle(7, seed=0).batch(4), after=3
+    ),
     "read_parquet": Case(lambda at: ap.read_parquet(at.data / "rows.parquet", columns=["id"]), after=25),
     "read_remote": Case(lambda at: ap.read_remote(at.url, shard=(2, 1))),
     "choose_from_datasets": Case(
@@ -235,6 +241,7 @@ STATES = {
     "group_by_window-straggler-values": Case(lambda _: with_a_rare_key(int), after=148),
     "group_by_window-straggler-stretch": Case(lambda _: with_a_rare_key(lambda x: Point(x, -x)), after=148),
     "batch_by_size": Case(lambda _: ragged().batch_by_size(12)),
+    "batch_by_size-pad": Case(lambda _: ragged().batch_by_size(12, collate="pad")),
     "pack": Case(lambda _: ragged().take(14).pack(6, num_bins=3)),
     "pack-dicts": Case(lambda _: labelled().pack(6, num_bins=3, padding_value={"labels": -100})),
     "pack-concatenate": Case(lambda _: ragged().take(14).pack(5, method="concatenate")),

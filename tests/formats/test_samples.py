@@ -41,7 +41,7 @@ async def site(tmp_path):
 
 
 def test_every_source_and_operator_and_every_version_has_a_sample():
-    sources = {name for name in ap.__all__ if inspect.isfunction(getattr(ap, name))}
+    sources = {name for name in ap.__all__ if inspect.isfunction(getattr(ap, name))} | {"list_folder"}
     operators = {name for name in vars(ap.Dataset) if not name.startswith("_")} - WITHOUT_A_STAGE
     assert sources | operators == {name.partition("-")[0] for name in STATES}
     advice = "run python -m tests.formats.write"

@@ -37,6 +37,7 @@ def data_files():
         "stray.tsv": lambda: b"a\rb\nc\r\nd\re\nf\n",
         "quotes.tsv": lambda: b'id\ttext\n1\t"open\n2\tshut"\n3\t"Hi," she said\n',
         **{f"table/day={n}/0.parquet": lambda: parquet([{"id": n} for n in range(3)]) for n in range(3)},
+        **{f"images/{n % 3}/{n}.png": bytes for n in range(6)},
         "rows.parquet": lambda: parquet([{"id": n, "other": -n} for n in range(36)], row_group_size=10),
     }
 

@@ -11,6 +11,10 @@ from tests.formats.cases import EVERY_TYPE, HERE
 from tests.fuzz.mutations import clear, spoil_bytes, spoil_value
 
 
+def parse_twice(example):
+    return tfrecord.parse_examples([example, example])
+
+
 @contextlib.asynccontextmanager
 async def cases(folder):
     documents = [codec.encode(value) for value in EVERY_TYPE]
@@ -18,7 +22,8 @@ async def cases(folder):
     examples = await ap.read_tfrecord([records / "examples.tfrecord", records / "sequence_examples.tfrecord"]).to_list()
 
     async def case(dice):
-        parse = dice.choice([codec.decode, codec.decode, tfrecord.parse_example, tfrecord.parse_sequence_example])
+        parsers = [tfrecord.parse_example, tfrecord.parse_sequence_example, parse_twice]
+        parse = dice.choice([codec.decode, codec.decode, *parsers])
         data = dice.choice(documents if parse is codec.decode else examples)
         if parse is codec.decode and dice.random() < 0.6:
             raw = msgpack.unpackb(data, strict_map_key=False, unicode_errors="surrogatepass")

@@ -5,7 +5,8 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from asyncpipe._elements.columns import ColumnRun, Table
+from asyncpipe._elements.columns import ColumnRun
+from asyncpipe._elements.table import Table
 from asyncpipe._formats.columns import describe_missing_column, find_column
 from asyncpipe._formats.csv.arrow import ArrowParser
 from asyncpipe._formats.csv.converters import (

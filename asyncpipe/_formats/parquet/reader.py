@@ -14,7 +14,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from asyncpipe._elements.columns import ColumnRun, Table
+from asyncpipe._elements.columns import ColumnRun
+from asyncpipe._elements.table import Table
 from asyncpipe._engine.failures import Failure, as_run
 from asyncpipe._formats.base import Records
 from asyncpipe._formats.columns import describe_missing_column, find_column

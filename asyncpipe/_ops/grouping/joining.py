@@ -14,7 +14,8 @@ import numpy as np
 
 from asyncpipe._checkpoint.marks import Mark, RestoreFailed, state_mismatch, state_of
 from asyncpipe._checkpoint.schemas import POSITION_LOG, Either, MarkOf, Schema, count
-from asyncpipe._elements.columns import ColumnRun, Table
+from asyncpipe._elements.columns import ColumnRun
+from asyncpipe._elements.table import Table
 from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.calls import input_location
 from asyncpipe._engine.context import Context
