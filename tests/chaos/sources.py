@@ -160,7 +160,7 @@ def columns(rnd):
 
     def build(speed):
         rows = ap.list_files(folder / "*").interleave(read, cycle, **speed.readers(cycle)).shard(shards, 0)
-        rows = speed.buffered(rows.cache() if caches else rows).shuffle(buffer, seed=0)
+        rows = speed.buffered(rows.cache() if caches else rows).shuffle(buffer, seed=0, reshuffle_each_iteration=False)
         return rows.batch(size).unbatch().batch(3).flat_map(lambda batch: batch["x"].tolist())
 
     text = f"columns({parts}, {cycle}).shard({shards}){'.cache()' * caches}.shuffle({buffer}).batch({size})"
