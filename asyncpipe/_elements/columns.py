@@ -85,8 +85,7 @@ class ColumnRun:
     @property
     def layout(self) -> Hashable | None:
         """That of its tables, or None if they differ."""
-        layout = self.tables[0].layout
-        return layout if all(table.layout == layout for table in self.tables[1:]) else None
+        return _common_layout(self.tables)
 
     @property
     def rows_per_slice(self) -> int:
@@ -121,8 +120,10 @@ class ColumnRun:
         """The same elements in one table, if they can be. They are copied if they are in several."""
         if len(self.tables) == 1:
             return self
-        run = ColumnRun.concatenate([self])
-        return run if len(run.tables) == 1 or run.layout is None else run.copy()
+        parts = self._parts()
+        if len(parts) == 1:
+            return ColumnRun(parts[0].table, parts[0].rows)
+        return self if _common_layout([part.table for part in parts]) is None else _copied(parts, len(self))
 
     def detached(self) -> ColumnRun:
         """For a run of a few rows out of many: the same elements, which keep no other rows of ours in memory."""
@@ -137,21 +138,14 @@ class ColumnRun:
 
     def copy(self) -> ColumnRun:
         """The same elements in a new table. It needs a `layout`."""
-        table = self.tables[0].blank(len(self))
-        self.copy_to(table, range(len(self)))
-        return ColumnRun(table)
+        if len(self.tables) == 1:
+            return ColumnRun(self.tables[0].copy(self.index))
+        return _copied(self._parts(), len(self))
 
-    def copy_to(self, target: Table, index: Index) -> None:
-        """Write the elements to some rows of a blank table of their `layout`."""
-        for table, rows, places in self._parts():
-            where = indexing.selector(
-                index[indexing.selector(places)] if type(places) is range else indexing.as_array(index)[places]
-            )
-            for column, target_column in zip(table.columns, target.columns, strict=True):
-                if type(where) is slice and where.step == 1:
-                    indexing.select_into(column, rows, target_column[where])
-                else:
-                    target_column[where] = indexing.select(column, rows)
+    def copy_to(self, target: Table, index: Any) -> None:
+        """Write the elements to a blank table of their `layout`, at the rows that the array `index` names."""
+        for source, rows, places in self._parts():
+            target.write(index[indexing.selector(places)], source, rows)
 
     def _parts(self) -> list[_Part]:
         if len(self.tables) == 1:
@@ -180,6 +174,18 @@ class ColumnRun:
             for table, start, first, stop in zip(self.tables, starts, bounds, bounds[1:], strict=False)
             if first < stop
         ]
+
+
+def _common_layout(tables: Sequence[Table]) -> Hashable | None:
+    layout = tables[0].layout
+    return layout if all(table.layout == layout for table in tables[1:]) else None
+
+
+def _copied(parts: list[_Part], count: int) -> ColumnRun:
+    table = parts[0].table.blank(count)
+    for source, rows, places in parts:
+        table.write(places, source, rows)
+    return ColumnRun(table)
 
 
 def _run_of(tables: tuple[Table, ...], index: Index) -> ColumnRun:

@@ -60,6 +60,12 @@ def select(column: Any, index: Index) -> Any:
     return column[selector(index)]
 
 
+def copy(column: Any, index: Index) -> Any:
+    """Like `select`, but never a view."""
+    selected = select(column, index)
+    return selected.copy() if type(index) is range and type(column) is not list else selected
+
+
 def select_into(column: Any, index: Index, target: Any) -> Any:
     """Copy some rows of a list or an array to the contiguous `target`, and return that."""
     if type(index) is not range and type(column) is not list and column.dtype == target.dtype and _can_take(column):

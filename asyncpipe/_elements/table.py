@@ -132,16 +132,32 @@ class Table:
         return any(map(_holds_objects, self.columns))
 
     def blank(self, count: int) -> Table:
-        """A table of the same layout with room for `count` rows, which `ColumnRun.copy_to` fills."""
-        blank = object.__new__(Table)
-        blank.count = count
-        blank.columns = [_empty((count, *shape), dtype) for dtype, shape in map(_cell_format, self.columns)]
-        blank.is_borrowed = False
-        blank._form = self._form
-        blank.layout = self.layout
-        blank.array_bytes = self.array_bytes
-        blank.has_objects = self.has_objects
-        return blank
+        """A table of the same layout with room for `count` rows, which `write` fills."""
+        formats = map(_cell_format, self.columns)
+        return self._with_columns([np.empty((count, *shape), dtype) for dtype, shape in formats])
+
+    def copy(self, index: Index) -> Table:
+        """A new table of some rows. This one needs a `layout`."""
+        return self._with_columns([indexing.copy(column, index) for column in self.columns])
+
+    def write(self, index: Index, source: Table, source_index: Index) -> None:
+        """Copy rows of a table with the same `layout` to rows of this one, which was blank."""
+        where = indexing.selector(index)
+        for column, source_column in zip(self.columns, source.columns, strict=True):
+            column[where] = indexing.select(source_column, source_index)
+
+    def _with_columns(self, columns: list[Any]) -> Table:
+        table = object.__new__(Table)
+        table.count = len(columns[0])
+        table.columns = columns
+        table.is_borrowed = False
+        table._form = self._form
+        # These depend only on the layout, and would take longer to work out again than a short table takes to fill.
+        table.layout = self.layout
+        table.array_bytes = self.array_bytes
+        table.has_objects = self.has_objects
+        table._stacking = self._stacking
+        return table
 
     def release(self, index: Index) -> None:
         """Let go of the objects in some rows of a blank table, to which no run refers."""
@@ -169,25 +185,27 @@ class Table:
     def stack(self, index: Index) -> Any:
         """The same as `collate(self.rows(index))`."""
         where = indexing.selector(index)
-        is_large = len(index) * self.array_bytes >= recycling.MIN_BYTES
+        count = len(index)
         batches = []
         with np.errstate(invalid="ignore"):  # NumPy would warn when it widens a signalling NaN.
-            for column, dtype, path in self._stacking:
+            for column, (dtype, row_bytes, path) in zip(self.columns, self._stacking, strict=True):
                 if dtype is None:
                     batches.append(_stack_values(column, index, path))
-                elif is_large:
-                    batches.append(
-                        indexing.select_into(column, index, recycling.empty((len(index), *column.shape[1:]), dtype))
-                    )
-                else:
+                elif count * row_bytes < recycling.MIN_BYTES:
                     batches.append(column[where].astype(dtype, "C"))
+                else:
+                    batch = recycling.empty((count, *column.shape[1:]), dtype)
+                    batches.append(indexing.select_into(column, index, batch))
         return self._form.build(batches)
 
     @functools.cached_property
-    def _stacking(self) -> list[tuple[Any, np.dtype[Any] | None, FieldPath]]:
-        """Each column, the dtype of its batches if that does not depend on the values, and its path."""
-        dtypes = map(_stacked_dtype, self.columns, self._form.as_python)
-        return list(zip(self.columns, dtypes, self._form.paths, strict=True))
+    def _stacking(self) -> list[tuple[np.dtype[Any] | None, int, FieldPath]]:
+        """For each column: its batches' dtype and bytes for a row, unless those depend on the values; and its path."""
+        plans = []
+        for column, as_python, path in zip(self.columns, self._form.as_python, self._form.paths, strict=True):
+            dtype = _stacked_dtype(column, as_python)
+            plans.append((dtype, 0 if dtype is None else dtype.itemsize * math.prod(column.shape[1:]), path))
+        return plans
 
 
 def table_of(rows: Rows) -> Table | None:
@@ -212,10 +230,6 @@ def _item_bytes(column: Any) -> int:
 def _cell_format(column: Any) -> tuple[np.dtype[Any], tuple[int, ...]]:
     """The dtype and the shape of one row of a list or an array."""
     return (np.dtype(object), ()) if type(column) is list else (column.dtype, column.shape[1:])
-
-
-def _empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-    return recycling.empty(shape, dtype) if dtype.kind in NUMERIC_KINDS else np.empty(shape, dtype)
 
 
 def _stacked_dtype(column: Any, as_python: bool) -> np.dtype[Any] | None:

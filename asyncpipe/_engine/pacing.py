@@ -22,6 +22,7 @@ from asyncpipe._engine.runs import AnyRun
 
 SLICE = 0.001  # Seconds of work in a run, and between two turns of the loop.
 MAX_RUN_LENGTH = 8192
+MAX_COLUMN_RUN_LENGTH = 32_768  # Unless the user has set a length.
 MAX_RUN_BYTES = 4 << 20
 TRUSTED_CALLS = 256  # A function counts as cheap only after so many calls, which are timed one by one.
 

@@ -13,8 +13,9 @@ from asyncpipe._elements.sizes import has_fixed_size, size_of
 from asyncpipe._engine.context import Access, Context, Environment, ReadMode
 from asyncpipe._engine.failures import Failure, RunWithFailures, not_the_end
 from asyncpipe._engine.node import MAX_NESTING, Node, OneToOne, Unary
+from asyncpipe._engine.pacing import MAX_COLUMN_RUN_LENGTH, MAX_RUN_LENGTH
 from asyncpipe._engine.relay import Relay
-from asyncpipe._engine.runs import AnyRun, R, join, pick
+from asyncpipe._engine.runs import AnyRun, R, join, pick, suits_columns
 from asyncpipe._engine.stage import AGAIN, Stage
 
 _SHORT_GAP = 256  # Reading through so many cheap elements is quicker than a call to skip them.
@@ -59,7 +60,7 @@ class Port(Generic[R]):
         group = reader.group.child((role, node.kind), node.info)
         group.parallel_inputs = node.parallel_inputs() or group.parallel_inputs
         self.context = Context(reader.session, node.name, group, env or reader.env, reader, access, log_usage)
-        if self.takes_columns:
+        if self.takes_columns and suits_columns(reader.session.max_run_length):
             self.context.column_use = reader.column_use
         self.ended = False
         self._has_random_access = node.random_access
@@ -371,7 +372,10 @@ class Port(Generic[R]):
                 return
             run = good
         size = group.sizer.mean_size(run)
-        group.sizer.learn(len(run), size, context.session.max_run_length)
+        longest = context.session.max_run_length
+        if longest == MAX_RUN_LENGTH and not isinstance(run, list):
+            longest = MAX_COLUMN_RUN_LENGTH
+        group.sizer.learn(len(run), size, longest)
         metrics.bytes += size * len(run)
 
     def _show_status(self) -> None:

@@ -23,12 +23,19 @@ else:  # Only a pipeline that has columns imports their module.
     R = TypeVar("R")
 
 
+SHORTEST_COLUMN_RUN = 16  # Shorter runs cost less time and room as rows.
+
+
 class ColumnUse(enum.IntEnum):
     """What the stages downstream would gain if a source gave its runs as columns."""
 
     NONE = 0  # Every element will be needed as a row.
     SELECTED = 1  # Some elements will be dropped, and need never become rows.
     STACKED = 2  # Batches will be cut from the columns.
+
+
+def suits_columns(run_length: int) -> bool:
+    return run_length >= SHORTEST_COLUMN_RUN
 
 
 def as_rows(run: AnyRun) -> list[Any]:

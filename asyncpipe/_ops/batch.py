@@ -7,7 +7,7 @@ in how they form their groups, so they use the `Collator` that is defined here.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, state_of
@@ -19,6 +19,7 @@ from asyncpipe._engine.context import Context
 from asyncpipe._engine.failure_log import earlier_failure
 from asyncpipe._engine.failures import Failure, RunWithFailures, join_runs, same_run_type
 from asyncpipe._engine.node import Cardinality, Node, Unary
+from asyncpipe._engine.pacing import Stride, fitting_slice
 from asyncpipe._engine.port import ColumnPort, Port
 from asyncpipe._engine.runs import AnyRun, ColumnUse, as_rows, cut, failure_in, join
 from asyncpipe._engine.stage import Stage
@@ -26,6 +27,7 @@ from asyncpipe._util import threads
 
 _OFF_LOOP_BYTES = 8 << 20  # Copying a larger group would hold the loop for too long, so a thread does it.
 _GATHERED_INPUTS = 1024  # Asked for at once: enough to keep parallel calls busy, and little to hold beside the batches.
+_COLUMN_SLICES = 2  # A run of batches from columns may take so many time slices, which lets one block make one run.
 _FAILED_REMAINDER = True  # The only entry that the log of a `batch` can have. It is part of the state format.
 
 
@@ -203,8 +205,8 @@ class _BatchStage(Stage):
         if len(run) < missing:
             self._partial = join(self._partial, run)
             return
-        if not isinstance(run, list) and len(run) > size:
-            run = run.merged()  # Once for the run is far quicker than once for each group.
+        if not isinstance(run, list) and len(run) > size and type(run.index) is not range:
+            run = run.merged()  # Its tables take turns, so otherwise every group would have to be merged.
         first = join(self._partial, cut(run, 0, missing))[:]
         stop = len(run) - (len(run) - missing) % size
         self._groups = [first] + [run[start : start + size] for start in range(missing, stop, size)]
@@ -258,11 +260,12 @@ class Collator:
         self._has_shortcuts = collation.stacks_plainly
         fn = self._call_builtin if collation.builtin else collation.fn
         self._caller = Caller(context, fn, context.location, builtin=collation.builtin)
+        self._column_stride: Stride | None = None  # It is set while the groups are columns.
 
     @property
     def stride(self) -> int:
         """How many groups fit in a time slice."""
-        return self._caller.timer.stride
+        return self._caller.timer.stride if self._column_stride is None else self._column_stride.length
 
     async def apply(self, start: int, groups: list[Any], group_bytes: int) -> list[Any]:
         """The batches of as many of the first `groups` as one run has time for: at least one.
@@ -270,6 +273,8 @@ class Collator:
         `groups` is a run, in which a group that held a failure has been replaced by it. `start` is the position of the
         first batch, and `group_bytes` a group's estimated size. The next call must begin with the groups left over.
         """
+        if self._has_shortcuts and group_bytes <= _OFF_LOOP_BYTES and (cut_batches := self._cut_from_columns(groups)):
+            return cut_batches
         if self._has_shortcuts and len(groups) > 1 and set(map(type, groups)) == {list}:
             started = perf_counter()
             if (batches := stack_simple_batches(groups)) is not None:
@@ -285,6 +290,27 @@ class Collator:
 
     def close(self) -> None:
         self._caller.close()
+
+    def _cut_from_columns(self, groups: list[Any]) -> list[Any]:
+        """The batches of the first groups, as far as those are columns that can be stacked.
+
+        NumPy lets go of the GIL for each copy. So it goes by this thread's own time, or a reading thread would make
+        every run short.
+        """
+        stride = self._column_stride or Stride()
+        started = thread_time()
+        batches = []
+        for group in groups[: stride.length]:
+            if isinstance(group, (list, Failure)):
+                break
+            try:
+                batches.append(group.stack())
+            except Exception:  # The usual way makes the failure.
+                break
+        if batches:
+            stride.adapt(len(batches), _COLUMN_SLICES * fitting_slice(len(batches), thread_time() - started))
+        self._column_stride = stride if batches else None
+        return batches
 
     async def _apply_off_loop(self, position: int, group: AnyRun) -> list[Any]:
         try:

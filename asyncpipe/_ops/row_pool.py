@@ -1,6 +1,8 @@
 """Where a `shuffle` keeps elements that came as columns, so that its buffer need only hold a number for each."""
 
 import itertools
+from array import array
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,11 @@ from asyncpipe._engine.runs import AnyRun, as_rows, join_all
 _FIRST_OBJECT_TICKET = 1 << 62
 _MAX_FIRST_BYTES = 64 << 20  # Beyond this the store grows as it fills, since the input may be far shorter.
 _REFERENCE_BYTES = 8
+
+
+def as_tickets(numbers: Any) -> "array[int]":
+    """Python's own kind of array grows and is indexed like a list, and NumPy can still work on it in place."""
+    return array("q", numbers.astype(np.int64, copy=False).tobytes())
 
 
 class RowPool:
@@ -39,24 +46,26 @@ class RowPool:
         self._objects: dict[int, Any] = {}
         self._object_tickets = itertools.count(_FIRST_OBJECT_TICKET)
 
-    def put(self, run: AnyRun) -> list[int]:
+    def put(self, run: AnyRun) -> "array[int]":
         """A ticket for each element."""
         if run and not isinstance(run, list):
             if len(run.tables) == 1 and self._refers_to(run.tables[0]):
                 self._borrowed_count += len(run)
-                return list((~run.row_numbers()).tolist())
+                return as_tickets(~run.row_numbers())
             if (store := self._store_for(run)) is not None:
                 self._free_count -= len(run)
                 rows = self._free[self._free_count : self._free_count + len(run)]
                 run.copy_to(store, rows)
-                return list(rows.tolist())
-        tickets = list(itertools.islice(self._object_tickets, len(run)))
+                return as_tickets(rows)
+        tickets = array("q", itertools.islice(self._object_tickets, len(run)))
         self._objects.update(zip(tickets, as_rows(run), strict=True))
         return tickets
 
-    def pop(self, tickets: list[int]) -> AnyRun:
+    def pop(self, tickets: Sequence[int]) -> AnyRun:
         """The elements of some tickets, in that order. They are columns unless some were kept as rows."""
-        numbers = np.fromiter(tickets, np.int64, len(tickets))
+        numbers = np.array(tickets, np.int64)
+        if self._borrowed is None and not self._objects:
+            return self._pop_stored(numbers)
         is_borrowed = numbers < 0
         is_object = numbers >= _FIRST_OBJECT_TICKET
         runs = []
@@ -98,7 +107,7 @@ class RowPool:
         # Once it has its expected size, only the runs can have grown longer.
         count = min(2 * store.count, self._expected) if store.count < self._expected else store.count + len(run)
         larger = store.blank(count + len(run))
-        ColumnRun(store).copy_to(larger, range(store.count))
+        larger.write(range(store.count), store, range(store.count))
         return self._replace_store(larger, store.count)
 
     def _replace_store(self, store: Table, first_new: int) -> Table:
@@ -124,7 +133,7 @@ class RowPool:
         assert self._store is not None
         run = ColumnRun(self._store, tickets).copy()
         self._store.release(tickets)
-        self._free[self._free_count : self._free_count + len(run)] = tickets
+        self._free[self._free_count : self._free_count + len(run)] = np.sort(tickets)  # They fill quicker in order.
         self._free_count += len(run)
         return run
 

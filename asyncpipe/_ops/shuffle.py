@@ -24,8 +24,9 @@ it *bypasses* the buffer: it is given at once, and takes no step. Steps and inpu
 log records before which step each bypass came.
 """
 
+from array import array
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from time import perf_counter
@@ -47,7 +48,7 @@ from asyncpipe._engine.runs import AnyRun, cut
 from asyncpipe._engine.stage import AGAIN, MaybeAgain, Stage
 from asyncpipe._engine.stage_group import BUFFER_SIZE
 from asyncpipe._ops.permutation import Permutation
-from asyncpipe._ops.row_pool import RowPool
+from asyncpipe._ops.row_pool import RowPool, as_tickets
 
 _UNBOUNDED = 1 << 62  # The size of a buffer that takes the whole input.
 _MIN_HASHED_STEPS = 256  # NumPy is slow for a few values at a time, so at least so many steps are hashed together.
@@ -55,7 +56,8 @@ _MAX_HASHED_STEPS = 4096  # Bounds the memory that it takes to work through many
 _REFILL_LENGTH = 4096  # A restore gathers at least so many elements at a time, if there are that many.
 _MIN_TIMED_RUN = 512  # No run is cut shorter than this to fit a time slice.
 _MIN_ANCHOR_SPACING = 8  # In steps.
-_VACANT = object()  # In a slot that has no element.
+_MIN_BULK_STEPS = 256  # For fewer steps, a loop is quicker than NumPy.
+_MIN_COLUMN_RUN = 4096  # Each run of columns has a cost for every column, which so many rows hide.
 
 _Anchor = tuple[Mark, int, LogCursor]  # The input's mark, the number of steps, and the cursor of the log of bypasses.
 
@@ -145,7 +147,7 @@ class _Schedule:
         """The slots that the steps from `start` up to `stop` empty."""
         if start < self._first_emptied or stop > self._first_emptied + len(self._emptied):
             self._first_emptied = start
-            self._emptied = self._hash(start, max(stop, start + _MIN_HASHED_STEPS)).tolist()
+            self._emptied = self.emptied_array(start, max(stop, start + _MIN_HASHED_STEPS)).tolist()
         return self._emptied[start - self._first_emptied : stop - self._first_emptied]
 
     def occupants(self, steps: int, oldest: int) -> Any:
@@ -161,7 +163,7 @@ class _Schedule:
         for start in range(max(self._occupants_steps, oldest), steps, _MAX_HASHED_STEPS):
             stop = min(start + _MAX_HASHED_STEPS, steps)
             # Where a slot occurs twice, NumPy keeps the last value, which is the later step.
-            self._occupants[self._hash(start - 1, stop - 1)] = np.arange(start, stop)
+            self._occupants[self.emptied_array(start - 1, stop - 1)] = np.arange(start, stop)
         self._occupants_steps = steps
         (empty_slot,) = self.emptied(steps - 1, steps)
         self._occupants[empty_slot] = steps
@@ -170,10 +172,11 @@ class _Schedule:
     def filled(self, start: int, stop: int) -> Any:
         """An array with the slot that each step from `start` up to `stop` puts its input in."""
         middle = min(max(start, self._size), stop)
-        return np.concatenate([np.arange(start, middle), self._hash(middle - 1, stop - 1)])
+        return np.concatenate([np.arange(start, middle), self.emptied_array(middle - 1, stop - 1)])
 
-    def _hash(self, start: int, stop: int) -> Any:
-        return (hashes(self._key, start, stop) % np.uint64(self._size)).astype(np.intp)
+    def emptied_array(self, start: int, stop: int) -> Any:
+        """Like `emptied`, for many steps."""
+        return (hashes(self._key, start, stop) % np.uint64(self._size)).astype(np.int64)
 
 
 class _Buffer:
@@ -191,7 +194,8 @@ class _Buffer:
         self.drained = drained
         self._key = key
         self._schedule = _Schedule(key, size)
-        self._slots: list[Any] = []
+        self._slots: Any = []  # A list of elements, or an array of their tickets.
+        self._vacant: Any = object()  # What a slot without an element has.
         self._empty_slot: int | None = None  # There is one from the first element given until the drain.
         self._drain_order: Permutation | None = None
 
@@ -205,7 +209,7 @@ class _Buffer:
         """How many more steps only fill it, and give nothing."""
         return max(0, self.size - 1 - self.steps)
 
-    def exchange(self, elements: list[Any]) -> list[Any]:
+    def exchange(self, elements: Any) -> Any:
         """Take a step for each of `elements`, and return what those steps give."""
         slots = self._slots
         silent = self.silent_steps
@@ -218,15 +222,35 @@ class _Buffer:
         empty = self._empty_slot
         if empty is None:
             empty = len(slots)
-            slots.append(_VACANT)
+            slots.append(self._vacant)
+        if type(slots) is array and len(elements) >= _MIN_BULK_STEPS:
+            return self._exchange_in_bulk(elements, empty)
         given = []
         for element, slot in zip(elements, self._schedule.emptied(self.steps - len(elements), self.steps), strict=True):
             slots[empty] = element
             given.append(slots[slot])
             empty = slot
-        slots[empty] = _VACANT
+        slots[empty] = self._vacant
         self._empty_slot = empty
         return given
+
+    def _exchange_in_bulk(self, tickets: Any, empty: int) -> Any:
+        """The loop of `exchange`, in NumPy. Each ticket but the first goes to the slot that the step before emptied."""
+        slots = np.frombuffer(self._slots, np.int64)
+        inputs = np.frombuffer(tickets, np.int64)
+        count = len(inputs)
+        emptied = self._schedule.emptied_array(self.steps - count, self.steps)
+        slots[empty] = inputs[0]
+        given = slots[emptied]
+        # A step that empties a slot again gives what was put there after the last time. Sorting finds those pairs.
+        bits = count.bit_length()
+        keys = np.sort(emptied << bits | np.arange(count))
+        steps = keys & ((1 << bits) - 1)
+        again = np.flatnonzero(keys[1:] >> bits == keys[:-1] >> bits)
+        given[steps[again + 1]] = inputs[steps[again] + 1]
+        slots[emptied[:-1]] = inputs[1:]  # Where a slot occurs twice, NumPy keeps the later value.
+        self._empty_slot = int(emptied[-1])
+        return as_tickets(given)
 
     def oldest_step(self, at_least: int) -> int:
         """The step of the oldest element that it holds, which is known to be `at_least`."""
@@ -245,7 +269,7 @@ class _Buffer:
         given = []
         for slot in self._drain_order.at(range(self.drained, min(self.drained + n, len(slots)))):
             given.append(slots[slot])
-            slots[slot] = _VACANT
+            slots[slot] = self._vacant
         self.drained += len(given)
         return given
 
@@ -258,7 +282,7 @@ class _Buffer:
             self._schedule.occupants(stop, oldest)
             yield [], []
         occupants = self._schedule.occupants(self.steps, oldest).copy()
-        self._slots = [_VACANT] * len(occupants)
+        self._slots = [self._vacant] * len(occupants)
         places = np.arange(len(occupants))  # Where each slot's element is now, or -1 if it has been drained.
         if self.steps >= self.size:
             (self._empty_slot,) = self._schedule.emptied(self.steps - 1, self.steps)
@@ -276,15 +300,18 @@ class _Buffer:
             held = (occupants[slots] == steps) & (places[slots] >= 0)
             yield places[slots[held]].tolist(), steps[held].tolist()
 
-    def refill(self, slots: list[int], elements: list[Any]) -> None:
+    def refill(self, slots: list[int], elements: Sequence[Any]) -> None:
         """Put `elements` in slots that `vacancies` has given."""
         for slot, element in zip(slots, elements, strict=True):
             self._slots[slot] = element
 
-    def replace_all(self, replacements: Callable[[list[Any]], list[Any]]) -> None:
-        """Hold what `replacements` gives for the elements, each in the same slot."""
-        slots = [slot for slot, element in enumerate(self._slots) if element is not _VACANT]
-        self.refill(slots, replacements([self._slots[slot] for slot in slots]))
+    def hold_tickets(self, tickets_for: Callable[[list[Any]], Sequence[int]]) -> None:
+        """From now on it is given tickets. Those for the elements that it has take their slots."""
+        slots = [slot for slot, element in enumerate(self._slots) if element is not self._vacant]
+        tickets = tickets_for([self._slots[slot] for slot in slots])
+        self._vacant = 0
+        self._slots = array("q", [0]) * len(self._slots)
+        self.refill(slots, tickets)
 
     def clear(self) -> None:
         self._slots = []
@@ -330,7 +357,7 @@ class _Refill:
         self.positions += (self._offset + np.array(steps, np.int64) + bypasses).tolist()
         return True
 
-    def put(self, elements: list[Any]) -> None:
+    def put(self, elements: Sequence[Any]) -> None:
         """Fill `slots` with the elements at `positions`."""
         self._buffer.refill(self.slots, elements)
         self.count += len(elements)
@@ -367,7 +394,7 @@ class _ShuffleStage(Stage):
 
     async def pull(self, n: int) -> AnyRun:
         buffer = self._buffer
-        n = min(n, max(self._timer.stride, _MIN_TIMED_RUN))
+        n = min(n, max(self._timer.stride, _MIN_TIMED_RUN if self._pool is None else _MIN_COLUMN_RUN))
         given: AnyRun = []
         while not given and buffer.drained is None:
             run = self._unused or await self._input.pull(self._inputs_needed(n))
@@ -427,13 +454,13 @@ class _ShuffleStage(Stage):
         # This is a replay, which must not read beyond a failure that may be its last element.
         return min(needed, next_bypass - self._buffer.steps + 1)
 
-    def _for_buffer(self, run: AnyRun) -> list[Any]:
+    def _for_buffer(self, run: AnyRun) -> Sequence[Any]:
         """What the buffer is to hold for the elements of `run`."""
         if self._pool is None:
             if isinstance(run, list):
                 return run
             self._pool = RowPool(self._buffer.size)
-            self._buffer.replace_all(self._pool.put)
+            self._buffer.hold_tickets(self._pool.put)
         return self._pool.put(run)
 
     def _from_buffer(self, entries: list[Any]) -> AnyRun:

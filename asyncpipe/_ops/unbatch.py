@@ -9,13 +9,12 @@ from asyncpipe._elements.structure import Rows
 from asyncpipe._elements.table import table_of
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Cardinality, DatasetBase
-from asyncpipe._engine.runs import ColumnUse
+from asyncpipe._engine.runs import ColumnUse, suits_columns
 from asyncpipe._engine.stage import Stage
 from asyncpipe._ops.interleave.node import Interleave
 from asyncpipe._sources.slices import Slices
 
 _LONGEST_LISTED_BATCH = 4096  # Making all the rows of a longer one at once would hold the loop.
-_SHORTEST_COLUMNS = 16  # The rows of a shorter batch cost less than a table does.
 
 
 def rows_of(batch: Any) -> Any:
@@ -28,7 +27,7 @@ def _columns_of(batch: Any) -> Any:
     if type(batch) is list:
         return batch
     rows = Rows(batch)
-    table = table_of(rows) if _SHORTEST_COLUMNS <= rows.count <= _LONGEST_LISTED_BATCH else None
+    table = table_of(rows) if suits_columns(rows.count) and rows.count <= _LONGEST_LISTED_BATCH else None
     return _as_input(rows) if table is None else ColumnRun(table)
 
 

@@ -12,7 +12,7 @@ from asyncpipe._elements.columns import ColumnRun
 from asyncpipe._elements.structure import Rows, fields_of
 from asyncpipe._elements.table import Table, table_of
 from asyncpipe._engine.context import Context
-from asyncpipe._engine.runs import AnyRun, ColumnUse
+from asyncpipe._engine.runs import AnyRun, ColumnUse, suits_columns
 from asyncpipe._engine.stage import Stage, existing_positions
 from asyncpipe._sources.indexed import Indexed, IndexedStage
 
@@ -33,7 +33,7 @@ class Slices(Indexed):
         return self.slices.at(positions)
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
-        if context.column_use is ColumnUse.STACKED and self.table is not None:
+        if context.column_use is ColumnUse.STACKED and suits_columns(self.length()) and self.table is not None:
             return _TableStage(context, self.table)
         return IndexedStage(self, context)
 

@@ -6,6 +6,7 @@ free ones, so recycling does not raise the peak of memory.
 """
 
 import contextlib
+import functools
 import math
 from collections import deque
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ import numpy as np
 
 MIN_BYTES = 96 << 10  # The allocator itself reuses smaller blocks.
 _MAX_FREE_BYTES = 128 << 20
+_LARGEST_BLOCK_BYTES = 8 << 20  # A run and what is made of it take about so much.
 _MAX_FREE_BLOCKS = 256  # This bounds the search for a block of the right size.
 
 # A finalizer may return a block on any thread, even in the middle of a function of this module, where a lock would
@@ -70,9 +72,20 @@ def _take_block(size: int) -> Any:
     return np.empty(size, np.uint8)
 
 
+@functools.cache
+def _raise_trim_threshold() -> None:
+    """Have the allocator keep the memory of a run or of a file's block for the next, which spares its page faults.
+
+    glibc returns free memory to the system once there is twice as much as the largest block that was ever freed. So
+    this frees a block of that size, which it never touches.
+    """
+    np.empty(_LARGEST_BLOCK_BYTES, np.uint8)
+
+
 @contextlib.contextmanager
 def during_a_pass() -> Iterator[None]:
     """Keep freed blocks for reuse until the `with` block ends. Passes may overlap, on any threads."""
+    _raise_trim_threshold()
     _running_passes.append(None)
     try:
         yield

@@ -3,11 +3,11 @@
 import contextlib
 from unittest import mock
 
+from asyncpipe._engine import runs
 from asyncpipe._engine.pacing import CallTimer
 from asyncpipe._engine.port import ColumnPort
-from asyncpipe._ops import unbatch
+from asyncpipe._ops import shuffle
 from asyncpipe._ops.batch import Collation
-from asyncpipe._ops.cache import elements
 
 MODES = "always", "never"
 
@@ -21,6 +21,6 @@ def applied(mode):
             stack.enter_context(mock.patch.object(Collation, "stacks_plainly", False))
             stack.enter_context(mock.patch.object(ColumnPort, "takes_columns", False))
         else:
-            stack.enter_context(mock.patch.object(unbatch, "_SHORTEST_COLUMNS", 1))
-            stack.enter_context(mock.patch.object(elements, "_SHORTEST_COLUMNS", 2))
+            stack.enter_context(mock.patch.object(runs, "SHORTEST_COLUMN_RUN", 1))
+            stack.enter_context(mock.patch.object(shuffle, "_MIN_BULK_STEPS", 3))
         yield

@@ -11,10 +11,9 @@ import numpy as np
 from asyncpipe._codec.codec import EncodeError
 from asyncpipe._elements.columns import ColumnRun
 from asyncpipe._elements.structure import is_tensor
-from asyncpipe._engine.runs import AnyRun, as_rows
+from asyncpipe._engine.runs import AnyRun, as_rows, suits_columns
 from asyncpipe._util import recycling
 
-_SHORTEST_COLUMNS = 16  # The rows of a shorter run take less room than a table does.
 # A `np.void` is a row of a structured array, and can be written through.
 _IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, *np.sctypeDict.values()} - {np.void})
 
@@ -37,7 +36,7 @@ class StoredElements:
     def append(self, run: AnyRun) -> None:
         """Store copies of the elements. If it raises `EncodeError`, it has stored none of them."""
         stored: AnyRun
-        if not isinstance(run, list) and len(run) >= _SHORTEST_COLUMNS and _can_share(run):
+        if not isinstance(run, list) and suits_columns(len(run)) and _can_share(run):
             stored = run.copy()
         else:
             stored = copy_run(as_rows(run))

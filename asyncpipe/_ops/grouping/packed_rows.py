@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from asyncpipe._elements.padding import full_of_padding
-from asyncpipe._engine.pacing import MAX_RUN_BYTES
 from asyncpipe._ops.grouping.sequences import POSITIONS, SEGMENT_IDS
 
 Columns = dict[Any, list[Any]]  # For each key of a row, the arrays that follow each other in it. None is empty.
@@ -52,7 +51,6 @@ class RowBuilder:
 
         The arrays in `columns` are joined, and cut into rows. `ends` has the running total of their lengths.
         """
-        _keep_freed_memory()
         blocks = {}
         for key, arrays in columns.items():
             try:
@@ -86,16 +84,6 @@ class RowBuilder:
             value = self._padding_value
             self._paddings[case] = full_of_padding([1], arrays, value.get(key) if type(value) is dict else value)
         return self._paddings[case]
-
-
-@functools.cache
-def _keep_freed_memory() -> None:
-    """Spare each run the faulting in of fresh pages, which costs about as much as filling them.
-
-    glibc returns free memory to the system once there is twice as much as the largest block that was ever freed. So
-    this frees a block, never touched, that is as large as a run's blocks and rows together.
-    """
-    np.empty(2 * MAX_RUN_BYTES, np.uint8)
 
 
 def rows_of(blocks: dict[Any, Any]) -> list[dict[Any, Any]]:

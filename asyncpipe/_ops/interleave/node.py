@@ -14,7 +14,7 @@ from asyncpipe._engine.context import Access, Context
 from asyncpipe._engine.limits import AUTOTUNE, Autotune
 from asyncpipe._engine.node import Cardinality, Unary, shard_salt
 from asyncpipe._engine.port import Port
-from asyncpipe._engine.runs import AnyRun, cut
+from asyncpipe._engine.runs import AnyRun, ColumnUse, cut, suits_columns
 from asyncpipe._engine.stage import AGAIN, MaybeAgain, Stage
 from asyncpipe._ops.interleave.cycle import Cycle, jump_schema, turns_schema
 from asyncpipe._ops.interleave.fillers import ParallelFiller, ParallelLimits, SequentialFiller
@@ -132,6 +132,8 @@ class _InterleaveStage(Stage):
         super().__init__(context)
         settings = node.settings
         outer_mark, saved_turns, inner_cursor, jump_cursor = state_of(mark, (None, None, None, None))
+        if isinstance(settings.buffer_size, int) and not suits_columns(settings.buffer_size):
+            context.column_use = ColumnUse.NONE
         self._saved_turns = saved_turns
         self._sloppy = settings.sloppy
         self._inner_marks = context.inner_mark_log(inner_cursor)
