@@ -72,14 +72,18 @@ def join(head: AnyRun, tail: AnyRun) -> AnyRun:
 
 
 def join_all(runs: Sequence[Any]) -> AnyRun:
-    """Runs that are not empty, as one. A single run is returned as it is."""
+    """Runs that are not empty, as one. The longest may be extended in place, which spares copying it."""
+    if len(runs) <= 1:
+        return cast("AnyRun", runs[0]) if runs else []
     classes = set(map(type, runs))
-    if len(runs) == 1:
-        run = runs[0]
-    elif classes <= {list, RunWithFailures}:
-        run = (RunWithFailures if RunWithFailures in classes else list)(itertools.chain.from_iterable(runs))
-    elif len(classes) == 1:
-        run = runs[0].concatenate(runs)
-    else:
-        run = join_all(list(map(as_rows, runs)))
-    return cast("AnyRun", run)
+    if classes.isdisjoint((list, RunWithFailures)):
+        return cast("AnyRun", runs[0].concatenate(runs))
+    if classes != {list}:
+        rows = itertools.chain.from_iterable(map(as_rows, runs))
+        return RunWithFailures(rows) if RunWithFailures in classes else list(rows)
+    lengths = list(map(len, runs))
+    longest = lengths.index(max(lengths))
+    run: list[Any] = runs[longest]
+    run[:0] = itertools.chain.from_iterable(runs[:longest])
+    run += itertools.chain.from_iterable(runs[longest + 1 :])
+    return run

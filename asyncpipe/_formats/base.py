@@ -14,7 +14,7 @@ _SPLIT_LENGTH = 1 << 15
 
 
 class LazyLines:
-    """A block of text that is split into lines only as they are asked for. Slices must be taken in increasing order.
+    """A block of text that is split into lines only on demand. Slices must be taken in order, with no overlap.
 
     A reading thread creates it and hands it to the event loop, which then owns it. Splitting holds the GIL, so if
     many reading threads split their own blocks, the loop would wait for each of them in turn. The loop splits a little
@@ -35,19 +35,30 @@ class LazyLines:
         return self._count
 
     def __getitem__(self, span: slice) -> list[Any]:
-        """The lines from `span.start` to `span.stop`. Lines before `span.start` may be discarded."""
+        """The lines from `span.start` to `span.stop`. They, and all before them, are then gone."""
         text = self._text
         lines = self._lines
-        while self._first_index + len(lines) < span.stop:
+        while True:
             discarded = min(span.start - self._first_index, len(lines))
             del lines[:discarded]
             self._first_index += discarded
+            if self._first_index + len(lines) >= span.stop:
+                break
             end = text.find(self._newline, self._offset + self._split_length)
             if end < 0:
                 end = len(text)
             lines += text[self._offset : end].split(self._newline)
             self._offset = end + 1
-        return lines[span.start - self._first_index : span.stop - self._first_index]
+        count = span.stop - self._first_index
+        self._first_index = span.stop
+        # Whichever part is the shorter is copied.
+        if 2 * count < len(lines):
+            wanted = lines[:count]
+            del lines[:count]
+            return wanted
+        self._lines = lines[count:]
+        del lines[count:]
+        return lines
 
     def split(self) -> list[Any]:
         """All the lines at once."""

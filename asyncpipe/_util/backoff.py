@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import random
 import time
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -11,8 +10,6 @@ from typing import NamedTuple
 _MAX_DOUBLINGS = 64
 # Libraries wrap each other's errors, so the one that carries the response may be a few causes down.
 _MAX_CAUSES = 4
-# The system's generator leaves the user's global one alone, and differs between processes that were forked.
-_jitter = random.SystemRandom()
 
 
 class Backoff(NamedTuple):
@@ -33,8 +30,12 @@ class Backoff(NamedTuple):
 
         `at_least` is the wait that the server asked for. Neither the cap nor the jitter shortens it.
         """
+        from random import SystemRandom  # Imported late, because it is slow to import.
+
+        # The system's generator leaves the user's global one alone, and differs between processes that were forked.
+        jitter = SystemRandom().uniform(0.5, 1)
         doubled = self.first * 2.0 ** min(failures - 1, _MAX_DOUBLINGS)
-        return max(min(doubled, self.longest) * _jitter.uniform(0.5, 1), at_least)
+        return max(min(doubled, self.longest) * jitter, at_least)
 
 
 def retry_after(headers: object) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 
 from asyncpipe._elements.columns import ColumnRun
 from asyncpipe._elements.table import Table
+from asyncpipe._engine.runs import suits_columns
 from asyncpipe._formats.columns import describe_missing_column, find_column
 from asyncpipe._formats.csv.arrow import ArrowParser
 from asyncpipe._formats.csv.converters import (
@@ -18,8 +19,6 @@ from asyncpipe._formats.csv.converters import (
 )
 from asyncpipe._formats.csv.layout import AmbiguousLayout, TableLayout
 from asyncpipe._formats.csv.sample import is_blank
-
-_MIN_ROWS_FOR_COLUMNS = 16  # For fewer, making an array of each column costs more than it saves.
 
 _QUOTING_RULE = "a cell that holds the delimiter or a quote must be in quotes, with its own quotes doubled"
 NO_QUOTING_HINT = "If the file has no quoting, pass quote=None."
@@ -92,7 +91,7 @@ class RecordBuilder:
         first_cells = map(str.strip, map(operator.itemgetter(0), rows))
         if not all(first_cells) and not all(map(str.strip, map("".join, rows))):
             return None
-        if self._converters and len(rows) >= _MIN_ROWS_FOR_COLUMNS:
+        if self._converters and suits_columns(len(rows)):
             return self._build_columns(rows)
         if not self._keeps_all_columns:
             rows = [[row[index] for index in self._indexes] for row in rows]
