@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextvars
 import enum
+import math
 import threading
 from time import monotonic, perf_counter, thread_time
 from typing import Any
@@ -22,6 +23,8 @@ _BATCHED_LOOKAHEAD_SECONDS = 0.25
 # How often the threads' CPU use is measured: often until they are seen to release the GIL, and then less often.
 _SAMPLE_SECONDS = 0.03
 _SETTLED_SAMPLE_SECONDS = 0.2
+# A sample is also low if the threads lacked calls or cores, so a high one counts for this long.
+_PARALLEL_MEMORY_SECONDS = 2.0
 
 # A running call's argument and start time. It is a plain tuple because one is made for every element.
 _Attempt = tuple[Any, float]
@@ -58,6 +61,7 @@ class ThreadWorkers:
         self._timeout_timer: asyncio.TimerHandle | None = None
 
         self.releases_gil = False  # whether the calls have lately kept more than one core busy
+        self._seen_parallel_at = -math.inf
         self._sampled_at = monotonic()
         self._sampled_cpu_time = queue.cpu_time
         # This is done once the first call has finished without timing out.
@@ -83,7 +87,9 @@ class ThreadWorkers:
         elapsed = now - self._sampled_at
         if elapsed > (_SETTLED_SAMPLE_SECONDS if self.releases_gil else _SAMPLE_SECONDS):
             cpu_time = queue.cpu_time
-            self.releases_gil = cpu_time - self._sampled_cpu_time > ONE_CORE * elapsed
+            if cpu_time - self._sampled_cpu_time > ONE_CORE * elapsed:
+                self._seen_parallel_at = now
+            self.releases_gil = now - self._seen_parallel_at < _PARALLEL_MEMORY_SECONDS
             self._sampled_at = now
             self._sampled_cpu_time = cpu_time
         self._start_thread()

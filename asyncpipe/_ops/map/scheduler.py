@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any
 
 from asyncpipe._engine.calls import discard
@@ -167,7 +168,7 @@ class CallScheduler:
             self._restart_on_threads(queue, follower)
         workers = self._executors.workers
         if isinstance(workers, ThreadWorkers):
-            queue.wake_threshold = self._wake_threshold(queue, workers, len(results), window_size)
+            queue.wake_threshold = self._wake_threshold(queue, workers, window_size)
             if len(done) >= queue.wake_threshold:
                 queue.notify()
 
@@ -253,8 +254,8 @@ class CallScheduler:
         follower.restart_on_threads(queue, calls)
         self._wake()
 
-    def _wake_threshold(self, queue: WorkQueue, workers: ThreadWorkers, result_count: int, window_size: int) -> int:
-        """How many results the threads may gather before they wake the loop: up to the end of the oldest batch.
+    def _wake_threshold(self, queue: WorkQueue, workers: ThreadWorkers, window_size: int) -> int:
+        """How many results the threads may gather before they wake the loop: what the oldest unfinished batch lacks.
 
         Waking it for each row would take a twentieth of the cores from quick calls that release the GIL.
         """
@@ -264,7 +265,8 @@ class CallScheduler:
             return 1
         batch_size, phase = queue.batch_layout
         oldest = next(iter(self.pending), 0)
-        missing_rows = batch_size - (oldest + phase) % batch_size - result_count
+        batch_end = oldest + batch_size - (oldest + phase) % batch_size
+        missing_rows = len(list(takewhile(batch_end.__gt__, self.pending)))
         seconds_each = self._meter.seconds_each or _MAX_UNCOLLECTED_SECONDS
         timely = int(_MAX_UNCOLLECTED_SECONDS * self.parallelism.value / seconds_each)
         return max(1, min(missing_rows, timely, window_size // 2))
