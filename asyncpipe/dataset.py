@@ -450,7 +450,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
                 or a tensor, or a dict of such columns, which gives a dict for each element.
             batch_size: The most elements in one call. It may change on resuming.
             collate: A plain function that makes the argument of `fn` from the list of elements, where `fn` runs. With
-                None, they are stacked as by `batch`.
+                None, they are stacked as by `batch`, and `fn` may also return a tuple of columns.
 
         >>> list(ap.range(5).map_batches(lambda numbers: {"square": (numbers**2).tolist()}, 3, collate=None).skip(3))
         [{'square': 9}, {'square': 16}]

@@ -68,14 +68,28 @@ class RunLength:
         self._stride.adapt(count, max(fits, _LEAST_RUN_LENGTH))
 
 
+class _Verdict:
+    """What the stages of a group have found out about `__getitems__`, on the loop.
+
+    Only a call for one element is sure to expose a list of columns, and later stages start with longer runs.
+    """
+
+    is_usable = True
+
+
 class RunFetcher:
     """Calls one sequence's `__getitems__` on the loop, and says when the answer is of no use. Its stage closes it."""
 
     def __init__(self, context: Context, sequence: Any) -> None:
-        self.is_usable = True  # False once the method has proved to give something other than a list of the elements.
+        self._verdict = context.shared(_Verdict)
         self._sequence = sequence
         self._length = context.shared(RunLength)
         self._caller = Caller(context, self._call, context.location)
+
+    @property
+    def is_usable(self) -> bool:
+        """False once the method has proved to give something other than a list of the elements."""
+        return self._verdict.is_usable
 
     @property
     def run_length(self) -> int:
@@ -103,7 +117,7 @@ class RunFetcher:
         elements = list(answer) if is_sequence else [answer]
         needs_awaiting = any(hasattr(cls, "__await__") for cls in set(map(type, elements)))
         if not is_sequence or len(elements) > count or needs_awaiting:
-            self.is_usable = False
+            self._verdict.is_usable = False
             for element in elements:
                 discard(element)
             return None

@@ -166,3 +166,17 @@ def test_wrappers_and_formats_keep_their_values(monkeypatch):
 
 async def test_getitems_resumes():
     await assert_resumable(lambda: ap.from_items(Table(20, (7,))).map(abs, 1, buffer_size=0).shuffle(3, seed=0))
+
+
+def test_a_getitems_that_gives_columns_is_not_trusted_in_a_later_round():
+    class Pairs:
+        def __len__(self):
+            return 6
+
+        def __getitem__(self, index):
+            return index, index * 10
+
+        def __getitems__(self, indexes):
+            return [list(indexes), [index * 10 for index in indexes]]
+
+    assert list(ap.from_items(Pairs()).repeat(2)) == [(index, index * 10) for index in range(6)] * 2

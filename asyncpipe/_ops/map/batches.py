@@ -69,7 +69,8 @@ def reading_ahead(settings: Settings) -> Settings:
 
 def _group_window(node: MapBatches | SloppyMapBatches, context: Context, port: Port, depth: int) -> GroupWindow:
     call = _with_collation(node.fn, stack_fields if node.collate is None else node.collate)
-    return GroupWindow(context, port, call, node.settings, depth, is_live=not isinstance(node.cardinality(), int))
+    is_live = not isinstance(node.cardinality(), int)
+    return GroupWindow(context, port, call, node.settings, depth, is_live=is_live, is_stacked=node.collate is None)
 
 
 def _with_collation(fn: Callable[[Any], Any], collate: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:

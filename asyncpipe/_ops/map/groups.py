@@ -1,7 +1,8 @@
 """The window of `map_batches`: elements go in and come out singly, and each call in between is for a *group* of them.
 
-A group is made of `group_size` inputs, less those that have failed already. It is cut short only where waiting for
-more would be useless or endless:
+A group is made of `group_size` inputs, less those that have failed already. One of consecutive inputs ends at a
+multiple of that size, so that after a restore a failing call takes the same neighbours with it. Otherwise a group is
+cut short only where waiting for more would be useless or endless:
 
 - The input has ended, or a `skip`, a gather or a restore wants no more.
 - A `take` downstream is known to stop here. If the reader goes on after all, later groups are full.
@@ -43,11 +44,20 @@ class GroupWindow(ResultWindow):
     """
 
     def __init__(
-        self, context: Context, port: Port, fn: Callable[[Any], Any], settings: Settings, depth: int, *, is_live: bool
+        self,
+        context: Context,
+        port: Port,
+        fn: Callable[[Any], Any],
+        settings: Settings,
+        depth: int,
+        *,
+        is_live: bool,
+        is_stacked: bool,
     ) -> None:
-        """`fn` takes a list of elements. `is_live` says that the input may pause for any length of time."""
+        """`fn` takes a list of elements, and stacks them if `is_stacked`. A live input may pause for long."""
         super().__init__(context, port, fn, settings, depth)
         self._is_live = is_live
+        self._is_stacked = is_stacked
         self._open = _Group([], [])
         self._open_span = 0  # The inputs of the open group, including the failed ones.
         self._pending: dict[int, _Group] = {}
@@ -103,15 +113,22 @@ class GroupWindow(ResultWindow):
 
     def missing(self) -> int:
         """How many more inputs complete the open group."""
-        return min(self._group_size - self._open_span, self._inputs_before_stop)
+        return min(self._room_in_group(self._port.position), self._inputs_before_stop)
+
+    def _room_in_group(self, position: int | None) -> int:
+        """How many more inputs the open group takes. `position` is that of the next, if they are consecutive."""
+        return self._group_size - max(self._open_span, (position or 0) % self._group_size)
 
     def submit(self, positions: Iterable[int], run: list[Any], size: int, outcomes: Sequence[Any] = ()) -> None:
-        if not self.has_open_group:
+        if not self._open.positions:
             self.wake_reader()  # It decides for how long a group may stay open.
         self._inputs_before_stop -= len(run)
         remaining = iter(positions)
         start = 0
-        while elements := run[start : start + self._group_size - self._open_span]:
+        while start < len(run):
+            room = self._room_in_group(positions.start + start if isinstance(positions, range) else None)
+            elements = run[start : start + room]
+            room -= len(elements)
             start += len(elements)
             self._open_span += len(elements)
             places = list(islice(remaining, len(elements)))
@@ -121,7 +138,7 @@ class GroupWindow(ResultWindow):
                 elements = [element for _, element in inputs]
             self._open.positions.extend(places)
             self._open.elements.extend(elements)
-            if self._open_span == self._group_size:
+            if not room:
                 self._submit_open_group()
         if self._inputs_before_stop <= 0:
             self._submit_open_group()
@@ -176,7 +193,7 @@ class GroupWindow(ResultWindow):
 
     def _take_apart(self, first: int, result: Any) -> list[Any] | Failure:
         try:
-            return single_results(result, len(self._pending[first].positions))
+            return single_results(result, len(self._pending[first].positions), is_stacked=self._is_stacked)
         except BaseException as error:  # Reading the result may run the user's code.
             return self._context.as_failure(error)
 

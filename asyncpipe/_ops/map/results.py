@@ -7,22 +7,31 @@ from typing import Any
 from asyncpipe._elements.structure import FieldPath, describe_field, fields_of, rebuild_like
 
 
-def single_results(value: Any, count: int, path: FieldPath = ()) -> list[Any]:
+def single_results(value: Any, count: int, path: FieldPath = (), *, is_stacked: bool = False) -> list[Any]:
     """The `count` results in a sequence, or in a mapping, named tuple or dataclass of columns. Raises for all else.
 
-    A plain tuple is a sequence of results at any depth, whereas `unbatch` takes it for a structure of columns.
+    A plain tuple is a sequence of results. But stacking makes tuples of columns, so if the argument `is_stacked`, a
+    tuple whose members all have `count` rows is taken for one of those.
 
     >>> single_results({"ids": [[1, 2], [3]], "label": ("a", "b")}, 2)
     [{'ids': [1, 2], 'label': 'a'}, {'ids': [3], 'label': 'b'}]
     """
-    fields = None if type(value) in (list, tuple) else fields_of(value)
+    is_sequence = type(value) is list or (type(value) is tuple and not (is_stacked and _is_columns(value, count)))
+    fields = None if is_sequence else fields_of(value)
     if not fields:
         return _members(value, count, path)
     keys = list(fields)
-    rows = zip(*[single_results(fields[key], count, (*path, key)) for key in keys], strict=True)
+    rows = zip(*[single_results(fields[key], count, (*path, key), is_stacked=is_stacked) for key in keys], strict=True)
     if isinstance(value, Mapping):  # This is what `rebuild_like` gives, in loops that run in C.
         return list(map(dict, map(zip, repeat(keys), rows)))
     return [rebuild_like(value, keys, row) for row in rows]
+
+
+def _is_columns(value: Any, count: int) -> bool:
+    """Whether it is a column of `count` rows, or a structure of such."""
+    if (fields := fields_of(value)) is not None:
+        return all(_is_columns(field, count) for field in fields.values())
+    return _remedy_unless_sequence(value) is None and len(value) == count
 
 
 def _members(sequence: Any, count: int, path: FieldPath) -> list[Any]:

@@ -185,15 +185,15 @@ async def test_skip_and_take_compute_only_what_is_given(calls):
     async with ap.count().map_batches(fn, 16, calls).skip(1000).take(19).open() as iterator:
         assert await read(iterator, 19) == negated(range(1000, 1019))
         await settle()
-    assert fn.groups == [list(range(1000, 1016)), [1016, 1017, 1018]]
+    assert fn.groups == [list(range(1000, 1008)), list(range(1008, 1019))]  # 1008 is a multiple of 16.
 
 
 @ORDERED
-async def test_a_take_that_needs_more_than_it_seemed_to_costs_one_short_group(calls):
+async def test_a_take_that_needs_more_than_it_seemed_to_gets_whole_groups(calls):
     fn = Negate()
     dataset = ap.count().map(fail_on(*range(100))).map_batches(fn, 8, calls).ignore_errors().take(3)
     assert await dataset.to_list() == [-100, -101, -102]
-    assert fn.groups[0] == list(range(100, 3 + 8 * 13))  # The first group had 3 inputs, and all later ones 8.
+    assert fn.groups[0] == [100, 101, 102, 103]  # Its inputs were those from 96 to 103.
 
 
 @pytest.mark.parametrize(("how", "most"), [({}, 8), ({"num_parallel_calls": 2, "buffer_size": 9}, 32)])
@@ -222,7 +222,7 @@ async def test_a_live_source_does_not_hold_back_what_it_has_given(how):
         assert await read(iterator, 3) == [0, -1, -2]
         answered.set()
         assert await read(iterator) == negated(range(3, 11))
-    assert fn.sizes == [3, 8]
+    assert fn.sizes == [3, 5, 3]
 
 
 @virtual
@@ -370,3 +370,44 @@ async def test_it_is_one_stage_that_counts_elements():
     assert (stage.name, stage.elements, stage.errors) == ("map_batches(Negate)", 20, 8)
     assert (stage.parallelism, stage.buffer_size, stage.buffered, stage.executor) == (2, 8, 0, "coroutine")
     assert "map_batches(Negate)" in str(iterator.explain())
+
+
+@ORDERED
+@pytest.mark.parametrize("count", range(9))
+async def test_a_failing_call_takes_the_same_neighbours_after_a_restore(count, calls):
+    dataset = ap.range(12).map_batches(Negate(5), 4, calls).ignore_errors(Boom)
+    first, state = await state_after(dataset, count)
+    assert first + await outcomes(dataset, state=state) == [0, -1, -2, -3, -8, -9, -10, -11]
+
+
+@virtual
+@MODES
+async def test_a_live_group_that_begins_with_a_failure_is_sent_off(how):
+    async def live():
+        yield 0
+        await asyncio.sleep(0.1)
+        yield 1
+        await asyncio.sleep(1000)
+
+    dataset = ap.from_iterable(live).map(fail_on(0)).map_batches(Negate(), 8, **how).ignore_errors(Boom)
+    async with dataset.open() as iterator, asyncio.timeout(5):
+        assert await anext(iterator) == -1
+
+
+@ORDERED
+async def test_a_restore_goes_on_when_a_group_begins_with_a_failure(calls):
+    sequences = ap.range(17).map(fail_on(5)).map_batches(Negate(), 8, calls).map(lambda x: [x] * 3)
+    rows = sequences.pack(5, method="concatenate").shuffle(4, seed=0).ignore_errors(Boom)
+    dataset = rows.map(lambda row: row["values"].tolist())
+    whole = await outcomes(dataset)
+    for count in range(len(whole)):
+        _, state = await state_after(dataset, count, epoch=0)
+        async with asyncio.timeout(60):
+            assert await outcomes(dataset, state=state) == whole[count:]
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_a_stacked_tuple_may_come_back_as_columns(size):
+    pairs = ap.from_slices((np.arange(4), np.arange(4) * 10))
+    assert list(pairs.map_batches(lambda batch: batch, size, collate=None)) == [(0, 0), (1, 10), (2, 20), (3, 30)]
+    assert list(ap.range(4).map_batches(tuple, size, collate=None)) == [0, 1, 2, 3]
