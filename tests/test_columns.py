@@ -3,6 +3,7 @@
 import os
 import random
 import warnings
+import weakref
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +11,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import asyncpipe as ap
+from asyncpipe._elements.columns import ColumnRun
 from asyncpipe._elements.structure import Rows
 from asyncpipe._elements.table import Table
+from asyncpipe._ops import row_pool
 from tests.support import rewrites
 from tests.support.helpers import Boom, described, state_after
 
@@ -243,3 +246,49 @@ async def test_the_rows_that_are_held_do_not_keep_their_blocks(stage, tmp_path):
     async for _ in stage(ap.read_parquet(tmp_path / "a", arrays=True)).batch(100):
         most = max(most, pa.total_allocated_bytes() - before)
     assert most < 5_000_000
+
+
+async def test_a_long_batch_of_short_runs_is_joined_once(monkeypatch):
+    joined, concatenate = [], ColumnRun.concatenate
+    monkeypatch.setattr(
+        ColumnRun, "concatenate", staticmethod(lambda runs: joined.append(sum(map(len, runs))) or concatenate(runs))
+    )
+    (batch,) = await ap.range(150).map(lambda i: np.arange(64) + 64 * i).unbatch().batch(9600).take(1).to_list()
+    assert batch.tolist() == list(range(9600))
+    assert 0 < sum(joined) <= 2 * 9600
+
+
+async def test_a_shard_keeps_no_rows_that_it_has_dropped():
+    alive, most, count = weakref.WeakSet(), 0, 100
+
+    def make(_):
+        nonlocal most
+        most = max(most, len(alive))
+        errors = [Boom() for _ in range(count)]
+        alive.update(errors)
+        return {"error": errors}
+
+    (batch,) = await ap.range(20).map(make).take(20).unbatch().shard(count, 0).batch(20).take(1).to_list()
+    assert len(batch["error"]) == 20
+    assert most <= 3 * count
+
+
+async def test_unbatch_takes_the_values_before_a_buffer_is_filled_again():
+    buffer = np.empty(64, np.int64)
+
+    def fill(index):
+        buffer[:] = np.arange(64) + 64 * index
+        return buffer
+
+    batches = await ap.range(8).map(fill).unbatch().batch(100).take(6).to_list()
+    assert np.concatenate(batches).tolist() == list(range(512))
+
+
+async def test_a_shuffle_that_outgrows_its_store_keeps_its_order(numbers, monkeypatch):
+    monkeypatch.setattr(row_pool, "_MAX_FIRST_BYTES", 1000)
+    monkeypatch.setattr(row_pool, "MAX_RUN_LENGTH", 1)
+    shuffled = ap.read_parquet(numbers).shuffle(15_000, seed=0, reshuffle_each_iteration=False)
+    batches = await shuffled.batch(100).to_list()
+    rows = await shuffled.to_list()
+    for key in rows[0]:
+        assert [value for batch in batches for value in batch[key]] == [row[key] for row in rows]

@@ -45,11 +45,19 @@ class ColumnRun:
         self.tables: tuple[Table, ...] = (table,)
         self.index = range(table.count) if index is None else index
 
+    @staticmethod
+    def across(tables: tuple[Table, ...], index: Index) -> ColumnRun:
+        """The run with these attributes."""
+        run = object.__new__(ColumnRun)
+        run.tables = tables
+        run.index = index
+        return run
+
     def __len__(self) -> int:
         return len(self.index)
 
     def __getitem__(self, span: slice) -> ColumnRun:
-        return _run_of(self.tables, self.index[span])
+        return ColumnRun.across(self.tables, self.index[span])
 
     def row_numbers(self) -> Any:
         """`index` as an array."""
@@ -59,7 +67,7 @@ class ColumnRun:
         """The elements at `places`, which is a rising range, a list or an array."""
         if type(places) is range:
             return self[indexing.selector(places)]
-        return _run_of(self.tables, self.row_numbers()[places])
+        return ColumnRun.across(self.tables, self.row_numbers()[places])
 
     @staticmethod
     def concatenate(runs: Sequence[ColumnRun]) -> ColumnRun:
@@ -80,7 +88,7 @@ class ColumnRun:
                 for table, rows, places in parts:
                     index[indexing.selector(places)] = indexing.as_array(rows) + starts[table]
             pieces.append(index)
-        return _run_of(tuple(starts), indexing.chained(pieces))
+        return ColumnRun.across(tuple(starts), indexing.chained(pieces))
 
     @property
     def layout(self) -> Hashable | None:
@@ -126,12 +134,12 @@ class ColumnRun:
         return self if _common_layout([part.table for part in parts]) is None else _copied(parts, len(self))
 
     def detached(self) -> ColumnRun:
-        """For a run of a few rows out of many: the same elements, which keep no other rows of ours in memory."""
-        if not self or all(table.is_borrowed for table in self.tables):
+        """For a few rows out of many: the same elements, which keep no others in memory if they can be copied."""
+        if not self or all(table.layout is None for table in self.tables):
             return self
         parts = self._parts()
         runs = [ColumnRun(table, rows) for table, rows, _ in parts]
-        joined = ColumnRun.concatenate([run if run.tables[0].is_borrowed else run.copy() for run in runs])
+        joined = ColumnRun.concatenate([run if run.layout is None else run.copy() for run in runs])
         if len(parts) == 1:
             return joined
         return joined.take(np.argsort(np.concatenate([indexing.as_array(part.places) for part in parts])))
@@ -142,10 +150,17 @@ class ColumnRun:
             return ColumnRun(self.tables[0].copy(self.index))
         return _copied(self._parts(), len(self))
 
-    def copy_to(self, target: Table, index: Any) -> None:
-        """Write the elements to a blank table of their `layout`, at the rows that the array `index` names."""
-        for source, rows, places in self._parts():
-            target.write(index[indexing.selector(places)], source, rows)
+    def overwrite(self, source: ColumnRun) -> None:
+        """For rows of blank tables, to which no other run refers: copy as many elements of that `layout` there."""
+        for target, rows, places in self._parts():
+            for table, source_rows, source_places in source.take(places)._parts():
+                target.write(indexing.as_array(rows)[indexing.selector(source_places)], table, source_rows)
+
+    def release(self) -> None:
+        """For rows of blank tables, to which no other run refers: let go of their objects."""
+        if self.tables[0].has_objects:
+            for table, rows, _ in self._parts():
+                table.release(rows)
 
     def _parts(self) -> list[_Part]:
         if len(self.tables) == 1:
@@ -186,10 +201,3 @@ def _copied(parts: list[_Part], count: int) -> ColumnRun:
     for source, rows, places in parts:
         table.write(places, source, rows)
     return ColumnRun(table)
-
-
-def _run_of(tables: tuple[Table, ...], index: Index) -> ColumnRun:
-    run = object.__new__(ColumnRun)
-    run.tables = tables
-    run.index = index
-    return run

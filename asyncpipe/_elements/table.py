@@ -161,8 +161,8 @@ class Table:
 
     def release(self, index: Index) -> None:
         """Let go of the objects in some rows of a blank table, to which no run refers."""
-        for column in filter(_holds_objects, self.columns) if self.has_objects else ():
-            column[index] = None
+        for column in filter(_holds_objects, self.columns):
+            column[indexing.selector(index)] = None
 
     def rows(self, index: Index) -> list[Any]:
         columns = []

@@ -15,7 +15,7 @@ from asyncpipe._engine.failures import Failure, RunWithFailures, not_the_end
 from asyncpipe._engine.node import MAX_NESTING, Node, OneToOne, Unary
 from asyncpipe._engine.pacing import MAX_COLUMN_RUN_LENGTH, MAX_RUN_LENGTH
 from asyncpipe._engine.relay import Relay
-from asyncpipe._engine.runs import AnyRun, R, join, pick, suits_columns
+from asyncpipe._engine.runs import AnyRun, R, RunBuilder, join, pick, suits_columns
 from asyncpipe._engine.stage import AGAIN, Stage
 
 _SHORT_GAP = 256  # Reading through so many cheap elements is quicker than a call to skip them.
@@ -303,7 +303,7 @@ class Port(Generic[R]):
         return n - left
 
     async def _gather_by_reading(self, positions: Sequence[int]) -> AnyRun:
-        found: AnyRun = []
+        found = RunBuilder()
         while len(found) < len(positions) and not self.ended:
             index = len(found)
             start = self.stage.position
@@ -318,9 +318,9 @@ class Port(Generic[R]):
             inside = positions[index : bisect_left(positions, start + len(run), index)]
             kept = pick(run, [position - start for position in inside])
             self.context.passed_over(run, kept)
-            found = join(found, kept)
+            found.add(kept)
             await self.context.session.slicer.maybe_yield()
-        return found
+        return found.take()
 
     def _consecutive(self, positions: Sequence[int], index: int) -> int:
         """How many of `positions` follow each other from `index` on, up to the length of a run."""

@@ -87,3 +87,26 @@ def join_all(runs: Sequence[Any]) -> AnyRun:
     run[:0] = itertools.chain.from_iterable(runs[:longest])
     run += itertools.chain.from_iterable(runs[longest + 1 :])
     return run
+
+
+class RunBuilder:
+    """Collects runs and joins them once, since joining columns one by one would take quadratic time."""
+
+    def __init__(self) -> None:
+        self._runs: list[AnyRun] = []
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def add(self, run: AnyRun) -> None:
+        if run:
+            self._runs.append(run)
+            self._count += len(run)
+
+    def take(self) -> AnyRun:
+        """All that it has, as one run. It is then empty."""
+        run = join_all(self._runs)
+        self._runs = []
+        self._count = 0
+        return run

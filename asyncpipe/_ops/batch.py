@@ -21,7 +21,7 @@ from asyncpipe._engine.failures import Failure, RunWithFailures, join_runs, same
 from asyncpipe._engine.node import Cardinality, Node, Unary
 from asyncpipe._engine.pacing import Stride, fitting_slice
 from asyncpipe._engine.port import ColumnPort, Port
-from asyncpipe._engine.runs import AnyRun, ColumnUse, as_rows, cut, failure_in, join
+from asyncpipe._engine.runs import AnyRun, ColumnUse, RunBuilder, as_rows, cut, failure_in
 from asyncpipe._engine.stage import Stage
 from asyncpipe._util import threads
 
@@ -130,7 +130,7 @@ class _BatchStage(Stage):
         self._shortfall: int = shortfall
         self._next_start = port.position  # The input position at which the next batch begins.
         self._groups: list[Any] = []  # A run of groups that are complete, but not yet collated.
-        self._partial: AnyRun = []  # The elements after those, which are fewer than a batch.
+        self._partial = RunBuilder()  # The elements after those, which are fewer than a batch.
         if collation.stacks_plainly:
             port.stage.expect_batches(self._size, self._next_start)
 
@@ -185,7 +185,7 @@ class _BatchStage(Stage):
 
     def close(self) -> None:
         self._groups = []
-        self._partial = []
+        self._partial = RunBuilder()
         self._collator.close()
 
     def _pass_over(self, inputs: int) -> int:
@@ -203,21 +203,21 @@ class _BatchStage(Stage):
         size = self._size
         missing = size - len(self._partial)
         if len(run) < missing:
-            self._partial = join(self._partial, run)
+            self._partial.add(run)
             return
         if not isinstance(run, list) and len(run) > size and type(run.index) is not range:
             run = run.merged()  # Its tables take turns, so otherwise every group would have to be merged.
-        first = join(self._partial, cut(run, 0, missing))[:]
+        self._partial.add(cut(run, 0, missing))
+        first = self._partial.take()
         stop = len(run) - (len(run) - missing) % size
         self._groups = [first] + [run[start : start + size] for start in range(missing, stop, size)]
-        if RunWithFailures in (type(self._partial), type(run)):
-            self._groups = RunWithFailures(failure_in(group) or group for group in self._groups)
-        self._partial = cut(run, stop)
+        if type(first) is RunWithFailures:
+            self._groups = RunWithFailures(failure_in(group) or group[:] for group in self._groups)
+        self._partial.add(cut(run, stop))
 
     def _group_remainder(self) -> bool:
         """The input has ended. Make a last group of what is left, and say whether there is one."""
-        remainder = self._partial[:]
-        self._partial = []
+        remainder = self._partial.take()[:]
         failure = failure_in(remainder)
         if self._node.drop_remainder:
             if failure is not None:

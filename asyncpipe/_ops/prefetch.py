@@ -10,7 +10,7 @@ from asyncpipe._engine.context import Access, Context
 from asyncpipe._engine.limits import Autotune
 from asyncpipe._engine.node import OneToOne
 from asyncpipe._engine.port import PassThrough
-from asyncpipe._engine.runs import AnyRun, cut, join
+from asyncpipe._engine.runs import AnyRun, cut, join_all
 from asyncpipe._engine.speculation import AheadInput
 from asyncpipe._engine.stage import Stage
 from asyncpipe._engine.stage_group import BUFFER_SIZE
@@ -70,12 +70,16 @@ class _PrefetchStage(PassThrough[AnyRun]):
             if self._tracked.ended:
                 return self._tracked.finish()
             await self._arrived.wait()
-        run = runs.popleft()
-        while runs and len(run) < n and isinstance(run, list) == isinstance(runs[0], list):
-            run = join(run, runs.popleft())
-        if len(run) > n:
-            runs.appendleft(cut(run, n))
-            run = cut(run, 0, n)
+        taken = [runs.popleft()]
+        count = len(taken[0])
+        while runs and count < n and isinstance(runs[0], list) == isinstance(taken[0], list):
+            count += len(runs[0])
+            taken.append(runs.popleft())
+        if count > n:
+            last = taken.pop()
+            runs.appendleft(cut(last, n - count))
+            taken.append(cut(last, 0, n - count))
+        run = join_all(taken)
         if self._reads_shortfall:
             self._shortfall = n - len(run)
         if not self._lending:

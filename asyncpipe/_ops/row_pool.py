@@ -10,6 +10,7 @@ import numpy as np
 from asyncpipe._elements.columns import ColumnRun
 from asyncpipe._elements.table import Table
 from asyncpipe._engine.failures import as_run
+from asyncpipe._engine.pacing import MAX_RUN_BYTES, MAX_RUN_LENGTH
 from asyncpipe._engine.runs import AnyRun, as_rows, join_all
 
 _FIRST_OBJECT_TICKET = 1 << 62
@@ -28,7 +29,7 @@ class RowPool:
     A ticket is an integer, whose range says where its element is:
 
     - Below 0, in one of the user's tables, to which the pool only refers.
-    - From 0, in the *store*: a table of the pool's own. A reader's rows are copied there, since the few that stay long
+    - From 0, in the *store*: tables of the pool's own. A reader's rows are copied there, since the few that stay long
       would otherwise keep all their blocks in memory.
     - From `_FIRST_OBJECT_TICKET`, in a dict. That is for failures and other rows that fit neither place.
 
@@ -40,7 +41,7 @@ class RowPool:
         self._expected = expected
         self._borrowed: Table | None = None
         self._borrowed_count = 0
-        self._store: Table | None = None
+        self._store: tuple[Table, ...] = ()
         self._free = np.empty(0, np.intp)  # Its first `_free_count` entries are rows of the store, used from the end.
         self._free_count = 0
         self._objects: dict[int, Any] = {}
@@ -52,10 +53,10 @@ class RowPool:
             if len(run.tables) == 1 and self._refers_to(run.tables[0]):
                 self._borrowed_count += len(run)
                 return as_tickets(~run.row_numbers())
-            if (store := self._store_for(run)) is not None:
+            if self._make_room(run):
                 self._free_count -= len(run)
                 rows = self._free[self._free_count : self._free_count + len(run)]
-                run.copy_to(store, rows)
+                ColumnRun.across(self._store, rows).overwrite(run)
                 return as_tickets(rows)
         tickets = array("q", itertools.islice(self._object_tickets, len(run)))
         self._objects.update(zip(tickets, as_rows(run), strict=True))
@@ -89,37 +90,34 @@ class RowPool:
             self._borrowed = table
         return table is self._borrowed
 
-    def _store_for(self, run: ColumnRun) -> Table | None:
-        """The store, with room for `run`, or None if the rows do not fit its layout."""
+    def _make_room(self, run: ColumnRun) -> bool:
+        """Give the store room for `run`, or say that its rows do not fit the store's layout."""
         layout = run.layout
-        store = self._store
-        if layout is None:
-            return None
-        if store is None or store.layout != layout:
-            if store is not None and self._free_count < store.count:
-                return None
-            table = run.tables[0]
-            count = min(self._expected, _MAX_FIRST_BYTES // (table.array_bytes + _REFERENCE_BYTES * len(table.columns)))
+        size = len(self._free)
+        if layout is None or (self._free_count < size and self._store[0].layout != layout):
+            return False
+        table = run.tables[0]
+        if not self._store or self._store[0].layout != layout:
+            self._store = ()
+            self._free = self._free[:0]
             self._free_count = 0
-            return self._replace_store(table.blank(count + len(run)), 0)
-        if self._free_count >= len(run):
-            return store
-        # Once it has its expected size, only the runs can have grown longer.
-        count = min(2 * store.count, self._expected) if store.count < self._expected else store.count + len(run)
-        larger = store.blank(count + len(run))
-        larger.write(range(store.count), store, range(store.count))
-        return self._replace_store(larger, store.count)
+            row_bytes = table.array_bytes + _REFERENCE_BYTES * len(table.columns)
+            room_for_runs = min(MAX_RUN_LENGTH, MAX_RUN_BYTES // row_bytes)
+            self._grow(table.blank(min(self._expected, _MAX_FIRST_BYTES // row_bytes) + max(len(run), room_for_runs)))
+        elif self._free_count < len(run):
+            # It doubles up to its expected size. After that, only the runs can have grown longer.
+            self._grow(table.blank(max(min(size, self._expected - size), len(run)) + len(run)))
+        return True
 
-    def _replace_store(self, store: Table, first_new: int) -> Table:
-        """The rows from `first_new` on are free. They are used last and in order, so pages are touched only at need."""
-        free = np.empty(store.count, np.intp)
-        new_count = store.count - first_new
-        free[:new_count] = np.arange(store.count - 1, first_new - 1, -1)
-        free[new_count : new_count + self._free_count] = self._free[: self._free_count]
+    def _grow(self, table: Table) -> None:
+        """Add a blank table, which copies no rows. Its rows are used last, so its pages are touched only at need."""
+        size = len(self._free)
+        free = np.empty(size + table.count, np.intp)
+        free[: table.count] = np.arange(size + table.count - 1, size - 1, -1)
+        free[table.count : table.count + self._free_count] = self._free[: self._free_count]
         self._free = free
-        self._free_count += new_count
-        self._store = store
-        return store
+        self._free_count += table.count
+        self._store += (table,)
 
     def _pop_borrowed(self, tickets: Any) -> AnyRun:
         assert self._borrowed is not None
@@ -130,9 +128,9 @@ class RowPool:
         return run
 
     def _pop_stored(self, tickets: Any) -> AnyRun:
-        assert self._store is not None
-        run = ColumnRun(self._store, tickets).copy()
-        self._store.release(tickets)
+        stored = ColumnRun.across(self._store, tickets)
+        run = stored.copy()
+        stored.release()
         self._free[self._free_count : self._free_count + len(run)] = np.sort(tickets)  # They fill quicker in order.
         self._free_count += len(run)
         return run

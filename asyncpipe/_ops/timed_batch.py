@@ -11,7 +11,7 @@ from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import RunWithFailures
 from asyncpipe._engine.node import Cardinality
-from asyncpipe._engine.runs import AnyRun, failure_in, join
+from asyncpipe._engine.runs import AnyRun, RunBuilder, failure_in
 from asyncpipe._engine.stage import Stage
 from asyncpipe._ops.batch import Batching, Collator, open_batched_input
 from asyncpipe._util.tasks import Wakeup
@@ -63,7 +63,7 @@ class _TimedBatchStage(Stage):
         self._demand = Wakeup()
         self._supply = Wakeup()
         # The next batch. Its time may run out whether or not the reader has asked for it.
-        self._group: AnyRun = []
+        self._group = RunBuilder()
         self._timer: asyncio.TimerHandle | None = None
         self._requested = False
         self._timed_out = False
@@ -131,7 +131,7 @@ class _TimedBatchStage(Stage):
         self._demand.set()
         while len(self._group) < size and not self._input.ended and not self._timed_out:
             await self._supply.wait()
-        group = self._group
+        group = self._group.take()
         cut_by_end = self._input.ended and not self._timed_out
         self._clear_group()
         if len(group) == size:
@@ -145,7 +145,7 @@ class _TimedBatchStage(Stage):
     def _clear_group(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
-        self._group = []
+        self._group = RunBuilder()
         self._timer = None
         self._requested = False
         self._timed_out = False
@@ -157,7 +157,7 @@ class _TimedBatchStage(Stage):
                 await self._demand.wait()
                 continue
             run = await self._input.pull_ahead(size - len(self._group))
-            self._group = join(self._group, run)
+            self._group.add(run)
             if self._input.ended or len(self._group) == size:
                 self._supply.set()
             elif self._timer is None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._elements.columns import ColumnRun
-from asyncpipe._elements.structure import Rows
+from asyncpipe._elements.structure import Rows, is_tensor
 from asyncpipe._elements.table import table_of
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Cardinality, DatasetBase
@@ -15,6 +15,7 @@ from asyncpipe._ops.interleave.node import Interleave
 from asyncpipe._sources.slices import Slices
 
 _LONGEST_LISTED_BATCH = 4096  # Making all the rows of a longer one at once would hold the loop.
+_TABLE_COST = 4  # A run that needs a table of its own must be so many times as long as others, to pay for that.
 
 
 def rows_of(batch: Any) -> Any:
@@ -27,8 +28,12 @@ def _columns_of(batch: Any) -> Any:
     if type(batch) is list:
         return batch
     rows = Rows(batch)
-    table = table_of(rows) if suits_columns(rows.count) and rows.count <= _LONGEST_LISTED_BATCH else None
-    return _as_input(rows) if table is None else ColumnRun(table)
+    table = table_of(rows) if suits_columns(rows.count // _TABLE_COST) and rows.count <= _LONGEST_LISTED_BATCH else None
+    if table is not None and table.layout is not None:
+        return ColumnRun(table).copy()  # As with rows, the batch's memory may be used again before they are stacked.
+    if table is not None and all(is_tensor(column) or getattr(column, "ndim", 1) > 1 for column in table.columns):
+        return ColumnRun(table)  # Its rows would be views too.
+    return _as_input(rows)
 
 
 def _as_input(rows: Rows) -> Any:

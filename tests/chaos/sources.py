@@ -155,7 +155,12 @@ def columns(rnd):
         if not (path := folder / f"{index}.parquet").exists():
             folder.mkdir(exist_ok=True)
             path.write_bytes(_encoded("parquet", values, None))
-    cycle, shards, size, buffer = rnd.randint(1, 3), rnd.randint(1, 3), rnd.randint(1, 5), rnd.choice([1, 1, 3, 20])
+    cycle, shards, size, buffer = (
+        rnd.randint(1, 3),
+        rnd.randint(1, 3),
+        rnd.choice([1, 5, 64]),
+        rnd.choice([1, 1, 3, 20]),
+    )
     read, caches = partial(ap.read_parquet, arrays=rnd.random() < 0.5), rnd.random() < 0.3
 
     def build(speed):

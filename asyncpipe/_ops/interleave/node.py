@@ -23,6 +23,7 @@ from asyncpipe._ops.interleave.slot import SLOT_SCHEMA, InputPlan, Opener
 # A replay that skips stays sequential until it has waited so long, and so many times as long as it has computed.
 _MAX_SKIPPING_WAIT = 0.02
 _MAX_WAIT_RATIO = 4
+_MAX_COLUMN_CYCLE = 32  # A longer cycle gives long runs only if it is parallel.
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,14 @@ class Settings:
     inputs_ahead: int | Autotune | None = None
     executor: str | Executor | None = None
     processes: int | None = None  # For `executor="process"`. With None, there is one for each core.
+
+    def suit_columns(self) -> bool:
+        """False if a run would have only a few rows of each input, so that joining columns costs more than rows do."""
+        if isinstance(self.buffer_size, int) and not suits_columns(self.buffer_size):
+            return False
+        return (
+            self.cycle_length <= _MAX_COLUMN_CYCLE or self.parallelism is not None or suits_columns(self.block_length)
+        )
 
 
 def checked_settings(
@@ -132,7 +141,7 @@ class _InterleaveStage(Stage):
         super().__init__(context)
         settings = node.settings
         outer_mark, saved_turns, inner_cursor, jump_cursor = state_of(mark, (None, None, None, None))
-        if isinstance(settings.buffer_size, int) and not suits_columns(settings.buffer_size):
+        if not settings.suit_columns():
             context.column_use = ColumnUse.NONE
         self._saved_turns = saved_turns
         self._sloppy = settings.sloppy
@@ -162,6 +171,8 @@ class _InterleaveStage(Stage):
             # While there is a surplus, the cycle is ahead of the stage, and only an earlier snapshot can give a mark.
             wanted = n if self._snapshot is None else max(n, self._parallel.efficient_length())
             run = await self._parallel.read(self.position, wanted)
+            if len(run) > n and not isinstance(run, list):
+                run = run.merged()  # Or each of the runs that are cut from it would have to visit every input's table.
         self._surplus = cut(run, n) or []
         return cut(run, 0, n) if self._surplus else run
 
