@@ -27,7 +27,7 @@ from asyncpipe._util import threads
 
 _OFF_LOOP_BYTES = 8 << 20  # Copying a larger group would hold the loop for too long, so a thread does it.
 _GATHERED_INPUTS = 1024  # Asked for at once: enough to keep parallel calls busy, and little to hold beside the batches.
-_COLUMN_SLICES = 2  # A run of batches from columns may take so many time slices, which lets one block make one run.
+_COLUMN_SLICES = 3  # A run of batches from columns may take so many time slices, which lets one block make one run.
 _FAILED_REMAINDER = True  # The only entry that the log of a `batch` can have. It is part of the state format.
 
 

@@ -7,6 +7,7 @@ batch of which Python objects must be made is cut into several blocks, so that n
 import contextlib
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ _STEP_BYTES = 1 << 20
 # first batch of such rows is this small, and later ones are sized by what was read.
 _FIRST_BATCH_ROWS = 16
 _NUMBER_BYTES = 8  # The most that a decoded number takes.
+_NARROW_TYPES = ("BOOLEAN", "INT32", "FLOAT")  # These take half of that at most.
 _READ_BUFFER_BYTES = 1 << 20
 # The size of a column chunk includes the headers of its pages, which are not part of any row.
 _PAGE_HEADER_ALLOWANCE = 1024
@@ -98,6 +100,7 @@ class ParquetFileReader:
         self._leaves = [leaf for leaf, name in enumerate(owners) if name in chosen]
         types = {leaf: parquet_file.schema.column(leaf).physical_type for leaf in self._leaves}
         self._is_string = [name.endswith("BYTE_ARRAY") for name in types.values()]
+        self._value_bytes = [_NUMBER_BYTES // 2 if name in _NARROW_TYPES else _NUMBER_BYTES for name in types.values()]
         with_int96 = {owners[leaf] for leaf, name in types.items() if name == "INT96"}
         self._int96_leaves = [leaf for leaf in self._leaves if owners[leaf] in with_int96]
         if with_int96:
@@ -168,7 +171,8 @@ class ParquetFileReader:
         row_values = max(1, sum(value_counts) // row_count)
         row_strings = math.ceil(sum(itertools.compress(value_counts, self._is_string)) / row_count)
         step_rows = max(1, min(_STEP_VALUES // row_values, _STEP_BYTES // max(1, row_bytes)))
-        return _Group(number, where, row_count, row_strings, max(row_bytes, _NUMBER_BYTES * row_values), step_rows)
+        decoded_bytes = sum(map(operator.mul, value_counts, self._value_bytes)) // row_count
+        return _Group(number, where, row_count, row_strings, max(row_bytes, decoded_bytes, 1), step_rows)
 
     # Batches.
 

@@ -62,6 +62,7 @@ OURS = CASES[0]
 TARGETS = [
     rate_target("Rows of 1,024 tokens with `arrays=True`, over `iter_batches`", OURS, 0.8, ARROW),
     Target("The same, over `datasets`", OURS, RATE, ">", 1, BEST_PEER, among="datasets"),
+    Target("The same, over its NumPy format", OURS, RATE, ">", None, BEST_PEER, among="NumPy format"),
     rate_target("By default, over `iter_batches`", DEFAULT, 0.8, ARROW),
     Target("The same, over `datasets`", DEFAULT, RATE, ">", 1, BEST_PEER, among="datasets"),
 ]
