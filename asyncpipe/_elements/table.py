@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import sys
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,7 +50,7 @@ class _Form:
 
     def build_rows(self, columns: list[list[Any]]) -> list[Any]:
         if self._is_flat_dict:
-            return list(map(dict, map(zip, itertools.repeat(list(self._skeleton)), zip(*columns, strict=True))))
+            return dict_rows(self._skeleton, columns)
         return Rows(self.build(columns)).at(range(len(columns[0])))
 
     def _without_data(self, value: Any, path: FieldPath) -> Any:
@@ -60,6 +60,16 @@ class _Form:
             return None
         self._classes.append(dict if isinstance(value, Mapping) else type(value))
         return rebuild_like(value, list(fields), [self._without_data(fields[key], (*path, key)) for key in fields])
+
+
+def dict_rows(keys: Iterable[Any], columns: Sequence[list[Any]]) -> list[Any]:
+    """A dict for each row of one or more columns. Filling copies of a blank row is faster than `dict(zip())`."""
+    blank = dict.fromkeys(keys)
+    rows = list(map(dict.copy, itertools.repeat(blank, len(columns[0]))))
+    for key, column in zip(blank, columns, strict=True):
+        for row, value in zip(rows, column, strict=True):
+            row[key] = value
+    return rows
 
 
 def _filled(skeleton: Any, leaves: Iterator[Any]) -> Any:

@@ -3,6 +3,8 @@
 import datetime
 import decimal
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -257,3 +259,18 @@ def test_a_large_dictionary_is_no_part_of_a_row(store, blocks, place):
     expected[77] = ap.DataError
     assert with_error_types(outcomes(ap.read_parquet(path, max_record_bytes=50_000))) == expected
     assert len(blocks) < 12
+
+
+@pytest.mark.parametrize("arrays", [False, True])
+def test_reading_text_and_numbers_does_not_import_pandas(tmp_path, arrays):
+    words = pa.array(["a", None, "é"])
+    table = pa.table(
+        {"text": words, "kind": words.dictionary_encode(), "ids": [[1], None, [2, 3]], "x": [1.5, None, 2]}
+    )
+    pq.write_table(table, tmp_path / "rows.parquet")
+    code = f"""if True:
+        import sys, asyncpipe
+        print(len(list(asyncpipe.read_parquet(sys.argv[1], arrays={arrays}))), "pandas" in sys.modules)
+    """
+    command = [sys.executable, "-c", code, tmp_path / "rows.parquet"]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "3 False\n"

@@ -4,19 +4,18 @@ A row's value never depends on the other rows of its array, so it is the same wh
 what pyarrow's `as_py` gives. `read_parquet` describes the values under `arrays=True`.
 """
 
-import contextlib
 import itertools
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from asyncpipe._elements.table import dict_rows
 from asyncpipe._formats.parquet import layout
 from asyncpipe._formats.parquet.times import exact_values
 
 _MAX_INT64 = 2**63 - 1
 _NUMBERS_PER_OBJECT = 4  # NumPy makes about so many numbers in the time that any other value takes.
-_STRING_ARRAYS = (pa.StringArray, pa.LargeStringArray, pa.BinaryArray, pa.LargeBinaryArray)
 
 
 def numeric_column(array: Any, *, arrays: bool) -> Any:
@@ -67,13 +66,12 @@ def to_objects(array: Any, *, arrays: bool) -> list[Any]:
         values = _lists(array.flatten(), np.cumsum([0, *sizes]), arrays=True)
     elif isinstance(array, pa.StructArray) and _has_distinct_names(array.type):
         fields = [to_objects(field, arrays=arrays) for field in array.flatten()]
-        names = itertools.repeat([field.name for field in array.type])
-        values = list(map(dict, map(zip, names, zip(*fields, strict=True))))
+        values = dict_rows([field.name for field in array.type], fields)
     elif arrays and isinstance(array.type, pa.FixedShapeTensorType):
         flat_rows = to_objects(array.storage, arrays=True)
         return [_as_tensors(row[None], array.type)[0].copy() if type(row) is np.ndarray else row for row in flat_rows]
     else:
-        return _leaves(array)
+        return exact_values(array)
     for position in layout.null_positions(array):
         values[position] = None
     return values
@@ -91,18 +89,11 @@ def _dtype(arrow_type: Any, *, arrays: bool) -> np.dtype[Any] | None:
     return dtype
 
 
-def _leaves(array: Any) -> list[Any]:
-    if isinstance(array, _STRING_ARRAYS):
-        with contextlib.suppress(pa.ArrowException):  # For invalid UTF-8, the other way has the better error.
-            return list(array.to_numpy(zero_copy_only=False))
-    return exact_values(array)
-
-
 def _decode(array: Any) -> list[Any]:
     """The values of a dictionary array. Only the entries that it uses are converted, and each only once."""
     used, places = np.unique(layout.valid_indices(array), return_inverse=True)
     used_array = pa.Array.from_buffers(pa.from_numpy_dtype(used.dtype), len(used), [None, pa.py_buffer(used)])
-    entries = object_column(_leaves(array.dictionary.take(used_array)))
+    entries = object_column(exact_values(array.dictionary.take(used_array)))
     is_valid = np.ones(len(array), bool)
     is_valid[layout.null_positions(array.indices)] = False
     values = np.full(len(array), None)
