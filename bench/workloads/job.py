@@ -298,6 +298,6 @@ TARGETS = [
     Target("Its rate for each CPU second", NATIVE, "images/CPU s", "≥", None, BEST_PEER, "native"),
 ]
 PANELS = [
-    Panel("Tar shards to training, Pillow", "images/s", among="Pillow"),
-    Panel("Tar shards to training, each at its best", "images/s", among="native"),
+    Panel("Tar job, with Pillow", "images/s", among="Pillow"),
+    Panel("Tar job, each at its best", "images/s", among="native"),
 ]
