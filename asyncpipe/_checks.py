@@ -124,6 +124,20 @@ def data(name: str, value: Any) -> bytes:
     return bytes(value)
 
 
+def shard(value: Any) -> tuple[int, int] | None:
+    if value is None:
+        return None
+    if not isinstance(value, tuple | list):
+        raise TypeError(f"shard must be a pair (num_shards, index) or None, not {type(value).__name__}")
+    if len(value) != 2:
+        raise ValueError(f"shard must be a pair (num_shards, index), not {len(value)} values")
+    num_shards = integer("shard's num_shards", value[0], 1)
+    index = integer("shard's index", value[1], 0)
+    if index >= num_shards:
+        raise ValueError(f"shard's index must be below its num_shards ({num_shards}), not {index}")
+    return num_shards, index
+
+
 def async_generator_function(name: str, value: T) -> T:
     if inspect.isgeneratorfunction(value) or inspect.iscoroutinefunction(value):
         raise TypeError(f"{name} must be an async generator function: an `async def` with `yield` in it")
@@ -157,7 +171,7 @@ def _option(name: str, value: Any) -> Any:
         return choice(name, value, ("hill_climb", "gradient_descent", None))
     if name == "cpu_budget":
         return positive(name, value, wanted="a number of cores")
-    if name == "ram_budget":
+    if name in ("ram_budget", "download_budget"):
         return math.ceil(positive(name, value, wanted="a number of bytes"))
     return integer(name, value, 1) if name == "max_run_length" else local_path(name, value)
 
@@ -177,7 +191,7 @@ DATASET_HINTS = ITERATOR_HINTS | {
 }
 DATASET_HINTS |= {
     name: f"sources are functions of the package: use asyncpipe.{name}"
-    for name in ("choose_from_datasets", "list_files", "range", "sample_from_datasets")
+    for name in ("choose_from_datasets", "from_partitions", "list_files", "range", "sample_from_datasets")
 }
 
 

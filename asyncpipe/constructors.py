@@ -1,4 +1,6 @@
-"""The sources in memory, over iterables and over other datasets: their signatures, docstrings and argument checks."""
+"""The sources that read no file, and `merge_states`: their signatures, docstrings and argument checks."""
+
+from __future__ import annotations
 
 import inspect
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Set, Sized
@@ -7,8 +9,9 @@ from typing import Any, Literal, Protocol, TypeVar, overload
 from asyncpipe import _checks as checks
 from asyncpipe._elements.structure import Rows
 from asyncpipe._engine.calls import is_async
-from asyncpipe._engine.node import Node, seeding_after
-from asyncpipe.dataset import Dataset, nodes_of
+from asyncpipe._engine.node import Node, ShardId, seeding_after
+from asyncpipe.dataset import Dataset, ExecutorChoice, Opener, Tunable, nodes_of
+from asyncpipe.errors import CheckpointError
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -186,6 +189,70 @@ def sample_from_datasets(
         raise ValueError(f"weights must have one number for each of the {len(parts)} datasets, not {len(shares)}")
     seeding = seeding_after(*parts, seed=checks.optional_integer("seed", seed))
     return Dataset(Sample(parts, stops, shares, seeding, name="sample_from_datasets"))
+
+
+def from_partitions(
+    fn: Opener[int, T],
+    num_partitions: int,
+    *,
+    shard: tuple[int, int] | None = None,
+    num_parallel_calls: Tunable = None,
+    executor: ExecutorChoice = None,
+) -> Dataset[T]:
+    """One element from each of a rank's partitions in turn, passing over those that have ended.
+
+    It is for a feed that filters, mixes or packs, and must resume on another number of ranks: see `merge_states`. A
+    partition's elements and random values depend on its number, and never on its rank.
+
+    Args:
+        fn: Returns the whole pipeline of partition `i`.
+        num_partitions: It is fixed for the job. Choose a multiple of every number of ranks that you may use.
+        shard: `(num_shards, index)`. Only the partitions whose number modulo `num_shards` is `index` are opened.
+        num_parallel_calls: How many partitions are read at once, or `AUTOTUNE`. The order stays the same.
+        executor: Run each partition as a whole on "thread", "process" or your executor, as for `interleave`.
+
+    >>> list(ap.from_partitions(lambda i: ap.range(10 * i, 10 * i + i), 4, shard=(2, 1)))
+    [10, 30, 31, 32]
+    """
+    from asyncpipe._ops.interleave.node import checked_settings
+    from asyncpipe._ops.partitions import Partitions
+
+    name = checks.stage_name(None, "from_partitions", checks.arity("fn", checks.function("fn", fn), "i"))
+    num_partitions = checks.integer("num_partitions", num_partitions, 1)
+    num_shards, index = checks.shard(shard) or (1, 0)
+    slots = max(1, -((index - num_partitions) // num_shards))
+    parallelism = checks.tunable("num_parallel_calls", num_parallel_calls, 1)
+    if isinstance(parallelism, int):  # One program serves any number of ranks, so a rank may have fewer partitions.
+        parallelism = min(parallelism, slots)
+    settings = checked_settings(slots, 1, parallelism, False, None, None, executor=executor)
+    return Dataset(Partitions(fn, num_partitions, ShardId(num_shards, index), settings, name=name))
+
+
+def merge_states(states: Iterable[bytes]) -> bytes:
+    """Join the states that all the ranks of a job have saved, in any order, into one for `open(state=...)` on each.
+
+    It opens on any number of ranks, and with any batch size, if only one-to-one stages and one `batch` follow
+    `from_partitions` or `shard`. For any other pipeline it gives each shard its own state back, on the same number of
+    ranks. A missing, repeated or foreign state is a `CheckpointError`.
+
+    >>> def letters(ranks, rank):
+    ...     return ap.from_partitions(lambda i: ap.from_items(["abc", "xyz"][i]), 2, shard=(ranks, rank))
+    >>> states = []
+    >>> for rank in (0, 1):
+    ...     with letters(2, rank).open() as it:
+    ...         _ = next(it)
+    ...         states.append(it.save())
+    >>> list(letters(1, 0).open(state=ap.merge_states(states)))
+    ['b', 'y', 'c', 'z']
+    """
+    from asyncpipe._runtime.merging import merge
+
+    if isinstance(states, bytes | bytearray | str | Mapping) or not isinstance(states, Iterable):
+        raise TypeError(f"states must be a list with each rank's state, not {type(states).__name__}")
+    saved = list(states)
+    if any(state is None for state in saved):
+        raise CheckpointError("a state is missing: one of them is None")
+    return merge([checks.data("each state", state) for state in saved])
 
 
 def _parts(datasets: Any) -> tuple[Node, ...]:

@@ -24,6 +24,7 @@ from asyncpipe._engine.node import (
     Node,
     WithOptions,
     beneath_one_to_one,
+    cardinality_with_indexes,
     describe_chain,
     seeding_after,
     select,
@@ -44,6 +45,7 @@ Opener: TypeAlias = "Callable[[V], Inner[U] | Awaitable[Inner[U]]]"
 Size: TypeAlias = Callable[[V], float | Awaitable[float]]
 
 _LEN: Callable[[Any], int] = len
+_MAX_LANES = 1 << 16
 
 
 class _Array(Protocol):
@@ -139,10 +141,12 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
     def cardinality(self) -> int | float | None:
         """The number of elements, `math.inf`, or None if only reading would tell.
 
+        Over a reader with `index=` it blocks: it lists the files, and indexes those that are new.
+
         >>> ap.range(10).batch(4).cardinality(), ap.count().cardinality(), ap.range(10).filter(bool).cardinality()
         (3, inf, None)
         """
-        return self._node.cardinality()
+        return cardinality_with_indexes(self._node)
 
     def __len__(self) -> int:
         """The cardinality. `TypeError` if it is endless, or if only reading would tell.
@@ -198,6 +202,8 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         model_dir: str | PathLike[str] | None = _UNCHANGED,
         trace: str | PathLike[str] | None = _UNCHANGED,
         close_timeout: float = _UNCHANGED,
+        download_dir: str | PathLike[str] | None = _UNCHANGED,
+        download_budget: int | None = _UNCHANGED,
     ) -> Dataset[T_co]:
         """Set options of the whole pipeline, wherever this stands. A later call overrides only what it names.
 
@@ -212,6 +218,9 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
             model_dir: Keep the tuner's model in this folder, and start from it next time.
             trace: Write a trace that Perfetto opens to this file.
             close_timeout: Seconds that closing waits for `finally` blocks, 3 by default. Cutting one short warns.
+            download_dir: Keep what is fetched of remote files in this folder, so that later epochs and runs only ask
+                whether a file has changed. Processes may share it.
+            download_budget: The most bytes in that folder; by default, half of the disk's free space.
 
         >>> list(ap.range(3).with_options(max_run_length=1))
         [0, 1, 2]
@@ -698,7 +707,13 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         """
         from asyncpipe._ops.concatenate import Concatenate
 
-        return Dataset(Concatenate.of(self._node, nodes_of("others", others)))
+        parts = nodes_of("others", others)
+        if beneath_one_to_one(self._node).has_index:
+            from asyncpipe._sources.read_indexed import concatenated
+
+            if (source := concatenated([self._node, *parts])) is not None:
+                return Dataset(source)
+        return Dataset(Concatenate.of(self._node, parts))
 
     # Batching
 
@@ -984,6 +999,8 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         from asyncpipe._ops.take import Take
 
         count = checks.amount("count", count)
+        if count and beneath_one_to_one(self._node).indexed:
+            return Dataset(_sliced(self._node, 0, count, f"take({count})"))
         return Dataset(self._node if count is None else Take(self._node, count, name=f"take({count})"))
 
     def take_while(self, fn: Callable[[T_co], object], *, name: str | None = None) -> Dataset[T_co]:
@@ -1022,6 +1039,8 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         count = checks.amount("count", count)
         if count is None:
             return Dataset(Take(self._node, 0, name="skip(-1)"))
+        if beneath_one_to_one(self._node).indexed:
+            return Dataset(_sliced(self._node, count, None, f"skip({count})"))
         return Dataset(Skip(self._node, count, name=f"skip({count})"))
 
     def repeat(self, count: int | None = None) -> Dataset[T_co]:
@@ -1044,8 +1063,8 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
 
         Args:
             buffer_size: Pick each element from a sliding buffer of so many. Without it, everything is permuted: in
-                constant memory over `range`, `from_items`, `from_slices`, `list_files` and maps of them, and else by
-                reading it all.
+                constant memory over `range`, `from_items`, `from_slices`, `list_files`, readers with `index=` and maps
+                of them, and else by reading it all. An index of compressed files or Parquet needs `block_shuffle`.
             seed: Gives the same order on every machine and in every release. Without one, each pass draws its own.
             reshuffle_each_iteration: Whether each epoch, and each round of `repeat`, has another order. If so, `take`
                 and `skip` after it do not make a train and a test set: use `split`.
@@ -1063,9 +1082,60 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         name = f"shuffle({size or ''})"
         if size is None and self._node.endless():
             raise ValueError("shuffle cannot permute an endless input; give it a buffer_size, or shuffle before repeat")
-        if size is None and beneath_one_to_one(self._node).random_access:
+        base = beneath_one_to_one(self._node)
+        if size is None and base.indexed:
+            from asyncpipe._sources.read_indexed import check_seekable
+
+            check_seekable(base)
+        if size is None and (base.random_access or base.indexed):
             return Dataset(select(self._node, lambda input: Permute(input, None, seeding, name=name)))
         return Dataset(Shuffle(self._node, size, seeding, name=name))
+
+    def block_shuffle(
+        self,
+        buffer_bytes: int = 512 * 2**20,
+        *,
+        seed: int | None = None,
+        lanes: int | None = None,
+        reshuffle_each_iteration: bool = True,
+    ) -> Dataset[T_co]:
+        """Mix the records of a reader with `index=` nearly as well as `shuffle()`, and read long ranges, each once.
+
+        The input may also be a concatenation of such readers. The order depends only on these arguments, the epoch and
+        the files' contents. Put `shard` straight after it: any rank's state then resumes any number of ranks.
+
+        Args:
+            buffer_bytes: About how much of the files all ranks hold together. More makes the ranges longer.
+            seed: Gives the same order on every machine and in every release. Without one, each pass draws its own.
+            lanes: The number of places that consecutive elements come from. If the number of ranks divides it, each
+                fetches only its own part. By default it is the most of 1, 2, 4, 8, 24, 48, 96 and 192 that the files
+                allow.
+            reshuffle_each_iteration: As for `shuffle`.
+
+        >>> _ = (folder / "a.txt").write_text("a\\nb\\nc\\nd\\n")
+        >>> lines = ap.read_text(folder / "a.txt", index=folder / "index").block_shuffle(seed=0, lanes=2)
+        >>> sorted([*lines.shard(2, 0), *lines.shard(2, 1)])
+        ['a', 'b', 'c', 'd']
+        """
+        from asyncpipe._ops.block_shuffle.node import BlockShuffle
+
+        buffer_bytes = checks.integer("buffer_bytes", buffer_bytes, 1)
+        lanes = checks.optional_integer("lanes", lanes, 1)
+        if lanes is not None and lanes > _MAX_LANES:
+            raise ValueError(f"lanes must be at most {_MAX_LANES:,}, not {lanes:,}")
+        each_epoch = checks.flag("reshuffle_each_iteration", reshuffle_each_iteration)
+        seeding = seeding_after(self._node, seed=checks.optional_integer("seed", seed), each_epoch=each_epoch)
+        base = beneath_one_to_one(self._node)
+        if not base.has_index:
+            raise ValueError(
+                f"block_shuffle must follow a reader with index=, or a concatenation of them, and not {base.name}; "
+                "pass index=True to the reader, and put other stages after block_shuffle"
+            )
+        return Dataset(
+            select(
+                self._node, lambda input: BlockShuffle(input, None, seeding, buffer_bytes, lanes, name="block_shuffle")
+            )
+        )
 
     def shard(
         self, num_shards: int, index: int, *, remainder: Literal["keep", "drop", "pad"] = "keep"
@@ -1173,6 +1243,12 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
 
         check_bar_options(tqdm_options)
         return Dataset(Progress(self._node, tqdm_options, name="progress"))
+
+
+def _sliced(node: Node, start: int, count: int | None, name: str) -> Node:
+    from asyncpipe._ops.slice import Slice
+
+    return select(node, lambda input: Slice(input, start, count, name=name))
 
 
 def nodes_of(name: str, datasets: Iterable[Any]) -> list[Node]:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 StorageOptions = Mapping[str, Any] | None
+Index = bool | str | os.PathLike[str] | None
 
 _MAX_RECORD_BYTES = 256 << 20
 
@@ -60,6 +61,7 @@ def read_text(  # type: ignore[overload-overlap]
     compression: str | None = "auto",
     max_record_bytes: int = _MAX_RECORD_BYTES,
     storage_options: StorageOptions = None,
+    index: Index = None,
 ) -> Dataset[bytes]: ...
 @overload
 def read_text(
@@ -70,6 +72,7 @@ def read_text(
     compression: str | None = "auto",
     max_record_bytes: int = _MAX_RECORD_BYTES,
     storage_options: StorageOptions = None,
+    index: Index = None,
 ) -> Dataset[str]: ...
 def read_text(
     paths: Paths,
@@ -79,6 +82,7 @@ def read_text(
     compression: str | None = "auto",
     max_record_bytes: int = _MAX_RECORD_BYTES,
     storage_options: StorageOptions = None,
+    index: Index = None,
 ) -> Dataset[Any]:
     """The lines of text files, without their ends (LF, CRLF or CR).
 
@@ -91,6 +95,9 @@ def read_text(
         compression: `"auto"` tells by the first bytes. Else `"gzip"`, `"zlib"`, `"zstd"`, `"bzip2"`, `"xz"` or `None`.
         max_record_bytes: A longer record is refused, and no more than this much of it is held.
         storage_options: As for `list_files`.
+        index: Gives the files random access and an exact length, for `block_shuffle`, `shuffle()`, `shard` and the
+            like. `True` keeps the index in the user's cache folder, and a path or URL names another folder. It is built
+            on first need. A file that cannot be read then ends the pass.
 
     >>> _ = (folder / "poem.txt").write_bytes(b"roses\\r\\nviolets")
     >>> list(ap.read_text(folder / "poem.txt"))
@@ -100,7 +107,7 @@ def read_text(
 
     checks.choice("newline", newline, (None, "\n"))
     format = Text(check_encoding(encoding, allow_bytes=True), _check_record_limit(max_record_bytes), newline)
-    return _read_files("read_text", paths, format, compression, storage_options)
+    return _read_files("read_text", paths, format, compression, storage_options, index)
 
 
 def read_jsonl(
@@ -110,6 +117,7 @@ def read_jsonl(
     compression: str | None = "auto",
     max_record_bytes: int = _MAX_RECORD_BYTES,
     storage_options: StorageOptions = None,
+    index: Index = None,
 ) -> Dataset[Any]:
     """One JSON value for each line that is not blank, nested at most 500 deep. The arguments are `read_text`'s.
 
@@ -121,7 +129,7 @@ def read_jsonl(
     from asyncpipe._formats.text import check_encoding
 
     format = JsonLines(check_encoding(encoding), _check_record_limit(max_record_bytes))
-    return _read_files("read_jsonl", paths, format, compression, storage_options)
+    return _read_files("read_jsonl", paths, format, compression, storage_options, index)
 
 
 def read_csv(
@@ -184,6 +192,7 @@ def read_tfrecord(
     compression: str | None = "auto",
     max_record_bytes: int = _MAX_RECORD_BYTES,
     storage_options: StorageOptions = None,
+    index: Index = None,
 ) -> Dataset[bytes]:
     """The records of TFRecord files, with both checksums verified. The arguments are `read_text`'s.
 
@@ -198,7 +207,7 @@ def read_tfrecord(
     from asyncpipe._formats.tfrecord import TFRecord
 
     format = TFRecord(_check_record_limit(max_record_bytes))
-    return _read_files("read_tfrecord", paths, format, compression, storage_options)
+    return _read_files("read_tfrecord", paths, format, compression, storage_options, index)
 
 
 def read_fixed_length(
@@ -210,6 +219,7 @@ def read_fixed_length(
     compression: str | None = "auto",
     max_record_bytes: int = _MAX_RECORD_BYTES,
     storage_options: StorageOptions = None,
+    index: Index = None,
 ) -> Dataset[bytes]:
     """Records of `record_bytes` each, between each file's header and footer. The other arguments are `read_text`'s.
 
@@ -228,7 +238,7 @@ def read_fixed_length(
     )
     if record_bytes > _check_record_limit(max_record_bytes):
         raise ValueError(f"record_bytes ({record_bytes:,}) is over max_record_bytes ({max_record_bytes:,}); raise that")
-    return _read_files("read_fixed_length", paths, format, compression, storage_options)
+    return _read_files("read_fixed_length", paths, format, compression, storage_options, index)
 
 
 def read_tar(
@@ -237,6 +247,7 @@ def read_tar(
     compression: str | None = "auto",
     max_record_bytes: int = _MAX_RECORD_BYTES,
     storage_options: StorageOptions = None,
+    index: Index = None,
 ) -> Dataset[dict[str, Any]]:
     """WebDataset samples: neighbouring members whose names agree up to the first dot. The arguments are `read_text`'s.
 
@@ -253,7 +264,9 @@ def read_tar(
     """
     from asyncpipe._formats.tar import Tar
 
-    return _read_files("read_tar", paths, Tar(_check_record_limit(max_record_bytes)), compression, storage_options)
+    return _read_files(
+        "read_tar", paths, Tar(_check_record_limit(max_record_bytes)), compression, storage_options, index
+    )
 
 
 def read_parquet(
@@ -263,6 +276,7 @@ def read_parquet(
     arrays: bool = False,
     max_record_bytes: int = _MAX_RECORD_BYTES,
     storage_options: StorageOptions = None,
+    index: Index = None,
 ) -> Dataset[dict[str, Any]]:
     """A dict for each row, streamed by row group; only `columns` are read, if given. Needs pyarrow.
 
@@ -291,7 +305,7 @@ def read_parquet(
     format = Parquet(
         _check_columns(columns), _check_record_limit(max_record_bytes), arrays=checks.flag("arrays", arrays)
     )
-    return _read_files("read_parquet", paths, format, None, storage_options)
+    return _read_files("read_parquet", paths, format, None, storage_options, index)
 
 
 def read_remote(
@@ -315,7 +329,9 @@ def read_remote(
     from asyncpipe._sources.service_client.stage import ReadRemote, ServedShard
 
     address = _check_service_url(url)
-    shard = _check_shard(shard)
+    shard = checks.shard(shard)
+    if shard is not None and shard[0] > wire.MAX_SHARDS:
+        raise ValueError(f"shard's num_shards must be at most {wire.MAX_SHARDS}, not {shard[0]}")
     reconnect_timeout = checks.seconds("reconnect_timeout", reconnect_timeout, zero=True)
     token = wire.checked_token(token)
     extras.require("aiohttp", "read_remote")
@@ -324,16 +340,22 @@ def read_remote(
     return Dataset(node if shard is None else ServedShard(node, *shard, name=node.name))
 
 
-def _read_files(name: str, paths: Paths, format: Format, compression: object, storage_options: object) -> Dataset[Any]:
+def _read_files(
+    name: str, paths: Paths, format: Format, compression: object, storage_options: object, index: object = None
+) -> Dataset[Any]:
     """The dataset of the reader called `name`."""
     from asyncpipe._io.compression import normalize_compression
     from asyncpipe._sources.read_files import ReadFiles
 
     patterns = _check_patterns("paths", paths)
-    node = ReadFiles(
-        patterns, format, normalize_compression(compression), _check_storage_options(storage_options), name=name
-    )
-    return Dataset(node)
+    arguments = patterns, format, normalize_compression(compression), _check_storage_options(storage_options)
+    if index is None or index is False:
+        return Dataset(ReadFiles(*arguments, name=name))
+
+    from asyncpipe._index.scan import Reader
+    from asyncpipe._sources.read_indexed import ReadIndexed
+
+    return Dataset(ReadIndexed((Reader(*arguments, _check_index_place(index)),), name=name))
 
 
 # Each check raises TypeError or ValueError, or returns the argument in the form that a node or a format keeps. The
@@ -364,6 +386,14 @@ def _check_patterns(argument: str, value: object) -> tuple[str, ...]:
             raise ValueError(f"{argument} has {redact(pattern)!r}, which cannot name a file")
         patterns.append(pattern)
     return tuple(sorted(patterns) if isinstance(value, set | frozenset) else patterns)
+
+
+def _check_index_place(index: object) -> str | None:
+    if index is True:
+        return None
+    if not isinstance(index, str | os.PathLike):
+        raise TypeError(f"index must be True, or the path or URL of a folder, not {type(index).__name__}")
+    return checks.path("index", index)
 
 
 def _check_storage_options(value: object) -> dict[str, Any]:
@@ -443,21 +473,3 @@ def _check_service_url(url: Any) -> str:
     if parts.username is not None or parts.query:
         raise ValueError("url must have no credentials and no query; use the arguments token and shard")
     return address
-
-
-def _check_shard(shard: Any) -> tuple[int, int] | None:
-    from asyncpipe._codec import wire
-
-    if shard is None:
-        return None
-    if not isinstance(shard, tuple | list):
-        raise TypeError(f"shard must be a pair (num_shards, index) or None, not {type(shard).__name__}")
-    if len(shard) != 2:
-        raise ValueError(f"shard must be a pair (num_shards, index), not {len(shard)} values")
-    num_shards = checks.integer("shard's num_shards", shard[0], 1)
-    index = checks.integer("shard's index", shard[1], 0)
-    if index >= num_shards:
-        raise ValueError(f"shard's index must be below its num_shards ({num_shards}), not {index}")
-    if num_shards > wire.MAX_SHARDS:
-        raise ValueError(f"shard's num_shards must be at most {wire.MAX_SHARDS}, not {num_shards}")
-    return num_shards, index

@@ -32,7 +32,7 @@ async def assert_resumable(make_dataset: Callable[[], Dataset[Any]]) -> None:
     if isinstance(make_dataset, Dataset):
         raise TypeError("make_dataset must be a function that builds the dataset, so that each restore gets a new one")
     dataset = checks.function("make_dataset", make_dataset)()
-    if dataset.cardinality() == math.inf or dataset._node.endless():
+    if dataset._node.cardinality() == math.inf or dataset._node.endless():
         raise ValueError("assert_resumable cannot read an endless dataset; bound it with take")
     timed = any(node.depends_on_timing() for node in dataset._node.walk())
     compare = _miscounted if timed else _misplaced

@@ -128,3 +128,11 @@ def bucket(_loopback_only):
     yield put, s3_options(endpoint)
     s3.close()
     moto.stop()
+
+
+@pytest.fixture
+def user_cache(tmp_path_factory, monkeypatch):
+    """An empty folder in place of the user's cache folder, for child processes too."""
+    folder = tmp_path_factory.mktemp("user-cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+    return folder

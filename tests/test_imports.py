@@ -20,6 +20,7 @@ LAYERS = [
     {"_tuner"},
     {"_ops"},
     {"_sources"},
+    {"_index"},
     {"_formats"},
     {"_io"},
     {"_executors"},

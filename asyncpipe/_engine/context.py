@@ -213,8 +213,8 @@ class Context:
             self.at_replay_end.add(log.cut)
         return log
 
-    def inner_mark_log(self, cursor: LogCursor | None) -> InnerMarkLog:
-        log = InnerMarkLog(cursor, self)
+    def inner_mark_log(self, cursor: LogCursor | None, cls: type[InnerMarkLog] = InnerMarkLog) -> InnerMarkLog:
+        log = cls(cursor, self)
         if cursor is not None:
             self.at_replay_end.add(log.cut)
         return log

@@ -14,7 +14,7 @@ from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._checkpoint.schemas import Schema
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.randomness import Seeding, fresh_seed
-from asyncpipe._engine.session import Options
+from asyncpipe._engine.session import Options, Session
 from asyncpipe._engine.stage import Stage
 from asyncpipe._engine.stage_group import StageInfo
 
@@ -25,6 +25,7 @@ Cardinality = int | float | None  # A count, `math.inf`, or None if it is unknow
 MAX_NESTING = 32  # The most nodes or stages in a chain that call each other. Any more could overflow Python's stack.
 _RECURSIVE_METHODS = "cardinality", "endless", "rows"
 _answers: contextvars.ContextVar[dict[tuple[Node, str], Any] | None] = contextvars.ContextVar("answers", default=None)
+_counts: contextvars.ContextVar[dict[Node, int] | None] = contextvars.ContextVar("counts", default=None)
 
 
 class ShardId(NamedTuple):
@@ -97,6 +98,9 @@ class Node:
     stops_early: ClassVar[bool] = False  # It may end before its input does.
     declares_length: ClassVar[bool] = False  # Its cardinality is the user's word, and is checked only at the end.
     reads_iterable: ClassVar[bool] = False  # It reads a user's iterable, which may give other elements next time.
+    has_index: ClassVar[bool] = False  # It is a source that an index gives random access and a length.
+    keeps_index: ClassVar[bool] = False  # It only chooses and orders its input's positions. See `orders.py`.
+    reads_in_lanes: ClassVar[bool] = False  # Evenly spaced positions of it are cheap to read, and scattered ones dear.
 
     name: str = field(kw_only=True)  # For messages and statistics.
     serial: int = field(default_factory=itertools.count().__next__, kw_only=True)  # The order in the user's program.
@@ -109,6 +113,8 @@ class Node:
     def __post_init__(self) -> None:
         # How many nodes, itself included, lie between it and the nearest ones upstream where this is 0.
         self.nesting: int = (1 + max([input.nesting for input in self.inputs], default=0)) % MAX_NESTING
+        # Whether its stage is a `FollowingStage`.
+        self.indexed: bool = self.has_index or (self.keeps_index and self.inputs[0].indexed)
 
     @property
     def inputs(self) -> tuple[Node, ...]:
@@ -157,9 +163,9 @@ class Node:
         """All that decides its elements apart from `arguments`, for a cache's identity: functions and contents."""
         return self.functions()
 
-    def file_set(self) -> FileSet | None:
+    def file_sets(self) -> list[FileSet]:
         """The files that it reads or lists, whose sizes and versions are part of a cache's identity."""
-        return None
+        return []
 
     def randomness(self) -> Seeding | None:
         """Its seeding, if it draws random values."""
@@ -192,7 +198,12 @@ class Node:
     # What is known of its elements.
 
     def cardinality(self) -> Cardinality:
+        """It must not block, so it knows what an index says only under `cardinality_with_indexes`."""
         return None
+
+    def count_by_index(self, session: Session) -> int:
+        """If it `has_index`, its number of elements. This blocks, and builds the index if need be."""
+        raise NotImplementedError
 
     def endless(self) -> bool:
         """Whether it never ends once it has given an element. This is known more often than the cardinality."""
@@ -307,6 +318,28 @@ def options_of(root: Node) -> Options:
         if isinstance(node, WithOptions):
             settings.update(node.settings)
     return Options(**settings)
+
+
+def cardinality_with_indexes(root: Node) -> Cardinality:
+    """The cardinality of `root`. It blocks to count the records of indexed readers, unless that would not settle it."""
+    sources = [node for node in root.walk() if node.has_index]
+    if not sources:
+        return root.cardinality()
+    context = contextvars.copy_context()
+    context.run(_counts.set, dict.fromkeys(sources, 1))
+    if context.run(root.cardinality) is None:
+        return None
+    session = Session(options_of(root), 0, 0, {})
+    try:
+        context.run(_counts.set, {node: node.count_by_index(session) for node in dict.fromkeys(sources)})
+    finally:
+        session.end()
+    return context.run(root.cardinality)
+
+
+def counted(source: Node) -> int | None:
+    """The cardinality of a source that `has_index`."""
+    return (_counts.get() or {}).get(source)
 
 
 def beneath_one_to_one(node: Node) -> Node:

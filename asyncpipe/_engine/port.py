@@ -13,6 +13,7 @@ from asyncpipe._elements.sizes import has_fixed_size, size_of
 from asyncpipe._engine.context import Access, Context, Environment, ReadMode
 from asyncpipe._engine.failures import Failure, RunWithFailures, not_the_end
 from asyncpipe._engine.node import MAX_NESTING, Node, OneToOne, Unary
+from asyncpipe._engine.orders import IndexView, Order, Schedule
 from asyncpipe._engine.pacing import MAX_COLUMN_RUN_LENGTH, MAX_RUN_LENGTH
 from asyncpipe._engine.relay import Relay
 from asyncpipe._engine.runs import AnyRun, R, RunBuilder, join, pick, suits_columns
@@ -181,6 +182,20 @@ class Port(Generic[R]):
         if self._unrestored is not None:
             await self._restore(self._unrestored)
         return await self.stage.size()
+
+    async def index_view(self) -> IndexView:
+        """If the node is `indexed`: open the index, and say what it tells."""
+        started = perf_counter()
+        if self._unrestored is not None:
+            await self._restore(self._unrestored)
+        view: IndexView = await self.stage.index_view()
+        await self._end_call(started, [])
+        return view
+
+    async def follow(self, order: Order | Schedule) -> None:
+        """After `index_view`: from now on `pull` gives the elements at the positions of `order`, and then none."""
+        self.ended = False
+        await self.stage.follow(order)
 
     async def aclose(self) -> None:
         """Close the input before its reader closes."""

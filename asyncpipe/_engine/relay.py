@@ -87,6 +87,12 @@ class Relay(Stage):
     async def size(self) -> int:
         return await self._in_new_task(self._stage.size)
 
+    async def index_view(self) -> Any:
+        return await self._in_new_task(self._stage.index_view)
+
+    async def follow(self, order: Any) -> None:
+        await self._in_new_task(self._stage.follow, order)
+
     async def confirm(self) -> MaybeAgain:
         return await self._stage.confirm()
 

@@ -31,6 +31,8 @@ class Options:
     model_dir: str | None = None
     trace: str | None = None
     close_timeout: float = 3.0
+    download_dir: str | None = None
+    download_budget: int | None = None
     # It is no argument. The service sets it, since a client must not find in a state what a later stage has removed.
     hides_elements: bool = False
 

@@ -105,6 +105,16 @@ class Stage:
         """
         return 0
 
+    # For a node that is `indexed`. `orders.py` has the types, and the base class that gives these two.
+
+    async def index_view(self) -> Any:
+        """Open the index, and return the stage's `IndexView`."""
+        raise NotImplementedError
+
+    async def follow(self, order: Any) -> None:
+        """From now on `pull` gives the elements at the positions of `order`, and then none."""
+        raise NotImplementedError
+
     # For saying where a failed element came from.
 
     def origins(self, positions: Sequence[int], depth: int) -> Sequence[int]:

@@ -13,6 +13,7 @@ To add a format, write a frozen dataclass that derives from `base.Format` and ha
 1. Set `stored_name`, `stored_fields` and `cursor_schema`. Stored data depends on them, so they are fixed once released.
 2. Implement `blocks(stream, cursor)`, following the rules in its docstring. `fixed.py` is the smallest example.
 3. Add a `read_*` function to `asyncpipe/readers.py`.
+4. For `index=`, derive from `IndexableFormat` instead, and implement `extents`.
 
 `scan.py` does the rest for every format: it lists, opens and decompresses the files, and notices if they have changed
 since a state was saved. The stage that takes its blocks on the event loop is in `asyncpipe/_sources/read_files.py`.

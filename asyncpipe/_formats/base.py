@@ -2,7 +2,9 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
+
+import xxhash
 
 from asyncpipe._elements.columns import ColumnRun
 from asyncpipe._io.byte_reader import ByteReader
@@ -154,6 +156,42 @@ class Format:
         """The fields that differ from their defaults. A cache's identity is computed from these."""
         fields = self.__dataclass_fields__
         return {name: getattr(self, name) for name in self.stored_fields if getattr(self, name) != fields[name].default}
+
+
+class Extents(NamedTuple):
+    """Where some consecutive records lie in a file, after decompression. It belongs to whoever it is yielded to."""
+
+    starts: Sequence[int]
+    lengths: Sequence[int]  # That of a failed record is ignored.
+    records: list[Any]  # As `IndexableFormat.cut` gives them, or a `Failure`, in a `RunWithFailures`.
+    encoding: str = ""  # The file's, if it is text.
+
+
+Decoder = Callable[[list[Any]], list[Any]]
+
+
+class IndexableFormat(Format):
+    """A format in which each record is one stretch of bytes that can be read without the others. Immutable.
+
+    Such a record is read in two steps, `cut` and `decoder`, so that a shuffle can hold it in between in a form that is
+    hardly larger than its bytes. Together they must give just what `blocks` gives.
+    """
+
+    def extents(self, stream: ByteReader) -> Iterator[Extents]:
+        """Yield the extents of all the records of `stream`. The failures, and the error at the end, are `blocks`'s."""
+        raise NotImplementedError
+
+    def cut(self, data: bytes, starts: list[int], stops: list[int]) -> list[Any]:
+        """The records with these rising extents in `data`. Raises `DataError` if they cannot be such records."""
+        return [data[start:stop] for start, stop in zip(starts, stops, strict=True)]
+
+    def hashes(self, records: list[Any]) -> Iterator[int]:
+        """A 64-bit hash of each record that `cut` gave. An index stores a part of it, so it can never change."""
+        return map(xxhash.xxh3_64_intdigest, records)
+
+    def decoder(self) -> Decoder | None:
+        """What makes elements of records that `cut` gave, unless they are the elements. It takes text in UTF-8."""
+        return None
 
 
 def listing_or_error(list_files: Callable[[str, Storage], list[File]], pattern: str, storage: Storage) -> Listing:

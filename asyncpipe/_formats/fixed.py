@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from asyncpipe._checkpoint.schemas import count
-from asyncpipe._formats.base import Block, Cursor, Format
+from asyncpipe._formats.base import Block, Cursor, Extents, IndexableFormat
 from asyncpipe._io.byte_reader import ByteReader
 
 # With tiny records, this limit and not the size of a read keeps a block from holding the GIL for long.
@@ -12,7 +12,7 @@ _MAX_BLOCK_RECORDS = 16_384
 
 
 @dataclasses.dataclass(frozen=True)
-class FixedLength(Format):
+class FixedLength(IndexableFormat):
     """The format of `read_fixed_length`. Immutable. A cursor is the offset of the next record."""
 
     stored_name = "FixedLength"
@@ -45,3 +45,13 @@ class FixedLength(Format):
                 f"the last {stream.buffered} bytes are neither a record of {size} nor a footer of {footer}; "
                 "the file is truncated, or record_bytes, header_bytes or footer_bytes is wrong"
             )
+
+    def extents(self, stream: ByteReader) -> Iterator[Extents]:
+        size = self.record_bytes
+        for records, (end,) in self.blocks(stream, None):
+            assert isinstance(records, list)
+            yield Extents(range(end - size * len(records), end, size), [size] * len(records), records)
+
+    def count_in(self, file_bytes: int) -> int:
+        """The number of whole records in an uncompressed file."""
+        return max(0, file_bytes - self.header_bytes - self.footer_bytes) // self.record_bytes

@@ -4,6 +4,7 @@ Python's `json` module defines the values and the errors. msgspec parses a block
 it refuses NaN, numbers beyond a float's range, lone surrogates and blank lines, and such a block goes to `json`.
 """
 
+import contextlib
 import dataclasses
 import functools
 import io
@@ -14,8 +15,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from asyncpipe._engine.failures import Failure, RunWithFailures, as_run
-from asyncpipe._formats.base import Block, Cursor, Format, LazyLines, Records
-from asyncpipe._formats.text import LINE_CURSOR_SCHEMA, BlockPacer, LineReader
+from asyncpipe._formats.base import Block, Cursor, Decoder, Extents, IndexableFormat, LazyLines, Records
+from asyncpipe._formats.text import LINE_CURSOR_SCHEMA, BlockPacer, LineReader, decode_utf8, with_failures
 from asyncpipe._io.byte_reader import ByteReader
 
 # Python's parser is recursive, and the depth at which it gives up differs between versions. A lower limit of our own
@@ -42,7 +43,7 @@ _raw_decode = json.JSONDecoder().raw_decode
 
 
 @dataclasses.dataclass(frozen=True)
-class JsonLines(Format):
+class JsonLines(IndexableFormat):
     """The format of `read_jsonl`: each line that is not blank is a record. Immutable."""
 
     stored_name = "JsonLines"
@@ -71,6 +72,34 @@ class JsonLines(Format):
             del raw  # or the bytes would stay in memory as long as the values
             yield values, reader.cursor
 
+    def extents(self, stream: ByteReader) -> Iterator[Extents]:
+        reader = LineReader(stream, self.encoding, self.max_record_bytes, None)
+        for raw in reader.raw_blocks():
+            extents = reader.extents(raw)
+            if isinstance(raw, bytes) and reader.suits_fast_parser(raw) and _parse_with_msgspec(raw) is not None:
+                reader.line_number += len(extents.records)
+                yield extents
+                continue
+            lines = _as_list(reader.decode(raw))
+            starts, lengths, records, encoding = with_failures(extents, lines)
+            kept = [type(line) is Failure or not _is_blank(line) for line in lines]
+            starts, lengths, records = (list(itertools.compress(part, kept)) for part in (starts, lengths, records))
+            yield with_failures(Extents(starts, lengths, records, encoding), _parse_with_json(lines, reader))
+
+    def decoder(self) -> Decoder:
+        return _parse_valid_lines
+
+
+def _parse_valid_lines(lines: list[bytes]) -> list[Any]:
+    """The values of lines that are known to have one each."""
+    import msgspec
+
+    long_lines = (line for line in lines if len(line) >= _DIGIT_STRETCH_BYTES)
+    if max(map(len, lines), default=0) < _DIGIT_STRETCH_BYTES or not any(map(_has_digit_stretch, long_lines)):
+        with contextlib.suppress(msgspec.DecodeError, ValueError):
+            return list(map(_fast_decoder(), lines))
+    return [json.loads(line.removeprefix("\ufeff")) for line in decode_utf8(lines)]
+
 
 @functools.cache
 def _fast_decoder() -> Callable[[bytes], Any]:
@@ -90,7 +119,7 @@ def _parse_with_msgspec(raw: bytes) -> list[Any] | None:
 
     if b"\r" in raw and not _has_only_crlf(raw):  # a lone CR ends a line, but msgspec would take it for a space
         return None
-    if any(map(_DIGIT_STRETCH.match, itertools.repeat(raw), range(0, len(raw), _DIGIT_STRETCH_BYTES))):
+    if _has_digit_stretch(raw):
         return None
     try:
         # `decode_lines` would accept two values on a line, or one value on two. `BytesIO` finds line ends several times
@@ -98,6 +127,10 @@ def _parse_with_msgspec(raw: bytes) -> list[Any] | None:
         return list(map(_fast_decoder(), io.BytesIO(raw)))
     except (msgspec.DecodeError, ValueError):
         return None
+
+
+def _has_digit_stretch(raw: bytes) -> bool:
+    return any(map(_DIGIT_STRETCH.match, itertools.repeat(raw), range(0, len(raw), _DIGIT_STRETCH_BYTES)))
 
 
 def _has_only_crlf(raw: bytes) -> bool:
@@ -114,12 +147,22 @@ def _bytes_per_value(raw: bytes) -> int:
 
 def _parse_with_json(lines: Records, reader: LineReader) -> list[Any]:
     """A value or a `Failure` for each line that is not blank. `reader` has just decoded `lines`."""
-    if isinstance(lines, LazyLines):
-        lines = lines.split()
-    assert isinstance(lines, list)
+    lines = _as_list(lines)
     if not lines:
         return []
     return _parse_at_once(lines) or as_run(list(_parse_one_by_one(lines, reader)))
+
+
+def _as_list(lines: Records) -> list[Any]:
+    if isinstance(lines, LazyLines):
+        return lines.split()
+    assert isinstance(lines, list)
+    return lines
+
+
+def _is_blank(line: str) -> bool:
+    line = line.removeprefix("\ufeff")
+    return not line or line.isspace()
 
 
 def _parse_at_once(lines: list[str]) -> list[Any] | None:
@@ -142,10 +185,10 @@ def _parse_one_by_one(lines: list[Any], reader: LineReader) -> Iterator[Any]:
         if type(line) is Failure:
             yield line
             continue
+        if _is_blank(line):
+            continue
         # Files that were concatenated have a byte-order mark wherever one of them began.
         line = line.removeprefix("\ufeff")
-        if not line or line.isspace():
-            continue
         try:
             if _is_too_deep(line):
                 raise RecursionError

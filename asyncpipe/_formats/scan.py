@@ -241,12 +241,7 @@ def read_file(
             # Asking for the size starts a download, so seek first to make it start at the right byte.
             stream.seek(format_cursor[0])
         size = raw.size()
-        if codings := parse_content_encoding(raw.content_encoding(), stream):
-            stream, compression = _undo_content_encoding(stream, codings, options)
-        elif compression == "auto":
-            compression = None if format.recognizes(stream) else detect_compression(stream)
-        if compression is not None:
-            stream = stream.decompressed_by(DecompressedSource(stream, compression))
+        stream, compression = decompressed(stream, raw.content_encoding(), options, compression)
         if size is not None and saved_size is not None and size != saved_size:
             raise CheckpointError(
                 f"{name} has {size:,} bytes, but had {saved_size:,} when the state was saved; "
@@ -257,6 +252,19 @@ def read_file(
                 yield records, (size, compression, next_cursor)
     finally:
         raw.close()
+
+
+def decompressed(
+    stream: ByteReader, content_encoding: str, options: ReadOptions, compression: str | None
+) -> tuple[ByteReader, str | None]:
+    """The stream that the format reads, and the file's own compression. `compression` may be "auto"."""
+    if codings := parse_content_encoding(content_encoding, stream):
+        stream, compression = _undo_content_encoding(stream, codings, options)
+    elif compression == "auto":
+        compression = None if options.format.recognizes(stream) else detect_compression(stream)
+    if compression is not None:
+        stream = stream.decompressed_by(DecompressedSource(stream, compression))
+    return stream, compression
 
 
 def _is_at_end(cursor: Cursor) -> bool:
@@ -314,7 +322,9 @@ def is_summary(value: Any) -> bool:
     return len(checksums) == _CHECKSUMS.size * len(range(0, file_count, _group_length(file_count)))
 
 
-def describe_change(saved: Summary, files: Sequence[File], cancel_token: CancelToken) -> str | None:
+def describe_change(
+    saved: Summary, files: Sequence[File], cancel_token: CancelToken, other: str = "another size or name"
+) -> str | None:
     """A message that says how `files` differ from those that `saved` summarizes, or None if they do not."""
     saved_count, saved_checksums = saved
     advice = "put the old files back, or start without the state"
@@ -324,7 +334,7 @@ def describe_change(saved: Summary, files: Sequence[File], cancel_token: CancelT
         new_sum, new_weighted_sum = _checksums(cancel_token.checked(group))
         if new_sum != old_sum or new_weighted_sum != old_weighted_sum:
             which = _name_changed_file(group, new_sum - old_sum, new_weighted_sum - old_weighted_sum)
-            return f"{which} has another size or name than the file that was in its place; {advice}"
+            return f"{which} has {other} than the file that was in its place; {advice}"
     return None
 
 

@@ -6,12 +6,15 @@ the rest of a name, the *extension*, names a field: `a/1.jpg` and `a/1.cls` beco
 """
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
+import xxhash
+
 from asyncpipe._checkpoint.schemas import count
 from asyncpipe._engine.failures import Failure, as_run
-from asyncpipe._formats.base import Block, Cursor, Format
+from asyncpipe._formats.base import Block, Cursor, Extents, IndexableFormat
 from asyncpipe._formats.tar_headers import (
     END_MARK,
     TAR_BLOCK_BYTES,
@@ -24,8 +27,10 @@ from asyncpipe._formats.tar_headers import (
     read_member,
 )
 from asyncpipe._io.byte_reader import ByteReader
+from asyncpipe.errors import DataError
 
 Sample = dict[str, Any]
+_Found = tuple[Sample | Failure, int, int]  # With the offsets at which it starts and stops.
 
 # With small samples, this limit and not the size of a read keeps a block from holding the GIL for long.
 _MAX_BLOCK_SAMPLES = 128
@@ -36,7 +41,7 @@ _MAX_REMEMBERED_KEYS = 1 << 16
 
 
 @dataclasses.dataclass(frozen=True)
-class Tar(Format):
+class Tar(IndexableFormat):
     """The format of `read_tar`. Immutable. A bad sample is one failure, and the rest of the archive is still read.
 
     A cursor is the offset of a sample's first header, and whether that sample has been reported as failed already.
@@ -54,25 +59,52 @@ class Tar(Format):
         return block == END_MARK or is_header(block)
 
     def blocks(self, stream: ByteReader, cursor: Cursor | None) -> Iterator[Block]:
-        cursor = cursor or (0, False)
-        offset, already_failed = cursor
+        offset, already_failed = cursor or (0, False)
         stream.seek(offset)
-        samples: list[Any] = []
-        try:
-            for item in self._samples(stream, skip_first=already_failed):
-                if item is not None:
-                    sample, cursor = item
-                    samples.append(sample)
-                if samples and (item is None or len(samples) == _MAX_BLOCK_SAMPLES):
-                    yield as_run(samples), cursor
-                    samples = []
-        except Exception:
-            yield as_run(samples), cursor  # the samples before the damage come before its error
-            raise
-        yield as_run(samples), cursor
+        for samples, starts, stops in self._groups(stream, skip_first=already_failed):
+            yield samples, (starts[-1], True) if type(samples[-1]) is Failure else (stops[-1], False)
 
-    def _samples(self, stream: ByteReader, *, skip_first: bool) -> Iterator[tuple[Sample | Failure, Cursor] | None]:
-        """Yield each sample with the cursor after it. Yield None where the block should end, as before a slow read.
+    def extents(self, stream: ByteReader) -> Iterator[Extents]:
+        """A sample reaches from its first header to that of the next sample, or to an end mark."""
+        for samples, starts, stops in self._groups(stream, skip_first=False):
+            yield Extents(starts, [stop - start for start, stop in zip(starts, stops, strict=True)], samples)
+
+    def cut(self, data: bytes, starts: list[int], stops: list[int]) -> list[Any]:
+        """The samples are read as an archive of their own. An end mark takes the place of each gap between them."""
+        if starts[0] == 0 and stops[-1] == len(data) and starts[1:] == stops[:-1]:
+            pieces = [data, END_MARK]
+        else:
+            view = memoryview(data)
+            pieces = [END_MARK.join(view[start:stop] for start, stop in zip(starts, stops, strict=True)), END_MARK]
+        samples = [item[0] for item in self._samples(ByteReader.over(pieces), skip_first=False) if item is not None]
+        if len(samples) != len(starts) or Failure in map(type, samples):
+            raise DataError("these are not the samples that were expected")
+        return samples
+
+    def hashes(self, records: list[Any]) -> Iterator[int]:
+        """The sum of those of a sample's members."""
+        for sample in records:
+            yield sum(map(xxhash.xxh3_64_intdigest, itertools.islice(sample.values(), 1, None))) % (1 << 64)
+
+    def _groups(self, stream: ByteReader, *, skip_first: bool) -> Iterator[tuple[list[Any], list[int], list[int]]]:
+        """Yield the samples of each block that is not empty, with the offsets at which they start and stop."""
+        found: list[_Found] = []
+        try:
+            for item in self._samples(stream, skip_first=skip_first):
+                if item is not None:
+                    found.append(item)
+                if found and (item is None or len(found) == _MAX_BLOCK_SAMPLES):
+                    yield _as_group(found)
+                    found = []
+        except Exception:
+            if found:
+                yield _as_group(found)  # the samples before the damage come before its error
+            raise
+        if found:
+            yield _as_group(found)
+
+    def _samples(self, stream: ByteReader, *, skip_first: bool) -> Iterator[_Found | None]:
+        """Yield each sample with its extent. Yield None where the block should end, as before a slow read.
 
         A good sample is known to be complete only once the next header or the end mark has been seen. A bad sample is
         reported at once, because skipping the rest of it may take long.
@@ -96,7 +128,7 @@ class Tar(Format):
                         break
                     if member_key != key:
                         warner.check_sample(sample)
-                        yield sample, (offset, False)
+                        yield sample, sample_offset, offset
                         key = member_key
                         sample = {"__key__": key}
                         sample_offset = offset
@@ -116,7 +148,7 @@ class Tar(Format):
             if header == END_MARK or (after_end_mark and not header.strip(b"\0")):
                 if sample:
                     warner.check_sample(sample)
-                    yield sample, (offset, False)
+                    yield sample, sample_offset, offset
                 if not header:
                     return
                 # Reading on finds archives that were concatenated, and lets a decompressor verify its checksum.
@@ -143,7 +175,7 @@ class Tar(Format):
                 if member_key != key:
                     if sample:
                         warner.check_sample(sample)
-                        yield sample, (offset, False)
+                        yield sample, sample_offset, offset
                     key = member_key
                     sample = {} if skip_first else {"__key__": key}
                     sample_offset = offset
@@ -168,7 +200,7 @@ class Tar(Format):
                     except ValueError as error:
                         problem = f"has the damaged sparse member {member.name!r} ({error}); replace the file"
                 if problem is not None:
-                    yield Failure(stream.data_error(f"the sample {key!r} {problem}", offset)), (sample_offset, True)
+                    yield Failure(stream.data_error(f"the sample {key!r} {problem}", offset)), sample_offset, offset
                     sample = {}
 
             if stream.buffered < data_end - stream.offset:
@@ -189,6 +221,11 @@ class Tar(Format):
         if len(sample) > _MAX_FIELDS:
             return f"has more than {_MAX_FIELDS:,} members; give them different names"
         return None
+
+
+def _as_group(found: list[_Found]) -> tuple[list[Any], list[int], list[int]]:
+    samples, starts, stops = zip(*found, strict=True)
+    return as_run(list(samples)), list(starts), list(stops)
 
 
 def _take_data(stream: ByteReader, size: int) -> bytes:

@@ -16,7 +16,7 @@ import numpy as np
 
 from asyncpipe._checkpoint.schemas import count
 from asyncpipe._engine.failures import Failure, RunWithFailures, as_run
-from asyncpipe._formats.base import Block, Cursor, Format, LazyLines, Records
+from asyncpipe._formats.base import Block, Cursor, Decoder, Extents, Format, IndexableFormat, LazyLines, Records
 from asyncpipe._io.byte_reader import ByteReader
 from asyncpipe.errors import DataError
 
@@ -77,7 +77,7 @@ LINE_CURSOR_SCHEMA = (count, count, _is_encoding, bool)
 
 
 @dataclasses.dataclass(frozen=True)
-class Text(Format):
+class Text(IndexableFormat):
     """The format of `read_text`: each line is a record, without its line end. Immutable."""
 
     stored_name = "Text"
@@ -94,6 +94,30 @@ class Text(Format):
         reader = LineReader(stream, self.encoding, self.max_record_bytes, cursor, cr_ends_line=self.newline is None)
         for lines in reader.decoded_blocks():
             yield lines, reader.cursor
+
+    def extents(self, stream: ByteReader) -> Iterator[Extents]:
+        reader = LineReader(stream, self.encoding, self.max_record_bytes, None, cr_ends_line=self.newline is None)
+        for raw in reader.raw_blocks():
+            extents = reader.extents(raw)
+            yield with_failures(extents, reader.decode(raw))
+
+    def decoder(self) -> Decoder | None:
+        return None if self.encoding == "bytes" else decode_utf8
+
+
+def decode_utf8(lines: list[bytes]) -> list[str]:
+    """A line that was in another encoding may have had a lone surrogate."""
+    return list(map(bytes.decode, lines, itertools.repeat("utf-8"), itertools.repeat("surrogatepass")))
+
+
+def with_failures(extents: Extents, outcomes: Records) -> Extents:
+    """`extents`, with a `Failure` in place of each line that has one among the `outcomes`."""
+    if len(outcomes) != len(extents.records):
+        raise ValueError(f"index= cannot find the ends of lines in {extents.encoding}; convert the files to UTF-8")
+    if type(outcomes) is not RunWithFailures:
+        return extents
+    pairs = zip(extents.records, outcomes, strict=True)
+    return extents._replace(records=RunWithFailures(new if type(new) is Failure else old for old, new in pairs))
 
 
 class LineReader:
@@ -158,6 +182,27 @@ class LineReader:
             self._in_long_line = False
         self.line_number += len(lines)
         return lines
+
+    def extents(self, raw: bytes | LineFragment) -> Extents:
+        """Those of the undecoded lines, without their ends, that `decode` is about to give for `raw`."""
+        begin = self.offset - len(raw)
+        if isinstance(raw, LineFragment):
+            lines = [] if self._in_long_line else [b""]
+            return Extents([begin] * len(lines), [0] * len(lines), lines, self.encoding)
+        if self._lf == b"\n" and b"\r" not in raw:
+            lines = raw.split(b"\n")
+            if not lines[-1]:
+                lines.pop()
+            lengths = np.fromiter(map(len, lines), np.int64, len(lines))
+            steps = lengths + 1
+        else:
+            with_ends = self.split(raw)
+            lines = list(map(self._strip_end, with_ends))
+            lengths = np.fromiter(map(len, lines), np.int64, len(lines))
+            steps = np.fromiter(map(len, with_ends), np.int64, len(lines))
+        starts = begin + np.cumsum(steps) - steps
+        first = 1 if self._in_long_line else 0
+        return Extents(starts[first:].tolist(), lengths[first:].tolist(), lines[first:], self.encoding)
 
     def suits_fast_parser(self, raw: bytes) -> bool:
         """True if the block that `raw_blocks` has just yielded is whole lines within the limit, in a UTF-8 file."""

@@ -6,6 +6,7 @@ checksum of the payload). All numbers are little-endian.
 
 import contextlib
 import dataclasses
+import itertools
 import struct
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from google_crc32c import value as crc32c
 
 from asyncpipe._checkpoint.schemas import count
 from asyncpipe._engine.failures import Failure, RunWithFailures
-from asyncpipe._formats.base import Block, Cursor, Format
+from asyncpipe._formats.base import Block, Cursor, Extents, IndexableFormat
 from asyncpipe._io.byte_reader import ByteReader
 
 _HEADER = struct.Struct("<QI")
@@ -30,7 +31,7 @@ _MAX_OFFSET = 2**62
 
 
 @dataclasses.dataclass(frozen=True)
-class TFRecord(Format):
+class TFRecord(IndexableFormat):
     """The format of `read_tfrecord`. Immutable. A cursor is the offset of the next record.
 
     No record is delivered unless both of its checksums are right. A damaged payload fails one record. A damaged header
@@ -74,6 +75,21 @@ class TFRecord(Format):
             else:
                 raise stream.data_error(f"the file is truncated inside a record of {length:,} bytes; fetch it again")
 
+    def extents(self, stream: ByteReader) -> Iterator[Extents]:
+        """A record's extent is its payload."""
+        begin = 0
+        for records, (end,) in self.blocks(stream, None):
+            assert isinstance(records, list)
+            if len(records) == 1:
+                lengths = [end - begin - _FRAMING_BYTES]
+            elif type(records) is RunWithFailures:
+                lengths = _buffered_lengths(stream.data, stream.start - (end - begin), len(records))
+            else:
+                lengths = list(map(len, records))
+            steps = (length + _FRAMING_BYTES for length in lengths[:-1])
+            yield Extents(list(itertools.accumulate(steps, initial=begin + _HEADER.size)), lengths, records)
+            begin = end
+
     def _take_buffered_records(self, stream: ByteReader, layouts: dict[bytes, struct.Struct]) -> list[Any]:
         """Consume the whole records in the stream's buffer. It stops before a bad header, which `blocks` reports."""
         data = stream.data
@@ -111,6 +127,16 @@ def _verified_payloads(stream: ByteReader, payloads: list[bytes], footers: bytes
             records[index] = Failure(stream.data_error("the record fails its checksum; replace the file", offset))
         offset += len(payload) + _FRAMING_BYTES
     return records
+
+
+def _buffered_lengths(data: bytes, index: int, count: int) -> list[int]:
+    """The lengths of the payloads of so many records, whose headers have been verified."""
+    lengths = []
+    for _ in range(count):
+        length, _ = _HEADER.unpack_from(data, index)
+        lengths.append(length)
+        index += length + _FRAMING_BYTES
+    return lengths
 
 
 def frame_record(payload: bytes) -> bytes:

@@ -24,18 +24,18 @@ class ReadCancelled(Exception):
 
 
 class CancelToken:
-    """Asks a worker thread to stop. A thread cannot be interrupted, so any work that may take long checks its token.
+    """Asks worker threads to stop. A thread cannot be interrupted, so any work that may take long checks its token.
 
-    Any thread may set the token, and it then stays set. Only one thread at a time may use `on_cancel`.
+    Any thread may use the token. Once it is set, it stays set.
     """
 
     def __init__(self) -> None:
         self._event = threading.Event()
-        self._callback: Callable[[], object] | None = None
+        self._callbacks: dict[object, Callable[[], object]] = {}
 
     def set(self) -> None:
         self._event.set()
-        if callback := self._callback:
+        for callback in self._callbacks.copy().values():
             callback()
 
     def check(self) -> None:
@@ -62,13 +62,14 @@ class CancelToken:
 
         The callback may run on either thread, and twice if the token is set just as the block begins.
         """
-        self._callback = callback
+        key = object()
+        self._callbacks[key] = callback
         try:
             if self._event.is_set():
                 callback()
             yield
         finally:
-            self._callback = None
+            del self._callbacks[key]
 
 
 class ByteSource(Protocol):
@@ -102,7 +103,7 @@ class LocalFile:
     def __init__(self, path: str) -> None:
         self._path = path
         self._file = io.FileIO(path)
-        status = os.fstat(self._file.fileno())
+        status = self.status()
         self._size = status.st_size if stat.S_ISREG(status.st_mode) else None
         self._offset = 0
 
@@ -112,11 +113,14 @@ class LocalFile:
     def content_encoding(self) -> str:
         return ""
 
+    def status(self) -> os.stat_result:
+        return os.fstat(self._file.fileno())
+
     def read(self, count: int) -> bytes:
         data = self._file.read(count)
         self._offset += len(data)
         if not data and self._size:
-            size_now = os.fstat(self._file.fileno()).st_size
+            size_now = self.status().st_size
             if size_now < self._size:
                 raise DataError(
                     f"{self._path}, byte {self._offset}: the file shrank from {self._size} to {size_now} bytes "
@@ -135,6 +139,32 @@ class LocalFile:
 
     def close(self) -> None:
         self._file.close()
+
+
+class _Pieces:
+    """A `ByteSource` over a few pieces in memory. A read may give more than was asked, so that none is copied."""
+
+    def __init__(self, pieces: list[bytes]) -> None:
+        self._pieces = pieces
+        self._offset = 0
+
+    def size(self) -> int:
+        return sum(map(len, self._pieces))
+
+    def read(self, count: int) -> bytes:
+        offset = self._offset
+        for piece in self._pieces:
+            if offset < len(piece):
+                self._offset += len(piece) - offset
+                return piece[offset:]
+            offset -= len(piece)
+        return b""
+
+    def seek(self, offset: int) -> None:
+        self._offset = offset
+
+    def close(self) -> None:
+        pass
 
 
 class ByteReader:
@@ -172,6 +202,11 @@ class ByteReader:
         self.start = 0
         self.offset = 0
         self._is_decompressed = is_decompressed
+
+    @staticmethod
+    def over(pieces: list[bytes]) -> "ByteReader":
+        """A reader of bytes in memory, which has no name, and drops its warnings."""
+        return ByteReader(_Pieces(pieces), "", 1, CancelToken(), lambda message: None)
 
     def decompressed_by(self, decompressor: ByteSource) -> "ByteReader":
         """A reader for the output of `decompressor`, which takes its input from this reader."""

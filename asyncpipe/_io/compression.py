@@ -77,6 +77,9 @@ class Compression(NamedTuple):
     compressor: Callable[[], Any]  # Makes an object with `compress` and `flush`.
     signatures: tuple[bytes, ...]  # The magic bytes that a file may start with.
     suffixes: tuple[str, ...]
+    # About the memory that reading a usual file takes. `block_shuffle`'s order depends on it, so it can never change.
+    reader_bytes: int
+    block_bytes: int  # To give a byte, a decompressor may need the input of so much output after it.
 
 
 _ZSTD_SKIPPABLE_FRAMES = tuple(bytes([0x50 + variant]) + b"\x2a\x4d\x18" for variant in range(16))
@@ -93,30 +96,40 @@ COMPRESSIONS = {
         compressor=lambda: zlib.compressobj(wbits=_GZIP_WBITS),
         signatures=(b"\x1f\x8b\x08",),
         suffixes=(".gz", ".gzip", ".tgz"),
+        reader_bytes=1 << 19,
+        block_bytes=4096,
     ),
     "zlib": Compression(
         decompressor=lambda: _ZlibDecompressor(zlib.MAX_WBITS),
         compressor=zlib.compressobj,
         signatures=(),
         suffixes=(".zz", ".zlib"),
+        reader_bytes=1 << 19,
+        block_bytes=4096,
     ),
     "zstd": Compression(
         decompressor=_zstd_decompressor,
         compressor=lambda: _zstd().ZstdCompressor(),
         signatures=(b"\x28\xb5\x2f\xfd", *_ZSTD_SKIPPABLE_FRAMES),
         suffixes=(".zst", ".zstd", ".tzst"),
+        reader_bytes=3 << 20,
+        block_bytes=1 << 17,
     ),
     "bzip2": Compression(
         decompressor=lambda: import_module("bz2").BZ2Decompressor(),
         compressor=lambda: import_module("bz2").BZ2Compressor(),
         signatures=_BZIP2_SIGNATURES,
         suffixes=(".bz2", ".tbz2"),
+        reader_bytes=4 << 20,
+        block_bytes=900_000,
     ),
     "xz": Compression(
         decompressor=lambda: import_module("lzma").LZMADecompressor(memlimit=_XZ_MEMORY_LIMIT),
         compressor=lambda: import_module("lzma").LZMACompressor(),
         signatures=(b"\xfd7zXZ\x00",),
         suffixes=(".xz", ".txz"),
+        reader_bytes=9 << 20,
+        block_bytes=4096,
     ),
 }
 _ALIASES = {"gz": "gzip", "bz2": "bzip2", "zst": "zstd", "zstandard": "zstd", "lzma": "xz"}
@@ -209,6 +222,16 @@ def _is_zlib(reader: ByteReader) -> bool:
     return trial.eof or not _TEXT.match(reader.peek(tried))
 
 
+class MemberStart(NamedTuple):
+    """Where a gzip member, a zstd frame or the like begins. Immutable."""
+
+    input_offset: int  # In the file.
+    output_offset: int  # After decompression.
+
+
+_FILE_START = MemberStart(0, 0)
+
+
 class _DecompressorError(Exception):
     """Wraps a decompressor's error. bz2 raises `OSError`, which could not be told from a failed read otherwise."""
 
@@ -231,10 +254,18 @@ class DecompressedSource:
     A large gzip or zlib file is read by an `Inflater` for each member, until one refuses. zlib then takes over.
     """
 
-    def __init__(self, compressed: ByteReader, compression: str) -> None:
-        self._compressed = compressed
-        self._compression = compression
-        self._read_offset = 0  # Where the next read begins. Output before it is decompressed and dropped.
+    def __init__(
+        self, compressed: ByteReader, compression: str, first: MemberStart = _FILE_START, *, is_checked: bool = False
+    ) -> None:
+        """It gives nothing before the member `first`. `is_checked` says that the caller has checksums of the output."""
+        self.compression = compression
+        self.compressed = compressed
+        self.on_member: Callable[[MemberStart], object] | None = None  # It may hear of a member more than once.
+        self._first = first
+        self._is_checked = is_checked
+        self._read_offset = (
+            first.output_offset
+        )  # Where the next read begins. Output before it is decompressed and dropped.
         self._may_inflate = can_inflate(compressed, compression)
         self._rewind()
 
@@ -252,13 +283,13 @@ class DecompressedSource:
         except Refused:
             self._may_inflate = False
         # What the member has given so far is now before `_read_offset`, and so is dropped.
-        self._compressed.seek(self._member_input_offset)
+        self.compressed.seek(self._member_input_offset)
         self._produced = self._member_output_offset
         self._begin_member()
         return self._read(count)
 
     def close(self) -> None:
-        self._compressed.raw.close()
+        self.compressed.raw.close()
 
     def _read(self, count: int) -> bytes:
         while self._produced < self._read_offset:
@@ -269,19 +300,22 @@ class DecompressedSource:
         return data
 
     def _rewind(self) -> None:
-        self._compressed.seek(0)
-        self._produced = 0  # The bytes of output so far.
+        self.compressed.seek(self._first.input_offset)
+        self._produced = self._first.output_offset  # The offset after the output so far.
         self._error: DataError | None = None  # Once damage is found, this is raised after the recovered output.
         self._recovered = b""
         self._begin_member()
 
     def _begin_member(self) -> None:
-        self._inflater = Inflater(self._compressed, self._compression) if self._may_inflate else None
-        if self._inflater is None:
-            self._decompressor = COMPRESSIONS[self._compression].decompressor()
-        self._member_input_offset = self._compressed.offset
+        if self.on_member is not None:
+            self.on_member(MemberStart(self.compressed.offset, self._produced))
+        if self._may_inflate:
+            self._inflater = Inflater(self.compressed, self.compression, holds_back=not self._is_checked)
+        else:
+            self._decompressor = COMPRESSIONS[self.compression].decompressor()
+        self._member_input_offset: int = self.compressed.offset
         self._member_output_offset: int = self._produced
-        self._valid_until = self._compressed.offset  # The input before this offset has decompressed without an error.
+        self._valid_until = self.compressed.offset  # The input before this offset has decompressed without an error.
 
     def _next(self, count: int) -> bytes:
         """The next 1 to `count` bytes of output. Empty at the end."""
@@ -290,7 +324,7 @@ class DecompressedSource:
                 data = self._inflate(count) if self._may_inflate else self._decompress(min(count, _OUTPUT_BYTES))
             except _DecompressorError as error:
                 self._recovered = self._recover_lost_output()
-                self._error = self._compressed.data_error(self._describe(error))
+                self._error = self.compressed.data_error(self._describe(error))
             else:
                 self._produced += len(data)
                 return data
@@ -304,14 +338,13 @@ class DecompressedSource:
     def _inflate(self, count: int) -> bytes:
         """Read the inflater of member after member, until one gives output or the file ends. Raises `Refused`."""
         while True:
-            assert self._inflater is not None
             data = self._inflater.read(count)
             if data or not self._find_next_member():
                 return data
 
     def _decompress(self, count: int) -> bytes:
         """Feed the decompressor, member after member, until it gives output or the file ends."""
-        compressed = self._compressed
+        compressed = self.compressed
         while True:
             compressed.cancel_token.check()
             if self._decompressor.eof and not self._find_next_member():
@@ -327,7 +360,7 @@ class DecompressedSource:
             if input_ended and not self._decompressor.eof:
                 if compressed.offset == 0:  # An empty file has no members, which is not an error.
                     return b""
-                raise compressed.data_error(f"the {self._compression} data is truncated; fetch or write the file again")
+                raise compressed.data_error(f"the {self.compression} data is truncated; fetch or write the file again")
 
     def _feed(self, piece: bytes, count: int) -> bytes:
         """Call the decompressor once. Input beyond the end of the member goes back to the reader."""
@@ -336,12 +369,12 @@ class DecompressedSource:
         except Exception as error:
             raise _DecompressorError(error) from None
         if self._decompressor.eof:
-            self._compressed.skip(-len(self._decompressor.unused_data))
+            self.compressed.skip(-len(self._decompressor.unused_data))
         return data
 
     def _find_next_member(self) -> bool:
         """Begin the next member, past the zeros that may pad a file to whole blocks. Returns False if there is none."""
-        compressed = self._compressed
+        compressed = self.compressed
         while compressed.peek(1) == b"\0":
             head = compressed.peek(min(compressed.buffered, _PADDING_STEP_BYTES))
             compressed.skip(len(head) - len(head.lstrip(b"\0")))
@@ -357,12 +390,12 @@ class DecompressedSource:
         decompressed again, a byte at a time near the damage. The same records then precede the error on every run, and
         the input is left at the byte that the error should name.
         """
-        compressed = self._compressed
+        compressed = self.compressed
         if compressed.raw.size() is None:  # A pipe or a live stream cannot be read twice.
             return b""
         failed_at = compressed.offset
         compressed.seek(self._member_input_offset)
-        self._decompressor = COMPRESSIONS[self._compression].decompressor()
+        self._decompressor = COMPRESSIONS[self.compression].decompressor()
         to_drop = self._produced - self._member_output_offset  # This much output has been returned already.
         recovered = bytearray()
         with contextlib.suppress(_DecompressorError):
@@ -390,10 +423,10 @@ class DecompressedSource:
         # The libraries have no error class for a window that exceeds their limit, so the message has to tell.
         if isinstance(error.args[0], MemoryError) or re.search("(?i)memory|allocation", str(error)):
             return (
-                f"the {self._compression} data asks for more memory than there is, or than is allowed: 2 GiB for zstd "
+                f"the {self.compression} data asks for more memory than there is, or than is allowed: 2 GiB for zstd "
                 f"and 1 GiB for xz ({error}); if it is not damaged, compress it again with a shorter window"
             )
         return (
-            f"the {self._compression} data is damaged at or before this byte ({error}); "
+            f"the {self.compression} data is damaged at or before this byte ({error}); "
             "replace the file, or pass compression=None if it is not compressed"
         )

@@ -65,8 +65,9 @@ class Inflater:
     If the file cannot be read further, all the output so far is delivered before that error is raised.
     """
 
-    def __init__(self, compressed: ByteReader, compression: str) -> None:
+    def __init__(self, compressed: ByteReader, compression: str, *, holds_back: bool = True) -> None:
         igzip = _igzip()
+        self._holds_back = holds_back
         self._compressed = compressed
         self._start = compressed.offset
         self._header = _ORDINARY_HEADERS[compression]
@@ -114,12 +115,12 @@ class Inflater:
 
     def _release(self) -> None:
         """Make the output ready that need not be held back any longer."""
-        has_ended = self._inner.eof or self._read_error is not None
+        releases_all = not self._holds_back or self._inner.eof or self._read_error is not None
         while self._held:
             input_end, output = self._held[0]
             # The latest piece of input counts only once it has been used up.
             is_far_behind = self._inner.needs_input and self._compressed.offset - input_end >= _HELD_INPUT_BYTES
-            if not (has_ended or is_far_behind or self._held_bytes - len(output) >= _HELD_OUTPUT_BYTES):
+            if not (releases_all or is_far_behind or self._held_bytes - len(output) >= _HELD_OUTPUT_BYTES):
                 break
             self._held.popleft()
             self._held_bytes -= len(output)

@@ -18,6 +18,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+import xxhash
+
 from asyncpipe._io.byte_reader import CancelToken
 
 _SCHEME = re.compile(r"(?:[A-Za-z][\w+.-]+::)*[A-Za-z][\w+.-]+://")  # fsspec chains filesystems with "::".
@@ -29,6 +31,11 @@ _QUERY_IN_MESSAGE = re.compile(r"(https?://[^?\s]*|://[^?\s]*(?=\?[\w.-]+=))\?(\
 _QUERY_IN_URL = re.compile(r"(https?://[^?]*|://.*?(?=\?[\w.-]+=))\?.*", re.IGNORECASE | re.DOTALL)
 _SHORTEST_SECRET = 4  # Blanking out shorter strings would only garble a message.
 _PUBLIC_OPTIONS = ("endpoint_url", "region_name")  # These storage options are no secret, and help to explain an error.
+# The parameters by which S3, CloudFront, Google and Azure sign a URL. They do not say which object it names.
+_SIGNING_PARAMETER = re.compile(
+    r"(x-amz-[\w-]+|x-goog-[\w-]+|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id|sig|s[eprtv])=",
+    re.IGNORECASE,
+)
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -89,6 +96,29 @@ def redact(path: str) -> str:
     if not is_url(path):
         return path
     return _QUERY_IN_URL.sub(r"\1", _USER_INFO.sub("", path))
+
+
+def folder_and_name(path: str) -> tuple[str, str]:
+    """What tells a file from all others, in a form that may be stored: it has no credentials, and outlasts a signature.
+
+    >>> folder_and_name("https://ann:secret@127.0.0.1/a/b.txt?X-Amz-Signature=abc")
+    ('https://127.0.0.1/a', 'b.txt')
+    >>> folder_and_name("https://127.0.0.1/get?id=1") == folder_and_name("https://127.0.0.1/get?id=2")
+    False
+    """
+    if not is_url(path):
+        return os.path.split(os.path.normpath(path))
+    public = redact(path)
+    folder, _, name = public.rpartition("/")
+    query = _USER_INFO.sub("", path)[len(public) + 1 :]
+    if naming := [part for part in query.split("&") if part and not _SIGNING_PARAMETER.match(part)]:
+        name += "?" + digest_of_names(*naming)
+    return folder, name
+
+
+def digest_of_names(*names: str) -> str:
+    """16 hexadecimal digits that stand for `names` in the name of a stored file."""
+    return xxhash.xxh3_64_hexdigest("\0".join(names).encode(errors="surrogatepass"))
 
 
 def redact_message(message: str, url: str, options: Mapping[str, Any]) -> str:

@@ -31,6 +31,8 @@ from asyncpipe._io.paths import (
     match_files,
     redact,
 )
+from asyncpipe._io.remote.ranges import RemoteFile
+from asyncpipe._io.session import SessionLike
 from asyncpipe._util.extras import require
 
 _FILE_URL = re.compile(r"(?P<scheme>(?:file|local)://)(?P<path>.*)", re.DOTALL)
@@ -39,24 +41,14 @@ _RANGE = re.compile(r"(\d+)\.\.(\d+)")
 _MAX_NAMES = 10_000_000  # A longer range is probably a typing mistake, and its names would take gigabytes.
 
 
-class SessionLike(Protocol):
-    """What reading files needs from the engine's `Session`, which stands for one pass. Any thread may use it."""
-
-    @property
-    def folder(self) -> str:
-        """The working folder at the start of the pass."""
-
-    def warn(self, message: str, /) -> None:
-        """Queue a warning for the consumer."""
-
-    def on_end(self, callback: Callable[[], object], /) -> None:
-        """Call `callback` when the pass ends, or now if it has ended."""
-
-
 class RemoteStore(Protocol):
     """One kind of remote storage. Its methods block, retry transient failures, and raise no credentials."""
 
-    def open(self, url: str) -> OpenFile: ...
+    def open(self, url: str, expected: File | None = None) -> RemoteFile:
+        """Given what `look_up` has said, it raises `DataError` rather than give bytes of another version."""
+
+    def upload(self, data: bytes, url: str) -> None:
+        """Make `data` the contents of `url`."""
 
     def tree(self, url: str) -> Tree:
         """The folders of the storage that `url` is in."""
@@ -85,9 +77,20 @@ class Storage:
         return path if is_url(path) else os.path.join(self.session.folder, path)
 
     def open(self, path: str) -> OpenFile:
-        if is_url(path):
-            return self.remote_store(path).open(self.absolute(path))
-        return LocalFile(self.absolute(path))
+        return self.open_remote(path) if is_url(path) else LocalFile(self.absolute(path))
+
+    def open_remote(self, url: str, expected: File | None = None) -> RemoteFile:
+        """As `RemoteStore.open`, through the `download_dir` if there is one."""
+        store = self.remote_store(url)
+        url = self.absolute(url)
+        if self.session.options.download_dir is None or _FILE_URL.fullmatch(url):
+            return store.open(url, expected)
+        from asyncpipe._io.remote.cached import open_cached
+
+        file = expected or store.look_up([url])[0]
+        if file is None:  # Reading it gives the right error.
+            return store.open(url)
+        return open_cached(file._replace(path=url), store.open(url, file), self.session)
 
     def look_up_local(self, path: str) -> File | None:
         """A description of a local file. None for a folder, or on any error, which opening the path then reports."""

@@ -51,8 +51,14 @@ class Permutation:
             self._load(positions.start, positions.stop)
             return self._block[positions.start - self._block_start : positions.stop - self._block_start]
         if self.length > _MAX_SORTED_LENGTH and len(positions) > _FEW_POSITIONS:
-            return self._cycle_walk(np.array(positions, np.uint64))
+            return list(self._cycle_walk(np.array(positions, np.uint64)).tolist())
         return [self._at_one(position) for position in positions]
+
+    def of_array(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Like `at`, but any thread may call it."""
+        if self.length <= _MAX_SORTED_LENGTH:
+            return np.array(self._block, np.int64)[positions]
+        return self._cycle_walk(positions.astype(np.uint64)).astype(np.int64)
 
     def _at_one(self, position: int) -> int:
         self._load(position, position + 1)
@@ -65,9 +71,9 @@ class Permutation:
         block_length = min(max(_MIN_BLOCK, _REQUESTS_PER_BLOCK * (stop - start)), _MAX_BLOCK)
         stop = min(max(stop, start + block_length), self.length)
         self._block_start = start
-        self._block = self._cycle_walk(np.arange(start, stop, dtype=np.uint64))
+        self._block = self._cycle_walk(np.arange(start, stop, dtype=np.uint64)).tolist()
 
-    def _cycle_walk(self, values: NDArray[np.uint64]) -> list[int]:
+    def _cycle_walk(self, values: NDArray[np.uint64]) -> NDArray[np.uint64]:
         """The network permutes up to the next power of two, so a value beyond the length goes through it again.
 
         Each value lies on a cycle that leads back to where it began, so this ends, and no two results are equal.
@@ -75,7 +81,7 @@ class Permutation:
         values = self._feistel(values)
         while (outside := np.flatnonzero(values >= np.uint64(self.length))).size:
             values[outside] = self._feistel(values[outside])
-        return list(values.tolist())
+        return values
 
     def _feistel(self, values: NDArray[np.uint64]) -> NDArray[np.uint64]:
         """Each round changes one half of the bits by a hash of the other half, which can be undone."""

@@ -1,5 +1,6 @@
 """`progress`: a tqdm bar."""
 
+import contextlib
 import functools
 import inspect
 import math
@@ -10,10 +11,11 @@ from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._engine.context import Context
-from asyncpipe._engine.node import OneToOne
+from asyncpipe._engine.node import Cardinality, OneToOne, cardinality_with_indexes
 from asyncpipe._engine.port import PassThrough
 from asyncpipe._engine.runs import AnyRun
 from asyncpipe._engine.stage import Stage
+from asyncpipe._util import threads
 
 
 def check_bar_options(options: Mapping[str, Any]) -> None:
@@ -56,14 +58,20 @@ class _ProgressStage(PassThrough[AnyRun]):
 
     def __init__(self, node: Progress, context: Context, mark: Mark | None) -> None:
         super().__init__(node, context, mark)
-        total = node.cardinality()
-        self._options = {"total": None if total == math.inf else total, "miniters": 1, **node.options}
+        self._options = {"total": _finite(node.cardinality()), "miniters": 1, **node.options}
+        is_indexed = "total" not in node.options and any(source.has_index for source in node.walk())
+        self._uncounted = node if is_indexed else None
         self._initial = self._options.pop("initial", 0)
         self._bar: Any = None
 
     async def pull(self, n: int) -> AnyRun:
         self._update_bar()  # The bar should be there while the first element is awaited.
         run = await self.input.pull(n)
+        if self._uncounted is not None and self._bar is not None:  # Only now, since the read has built the index.
+            node = self._uncounted
+            self._uncounted = None
+            with contextlib.suppress(OSError, ValueError):  # The reader whose files are at fault reports that.
+                self._bar.total = _finite(await threads.run(cardinality_with_indexes, node))
         self._update_bar()
         return run
 
@@ -84,3 +92,7 @@ class _ProgressStage(PassThrough[AnyRun]):
             self._bar = _bar_type()(initial=count, **self._options)
         elif not self._bar.disable:
             self._bar.update(count - self._bar.n)
+
+
+def _finite(count: Cardinality) -> Cardinality:
+    return None if count == math.inf else count

@@ -6,7 +6,9 @@ all have, and together they have used that input up to one position. The new ran
 A step must stand for a known number of rows, so only one-to-one nodes and one `batch` may follow the shard.
 """
 
-from asyncpipe._checkpoint.marks import Mark
+from typing import Any
+
+from asyncpipe._checkpoint.marks import Mark, state_mismatch
 from asyncpipe._checkpoint.schemas import count, fits
 from asyncpipe._checkpoint.signature import Signature, signed_nodes
 from asyncpipe._engine.node import Node, beneath_one_to_one
@@ -21,14 +23,15 @@ def resharded(root: Node, saved: Signature, mark: Mark) -> Mark:
     and returns a mark that it cannot adapt as it is. The caller must check the result, and treat a `KeyError` or a
     `ValueError` as a damaged state.
     """
-    last = beneath_one_to_one(root)
-    batch = last if isinstance(last, Batch) else None
-    shard = last if batch is None else beneath_one_to_one(batch.input)
+    batch, shard = resharded_parts(root)
     nodes = signed_nodes(root)
-    if not isinstance(shard, Shard) or [kind for kind, _ in saved] != [node.kind for node in nodes]:
+    if [kind for kind, _ in saved] != [node.kind for node in nodes]:
+        return mark
+    saved_arguments = {node: arguments for node, (_, arguments) in zip(nodes, saved, strict=True)}
+    if not isinstance(shard, Shard):
+        _refuse_other_partitions(shard, saved_arguments.get(shard))
         return mark
 
-    saved_arguments = {node: arguments for node, (_, arguments) in zip(nodes, saved, strict=True)}
     old_num_shards = saved_arguments[shard]["num_shards"]
     old_index = saved_arguments[shard]["index"]
     old_batch_size = 1 if batch is None else saved_arguments[batch]["batch_size"]
@@ -44,10 +47,37 @@ def resharded(root: Node, saved: Signature, mark: Mark) -> Mark:
     saved_arguments[batch].update(batch_size=batch_size)
     if not fits(batch.state_schema(), mark.state):
         return mark
-    # A last batch that fell short counts as a full one, since other ranks may have had more elements for it.
-    shard_mark, shortfall, _ = mark.state
-    rows = shard_mark.position + shortfall + mark.skip * old_batch_size
-    return Mark(mark.position, (_shard_mark(shard, shard_mark, rows, old_num_shards), 0, None))
+    return batch_mark(mark.position, _shard_mark(shard, *rows_before(mark, old_batch_size), old_num_shards))
+
+
+def resharded_parts(root: Node) -> tuple[Batch | None, Node]:
+    """The `batch` at the end of `root`, if any, and the node before it. One-to-one nodes do not count."""
+    last = beneath_one_to_one(root)
+    return (last, beneath_one_to_one(last.input)) if isinstance(last, Batch) else (None, last)
+
+
+def rows_before(mark: Mark, batch_size: int) -> tuple[Mark, int]:
+    """For a `batch`'s mark: its input's mark, and how many inputs its batches stand for.
+
+    A last batch that fell short counts as a full one, since other ranks may have had more elements for it.
+    """
+    input_mark, shortfall, _ = mark.state
+    return input_mark, input_mark.position + shortfall + mark.skip * batch_size
+
+
+def batch_mark(position: int, input_mark: Mark) -> Mark:
+    return Mark(position, (input_mark, 0, None))
+
+
+def _refuse_other_partitions(node: Node, saved: dict[str, Any] | None) -> None:
+    """One rank's state knows only that rank's partitions."""
+    shard = node.shard_id()
+    if node.opens_datasets and shard and saved and (saved["num_shards"], saved["index"]) != shard:
+        raise state_mismatch(
+            node.name,
+            f"it is that of shard {saved['index']} of {saved['num_shards']}, and this is shard {shard.rank} of "
+            f"{shard.num_shards}; join the states of all the ranks with merge_states",
+        )
 
 
 def _shard_mark(shard: Shard, old: Mark, rows: int, old_num_shards: int) -> Mark:

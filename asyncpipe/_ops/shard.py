@@ -13,11 +13,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from asyncpipe._checkpoint.marks import Mark, state_of
 from asyncpipe._checkpoint.schemas import MarkOf, Schema
 from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Cardinality, Node, ShardId, Unary
+from asyncpipe._engine.orders import FollowingStage, IndexView, Order, mapped
 from asyncpipe._engine.port import ColumnPort
 from asyncpipe._engine.runs import AnyRun, ColumnUse, cut, join, pick
 from asyncpipe._engine.stage import Stage
@@ -43,12 +46,15 @@ class Shard(Unary):
     kind = "shard"
     selects = True
     ignores_values = True
+    keeps_index = True
 
     num_shards: int
     index: int
     remainder: str
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
+        if self.indexed:
+            return _IndexedShardStage(self, context, mark)
         if self.random_access:
             return _RandomAccessShardStage(self, context, mark)
         return _SequentialShardStage(self, context, mark)
@@ -63,7 +69,7 @@ class Shard(Unary):
     def state_is_consistent(self, mark: Mark) -> bool:
         """The offset may be negative, but the next row cannot start before the input does, or before it stands."""
         input_mark, offset = mark.state
-        earliest = 0 if self.random_access else input_mark.position
+        earliest = 0 if self.random_access or self.indexed else input_mark.position
         return bool(offset + mark.base * self.num_shards >= earliest)
 
     def shard_id(self) -> ShardId:
@@ -96,7 +102,7 @@ class Shard(Unary):
 
 
 class _ShardStage(Stage):
-    """What the two stages of `shard` share. They run on the loop.
+    """What the three stages of `shard` share. They run on the loop.
 
     The element at `position` comes from the row that starts at `offset + position * num_shards` in the input. The
     offset is 0 unless the job was resumed on another number of ranks, so that the earlier rows had another length.
@@ -133,6 +139,13 @@ class _ShardStage(Stage):
             return [own if own < self._input_end else own - index for own in found]
         return found
 
+    def _size_from(self, input_size: int) -> int:
+        self._input_end = input_size
+        size = self.position + self._node.share_of(input_size - self._row_start(self.position))
+        if not size:
+            self._warn_if_no_file()
+        return size
+
     def _warn_if_no_file(self) -> None:
         """The input has ended before this rank got anything. That is likely a mistake if the elements are files."""
         if self._input_end and self._shards_files():
@@ -149,7 +162,7 @@ class _ShardStage(Stage):
             return False
         # Strings in memory may be anything, so they count only if a later stage opens a dataset for each.
         opened_later = any(reader.info.opens_datasets for reader in self.context.ancestors())
-        return any(node.gives_paths() and (opened_later or node.file_set() is not None) for node in upstream)
+        return any(node.gives_paths() and (opened_later or node.file_sets()) for node in upstream)
 
 
 class _RandomAccessShardStage(_ShardStage):
@@ -174,11 +187,46 @@ class _RandomAccessShardStage(_ShardStage):
     async def size(self) -> int:
         if self._input_size is None:
             self._input_size = await self._port.size()
-        self._input_end = self._input_size
-        size = self.position + self._node.share_of(self._input_size - self._row_start(self.position))
-        if not size:
-            self._warn_if_no_file()
-        return size
+        return self._size_from(self._input_size)
+
+
+class _IndexedShardStage(FollowingStage, _ShardStage):
+    """Has an index read just this rank's elements. It runs on the loop."""
+
+    _padding: int | None = None  # The input position that comes after the input's order, if any.
+
+    def mark(self) -> Mark:
+        return Mark(self.mark_position, (self._port.mark(), self._offset))
+
+    async def open_view(self) -> IndexView:
+        view = await self._port.index_view()
+        return view._replace(size=self._size_from(view.size), short_gap=view.short_gap // self._node.num_shards)
+
+    async def begin(self, order: Order) -> None:
+        num_shards = self._node.num_shards
+        index = self._node.index
+        first = self._offset + index
+        self._padding = None
+        if isinstance(order, range):  # It stays one, which is what `block_shuffle` reads well.
+            own = range(first + order.start * num_shards, first + order.stop * num_shards, order.step * num_shards)
+            if own and own[-1] >= self._input_end:
+                self._padding = own[-1] - index
+                own = own[:-1]
+            await self._port.follow(own)
+        else:
+            await self._port.follow(mapped(order, self._input_array, keeps_order=True))
+
+    async def read(self, n: int) -> AnyRun:
+        run = await self._port.pull(n)
+        if run or self._padding is None:
+            return run
+        await self._port.follow(range(self._padding, self._padding + 1))
+        self._padding = None
+        return await self._port.pull(n)
+
+    def _input_array(self, positions: Any) -> Any:
+        own = self._offset + self._node.index + positions * self._node.num_shards
+        return np.where(own < self._input_end, own, own - self._node.index)
 
 
 class _SequentialShardStage(_ShardStage):
@@ -195,6 +243,12 @@ class _SequentialShardStage(_ShardStage):
         self._pending: AnyRun = []  # What has been read from the start of the next row on.
         # How many elements of a row settle this rank's. Only "drop" needs to see that the row is complete.
         self._settling_length = node.num_shards if node.remainder == "drop" else node.index + 1
+        if node.num_shards > 1 and any(upstream.reads_in_lanes for upstream in node.input.walk()):
+            context.warn(
+                f"{node.name} does not directly follow block_shuffle, so every rank fetches all the data; put it "
+                "before repeat, batch, filter and the like",
+                "every lane",
+            )
 
     @property
     def lazy(self) -> bool:

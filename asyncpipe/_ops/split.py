@@ -7,7 +7,7 @@ upstream of one-to-one nodes, which then compute only its elements.
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
@@ -18,6 +18,7 @@ from asyncpipe._checkpoint.marks import Mark, state_of
 from asyncpipe._checkpoint.schemas import MarkOf, Schema
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Cardinality, Node, Unary
+from asyncpipe._engine.orders import Scattered
 from asyncpipe._engine.port import ColumnPort
 from asyncpipe._engine.randomness import derive, hashes
 from asyncpipe._engine.runs import AnyRun, ColumnUse, pick
@@ -65,6 +66,8 @@ class Split(Unary):
     seed: int
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
+        if self.input.indexed and not any(node.reads_in_lanes for node in self.input.walk()):
+            return _IndexedSplitStage(self, context, mark)
         return _SplitStage(self, context, mark)
 
     def arguments(self) -> dict[str, Any]:
@@ -79,7 +82,7 @@ class Split(Unary):
 
 
 class _Members:
-    """The input positions that belong to one part. It is used on the loop.
+    """The input positions that belong to one part. One thread at a time uses it.
 
     It knows the members in one block of positions, and how many come before that block. It moves a block at a time,
     forward as the stage reads, and back when a failure asks where an earlier element came from.
@@ -188,3 +191,56 @@ class _SplitStage(Stage):
         kept = pick(run, [member - start for member in members[: bisect_left(members, start + len(run))]])
         self.context.passed_over(run, kept)
         return kept
+
+
+class _IndexedSplitStage(_SplitStage):
+    """Has an index read just the members of its part. It runs on the loop."""
+
+    def __init__(self, node: Split, context: Context, mark: Mark | None) -> None:
+        super().__init__(node, context, mark)
+        self._node = node
+        self._next = self._input.position  # The input position after the last member that was given or skipped.
+        self._is_followed = False  # Whether the input's order goes on from there.
+
+    async def pull(self, n: int) -> AnyRun:
+        members = await self._upcoming(n)
+        if not members:
+            return []
+        if not self._is_followed:
+            size = (await self._input.index_view()).size
+            await self._input.follow(Scattered(_member_batches(self._node, self._next, size), is_rising=True))
+            self._is_followed = True
+        run = await self._input.pull(len(members))
+        self._next = members[len(run) - 1] + 1
+        return run
+
+    def mark(self) -> Mark:
+        return Mark(self.position, self._input.mark().at(self._next))
+
+    async def skip(self, n: int) -> int:
+        if self._is_followed and n <= (await self._input.index_view()).short_gap:
+            return len(await self.pull(n))
+        self._is_followed = False
+        members = await self._upcoming(n)
+        if members:
+            self._next = members[-1] + 1
+        return len(members)
+
+    async def _upcoming(self, n: int) -> list[int]:
+        """Up to `n` of the next members, or none at the end."""
+        size = (await self._input.index_view()).size
+        start = self._next
+        while start < size:
+            members, start = self._members.upcoming(start, n)
+            if members:
+                return members[: bisect_left(members, size)]
+        return []
+
+
+def _member_batches(node: Split, start: int, size: int) -> Iterator[Any]:
+    """The members from input position `start` on. It has its own `_Members`, since it runs on other threads."""
+    all_members = _Members(node, 0, start)
+    while start < size:
+        members, start = all_members.upcoming(start, _BLOCK)
+        if existing := members[: bisect_left(members, size)]:
+            yield np.array(existing)

@@ -1,25 +1,11 @@
 """Where a pass stands, as the bytes of a saved state, and back."""
 
-from typing import NamedTuple
-
-from asyncpipe._checkpoint.encoding import freeze, thaw
+from asyncpipe._checkpoint.encoding import freeze
 from asyncpipe._checkpoint.envelope import seal, unseal
-from asyncpipe._checkpoint.marks import Mark, SaveOptions
-from asyncpipe._checkpoint.schemas import SIGNED_MARK, Many, SchemaError, fits
-from asyncpipe._checkpoint.signature import SignedMark, check_state, damaged_state
-from asyncpipe._codec import codec
-from asyncpipe._engine.node import Node, drawn_seedings
-from asyncpipe.errors import CheckpointError
-
-
-class Checkpoint(NamedTuple):
-    """All that is needed to open a pass at one position. Opening uses up its replay logs, so it serves once."""
-
-    epoch: int
-    seed: int  # For the stages that were given none.
-    drawn: list[int]  # Likewise, for each of `drawn_seedings`.
-    done: bool = False  # The end was seen, so nothing need be read to find it again.
-    mark: Mark | None = None  # None at the start.
+from asyncpipe._checkpoint.marks import SaveOptions
+from asyncpipe._checkpoint.signature import SignedMark, check_state
+from asyncpipe._engine.node import Node
+from asyncpipe._runtime.saved import MERGED_KEY, Checkpoint, check_seeds, parse, reading
 
 
 def dump(root: Node, checkpoint: Checkpoint, saving: SaveOptions) -> bytes:
@@ -30,25 +16,22 @@ def dump(root: Node, checkpoint: Checkpoint, saving: SaveOptions) -> bytes:
 
 
 def load(root: Node, state: bytes, allow_pickle: bool, max_bytes: int | None = None) -> Checkpoint:
-    """The checkpoint in `state`. Raises `CheckpointError` unless it is whole and fits `root`."""
+    """The checkpoint in `state`, which may be merged. Raises `CheckpointError` unless it is whole and fits `root`."""
     from asyncpipe._ops.resharding import resharded  # Operators are imported on first use.
 
     contents = unseal(state, max_bytes)
-    try:
-        signature, epoch, seed, drawn, done, frozen = contents
-        mark = thaw(frozen, allow_pickle)
-        if not fits((int, int, Many(list, int), bool), (epoch, seed, drawn, done)) or epoch < 0:
-            raise ValueError("a field has the wrong type")
-        if not fits(SIGNED_MARK, (signature, mark)):
-            raise SchemaError("its stages or their position cannot be read")
-        mark = resharded(root, signature, mark)
+    if isinstance(contents, dict):
+        from asyncpipe._runtime import merging
+
+        saved = merging.choose(root, contents.get(MERGED_KEY), allow_pickle, max_bytes)
+        if isinstance(saved, Checkpoint):
+            return saved
+    else:
+        saved = parse(contents, allow_pickle)
+    signature, checkpoint = saved
+    assert checkpoint.mark is not None
+    with reading():
+        mark = resharded(root, signature, checkpoint.mark)
         check_state(signature, mark, root)
-        if len(drawn) != len(drawn_seedings(root)):
-            raise ValueError("it has another number of seeds than of stages that need one")
-    except (CheckpointError, NotImplementedError):
-        raise
-    except codec.DecodeError as error:
-        raise CheckpointError(f"a value in the state cannot be read: {error}") from error
-    except Exception as error:
-        raise damaged_state(error) from error
-    return Checkpoint(epoch, seed, drawn, done, mark)
+        check_seeds(root, checkpoint)
+    return checkpoint._replace(mark=mark)

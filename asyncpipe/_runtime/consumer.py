@@ -26,8 +26,8 @@ from asyncpipe._engine.session import Session
 from asyncpipe._engine.stage_group import StageGroup
 from asyncpipe._report.report import Report
 from asyncpipe._runtime import checkpoint
-from asyncpipe._runtime.checkpoint import Checkpoint
 from asyncpipe._runtime.driver import Delivery, Driver, PassSetup
+from asyncpipe._runtime.saved import Checkpoint
 from asyncpipe._util.tasks import loop_time
 from asyncpipe.errors import CheckpointError, PipelineWarning
 

@@ -40,8 +40,8 @@ class ListFiles(Node):
         """The summary of the listing, the log that says if listing fails, and whether that error has been given."""
         return optional(is_summary), log_of(_LISTING_FAILED), bool
 
-    def file_set(self) -> FileSet:
-        return FileSet(self.patterns, self.storage_options)
+    def file_sets(self) -> list[FileSet]:
+        return [FileSet(self.patterns, self.storage_options)]
 
     def gives_paths(self) -> bool:
         return True

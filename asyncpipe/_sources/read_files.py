@@ -4,10 +4,10 @@
 steps that generator on threads, gives the records on the loop, and keeps the position for a restore.
 """
 
-import concurrent.futures
 from collections import deque
-from collections.abc import Generator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, state_mismatch, state_of
@@ -33,7 +33,7 @@ from asyncpipe._io.byte_reader import CancelToken
 from asyncpipe._io.compression import COMPRESSIONS
 from asyncpipe._io.paths import redact
 from asyncpipe._io.storage import Storage
-from asyncpipe._util import threads
+from asyncpipe._sources.fetcher import Fetcher
 
 _TRUNCATED = -1  # In a log entry, instead of a size: an error ended the file. It is part of the state format.
 
@@ -45,6 +45,14 @@ _MAX_EXPECTED_FILES = 64  # A long cycle may have few inputs, so at most so many
 
 _MAX_SIZE_ENTRIES_AT_ONCE = 64
 _ELEMENTS_PER_SIZE_ENTRY = 1000
+
+
+def stored_arguments(format: Format, compression: str | None) -> dict[str, Any]:
+    """Those of a reader, for its signature."""
+    arguments = {"format": format.stored_name, "compression": compression, **format.arguments()}
+    # Each open input of an interleave puts these in the state, so the usual values are left out.
+    given = {name: value for name, value in arguments.items() if value not in (None, "auto")}
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in given.items()}
 
 
 @dataclass(eq=False, repr=False)
@@ -65,10 +73,7 @@ class ReadFiles(Node):
         return _ReadFilesStage(self, context, mark)
 
     def arguments(self) -> dict[str, Any]:
-        arguments = {"format": self.format.stored_name, "compression": self.compression, **self.format.arguments()}
-        # Each open input of an interleave puts these in the state, so the usual values are left out.
-        given = {name: value for name, value in arguments.items() if value not in (None, "auto")}
-        return {name: list(value) if isinstance(value, tuple) else value for name, value in given.items()}
+        return stored_arguments(self.format, self.compression)
 
     def state_schema(self) -> Schema:
         file_index = count, count
@@ -79,8 +84,8 @@ class ReadFiles(Node):
         log_entry = count, file_index, Either(None, _TRUNCATED, count)
         return file_index, optional(cursor), optional(summary), log_of(log_entry)
 
-    def file_set(self) -> FileSet:
-        return FileSet(self.patterns, self.storage_options, self.format)
+    def file_sets(self) -> list[FileSet]:
+        return [FileSet(self.patterns, self.storage_options, self.format)]
 
 
 class _ReadFilesStage(Stage):
@@ -107,7 +112,7 @@ class _ReadFilesStage(Stage):
         self._summary = DeferredSummary(summary)
         self._log = context.replay_log(log_cursor)
         self._size_quota = context.shared(_SizeEntryQuota)
-        self._fetcher: _BlockFetcher | None = None
+        self._fetcher: Fetcher[FileBlock] | None = None
         self._records: Records = []  # Those of the current block.
         self._taken = 0  # How many of them have been given or skipped.
         self._mark_before_block = Mark(0)
@@ -259,12 +264,13 @@ class _ReadFilesStage(Stage):
 
     # The fetcher.
 
-    def _open_fetcher(self) -> "_BlockFetcher":
+    def _open_fetcher(self) -> Fetcher[FileBlock]:
         node = self._node
         cancel_token = CancelToken()
         storage = Storage(self.context.session, node.storage_options, cancel_token)
         scanner = FileScanner(node.name, node.patterns, ReadOptions(node.format, node.compression, self._block_bytes()))
-        return _BlockFetcher(scanner.blocks(self._file_index, self._cursor, self._summary, storage), cancel_token)
+        blocks = scanner.blocks(self._file_index, self._cursor, self._summary, storage)
+        return Fetcher(blocks, cancel_token, attrgetter("final"))
 
     def _block_bytes(self) -> int:
         """The format's own block size, or less if many files are open at once."""
@@ -283,64 +289,6 @@ class _ReadFilesStage(Stage):
         self._fetcher = None
         if fetcher is not None and (cleanup := fetcher.close()):
             self.context.wait_at_close(cleanup)
-
-
-class _BlockFetcher:
-    """Steps a blocking generator of blocks, one step at a time. It is used on the loop.
-
-    Each step runs on whichever pool thread is free, so a file that is open but idle holds no thread.
-    """
-
-    def __init__(self, blocks: Generator[FileBlock, None, None], cancel_token: CancelToken) -> None:
-        """Setting `cancel_token` must make a step that is under way return soon."""
-        self._blocks = blocks
-        self._cancel_token = cancel_token
-        self._step: concurrent.futures.Future[FileBlock | None] | None = None  # Started, and its block not yet taken.
-        self._ended = False
-
-    def start(self) -> None:
-        """Start on the next block, unless that has happened already."""
-        if self._step is None and not self._ended:
-            self._step = threads.submit(next, self._blocks, None)
-
-    async def next(self) -> FileBlock | None:
-        """The next block, or None at the end."""
-        self.start()
-        if self._step is None:
-            return None
-        await threads.finished(self._step)
-        try:
-            block = self._step.result()
-        finally:
-            self._step = None  # It may hold an error, which will hold the consumer's frames once that has raised it.
-        if block is None or block.final:
-            self._ended = True
-            self._blocks.close()  # It has closed all its files, so this cannot block.
-        return block
-
-    def close(self) -> concurrent.futures.Future[None] | None:
-        """Close the open file without waiting. If that goes on in the background, returns its future.
-
-        A file may be closed only after a read of it has returned, and closing a remote one may block, so a thread does
-        it. This also works after the loop has closed.
-        """
-        self._cancel_token.set()
-        if self._ended:
-            return None
-        self._ended = True
-        step = self._step
-        self._step = None
-        try:
-            return threads.submit(self._close_after, step)
-        except RuntimeError:  # The interpreter is exiting, and starts no more threads.
-            if step is None or step.done():
-                self._close_after(step)
-            return None
-
-    def _close_after(self, step: concurrent.futures.Future[FileBlock | None] | None) -> None:
-        if step is not None:
-            concurrent.futures.wait([step])
-        self._blocks.close()
 
 
 class _SizeEntryQuota:

@@ -6,7 +6,7 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -60,6 +60,34 @@ def submit(fn: Callable[..., T], *args: Any) -> concurrent.futures.Future[T]:
 
     start(job)
     return future
+
+
+def each(
+    fn: Callable[[T], object], items: Sequence[T], max_threads: int, on_error: Callable[[], object] = lambda: None
+) -> None:
+    """Call `fn` for each item, on several threads, and block until all have returned.
+
+    After the first error no further call begins, and `on_error` may hurry the others. That error is then raised.
+    """
+    remaining = iter(items)  # The threads share it, so each item goes to one of them.
+    errors: list[BaseException] = []
+
+    def work() -> None:
+        try:
+            for item in remaining:
+                if errors:
+                    return
+                fn(item)
+        except BaseException as error:
+            errors.append(error)
+            on_error()
+
+    helpers = [submit(work) for _ in range(min(len(items), max_threads) - 1)]
+    work()
+    concurrent.futures.wait(helpers)
+    if errors:
+        del errors[1:]
+        raise errors.pop()
 
 
 async def finished(future: concurrent.futures.Future[Any], timeout: float | None = None) -> None:

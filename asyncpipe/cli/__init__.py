@@ -8,15 +8,15 @@ import argparse
 from collections.abc import Sequence
 
 from asyncpipe import __version__
-from asyncpipe.cli import profile, serve
+from asyncpipe.cli import index, profile, serve
 from asyncpipe.cli.targets import UsageError
 
-_COMMANDS = {"profile": profile, "serve": serve}
+_COMMANDS = {"index": index, "profile": profile, "serve": serve}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status. A mistake in `argv` exits with status 2."""
-    parser = argparse.ArgumentParser(prog="asyncpipe", description="Profile or serve asyncpipe datasets.")
+    parser = argparse.ArgumentParser(prog="asyncpipe", description="Index, profile or serve asyncpipe datasets.")
     parser.add_argument("--version", action="version", version=f"asyncpipe {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():

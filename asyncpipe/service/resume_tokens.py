@@ -30,7 +30,7 @@ from asyncpipe._codec import codec
 from asyncpipe._codec.wire import ResumeToken
 from asyncpipe._engine.node import Node, drawn_seedings
 from asyncpipe._runtime import checkpoint
-from asyncpipe._runtime.checkpoint import Checkpoint
+from asyncpipe._runtime.saved import Checkpoint
 from asyncpipe._util.files import atomic_write
 from asyncpipe.errors import CheckpointError
 from asyncpipe.service.request import StreamRequest

@@ -13,10 +13,10 @@ from asyncpipe._engine.context import Access, ReadMode
 from asyncpipe._engine.node import Node
 from asyncpipe._engine.pipeline import ReadRequest, Run
 from asyncpipe._engine.randomness import Scope, derive
-from asyncpipe._runtime.checkpoint import Checkpoint
 from asyncpipe._runtime.consumer import Consumer
 from asyncpipe._runtime.driver import PassSetup
 from asyncpipe._runtime.iterators import RunIterator
+from asyncpipe._runtime.saved import Checkpoint
 from asyncpipe._util.tasks import mark_error_as_read, start_task, stop_task
 
 # The second header keeps nginx from collecting the whole body before it passes any of it on.

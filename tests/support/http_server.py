@@ -57,6 +57,12 @@ class Server:
         spans = [request.http_range for request in self.requests]
         return [span.stop - span.start for span in spans if span.stop is not None]
 
+    def take_traffic(self):
+        """The bytes that the GET requests since the last call have asked for, of files that exist."""
+        requests, self.requests = self.requests, []
+        gets = [request for request in requests if request.method == "GET"]
+        return sum(len(range(len(self.files.get(get.match_info["name"], b"")))[get.http_range]) for get in gets)
+
     def close(self):
         self.run(self._runner.cleanup())
         self._loop.call_soon_threadsafe(self._loop.stop)

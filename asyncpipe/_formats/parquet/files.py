@@ -42,7 +42,13 @@ def open_file(stream: ByteReader, *, wants_all_columns: bool) -> "SeekableFile":
         raise DataError(f"{stream.name}: the file is empty, which no Parquet file is; write it again")
     if isinstance(stream.raw, LocalFile):
         return SeekableFile(stream, size)
-    return _FetchingFile(stream, size, size if wants_all_columns and size <= _SMALL_FILE_BYTES else _TAIL_BYTES)
+    tail_bytes = size if wants_all_columns and size <= _SMALL_FILE_BYTES else _TAIL_BYTES
+    return _FetchingFile(stream, size, tail_bytes, _MAX_HELD_BYTES)
+
+
+def open_without_footer(stream: ByteReader, size: int, *, is_remote: bool, held_bytes: int) -> "SeekableFile":
+    """For a caller that has the metadata already. `held_bytes` stands in for `_MAX_HELD_BYTES`."""
+    return _FetchingFile(stream, size, 0, held_bytes) if is_remote else SeekableFile(stream, size)
 
 
 class SeekableFile(io.RawIOBase):
@@ -109,16 +115,18 @@ class _FetchingFile(SeekableFile):
     a row group that is too large to hold is fetched in windows. Any other read works too, at the cost of a request.
     """
 
-    def __init__(self, stream: ByteReader, size: int, tail_bytes: int) -> None:
+    def __init__(self, stream: ByteReader, size: int, tail_bytes: int, held_bytes: int) -> None:
         super().__init__(stream, size)
+        self._held_bytes = held_bytes
         self._remote = cast(RemoteFile, stream.raw)
         self._tail_start = max(0, size - tail_bytes)
         self._groups: Iterator[list[tuple[Range, int]]] = iter(())
         self._first_windows: Generator[bytes, None, None] | None = None
         self._chunks: list[_Chunk] = []  # Those of the current row group, in order of their offsets.
         self._starts: list[int] = []
-        # The request that found the size is still sending the file from its start.
-        if self._tail_start == 0:
+        if tail_bytes == 0:
+            self._tail = b""
+        elif self._tail_start == 0:  # The request that found the size is still sending the file from its start.
             self._tail = stream.take(size)
         else:
             self._remote.close()
@@ -151,11 +159,11 @@ class _FetchingFile(SeekableFile):
         clipped = sorted((start, min(stop, self._tail_start)) for start, stop in chunks)
         chunks = [(start, stop) for start, stop in clipped if 0 <= start < stop]
         total = sum(stop - start for start, stop in chunks)
-        holds_all = total <= _MAX_HELD_BYTES or not self._remote.has_random_access()
+        holds_all = total <= self._held_bytes or not self._remote.has_random_access()
         windows = []
         for start, stop in chunks:
             length = stop - start
-            share = _MAX_HELD_BYTES * length // total
+            share = self._held_bytes * length // total
             window = min(max(share // 2, _MIN_WINDOW_BYTES), RANGE_BUFFER_BYTES)
             windows.append(length if holds_all or length <= 2 * window else window)
         return list(zip(chunks, windows, strict=True))

@@ -4,17 +4,20 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from asyncpipe._checkpoint.schemas import count
 from asyncpipe._formats.base import Block, Cursor, Format, Listing, listing_or_error
-from asyncpipe._formats.parquet.files import open_file
+from asyncpipe._formats.parquet.files import SeekableFile, open_file
 from asyncpipe._io.byte_reader import ByteReader
 from asyncpipe._io.paths import File, UrlParts, is_http, is_url
 from asyncpipe._io.storage import Storage, expand, list_recursively, look_up
 from asyncpipe._util.extras import require
 from asyncpipe.errors import DataError
+
+if TYPE_CHECKING:
+    from asyncpipe._formats.parquet.reader import ParquetFileReader
 
 # How Hive, Spark and pyarrow spell a null in the name of a partition's folder.
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -55,31 +58,43 @@ class Parquet(Format):
     def blocks(self, stream: ByteReader, cursor: Cursor | None) -> Iterator[Block]:
         # Opening stops a download of the whole file, which should not go on for as long as importing pyarrow takes.
         with open_file(stream, wants_all_columns=self.columns is None) as file:
-            require("pyarrow.parquet", "read_parquet")
-            from asyncpipe._formats.parquet.reader import ParquetFileReader
-
             _, first_group, first_row = cursor or (0, 0, 0)
-            part = "footer"  # what an error names
-            try:
-                reader = ParquetFileReader(
-                    file,
-                    stream.name,
-                    self.columns,
-                    self.partition,
-                    arrays=self.arrays,
-                    max_record_bytes=self.max_record_bytes,
-                    block_bytes=stream.block_bytes,
-                )
+            reader = self.open_reader(file, stream)
+            with blaming(file, stream.name, "footer"):
                 for group, start in reader.plan(first_group, first_row):
-                    part = f"row group {group}"
-                    for records, next_row in reader.read_group(group, start):
-                        yield records, (0, group, next_row)
-            except DataError:
-                raise
-            except Exception as error:
-                raise file.read_error or DataError(
-                    f"{stream.name}, {part}: the file is damaged, truncated or not Parquet ({str(error).strip()})"
-                ) from None
+                    with blaming(file, stream.name, f"row group {group}"):
+                        for records, next_row in reader.read_group(group, start):
+                            yield records, (0, group, next_row)
+
+    def open_reader(self, file: SeekableFile, stream: ByteReader, metadata: Any = None) -> "ParquetFileReader":
+        """It reads the footer, unless it is given the `metadata`."""
+        require("pyarrow.parquet", "read_parquet")
+        from asyncpipe._formats.parquet.reader import ParquetFileReader
+
+        with blaming(file, stream.name, "footer"):
+            return ParquetFileReader(
+                file,
+                stream.name,
+                self.columns,
+                self.partition,
+                arrays=self.arrays,
+                max_record_bytes=self.max_record_bytes,
+                block_bytes=stream.block_bytes,
+                metadata=metadata,
+            )
+
+
+@contextlib.contextmanager
+def blaming(file: SeekableFile | None, name: str, part: str) -> Iterator[None]:
+    """Turn pyarrow's errors into one that names the `part` of the file, or into that of the read that failed."""
+    try:
+        yield
+    except DataError:
+        raise
+    except Exception as error:
+        raise (file and file.read_error) or DataError(
+            f"{name}, {part}: the file is damaged, truncated or not Parquet ({str(error).strip()})"
+        ) from None
 
 
 # Tables that are stored as folders

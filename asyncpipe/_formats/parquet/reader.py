@@ -36,8 +36,18 @@ _FIRST_BATCH_ROWS = 16
 _NUMBER_BYTES = 8  # The most that a decoded number takes.
 _NARROW_TYPES = ("BOOLEAN", "INT32", "FLOAT")  # These take half of that at most.
 _READ_BUFFER_BYTES = 1 << 20
+_COLUMN_READER_BYTES = 4 << 20  # For a buffer, a page, a dictionary and what is fetched ahead. See `GroupSize`.
 # The size of a column chunk includes the headers of its pages, which are not part of any row.
 _PAGE_HEADER_ALLOWANCE = 1024
+
+
+class GroupSize(NamedTuple):
+    """An immutable measure of a row group with all its columns. `block_shuffle`'s order depends on it for good."""
+
+    number: int
+    row_count: int
+    decoded_bytes: int
+    reader_bytes: int  # About the memory that reading through it takes.
 
 
 class _Group(NamedTuple):
@@ -69,15 +79,19 @@ class ParquetFileReader:
         arrays: bool,
         max_record_bytes: int,
         block_bytes: int,
+        metadata: Any = None,
     ) -> None:
-        """`columns` are the user's names, or None for all. `partition` has the columns that the file's path implies."""
+        """`columns` are the user's names, or None for all. `partition` has the columns that the file's path implies.
+
+        Given the `metadata`, it does not read the footer.
+        """
         self._file = file
         self._file_name = file_name
         self._arrays = arrays
         self._max_record_bytes = max_record_bytes
         # The rows of a batch that is within the limit for one row need not be measured.
         self._batch_bytes = min(block_bytes, max_record_bytes // 2)
-        parquet_file = _open(file)
+        parquet_file = _open(file, metadata=metadata)
         self._reader = parquet_file.reader
         self._metadata = parquet_file.metadata
         self.group_count: int = parquet_file.num_row_groups
@@ -106,10 +120,20 @@ class ParquetFileReader:
         if with_int96:
             self._microsecond_reader = _open(file, metadata=self._metadata, coerce_int96_timestamp_unit="us").reader
 
-    def plan(self, first_group: int, first_row: int) -> Iterator[tuple[int, int]]:
+    def plan(self, first_group: int, first_row: int, stop_group: int | None = None) -> Iterator[tuple[int, int]]:
         """Each row group that has rows from this position on, and the first such row. Each must be read in its turn."""
-        self._file.plan(self._chunk_ranges(group) for group, _ in self._groups_from(first_group, first_row))
-        return self._groups_from(first_group, first_row)
+        groups = range(first_group, self.group_count if stop_group is None else stop_group)
+        self._file.plan(self._chunk_ranges(group) for group, _ in self._groups_with_rows(groups, first_row))
+        return self._groups_with_rows(groups, first_row)
+
+    def measure_groups(self) -> Iterator[GroupSize]:
+        """The size of each row group that has rows. It raises where reading would, as far as the footer tells."""
+        for number, _ in self._groups_with_rows(range(self.group_count), 0):
+            row_count = self._describe_group(number).row_count
+            group = self._metadata.row_group(number)
+            chunks = list(map(group.column, range(group.num_columns)))
+            sizes = [max(chunk.total_uncompressed_size, _NUMBER_BYTES * chunk.num_values) for chunk in chunks]
+            yield GroupSize(number, row_count, sum(sizes), sum(min(size, _COLUMN_READER_BYTES) for size in sizes))
 
     def read_group(self, number: int, first_row: int) -> Iterator[tuple[Records, int]]:
         """Yield the group's records from `first_row` on, in blocks, each with the index of the row after it."""
@@ -139,8 +163,8 @@ class ParquetFileReader:
             raise DataError(f"{self._file_name}: the file has {name!r} twice; leave it out of columns=")
         return available[found[0]]
 
-    def _groups_from(self, first_group: int, first_row: int) -> Iterator[tuple[int, int]]:
-        for number in range(first_group, self.group_count):
+    def _groups_with_rows(self, numbers: range, first_row: int) -> Iterator[tuple[int, int]]:
+        for number in numbers:
             if first_row < self._metadata.row_group(number).num_rows:
                 yield number, first_row
             first_row = 0
@@ -313,6 +337,11 @@ class ParquetFileReader:
                     )
                 columns[key] = values.object_column(objects)
         return ColumnRun(Table(columns, () if self._arrays else columns))
+
+
+def parse_footer(footer: bytes) -> Any:
+    """The metadata in a file's last bytes."""
+    return pq.read_metadata(pa.BufferReader(footer))
 
 
 def _open(file: SeekableFile, **settings: Any) -> Any:

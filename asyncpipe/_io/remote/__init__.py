@@ -7,4 +7,6 @@
 - `generic`: the store for every other fsspec filesystem.
 - `retry`: which failures are retried and how soon, for both stores.
 - `ranges`: reading chosen parts of a file from either store, with few requests.
+- `cached`: a file of either store that is read through its copy in the `download_dir`.
+- `downloads`: that folder, with its budget and the format of its copies.
 """

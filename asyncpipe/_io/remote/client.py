@@ -78,6 +78,9 @@ class Client(Protocol):
     async def list_folder(self, folder: str, prefix: str, *, recursive: bool, timeout: float | None) -> Listings:
         """`Tree.list_folders` for one folder. `timeout` applies to each page of the listing."""
 
+    async def upload(self, data: bytes, url: str) -> None:
+        """Make `data` the contents of the object, in one step."""
+
     async def close(self) -> None: ...
 
 

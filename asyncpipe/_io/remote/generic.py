@@ -33,14 +33,22 @@ class GenericStore:
         self._options = options
         self._cancel_token = cancel_token
 
-    def open(self, url: str) -> "GenericFile":
-        return GenericFile(self, url)
+    def open(self, url: str, expected: File | None = None) -> "GenericFile":
+        return GenericFile(self, url, expected)
 
     def tree(self, url: str) -> "GenericTree":
         return GenericTree(self, UrlParts.of(url).end, self._cancel_token)
 
     def look_up(self, urls: Sequence[str]) -> list[File | None]:
         return [self.with_retries(url, partial(self.look_up_once, url)) for url in urls]
+
+    def upload(self, data: bytes, url: str) -> None:
+        def upload_once() -> None:
+            fs, path = self.resolve(url)
+            fs.makedirs(path.rpartition("/")[0], exist_ok=True)
+            fs.pipe_file(path, data)
+
+        self.with_retries(url, upload_once)
 
     def resolve(self, url: str) -> tuple[Any, str]:
         """The filesystem that `url` is in, and its path there."""
@@ -156,7 +164,7 @@ class GenericFile:
     file, that the size and the version are still those that it first saw, and raises `DataError` if not.
     """
 
-    def __init__(self, store: GenericStore, url: str) -> None:
+    def __init__(self, store: GenericStore, url: str, expected: File | None) -> None:
         self._store = store
         self._url = url
         self._fs: Any = None  # An archive's filesystem closes its files once nothing refers to it.
@@ -165,6 +173,8 @@ class GenericFile:
         self._last_read_failed = False
         self._reads_ahead = True
         self._original = store.with_retries(url, self._look_up)
+        if expected is not None and (expected.size, expected.version) != (self._original.size, self._original.version):
+            raise object_changed_error(url, 0)
 
     def size(self) -> int | None:
         return self._original.size
@@ -188,11 +198,11 @@ class GenericFile:
                 file.close()
         self._fs = None
 
-    def open_range(self, start: int, stop: int) -> "_GenericRange":
+    def open_range(self, start: int, stop: int, buffer_bytes: int = RANGE_BUFFER_BYTES) -> "_GenericRange":
         if self._reads_ahead:
             self._reads_ahead = False
             self.close()
-        return _GenericRange(self, start, stop)
+        return _GenericRange(self, start, stop, buffer_bytes)
 
     def has_random_access(self) -> bool:
         # Going back in a compressed archive means unpacking it again from its start.
@@ -240,7 +250,8 @@ class GenericFile:
 class _GenericRange:
     """An `OpenRange` of a `GenericFile`. It fetches only when it is read, and then a whole buffer at a time."""
 
-    def __init__(self, file: GenericFile, start: int, stop: int) -> None:
+    def __init__(self, file: GenericFile, start: int, stop: int, buffer_bytes: int) -> None:
+        self._buffer_bytes = buffer_bytes
         self._file = file
         self._offset = start  # That of the first byte that has not been fetched.
         self._stop = stop
@@ -249,7 +260,7 @@ class _GenericRange:
     def read(self, count: int) -> bytes:
         if not self._unread:
             self._file.seek(self._offset)
-            self._unread = memoryview(self._file.read(min(self._stop - self._offset, RANGE_BUFFER_BYTES)))
+            self._unread = memoryview(self._file.read(min(self._stop - self._offset, self._buffer_bytes)))
             self._offset += len(self._unread)
         data = bytes(self._unread[:count])
         self._unread = self._unread[count:]

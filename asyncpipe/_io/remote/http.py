@@ -121,6 +121,9 @@ class HttpClient:
                 return _parse_index_page(folder, await response.text(errors="ignore"))
         return {}
 
+    async def upload(self, data: bytes, url: str) -> None:
+        raise ValueError("nothing can be written over HTTP")
+
     async def close(self) -> None:
         session = await self._fs.set_session()
         await session.close()

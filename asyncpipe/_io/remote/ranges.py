@@ -11,6 +11,7 @@ from asyncpipe._io.byte_reader import OpenFile
 Range = tuple[int, int]
 
 RANGE_BUFFER_BYTES = 8 << 20  # An open range holds at most about so much that has not been read.
+READ_AHEAD_BYTES = 2 << 20  # The same for a file that is read in order: enough to keep a connection busy.
 
 _MAX_GAP_BYTES = 64 << 10  # Fetching a gap of this size and dropping it is cheaper than another request.
 _MAX_RANGES_IN_REQUEST = 8192  # Finding the ranges takes time, which delays the request.
@@ -29,7 +30,7 @@ class OpenRange(Protocol):
 class RemoteFile(OpenFile, Protocol):
     """An `OpenFile` that can also fetch exact ranges. `close` ends only its own reading ahead, and not the ranges."""
 
-    def open_range(self, start: int, stop: int) -> OpenRange:
+    def open_range(self, start: int, stop: int, buffer_bytes: int = RANGE_BUFFER_BYTES) -> OpenRange:
         """It does not wait, and an error is raised only by reading. The caller must close the range."""
 
     def has_random_access(self) -> bool:

@@ -81,6 +81,9 @@ class S3Client:
         listings = group_by_folder(folder, objects)
         return listings if recursive else {folder: listings[folder]}
 
+    async def upload(self, data: bytes, url: str) -> None:
+        await self._call("put_object", **self._object_arguments(url), Body=data)
+
     async def close(self) -> None:
         if self._connection is not None:
             await self._connection.close()
@@ -92,7 +95,7 @@ class S3Client:
             arguments["VersionId"] = version
         return arguments
 
-    async def _call(self, method: str, **arguments: str) -> Any:
+    async def _call(self, method: str, **arguments: Any) -> Any:
         """Make one request with the aiobotocore method of that name. Raises `StatusError` unless it succeeds."""
         with _translate_errors():
             self._connection = await self._fs.set_session()

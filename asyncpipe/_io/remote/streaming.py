@@ -12,13 +12,12 @@ from urllib.parse import unquote
 from asyncpipe._io.byte_reader import CancelToken, ReadCancelled
 from asyncpipe._io.paths import File, Listings, Tree
 from asyncpipe._io.remote.client import Client, ClientOwner, borrow_client, run_on_io_loop
-from asyncpipe._io.remote.ranges import RANGE_BUFFER_BYTES
+from asyncpipe._io.remote.ranges import RANGE_BUFFER_BYTES, READ_AHEAD_BYTES
 from asyncpipe._io.remote.retry import Attempts
 from asyncpipe._io.remote.transfer import ObjectMetadata, RemoteObject, Transfer
 
 T = TypeVar("T")
 
-_READ_AHEAD_BYTES = 2 << 20  # For each open file: enough to keep a connection busy while a block is parsed.
 _MAX_CONCURRENT_REQUESTS = 64  # For listings and look-ups, which are small, so latency is what limits them.
 _PERCENT_ESCAPES = re.compile(r"(%[0-9A-Fa-f]{2})+")
 
@@ -37,8 +36,9 @@ class StreamingStore(Tree):
         self._uses_percent_escapes = client_type.uses_percent_escapes
         self._options = options
 
-    def open(self, url: str) -> "Download":
-        return Download(RemoteObject(url, self._borrow_client, self._options, self.cancel_token))
+    def open(self, url: str, expected: File | None = None) -> "Download":
+        metadata = ObjectMetadata(expected)
+        return Download(RemoteObject(url, self._borrow_client, self._options, self.cancel_token, metadata))
 
     def tree(self, url: str) -> Tree:
         return self
@@ -48,6 +48,9 @@ class StreamingStore(Tree):
             return asyncio.wait_for(client.look_up(url), timeout)
 
         return self._request_each(urls, request)
+
+    def upload(self, data: bytes, url: str) -> None:
+        self._request_each([url], lambda client, url, _: client.upload(data, url))
 
     def list_folders(self, folders: Sequence[str], prefix: str, *, recursive: bool) -> Listings:
         def request(client: Client, folder: str, timeout: float | None) -> Awaitable[Listings]:
@@ -128,7 +131,7 @@ class Download:
 
     def seek(self, offset: int) -> None:
         # A short way forward, reading on is cheaper than a new request.
-        if self._transfer is not None and 0 <= offset - self._offset <= _READ_AHEAD_BYTES:
+        if self._transfer is not None and 0 <= offset - self._offset <= READ_AHEAD_BYTES:
             while self._offset < offset:
                 if not self.read(offset - self._offset):
                     break
@@ -142,9 +145,9 @@ class Download:
             self._transfer.close()
         self._transfer = None
 
-    def open_range(self, start: int, stop: int) -> Transfer:
+    def open_range(self, start: int, stop: int, buffer_bytes: int = RANGE_BUFFER_BYTES) -> Transfer:
         # With a byte to spare, a range that fits never waits for room, and so frees its connection when it is done.
-        return Transfer(self._remote, start, stop, RANGE_BUFFER_BYTES + 1)
+        return Transfer(self._remote, start, stop, buffer_bytes + 1)
 
     def has_random_access(self) -> bool:
         return not self._metadata.ignores_ranges
@@ -152,7 +155,7 @@ class Download:
     def _ensure_transfer(self) -> Transfer:
         """The transfer from the current offset, which is started unless there is one."""
         if self._transfer is None:
-            self._transfer = Transfer(self._remote, self._offset, None, _READ_AHEAD_BYTES)
+            self._transfer = Transfer(self._remote, self._offset, None, READ_AHEAD_BYTES)
         return self._transfer
 
     def _wait_for_metadata(self) -> ObjectMetadata:

@@ -18,6 +18,7 @@ import xxhash
 from fsspec.asyn import get_loop
 
 from asyncpipe._io.byte_reader import CancelToken
+from asyncpipe._io.paths import File
 from asyncpipe._io.remote.client import Client, Response, run_on_io_loop
 from asyncpipe._io.remote.retry import Attempts, StatusError, object_changed_error
 
@@ -33,15 +34,20 @@ class ObjectMetadata:
     `ignores_ranges` is set by any response that shows it, before its bytes are queued.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, expected: File | None = None) -> None:
+        """`expected` is what a listing has said of the object, which even the first response must agree with."""
         self.is_known = False
         self.size: int | None = None
         self.content_encoding = ""
         self.ignores_ranges = False
         self._version: str | None = None
+        self._expected = expected or File("")
 
     def accept(self, response: Response) -> bool:
         """Record `response` if it is the first. Returns False if it shows that the object has changed."""
+        expected = self._expected
+        if not (_may_be_equal(expected.size, response.size) and _may_be_equal(expected.version, response.version)):
+            return False
         if not self.is_known:
             self.size = response.size
             self.content_encoding = response.content_encoding

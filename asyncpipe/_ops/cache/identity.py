@@ -27,7 +27,7 @@ _MAX_NAMED_FILES = 1000  # With more files than this, a warning does not say whi
 _MAX_NAMED_CHANGES = 4
 
 # An older cache has no nodes to ask, only the kinds and labels that it stored. These say which rank wrote it.
-_RANK_KINDS = ("shard/", "split/")
+_RANK_KINDS = ("shard/", "split/", "from_partitions/")
 _RANK_LABEL = "index"
 
 
@@ -152,9 +152,9 @@ class Identifier:
 def fingerprinted_values(node: Node) -> dict[str, Any]:
     """The functions, the data and the file format of `node`, by their labels."""
     values = dict(node.fingerprint_inputs())
-    file_set = node.file_set()
-    if file_set is not None and file_set.format is not None:
-        values["format"] = file_set.format
+    for index, file_set in enumerate(node.file_sets()):
+        if file_set.format is not None:
+            values[f"format {index + 1}" if index else "format"] = file_set.format
     return values
 
 
@@ -196,8 +196,7 @@ def _files(nodes: Sequence[Node], local: Storage) -> list[File]:
     """The files that `nodes` read or list, and the local files in any list of paths that they hold."""
     files: list[File] = []
     for node in nodes:
-        file_set = node.file_set()
-        if file_set is not None:
+        for file_set in node.file_sets():
             files += _list_files(file_set, Storage(local.session, file_set.storage_options, local.cancel_token))
         for value in node.fingerprint_inputs().values():
             if type(value) in (list, tuple) and value and _is_local_file(value[0], local):

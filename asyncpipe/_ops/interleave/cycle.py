@@ -1,6 +1,7 @@
 """The order of an interleave: which inputs are in the cycle, and whose turn it is."""
 
 from collections import deque
+from collections.abc import Callable
 from operator import attrgetter, itemgetter
 from time import perf_counter
 from typing import Any
@@ -64,6 +65,7 @@ class Cycle:
 
     def __init__(self, outer: Port, opener: Opener, jumps: ReplayLog, length: int, block_length: int) -> None:
         self.length = length
+        self.on_leave: Callable[[int, Slot], None] | None = None  # It is told the stage's position when a slot leaves.
         self._outer = AheadInput(outer)
         self._opener = opener
         self._jumps = jumps
@@ -201,6 +203,8 @@ class Cycle:
                 if slot.state is broken and in_hand:  # The elements in hand must come before its error.
                     break
                 slot.leave_cycle()
+                if self.on_leave is not None:
+                    self.on_leave(position + in_hand, slot)
                 del active[indexes[0]]
                 visited.add(slot)
                 self._changes += 1

@@ -8,7 +8,7 @@ from typing import Any
 
 from asyncpipe import _checks as checks
 from asyncpipe._checkpoint.marks import Mark, state_of
-from asyncpipe._checkpoint.replay_log import InnerMarkLog
+from asyncpipe._checkpoint.replay_log import InnerMarkLog, LogCursor
 from asyncpipe._checkpoint.schemas import InnerMarkOf, MarkOf, Schema, log_of
 from asyncpipe._engine.context import Access, Context
 from asyncpipe._engine.limits import AUTOTUNE, Autotune
@@ -96,7 +96,7 @@ class Interleave(Unary):
     settings: Settings
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
-        return _InterleaveStage(self, context, mark)
+        return InterleaveStage(self, context, mark)
 
     def arguments(self) -> dict[str, Any]:
         settings = self.settings
@@ -130,7 +130,7 @@ class FlatMap(Interleave):
     kind = "flat_map"
 
 
-class _InterleaveStage(Stage):
+class InterleaveStage(Stage):
     """Chooses the filler for each call, and takes the marks. It runs on the loop.
 
     A parallel interleave starts its tasks at the first `pull`. Until then it reads like a sequential one, so whatever
@@ -145,9 +145,9 @@ class _InterleaveStage(Stage):
             context.column_use = ColumnUse.NONE
         self._saved_turns = saved_turns
         self._sloppy = settings.sloppy
-        self._inner_marks = context.inner_mark_log(inner_cursor)
+        self._inner_marks = self._open_inner_marks(inner_cursor)
         self._jumps = context.replay_log(jump_cursor)
-        self._opener = _make_opener(node, context, self._inner_marks)
+        self._opener = self._make_opener(node)
         self.executor = self._opener.executor_name
         outer = Port(context, node.input, outer_mark)
         self._cycle = Cycle(outer, self._opener, self._jumps, settings.cycle_length, settings.block_length)
@@ -180,8 +180,7 @@ class _InterleaveStage(Stage):
         """A snapshot visits every slot, so one is taken only after as many elements as there are slots."""
         snapshot = self._snapshot
         if snapshot is None or (self.position - snapshot.base >= self._cycle.active_count and not self._surplus):
-            outer_mark, turns = self._cycle.snapshot()
-            snapshot = Mark(self.position, (outer_mark, turns, self._inner_marks.cursor, self._jumps.cursor))
+            snapshot = Mark(self.position, self._snapshot_state())
             self._snapshot = snapshot
         return snapshot.at(self.position)
 
@@ -222,6 +221,20 @@ class _InterleaveStage(Stage):
     def lazy(self) -> bool:
         return self._parallel is None and self._opener.inputs_may_be_lazy
 
+    # `from_partitions` overrides these three.
+
+    def _open_inner_marks(self, cursor: LogCursor | None) -> InnerMarkLog:
+        return self.context.inner_mark_log(cursor)
+
+    def _make_opener(self, node: Interleave) -> Opener:
+        return make_opener(node, self.context, self._inner_marks, plan_inputs(node, self.context))
+
+    def _snapshot_state(self) -> Any:
+        outer_mark, turns = self._cycle.snapshot()
+        return outer_mark, turns, self._inner_marks.cursor, self._jumps.cursor
+
+    # Replaying.
+
     def _replays_in_parallel(self) -> bool:
         if self._limits is None or not self.context.may_speculate:
             return False
@@ -237,19 +250,23 @@ class _InterleaveStage(Stage):
         return run
 
 
-def _make_opener(node: Interleave, context: Context, inner_marks: InnerMarkLog) -> Opener:
+def plan_inputs(node: Interleave, context: Context) -> InputPlan:
     settings = node.settings
     is_parallel = settings.parallelism is not None
     is_limited = isinstance(settings.parallelism, int) and settings.parallelism < settings.cycle_length
     env = context.env
     # The ranks of a job, and interleaves in a row, open different inputs at equal positions.
     interleaves_upstream = sum(1 for upstream in node.input.walk() if upstream.opens_datasets)
-    plan = InputPlan(
+    return InputPlan(
         env=env._replace(stepwise=env.stepwise or is_limited, max_open=env.max_open * settings.cycle_length),
         salt=(interleaves_upstream, *shard_salt(node.input)),
         access=Access.AHEAD if is_parallel else Access.ON_DEMAND,
         use_threads=is_parallel and settings.executor != "inline",
     )
+
+
+def make_opener(node: Interleave, context: Context, inner_marks: InnerMarkLog, plan: InputPlan) -> Opener:
+    settings = node.settings
     if settings.executor is None or settings.executor in ("inline", "auto"):
         return Opener(context, node.fn, inner_marks, plan)
 

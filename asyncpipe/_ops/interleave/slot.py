@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import enum
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
 from asyncpipe._checkpoint.marks import Mark, RestoreFailed, state_mismatch
@@ -68,10 +68,15 @@ class InputPlan(NamedTuple):
     salt: tuple[int, ...]  # With an input's position, this sets its random values apart from all others.
     access: Access
     use_threads: bool  # Whether plain functions and plain iterables, which may block, run on threads.
+    # For `from_partitions`, by position: the number that stands in for it, and the seed that stands in for the pass's.
+    numbers: Sequence[int] | None = None
+    seeds: Sequence[int] | None = None
 
     def env_at(self, position: int) -> Environment:
         """The environment of the input that the outer element at `position` gives."""
-        return self.env._replace(scope=self.env.scope.inner(position, *self.salt))
+        number = position if self.numbers is None else self.numbers[position]
+        seed = self.env.seed if self.seeds is None else self.seeds[position]
+        return self.env._replace(scope=self.env.scope.inner(number, *self.salt), seed=seed)
 
 
 class Opener:
@@ -82,6 +87,7 @@ class Opener:
     """
 
     executor_name: str | None = None  # For the statistics.
+    logs_lists = False  # Whether the log of inner marks also has the inputs that are lists.
 
     def __init__(self, context: Context, fn: Callable[[Any], Any], inner_marks: InnerMarkLog, plan: InputPlan) -> None:
         self.context = context
@@ -401,6 +407,8 @@ class Slot:
         if isinstance(inner, (list, ColumnRun)):
             if self._saved is not None:
                 self._resume_list(len(inner))
+            elif self._opener.logs_lists:
+                self._log_entry = (0, len(inner)), LogUsage()
             self._queue = inner
             self._argument = None
             self.state = SlotState.ENDED

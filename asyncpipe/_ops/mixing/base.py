@@ -341,7 +341,7 @@ def _offsets(positions: Sequence[int], first: int, start: int, length: int) -> l
 
 def is_in_memory(dataset: Node) -> bool:
     """Whether reading it has no effects and cannot stall."""
-    return all(_has_no_effects(node) and not node.file_set() for node in dataset.walk())
+    return all(_has_no_effects(node) and not node.file_sets() for node in dataset.walk())
 
 
 def _has_no_effects(node: Node) -> bool:
@@ -351,4 +351,4 @@ def _has_no_effects(node: Node) -> bool:
         return node.ignores_values and (node.stops_early or node.has_no_stage or not node.transparent)
     if isinstance(node, Items):
         return type(node.sequence) in (list, tuple)  # Any other has the user's `__getitem__`.
-    return isinstance(node, Indexed) or node.file_set() is not None
+    return isinstance(node, Indexed) or bool(node.file_sets())

@@ -1,0 +1,104 @@
+"""`asyncpipe index`: builds the indexes of a dataset's readers, or of some files, ahead of a job."""
+
+import argparse
+import json
+import os
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from asyncpipe import readers
+from asyncpipe._engine.node import options_of
+from asyncpipe._engine.session import Session
+from asyncpipe._util.units import show_bytes
+from asyncpipe.cli.targets import UsageError, load_dataset
+from asyncpipe.dataset import Dataset
+from asyncpipe.errors import PipelineError
+
+SUMMARY = "Build the index of some files ahead of time, for a reader with index=."
+
+_READERS: dict[str, Callable[..., Dataset[Any]]] = {
+    "text": readers.read_text,
+    "jsonl": readers.read_jsonl,
+    "tfrecord": readers.read_tfrecord,
+    "tar": readers.read_tar,
+    "parquet": readers.read_parquet,
+}
+_SUFFIXES = {
+    "text": r"txt|text|log",
+    "jsonl": r"jsonl|ndjson|json",
+    "tfrecord": r"tfrecords?|tfrec",
+    "tar": r"tar|tgz|tzst|tbz2|txz",
+    "parquet": r"parquet|pq",
+}
+_DATASET = re.compile(r"[^*?{]+:[A-Za-z_][\w.]*")  # A URL has slashes after its colon, and so has a drive.
+_INTERRUPTED = 130
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "targets",
+        nargs="+",
+        metavar="TARGET",
+        help="paths, URLs or patterns, which are read with the reader's defaults; or MODULE:DATASET, for the readers "
+        "with index= in a dataset, with the arguments that they have there",
+    )
+    parser.add_argument("--format", choices=_READERS, help="of the files; by default their suffix says")
+    parser.add_argument("--index", metavar="FOLDER", help="as the reader's index=; by default the user's cache folder")
+    parser.add_argument("--storage-options", type=json.loads, metavar="JSON", help="as the reader's storage_options=")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    try:
+        for dataset in _datasets(arguments):
+            _build(dataset)
+    except (OSError, ValueError, ImportError, PipelineError) as error:
+        print(f"asyncpipe index: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("asyncpipe index: stopped; run it again to go on", file=sys.stderr)
+        return _INTERRUPTED
+    return 0
+
+
+def _datasets(arguments: argparse.Namespace) -> list[Dataset[Any]]:
+    targets: list[str] = arguments.targets
+    if not all(_DATASET.fullmatch(target) and not os.path.exists(target) for target in targets):
+        read = _READERS[arguments.format or _format_of(targets)]
+        try:
+            return [read(targets, index=arguments.index or True, storage_options=arguments.storage_options)]
+        except TypeError as error:
+            raise UsageError(str(error)) from None
+    if arguments.format or arguments.index or arguments.storage_options:
+        raise UsageError("--format, --index and --storage-options are for files; a dataset's readers have their own")
+    return [load_dataset(target) for target in targets]
+
+
+def _format_of(patterns: list[str]) -> str:
+    names = [re.split(r"[/\\]", pattern.partition("?")[0] if "://" in pattern else pattern)[-1] for pattern in patterns]
+    for format, suffixes in _SUFFIXES.items():
+        if all(re.search(rf"\.({suffixes})\b", name, re.IGNORECASE) for name in names):
+            return format
+    raise UsageError("the names do not show one format for all the files; pass --format")
+
+
+def _build(dataset: Dataset[Any]) -> None:
+    from asyncpipe._sources.read_indexed import ReadIndexed
+
+    sources = [node for node in dict.fromkeys(dataset._node.walk()) if isinstance(node, ReadIndexed)]
+    if not sources:
+        raise UsageError(f"{dataset!r} has no reader with index=; one inside a function is found only when that runs")
+    session = Session(options_of(dataset._node), 0, 0, {})
+    try:
+        for source in sources:
+            catalog = source.open_catalog(session)
+            size = show_bytes(sum(file.entry.size for file in catalog.files))
+            print(f"{source.name}: {catalog.size:,} records in {len(catalog.files):,} files ({size})")
+            for file in catalog.files:
+                for problem in filter(None, [file.entry.error, *file.entry.warnings]):
+                    session.warn(file.name + problem)
+    finally:
+        session.end()
+        for warning in session.warnings:
+            print(f"asyncpipe index: {warning}", file=sys.stderr)

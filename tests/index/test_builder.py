@@ -1,0 +1,200 @@
+"""Where an index is kept, when it is built again, and that a wrong one is never trusted."""
+
+import os
+import shutil
+
+import pytest
+
+import asyncpipe as ap
+from asyncpipe._index import scan
+from asyncpipe._index.folder import BESIDE_DATA
+from tests.support import corpora
+from tests.support.corpora import FORMATS, LAYOUTS, encode, layout_id, number_of, numbers
+from tests.support.sample_files import state_after
+
+
+@pytest.fixture
+def scanned(monkeypatch):
+    """`scanned()` gives the names of the files that have been indexed since the last call."""
+    names, run = [], scan.FileScan.run
+
+    def noting(self, blank, pack):
+        names.append(os.path.basename(self._file.file.path))
+        run(self, blank, pack)
+
+    monkeypatch.setattr(scan.FileScan, "run", noting)
+
+    def scanned():
+        found, names[:] = sorted(names), []
+        return found
+
+    return scanned
+
+
+def stored_bytes(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def overwrite_unseen(path, data):
+    """Change a file, and keep its size and its time."""
+    before = path.stat()
+    assert len(data) == before.st_size
+    path.write_bytes(data)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_true_keeps_it_in_the_users_cache_and_only_new_or_changed_files_are_read(write, tmp_path, user_cache, scanned):
+    write("a\nb\n", "0.txt")
+    write("c\n", "1.txt")
+    lines = ap.read_text(tmp_path / "*.txt", index=True)
+    assert (scanned(), os.listdir(user_cache)) == ([], [])
+    assert (len(lines), scanned()) == (3, ["0.txt", "1.txt"])
+    assert (list(ap.read_text(tmp_path / "1.txt", index=True)), scanned()) == (["c"], [])
+    write("d\n", "2.txt")
+    os.utime(write("abc\n", "0.txt"), (1, 1))
+    assert (list(lines), scanned()) == (["abc", "c", "d"], ["0.txt", "2.txt"])
+    assert sorted(os.listdir(tmp_path)) == ["0.txt", "1.txt", "2.txt"]
+    assert len(list(user_cache.rglob("*.pack"))) == 3, "the pack of the old version is gone"
+    assert (len(ap.read_jsonl(tmp_path / "1.txt", index=True)), scanned()) == (1, ["1.txt"])
+
+
+def test_true_uses_an_index_beside_the_files_also_after_a_move(tmp_path, user_cache, scanned, server):
+    corpora.on_disk(tmp_path, "text", [600, 600])
+    assert len(ap.read_text(tmp_path / "data/*", index=tmp_path / "data" / BESIDE_DATA)) == 1200
+    scanned()
+    moved = shutil.copytree(tmp_path / "data", tmp_path / "moved", copy_function=shutil.copy)
+    for path in moved.rglob("*"):
+        if path.is_file():
+            server.add(path.relative_to(tmp_path).as_posix(), path.read_bytes())
+    for pattern in tmp_path / "data/*", moved / "*", f"{server.url}/moved/000{{0..1}}.text":
+        assert (numbers(ap.read_text(pattern, index=True)), scanned()) == (list(range(1200)), [])
+    served = ap.read_text(moved / "*", index=f"{server.url}/moved/{BESIDE_DATA}")
+    assert (numbers(served.shuffle(seed=0).take(1200)) != list(range(1200)), scanned()) == (True, [])
+    (moved / "0001.text").write_bytes(encode("text", range(5000, 5600)))
+    assert (numbers(ap.read_text(moved / "*", index=True))[-1], scanned()) == (5599, ["0001.text"])
+    with pytest.warns(ap.PipelineWarning, match="nothing can be written over HTTP"):
+        assert numbers(served)[-1] == 5599
+
+
+def test_objects_that_differ_only_in_their_query_or_have_no_version(server, user_cache):
+    server.tags = False
+    url = server.add("lines", b"a\nb\n")
+    assert list(ap.read_text(url, index=True)) == ["a", "b"]
+    server.add("lines", b"abc\n")
+    assert len(ap.read_text(url, index=True)) == 1
+    assert len(ap.read_text(f"{url}?key=SECRET", index=True)) == 1
+    assert not any(b"SECRET" in path.read_bytes() for path in user_cache.rglob("*") if path.is_file())
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=layout_id)
+def test_it_takes_under_eight_bytes_a_record(layout, tmp_path):
+    assert len(corpora.on_disk(tmp_path, layout[0], [1000] * 3, compression=layout[1])) == 3000
+    assert stored_bytes(tmp_path / "index") < 5 * 3000
+
+
+def test_of_parquet_only_the_footers_are_read(server, user_cache):
+    data = encode("parquet", range(5000), 400)
+    assert len(ap.read_parquet(server.add("a.parquet", data), index=True)) == 5000
+    assert server.take_traffic() < int.from_bytes(data[-8:-4], "little") + 100
+
+
+@pytest.mark.parametrize("damage", ["flip", "truncate", "empty", "remove", "swap"])
+def test_every_damaged_part_is_rebuilt(damage, tmp_path, scanned):
+    dataset = corpora.on_disk(tmp_path, "jsonl", [1200, 700])
+    expected = numbers(dataset.block_shuffle(seed=0))
+    shutil.copytree(tmp_path / "index", tmp_path / "sound")
+    parts = sorted(path for path in (tmp_path / "sound").iterdir() if path.stat().st_size)
+    for part, other in zip(parts, parts[1:] + parts[:1], strict=True):
+        data = part.read_bytes()
+        for at in range(5, len(data), len(data) // 6) if damage == "flip" else [len(data) // 2]:
+            shutil.rmtree(tmp_path / "index")
+            shutil.copytree(tmp_path / "sound", tmp_path / "index")
+            flipped = data[:at] + bytes([data[at] ^ 4]) + data[at + 1 :]
+            spoilt = {"flip": flipped, "truncate": data[:at], "swap": other.read_bytes()}.get(damage, b"")
+            (tmp_path / "index" / part.name).write_bytes(spoilt)
+            if damage == "remove":
+                (tmp_path / "index" / part.name).unlink()
+            scanned()
+            assert (len(dataset), numbers(dataset.block_shuffle(seed=0))) == (1900, expected)
+            assert len(scanned()) <= 1
+            assert (numbers(dataset), scanned()) == (list(range(1900)), [])
+
+
+def test_the_index_may_be_removed_under_a_pass(tmp_path):
+    with corpora.on_disk(tmp_path, "text", [20_000] * 3).open() as iterator:
+        assert number_of(next(iterator)) == 0
+        shutil.rmtree(tmp_path / "index")
+        assert list(map(number_of, iterator)) == list(range(1, 60_000))
+
+
+@pytest.mark.parametrize("format", ["text", "jsonl", "tfrecord", "tar", "parquet"])
+def test_a_change_that_keeps_the_size_and_the_time_is_an_error_once(format, tmp_path):
+    dataset = corpora.on_disk(tmp_path, format, [50])
+    path = tmp_path / "data" / f"0000.{format}"
+    if format == "parquet":
+        old, new = (
+            corpora.parquet([{"text": f"{n + first:09}"} for n in range(50)], compression=None) for first in (0, 50)
+        )
+        path.write_bytes(old)
+    else:
+        new = encode(format, range(50, 100))
+    assert len(dataset) == 50
+    overwrite_unseen(path, new)
+    with pytest.raises(ap.DataError, match=f"0000.{format}: the file has changed or been damaged since it was indexed"):
+        numbers(dataset)
+    assert numbers(dataset) == list(range(50, 100))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS, ids=layout_id)
+@pytest.mark.parametrize("place", ["disk", "server"])
+def test_a_file_that_changes_under_a_pass_is_named(layout, place, tmp_path, server):
+    format, compression = layout
+    name, other = f"0003.{format}", encode(format, range(9000, 9500), 1000, compression)
+    if place == "disk":
+        dataset = corpora.on_disk(tmp_path, format, [500] * 4, 1000, compression)
+    else:
+        dataset, _ = corpora.on_server(server, tmp_path, format, [500] * 4, 1000, compression)
+    with dataset.open() as iterator:
+        found = [number_of(next(iterator))]
+        if place == "disk":
+            (tmp_path / "data" / name).write_bytes(other)
+        server.add(name, other)
+        with pytest.raises(ap.DataError, match=f"{name}.* changed"):
+            found.extend(map(number_of, iterator))
+    assert found == list(range(len(found)))
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_file_that_changes_under_a_state_is_named_and_a_move_is_no_change(format, tmp_path):
+    dataset = corpora.on_disk(tmp_path, format, [100] * 40).block_shuffle(seed=0)
+    state, expected = state_after(dataset, 1000), numbers(dataset)[1000:]
+    assert len(state) < 1000
+    moved = shutil.copytree(tmp_path / "data", tmp_path / "moved", copy_function=shutil.copy)
+    elsewhere = corpora.reader(format, moved / "*", index=tmp_path / "other").block_shuffle(seed=0)
+    assert numbers(elsewhere, state=state) == expected
+    (moved / f"0017.{format}").write_bytes(encode(format, [*range(1700, 1750), 9999, *range(1751, 1800)]))
+    with pytest.raises(ap.CheckpointError, match=f"0017.{format} has other records"):
+        numbers(elsewhere, state=state)
+
+
+def test_a_read_that_fails_while_indexing_is_not_kept_as_damage(server, tmp_path):
+    from tests.support.http_server import cut
+
+    url = server.add("lines", b"a\n" * 50_000)
+    lines = ap.read_text(url, index=tmp_path / "index", storage_options={"max_retries": 1})
+    server.faults.extend([None, None, cut(1000, lambda: server.add("lines", b"b\n" * 50_001))])
+    with pytest.raises(ap.DataError, match="changed"):
+        len(lines)
+    server.faults.extend([None, None, 503, 503])
+    with pytest.raises(ConnectionError):
+        len(lines)
+    assert list(lines) == ["b"] * 50_001
+
+
+def test_progress_shows_on_a_terminal(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("tqdm.tqdm.monitor_interval", 0)
+    assert len(corpora.on_disk(tmp_path / "a", "text", [9, 9])) == 18
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    assert len(corpora.on_disk(tmp_path / "b", "text", [9, 9])) == 18
+    assert "indexing 2 files: 100%" in capsys.readouterr().err
