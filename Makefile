@@ -8,7 +8,7 @@ SCALE_TESTS := tests/tuner tests/report/test_explain.py tests/test_dask.py tests
 	tests/ops/mixing/test_base.py tests/ops/grouping/test_stragglers.py tests/io/test_cancelled_listings.py \
 	tests/runtime/test_parallel_restore.py tests/runtime/test_interrupts.py tests/ops/cache/test_processes.py \
 	tests/test_properties.py tests/test_columns.py tests/test_jax.py tests/ops/test_operator_properties.py tests/engine/test_fusion.py \
-	tests/fuzz tests/release tests/examples
+	tests/index/test_processes.py tests/fuzz tests/release tests/examples
 
 .PHONY: run test test-scale docs bench
 

@@ -33,6 +33,7 @@ STEPS_AHEAD = 16
 
 _MAX_RANGE_BYTES = 4 << 20  # A range is in memory twice for a moment, so a longer one is cut.
 _INPUT_BYTES = 1 << 16  # Of a compressed file, at a time.
+_SPARE_BYTES = 1024  # A decompressor looks so far ahead for a header.
 _FOOTER_CACHE_BYTES = 8 << 20  # They take several times as much once they are parsed.
 _DECODED_BYTES = 256 << 10  # Decoding holds the GIL, so it takes so much at a time.
 
@@ -270,7 +271,7 @@ class RecordReader:
                 break
         wanted = end - start.output_offset + COMPRESSIONS[entry.compression].block_bytes
         length = (stop.input_offset - start.input_offset) * wanted // max(1, stop.output_offset - start.output_offset)
-        return min(stop.input_offset, start.input_offset + length + min(length // 16, _INPUT_BYTES))
+        return min(stop.input_offset, start.input_offset + length + min(length // 16, _INPUT_BYTES) + _SPARE_BYTES)
 
     def _read_members(self, number: int, positions: Numbers, stream: MemberStream) -> AnyRun:
         extents = self.catalog.extents(number, positions)

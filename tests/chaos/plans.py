@@ -99,6 +99,7 @@ class Dice(random.Random):
         self.longest = 400 if self.random() < 0.04 else LONGEST
         self.served = served_plans()
         self.sources = [pipelines.source] * 10 + [sources.files] * 6 + [sources.generated] * 3 + [sources.columns] * 3
+        self.sources += [sources.indexed] * 5 + [sources.partitions] * 2
         self.sources += [
             sources.sliced,
             sources.indexable,

@@ -8,7 +8,7 @@ import numpy as np
 
 import asyncpipe as ap
 from tests.support.helpers import ERROR, Boom
-from tests.support.pipelines import EXACT, SHUFFLED, SLOPPY, Plan, interleaved
+from tests.support.pipelines import EXACT, SHUFFLED, SLOPPY, Plan, draw, interleaved
 
 STARTED, FINISHED = [], []  # one entry for each generator of ours that has begun, and that has run its `finally`
 
@@ -195,7 +195,7 @@ READERS = {
     "jsonl": (ap.read_jsonl, itemgetter("x")),
     "csv": (lambda paths: ap.read_csv(paths, types={"x": int}), itemgetter("x")),
     "tfrecord": (ap.read_tfrecord, int),
-    "fixed": (lambda paths: ap.read_fixed_length(paths, 4, header_bytes=2), int),
+    "fixed": (partial(ap.read_fixed_length, record_bytes=4, header_bytes=2), int),
     "tar": (ap.read_tar, lambda sample: int(sample["x"])),
     "parquet": (ap.read_parquet, itemgetter("x")),
 }
@@ -227,8 +227,9 @@ def _encoded(kind, values, compression):
     return samples.COMPRESS[compression](data) if compression else data
 
 
-def files(rnd):
-    kind, folder, remote = rnd.choice(list(READERS)), rnd.new_folder(), rnd.random() < 0.1
+def _written(rnd, kind, remote):
+    """Writes some files. Returns their values, the paths to read, their compression, and a description."""
+    folder = rnd.new_folder()
     compression = None if kind in ("parquet", "fixed") else rnd.choice([None, None, "gzip", "zstd", "bzip2", "xz"])
     parts, names = [], []
     for index in range(rnd.randint(1, 3)):
@@ -241,11 +242,22 @@ def files(rnd):
             folder.mkdir(exist_ok=True)
             path.write_bytes(_encoded(kind, values, compression))
         names.append(rnd.url_of(path) if remote else str(path))
-    read, parse = READERS[kind]
     paths = names if remote else rnd.choice([names, str(folder / "*")])
-    text = f"{kind}({parts}, {compression}{', remote' * remote})"
+    return parts, paths, compression, f"{kind}({parts}, {compression}{', remote' * remote})"
+
+
+def _downloading(speed, dataset, folder):
+    if speed.random.random() < 0.5:
+        return dataset
+    return dataset.with_options(download_dir=folder, download_budget=speed.random.choice([None, 5000]))
+
+
+def files(rnd):
+    kind, remote, copies = rnd.choice(list(READERS)), rnd.random() < 0.1, rnd.new_folder()
+    parts, paths, _, text = _written(rnd, kind, remote)
+    read, parse = READERS[kind]
     if rnd.random() < 0.5:
-        return Plan(text, lambda speed: read(paths).map(parse), interleaved(parts, 1, 1))
+        return Plan(text, lambda speed: _downloading(speed, read(paths), copies).map(parse), interleaved(parts, 1, 1))
     cycle, sloppy = rnd.randint(1, 3), rnd.random() < 0.3
 
     def build(speed):
@@ -254,6 +266,47 @@ def files(rnd):
 
     text = f"interleaved {text}, {cycle}{', sloppy' * sloppy}"
     return Plan(text, build, interleaved(parts, cycle, 1), SLOPPY if sloppy else EXACT, not sloppy)
+
+
+def indexed(rnd):
+    """One or two indexed readers, which later steps may shard, slice and shuffle, perhaps under a `block_shuffle`."""
+    kind, remote = rnd.choice(["text", "jsonl", "tfrecord", "fixed", "tar", "parquet"]), rnd.random() < 0.15
+    written = [_written(rnd, kind, remote) for _ in range(rnd.choice([1, 1, 2]))]
+    (read, parse), index, copies = READERS[kind], rnd.new_folder(), rnd.new_folder()
+    lanes = rnd.choice([None, None, 1, 12])
+    # A later `shuffle()` would be refused where records cannot be read singly. Any other stage hides the index.
+    hides = kind == "parquet" or any(compression for _, _, compression, _ in written)
+    start = rnd.choice([0, 0, 2])
+
+    def build(speed):
+        first, *others = (read(paths, index=index) for _, paths, _, _ in written)
+        records = _downloading(speed, first.concatenate(*others) if others else first, copies)
+        records = records.block_shuffle(1, seed=0, lanes=lanes) if lanes else records.skip(start)
+        return (records.repeat(1) if hides else records).map(parse)
+
+    values = [value for parts, _, _, _ in written for part in parts for value in part]
+    text = f"indexed {' and '.join(text for *_, text in written)}"
+    if lanes:
+        return Plan(f"{text}.block_shuffle({lanes})", build, values, SHUFFLED)
+    return Plan(f"{text}.skip({start})", build, values[start:])
+
+
+def partitions(rnd):
+    shards = rnd.randint(1, 3)
+    plans = [draw(rnd, steps=rnd.randint(0, 2), longest=9, depth=1) for _ in range(rnd.randint(shards, 5))]
+    rank = rnd.randrange(shards)
+    own = plans[rank::shards]
+
+    def build(speed):
+        seed, readers = speed.random.random(), speed.readers(len(own))
+        inner_speed = speed.inner(readers)
+        options = {name: readers[name] for name in ("num_parallel_calls", "executor") if name in readers}
+        partition = speed.function(lambda i: plans[i].build(inner_speed(seed + i)))
+        return ap.from_partitions(partition, len(plans), shard=(shards, rank), **options)
+
+    expected = interleaved([plan.expected for plan in own], len(own), 1)
+    text = f"from_partitions({[plan.text for plan in plans]}, {shards}, {rank})"
+    return Plan(text, build, expected, max(plan.order for plan in own), all(plan.shardable for plan in own))
 
 
 def served(rnd):

@@ -18,9 +18,9 @@ from asyncpipe._engine.randomness import Scope, derive
 from asyncpipe._engine.session import Session
 from asyncpipe._engine.stage import AGAIN, Stage
 from asyncpipe._engine.stage_group import StageGroup, StageInfo
-from asyncpipe._runtime.saved import Checkpoint
 from asyncpipe._runtime.consumer import Consumer
 from asyncpipe._runtime.iterators import AsyncIterator
+from asyncpipe._runtime.saved import Checkpoint
 from tests.formats.cases import STATES, read, recorded, site_in
 
 SEED = 7

@@ -16,6 +16,7 @@ from unittest import mock
 import numpy as np
 
 import asyncpipe as ap
+from asyncpipe._io.paths import File
 from asyncpipe.image import list_folder
 from tests.support.helpers import Boom, fail_on
 
@@ -36,6 +37,7 @@ class Case(NamedTuple):
     sloppy: bool = False  # the rest may come in any order and grouping
     caches: bool = False
     warm: bool = False  # a whole pass came before
+    ranks: Callable[[Site], list[ap.Dataset[Any]]] | None = None  # their states were merged, and `build` opens that
 
 
 class Point(NamedTuple):
@@ -156,6 +158,36 @@ def failing():
     return ap.range(24).map(fail_on(2, 9, 17))
 
 
+def uneven(i):
+    return [list(range(10 * i, 10 * i + i)), tens(i).shuffle(3), tens(i).map(fail_on(21)).ignore_errors()][i % 3]
+
+
+def partitioned(ranks, rank):
+    return ap.from_partitions(uneven, 9, shard=(ranks, rank)).batch(6 // ranks, collate=list)
+
+
+def indexed(at, index=None):
+    """A reader for each kind of entry."""
+    index = index or at.cache
+    return [
+        ap.read_text([at.data / "part-*.txt", at.data / "wide.txt"], index=index),
+        ap.read_jsonl([at.data / "members.jsonl.gz", at.data / "bad.jsonl"], index=index),
+        ap.read_tfrecord(at.data / "long.tfrecord.gz", index=index),
+        ap.read_fixed_length(at.data / "part-0.txt", 5, index=index),
+        ap.read_tar(at.data / "long.tar.gz", index=index),
+        ap.read_parquet(at.data / "rows.parquet", index=index),
+    ]
+
+
+def all_indexed(at, index=None):
+    first, *others = indexed(at, index)
+    return first.concatenate(*others)
+
+
+def block_shuffled(at):
+    return all_indexed(at).block_shuffle(1 << 20, seed=0, lanes=24).ignore_errors(on_error=lambda *_: None)
+
+
 SERVED = ap.range(40).shuffle(8, seed=3)
 
 # A name starts with the source or the operator that it is for.
@@ -195,6 +227,16 @@ STATES = {
         lambda at: ap.read_parquet(at.data / "rows.parquet", arrays=True).shuffle(7, seed=0).batch(4), after=3
     ),
     "read_parquet": Case(lambda at: ap.read_parquet(at.data / "rows.parquet", columns=["id"]), after=25),
+    "read_text-indexed": Case(lambda at: indexed(at)[0].skip(2).shuffle(seed=0).shard(2, 1).take(9)),
+    "read_parquet-indexed": Case(lambda at: indexed(at)[5].split(1, 1)[0]),
+    "block_shuffle": Case(lambda at: block_shuffled(at).take(7050), after=7000),
+    "block_shuffle-sharded": Case(lambda at: indexed(at)[1].block_shuffle(seed=1).shard(8, 3).take(420), after=400),
+    "from_partitions": Case(lambda _: partitioned(2, 1).shuffle(2, seed=0), after=1),
+    "merge_states": Case(lambda _: partitioned(2, 0), 2, ranks=lambda _: [partitioned(3, rank) for rank in range(3)]),
+    "merge_states-own": Case(
+        lambda _: ap.range(30).shard(2, 1).shuffle(4),
+        ranks=lambda _: [ap.range(30).shard(2, rank).shuffle(4) for rank in range(2)],
+    ),
     "read_remote": Case(lambda at: ap.read_remote(at.url, shard=(2, 1))),
     "choose_from_datasets": Case(
         lambda _: ap.choose_from_datasets([ap.range(1), letters()], [0, 1] * 9, stop_on_empty_dataset=False)
@@ -269,6 +311,9 @@ STATES = {
         lambda _: ap.range(20).shuffle(4).cache().repeat(2).with_options(max_run_length=1), caches=True
     ),
 }
+
+# An object, and the pages of it that the stored copy has.
+COPIED = File("s3://bucket/folder/object", 10_000, '"tag"'), bytes(n % 251 for n in range(10_000)), (0, 2)
 
 # These have no Python function, whose bytecode would tie the cache to one version of Python. The shuffles have no
 # seed, so only what is stored can give the expected order. `after` is where the writer stopped, if it did.

@@ -11,10 +11,25 @@ import pytest
 
 import asyncpipe as ap
 from asyncpipe._checkpoint import envelope as state
+from asyncpipe._index import layout, scan
+from asyncpipe._io.remote import downloads
 from asyncpipe._ops.cache import folder
 from asyncpipe._runtime import checkpoint
 from tests.formats import write
-from tests.formats.cases import CACHES, EVERY_TYPE, HERE, STATES, Site, plain, read, recorded, site_in
+from tests.formats.cases import (
+    CACHES,
+    COPIED,
+    EVERY_TYPE,
+    HERE,
+    STATES,
+    Site,
+    all_indexed,
+    plain,
+    read,
+    recorded,
+    site_in,
+)
+from tests.support.sample_files import outcomes, with_error_messages
 
 SAVED = sorted(HERE.glob("states-v*/*.state"))
 STORED = sorted(path for path in HERE.glob("caches-v*/*") if path.is_dir())
@@ -85,6 +100,25 @@ async def test_a_cache_is_read_whole_and_only_what_it_lacks_is_computed(path, tm
         assert len(os.listdir(site.cache)) == 1
 
 
+@pytest.mark.parametrize("version", range(1, layout.VERSION + 1))
+def test_an_index_serves_its_files_without_a_scan(version, tmp_path, monkeypatch):
+    site = Site(shutil.copytree(HERE / "data", tmp_path / "data"), tmp_path / "new")
+    expected = with_error_messages(outcomes(all_indexed(site)))
+    monkeypatch.setattr(scan.FileScan, "run", None)
+    stored = shutil.copytree(HERE / f"index-v{version}", tmp_path / "stored")
+    for _ in "from its contents", "from its packs":
+        assert with_error_messages(outcomes(all_indexed(site, stored))) == expected
+        (stored / f"v{version}-contents").unlink()
+
+
+@pytest.mark.parametrize("version", range(1, downloads.VERSION + 1))
+def test_a_downloaded_copy_gives_its_pages(version):
+    file, data, _ = COPIED
+    copy = downloads.Copy(HERE / f"downloads-v{version}", file)
+    assert copy.content_encoding() == "gzip"
+    assert [copy.read(page, 3) for page in range(3)] == [data[:4096], b"", data[8192:]]
+
+
 @WRITES
 async def test_the_writer_writes_a_new_version_with_no_path_in_it_and_never_overwrites(tmp_path, monkeypatch):
     some = {name: STATES[name] for name in ("interleave-files", "read_text-missing", "cache-on-disk", "read_remote")}
@@ -92,7 +126,7 @@ async def test_the_writer_writes_a_new_version_with_no_path_in_it_and_never_over
     monkeypatch.setattr(state, "VERSION", state.VERSION + 1)
     monkeypatch.setattr(checkpoint, "seal", lambda contents, _: state.seal(contents, state.VERSION))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    assert len(await write.write_missing(tmp_path)) == len(some) + len(CACHES)
+    assert len(await write.write_missing(tmp_path)) == len(some) + len(CACHES) + 2  # and an index and a copy
     assert {path.stem for path in tmp_path.glob(f"states-v{state.VERSION}/*")} == set(some)
     written = files(tmp_path)
     for path, data in written.items():

@@ -12,8 +12,11 @@ from pathlib import Path
 
 import msgpack
 
+import asyncpipe as ap
+from asyncpipe._index import layout
+from asyncpipe._io.remote import downloads
 from asyncpipe._ops.cache import folder
-from tests.formats.cases import CACHES, HERE, STATES, read, recorded, site_in
+from tests.formats.cases import CACHES, COPIED, HERE, STATES, Site, all_indexed, read, recorded, site_in
 from tests.support.sample_files import parquet, tar, tfrecords
 
 
@@ -38,6 +41,10 @@ def data_files():
         "quotes.tsv": lambda: b'id\ttext\n1\t"open\n2\tshut"\n3\t"Hi," she said\n',
         **{f"table/day={n}/0.parquet": lambda: parquet([{"id": n} for n in range(3)]) for n in range(3)},
         **{f"images/{n % 3}/{n}.png": bytes for n in range(6)},
+        "members.jsonl.gz": lambda: b"".join(
+            gzip.compress(long["jsonl"]()[at : at + 100_000], mtime=0) for at in range(0, 1_700_000, 100_000)
+        ),
+        "bad.jsonl": lambda: b"1\n\n{\n2\n",
         "rows.parquet": lambda: parquet([{"id": n, "other": -n} for n in range(36)], row_group_size=10),
     }
 
@@ -52,17 +59,26 @@ def as_json(values):
     return ("[\n" + ",\n".join(map(json.dumps, values)) + "\n]\n").encode()
 
 
-async def write_state(case, site, root, name):
-    """A state goes to the folder of its version, which is the lowest that can hold it."""
-    dataset = case.build(site)
-    if case.warm:
-        await dataset.to_list()
+async def state_and_rest(dataset, case):
     async with dataset.open(epoch=3) as iterator:
         before = await read(iterator, case.after)
         await asyncio.sleep(0.01)  # lets buffers fill
         saved = iterator.save(caches=case.caches)
         failed = before[-1:] if before and str(before[-1]).startswith("Boom") else []  # a state stands before it
-        rest = failed + await read(iterator)
+        return saved, failed + await read(iterator)
+
+
+async def write_state(case, site, root, name):
+    """A state goes to the folder of its version, which is the lowest that can hold it."""
+    dataset = case.build(site)
+    if case.warm:
+        await dataset.to_list()
+    if case.ranks is None:
+        saved, rest = await state_and_rest(dataset, case)
+    else:
+        saved = ap.merge_states([(await state_and_rest(rank, case))[0] for rank in case.ranks(site)])
+        async with dataset.open(state=saved) as iterator:
+            rest = await read(iterator)
     if (path := root / f"states-v{msgpack.unpackb(saved)[1]}" / f"{name}.state").exists():
         return None
     create(path, saved)
@@ -82,6 +98,27 @@ async def write_cache(case, site, root, name):
     return path
 
 
+def write_index(root):
+    if (path := root / f"index-v{layout.VERSION}").exists():
+        return None
+    len(all_indexed(Site(HERE / "data", path)))
+    for lock in path.glob("*.lock"):
+        lock.unlink()
+    return path
+
+
+def write_copy(root):
+    file, data, pages = COPIED
+    copy = downloads.Copy(root / f"downloads-v{downloads.VERSION}", file)
+    if copy.path.parent.exists():
+        return None
+    copy.path.parent.mkdir()
+    copy.create(copy.full_length, "gzip")
+    for page in pages:
+        copy.write(page, data[page * downloads.PAGE_BYTES :][: downloads.PAGE_BYTES])
+    return copy.path
+
+
 async def write_missing(root):
     """The paths that were written."""
     written = []
@@ -94,7 +131,7 @@ async def write_missing(root):
             with tempfile.TemporaryDirectory() as scratch:
                 async with site_in(Path(scratch)) as site:
                     written += filter(None, [await write(case, site, root, name)])
-    return written
+    return written + list(filter(None, [write_index(root), write_copy(root)]))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,18 @@ from tests.fuzz.mutations import drain, split, spoil_bytes, spoil_value
 ALLOWED = (ap.PipelineError, FileNotFoundError)
 
 
+def forged(saved, dice):
+    contents = state.unseal(saved)
+    if dice.random() < 0.15:
+        contents, must_be_right = spoil_value(contents, dice)
+    elif isinstance(contents, dict):  # It is merged.
+        rank = dice.randrange(len(contents["ranks"]))
+        contents["ranks"][rank], must_be_right = forged(contents["ranks"][rank], dice)
+    else:
+        contents[5], must_be_right = spoil_value(contents[5], dice)
+    return state.seal(contents), must_be_right
+
+
 @contextlib.asynccontextmanager
 async def cases(folder):
     paths = sorted(HERE.glob("states-v*/*.state"))
@@ -23,12 +35,7 @@ async def cases(folder):
         if dice.random() < 0.1:
             spoilt, must_be_right = spoil_bytes(saved, dice), True
         else:
-            contents = state.unseal(saved)
-            if dice.random() < 0.85:
-                contents[5], must_be_right = spoil_value(contents[5], dice)
-            else:
-                contents, must_be_right = spoil_value(contents, dice)
-            spoilt = state.seal(contents)
+            spoilt, must_be_right = forged(saved, dice)
         shutil.rmtree(site.cache, ignore_errors=True)
         try:
             good, refused = split(await drain(sample.build(site), ALLOWED, state=spoilt))

@@ -10,6 +10,7 @@ from asyncpipe._index import scan
 from asyncpipe._index.folder import BESIDE_DATA
 from tests.support import corpora
 from tests.support.corpora import FORMATS, LAYOUTS, encode, layout_id, number_of, numbers
+from tests.support.http_server import cut
 from tests.support.sample_files import state_after
 
 
@@ -178,8 +179,6 @@ def test_a_file_that_changes_under_a_state_is_named_and_a_move_is_no_change(form
 
 
 def test_a_read_that_fails_while_indexing_is_not_kept_as_damage(server, tmp_path):
-    from tests.support.http_server import cut
-
     url = server.add("lines", b"a\n" * 50_000)
     lines = ap.read_text(url, index=tmp_path / "index", storage_options={"max_retries": 1})
     server.faults.extend([None, None, cut(1000, lambda: server.add("lines", b"b\n" * 50_001))])

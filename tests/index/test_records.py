@@ -1,10 +1,13 @@
 """An indexed reader gives what the plain one gives, in any selection, and reads only what that needs."""
 
+import asyncio
 import functools
+import io
 import os
 import random
 import tarfile
 
+import fsspec
 import pytest
 
 import asyncpipe as ap
@@ -12,6 +15,7 @@ from asyncpipe._index import scan
 from tests.support import corpora
 from tests.support.corpora import LAYOUTS, in_members, layout_id, number_of, numbers
 from tests.support.helpers import described
+from tests.support.http_server import cut, send
 from tests.support.sample_files import COMPRESS, KINDS, drain, outcomes, sample, tar, tfrecords, with_error_messages
 
 INDEXABLE = [kind for kind in KINDS if kind != "csv"]
@@ -124,13 +128,8 @@ def test_an_error_names_its_file_and_dropping_a_cut_warns(write, tmp_path):
     with pytest.warns(ap.PipelineWarning, match="data/b"):
         assert list(values.ignore_errors()) == [1] + [2] * 9
     with pytest.raises(ZeroDivisionError) as caught:
-        list(
-            values.block_shuffle(seed=0)
-            .ignore_errors(stage="read_jsonl")
-            .take(0)
-            .concatenate(values.map(lambda x: 1 / 0))
-        )
-    assert caught.value.__notes__[0].endswith("data/a")
+        list(values.skip(2).take(1).shard(1, 0).map(lambda x: 1 / 0))
+    assert caught.value.__notes__[0].endswith("data/b")
 
 
 @pytest.mark.parametrize("arrays", [False, True])
@@ -255,10 +254,6 @@ def test_a_shard_a_split_and_a_shuffle_fetch_only_their_records(server, tmp_path
 
 
 def test_a_shuffle_has_many_reads_in_flight(server, tmp_path):
-    import asyncio
-
-    from tests.support.http_server import send
-
     dataset, _ = corpora.on_server(server, tmp_path, "tfrecord", [3000], 2000)
     waiting, crowded = [], asyncio.Event()
 
@@ -319,8 +314,6 @@ def test_a_file_that_cannot_be_read_ends_the_pass_and_a_restore_loses_nothing(se
 
 
 def test_broken_connections_content_encoding_and_a_server_without_ranges(server, tmp_path):
-    from tests.support.http_server import cut, send
-
     dataset, _ = corpora.on_server(server, tmp_path, "jsonl", [2000] * 2, compression="gzip members")
     server.faults.extend([503, cut(100), cut(3000), 500])
     assert sorted(numbers(dataset.block_shuffle(seed=0))) == list(range(4000))
@@ -351,8 +344,6 @@ def test_files_and_their_index_on_s3(layout, bucket, remote, user_cache, monkeyp
 
 
 def test_any_other_filesystem(tmp_path, user_cache):
-    import fsspec
-
     memory = fsspec.filesystem("memory")
     memory.pipe({f"{tmp_path}/{name}": data for name, data in corpora.contents("tfrecord", [900, 100]).items()})
     dataset = ap.read_tfrecord(f"memory://{tmp_path}/*", index=f"memory://{tmp_path}/index")
@@ -363,8 +354,6 @@ def test_any_other_filesystem(tmp_path, user_cache):
 
 
 def test_progress_statistics_and_a_cache_know_an_indexed_reader(tmp_path):
-    import io
-
     dataset = corpora.on_disk(tmp_path, "text", [70, 30]).block_shuffle(seed=0).shard(2, 0)
     with (
         pytest.warns(ap.PipelineWarning, match="lanes=2"),

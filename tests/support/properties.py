@@ -9,7 +9,9 @@ import asyncpipe as ap
 from tests.support.helpers import ERROR, outcomes, read, settle
 from tests.support.pipelines import SLOPPY, Speed, draw, with_tail
 
-EXPECTED_WARNINGS = ".*(dropped .* together|cut .* short|was cut short|no steps)"
+EXPECTED_WARNINGS = (
+    ".*(dropped .* together|cut .* short|was cut short|no steps|ranks cannot divide|directly follow block_shuffle)"
+)
 
 
 def planned(seed):

@@ -36,7 +36,9 @@ _FIRST_BATCH_ROWS = 16
 _NUMBER_BYTES = 8  # The most that a decoded number takes.
 _NARROW_TYPES = ("BOOLEAN", "INT32", "FLOAT")  # These take half of that at most.
 _READ_BUFFER_BYTES = 1 << 20
-_COLUMN_READER_BYTES = 4 << 20  # For a buffer, a page, a dictionary and what is fetched ahead. See `GroupSize`.
+# For `GroupSize`: up to so much of a column is held, so many times: fetched, buffered, unpacked and decoded.
+_COLUMN_READER_BYTES = 2 << 20
+_COLUMN_READER_COPIES = 4
 # The size of a column chunk includes the headers of its pages, which are not part of any row.
 _PAGE_HEADER_ALLOWANCE = 1024
 
@@ -133,7 +135,8 @@ class ParquetFileReader:
             group = self._metadata.row_group(number)
             chunks = list(map(group.column, range(group.num_columns)))
             sizes = [max(chunk.total_uncompressed_size, _NUMBER_BYTES * chunk.num_values) for chunk in chunks]
-            yield GroupSize(number, row_count, sum(sizes), sum(min(size, _COLUMN_READER_BYTES) for size in sizes))
+            reader_bytes = sum(_COLUMN_READER_COPIES * min(size, _COLUMN_READER_BYTES) for size in sizes)
+            yield GroupSize(number, row_count, sum(sizes), reader_bytes)
 
     def read_group(self, number: int, first_row: int) -> Iterator[tuple[Records, int]]:
         """Yield the group's records from `first_row` on, in blocks, each with the index of the row after it."""

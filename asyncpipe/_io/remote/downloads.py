@@ -25,9 +25,9 @@ import xxhash
 from asyncpipe._io.paths import File, digest_of_names, folder_and_name
 from asyncpipe._util.locks import wait_for_lock
 
+VERSION = 1
 PAGE_BYTES = 4096
 
-_VERSION = 1
 _CHECKSUM_BYTES = 8
 _SLOT_BYTES = _CHECKSUM_BYTES + PAGE_BYTES
 _HEADER = struct.Struct("<Q48s")  # The length of the copy, and the object's Content-Encoding.
@@ -58,7 +58,7 @@ class Copy:
     def __init__(self, folder: Path, file: File) -> None:
         assert file.size is not None
         remote_folder, name = folder_and_name(file.path)
-        self.neighbours_prefix = f"v{_VERSION}-{digest_of_names(remote_folder)}-"
+        self.neighbours_prefix = f"v{VERSION}-{digest_of_names(remote_folder)}-"
         self.path = folder / f"{self.neighbours_prefix}{digest_of_names(name)}.copy"
         self.full_length = _HEADER_BYTES + -(-file.size // PAGE_BYTES) * _SLOT_BYTES
         self._size = file.size
@@ -245,14 +245,14 @@ class DownloadFolder:
 
     def _read_ledger(self) -> _Ledger | None:
         try:
-            data = _unsealed((self.path / "ledger").read_bytes(), _LEDGER_BYTES, _VERSION)
+            data = _unsealed((self.path / "ledger").read_bytes(), _LEDGER_BYTES, VERSION)
         except FileNotFoundError:
             return None
         ledger = None if data is None else _Ledger(*_LEDGER.unpack(data))
         return ledger if ledger and abs(time.time() - ledger.counted_at) < _LEDGER_SECONDS else None
 
     def _write_ledger(self, ledger: _Ledger) -> None:
-        (self.path / "ledger").write_bytes(_sealed(_LEDGER.pack(*ledger), _VERSION))
+        (self.path / "ledger").write_bytes(_sealed(_LEDGER.pack(*ledger), VERSION))
 
     def _copies(self) -> list[_Found]:
         """All of them, with the least recently used last."""

@@ -46,9 +46,11 @@ class _Request(aiohttp.ClientRequest):
 class _ProxiedRequest(_Request):
     """A request that obeys the proxy variables. aiohttp's `trust_env` would also send the passwords in `~/.netrc`."""
 
+    proxies: ClassVar[dict[str, str]]  # Reading the variables takes as long as a request, so each session does it once.
+
     def __init__(self, method: str, url: yarl.URL, **settings: Any) -> None:
         if settings.get("proxy") is None:
-            proxy = urllib.request.getproxies().get(url.scheme)
+            proxy = self.proxies.get(url.scheme)
             if proxy and not urllib.request.proxy_bypass(f"{url.raw_host}:{url.port}"):
                 settings["proxy"] = yarl.URL(proxy if "://" in proxy else f"http://{proxy}")
         super().__init__(method, url, **settings)
@@ -59,10 +61,11 @@ async def _make_session(**settings: Any) -> aiohttp.ClientSession:
     # Every open file holds a connection, so an interleave of more files than the limit would deadlock.
     if "connector" not in settings:
         settings["connector"] = aiohttp.TCPConnector(limit=0)
+    proxied = type("_ProxiedRequest", (_ProxiedRequest,), {"proxies": urllib.request.getproxies()})
     defaults: dict[str, Any] = {
         "timeout": aiohttp.ClientTimeout(total=None),
         "requote_redirect_url": False,
-        "request_class": _Request if "trust_env" in settings else _ProxiedRequest,
+        "request_class": _Request if "trust_env" in settings else proxied,
     }
     return aiohttp.ClientSession(**{**defaults, **settings})
 

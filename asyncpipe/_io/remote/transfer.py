@@ -77,10 +77,17 @@ class _ReadAheadQueue:
         self._size = 0
         self._has_room = asyncio.Event()
         self._has_ended = False
+        self._wanted = 0  # The reading thread is not woken for fewer bytes.
         self.error: Exception | None = None  # What ended the transfer. It is due after the queued bytes.
 
     def has_data(self) -> bool:
         return self._size > 0
+
+    def want(self, count: int) -> None:
+        self._wanted = min(count, self._capacity)
+
+    def has_wanted(self) -> bool:
+        return self._size >= self._wanted
 
     async def put(self, piece: bytes) -> None:
         """Add `piece`, and then wait while the queue is full. An empty piece only wakes the reading thread."""
@@ -90,7 +97,8 @@ class _ReadAheadQueue:
                 self._size += len(piece)
             is_full = self._size >= self._capacity
             self._has_room.clear()
-            self._condition.notify()
+            if self.has_wanted():
+                self._condition.notify()
         if is_full:
             await self._has_room.wait()
 
@@ -161,7 +169,8 @@ class _Request:
                 try:
                     if not self._metadata.accept(response):
                         raise object_changed_error(self._url, self._offset)
-                    await self._queue.put(b"")  # The reading thread may be waiting only for the metadata.
+                    if self._stop is None:  # The reading thread may be waiting only for the metadata.
+                        await self._queue.put(b"")
                     if await self._receive(response):
                         return
                 finally:
@@ -256,6 +265,7 @@ class Transfer:
 
     def __init__(self, remote: RemoteObject, start: int, stop: int | None, read_ahead: int) -> None:
         self._remote = remote
+        self._is_range = stop is not None
         self._queue = _ReadAheadQueue(read_ahead)
         self._task = run_on_io_loop(_Request(remote, start, stop, self._queue).run())
 
@@ -263,7 +273,11 @@ class Transfer:
         self._wait(lambda: self._remote.metadata.is_known)
 
     def read(self, count: int) -> bytes:
-        """From 1 to `count` bytes, as soon as any are available. Empty at the end."""
+        """From 1 to `count` bytes, or none at the end. A range waits for all, which saves wake-ups and a copy."""
+        if self._is_range:
+            self._queue.want(count)
+            with self._remote.cancel_token.on_cancel(self._queue.end):
+                self._queue.wait(self._queue.has_wanted)
         self._wait(self._queue.has_data)
         return self._queue.take(count)
 

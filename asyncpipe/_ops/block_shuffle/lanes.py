@@ -20,6 +20,7 @@ from asyncpipe._io.byte_reader import CancelToken
 from asyncpipe._ops.block_shuffle.order import BlockOrder
 
 _MAX_REMOTE_LOADS = 48
+_MAX_REMOTE_COLUMN_LOADS = 24  # pyarrow keeps some megabytes for each thread that has called it.
 _MAX_LOCAL_LOADS = 8
 _MAX_GAP_BYTES = 256 << 10  # A restore needs only some of a window's records, and still reads it in few requests.
 _COLUMN_BYTES = 256 << 10  # Each lane holds a batch of Parquet.
@@ -27,6 +28,7 @@ _COLUMN_BYTES = 256 << 10  # Each lane holds a batch of Parquet.
 _RUN_BYTES = 2 << 20
 _COLUMN_RUN_BYTES = 8 << 20
 _FIRST_RUN_LENGTH = 256
+_LONE_WINDOW_RATIO = 8  # One window may be loaded ahead that is so many times all before it, as the first ones are.
 
 
 class _Lane:
@@ -73,7 +75,9 @@ class LaneSchedule:
         reader = RecordReader(catalog, stage, cancel_token, max_gap_bytes=_MAX_GAP_BYTES, column_bytes=_COLUMN_BYTES)
         lanes = [_Lane() for _ in range(min(self._period, len(self._positions)))]
         longest_run = max(1, (_COLUMN_RUN_BYTES if catalog.has_columns else _RUN_BYTES) // catalog.mean_weight)
-        max_loads = _MAX_REMOTE_LOADS if catalog.is_remote else _MAX_LOCAL_LOADS
+        max_loads = _MAX_LOCAL_LOADS
+        if catalog.is_remote:
+            max_loads = _MAX_REMOTE_COLUMN_LOADS if catalog.has_columns else _MAX_REMOTE_LOADS
         given = 0
         with contextlib.closing(LoadQueue(reader, self._requests(), cancel_token, max_loads)) as loads:
             while given < len(self._positions):
@@ -88,12 +92,14 @@ class LaneSchedule:
                 given = stop
 
     def _start_loads(self, loads: LoadQueue, lanes: list[_Lane], given: int) -> None:
-        allowed = min(max(given * self._catalog.mean_weight, MIN_AHEAD_BYTES), MAX_AHEAD_BYTES)
+        """Load ahead no more than has been given, so that a peek fetches little."""
+        given_weight = given * self._catalog.mean_weight
+        allowed = min(max(given_weight, MIN_AHEAD_BYTES), MAX_AHEAD_BYTES)
         while (request := loads.upcoming) is not None:
             is_needed = request.due < given + self._period
             if not is_needed and loads.weight + request.weight > allowed:
                 room = len(lanes) * self._order.window_bytes - sum(lane.weight for lane in lanes)
-                if loads.weight or request.weight > min(room + allowed, _ramp(given * self._catalog.mean_weight)):
+                if loads.weight or request.weight > min(room + allowed, _LONE_WINDOW_RATIO * given_weight):
                     return
             if not loads.start_next():
                 return
@@ -136,8 +142,3 @@ class LaneSchedule:
         firsts = np.cumsum([0, *map(len, runs[:-1])])
         rounds, offsets = np.divmod(np.arange(stop - start), period)
         return joined.take(firsts[offsets] + rounds).merged()
-
-
-def _ramp(given_weight: int) -> int:
-    """The heaviest window that may be loaded ahead. A lane's windows grow fourfold at first."""
-    return 8 * given_weight

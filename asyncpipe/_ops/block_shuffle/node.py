@@ -81,8 +81,9 @@ class _BlockShuffleStage(FollowingStage):
         if self._order is None:
             await self._input.follow(range(0))
         elif isinstance(order, range):
-            self._warn_of_shared_lanes(self._order.lanes, order.step)
-            await self._input.follow(LaneSchedule((await self.index_view()).catalog, self._order, order))
+            catalog = (await self.index_view()).catalog
+            self._warn_of_shared_lanes(catalog, self._order.lanes, order.step)
+            await self._input.follow(LaneSchedule(catalog, self._order, order))
         else:
             await self._input.follow(mapped(order, self._order.records_at, keeps_order=False))
 
@@ -103,11 +104,15 @@ class _BlockShuffleStage(FollowingStage):
         assert self._order is not None
         return list(self._order.records_at(np.array(positions, np.int64)).tolist())
 
-    def _warn_of_shared_lanes(self, lanes: int, ranks: int) -> None:
-        if lanes % ranks:
-            self.context.warn(
-                f"{self._node.name} has {lanes} lanes, which {ranks} ranks cannot divide, so together they fetch up to "
-                f"{ranks // math.gcd(lanes, ranks)} times the data. The elements are right. To avoid the traffic, "
-                f"start the job with lanes={max(1, lanes // ranks) * ranks}, or another multiple of {ranks}",
-                "shared lanes",
-            )
+    def _warn_of_shared_lanes(self, catalog: Catalog, lanes: int, ranks: int) -> None:
+        if lanes % ranks == 0:
+            return
+        better = max(1, lanes // ranks) * ranks
+        remedy = f"To avoid the traffic, start the job with lanes={better}, or another multiple of {ranks}"
+        if catalog.longest_span_weight * better > catalog.spans.weights.sum():
+            remedy += ", and write the data as more files, compressed members or row groups than that"
+        self.context.warn(
+            f"{self._node.name} has {lanes} lane{'s' * (lanes > 1)}, which {ranks} ranks cannot divide, so together "
+            f"they fetch up to {ranks // math.gcd(lanes, ranks)} times the data. The elements are right. {remedy}",
+            "shared lanes",
+        )

@@ -19,10 +19,12 @@ from asyncpipe._util.memo import Memo
 
 _DEFAULT_LANES = 192, 96, 48, 24, 8, 4, 2
 _FEW_LANES = 8  # Up to so many are worth some waste, since a rank without a lane of its own wastes far more.
-_SPANS_PER_LANE = 4  # With so many, under a tenth of them is read twice.
+_DECODED_AT_ONCE = 128 << 10  # Reading any part of a span may take so much of it.
 _SPARE_READER_BYTES = 64 << 20
 _MIN_BLOCK_BYTES = 32 << 10
-_MIN_BLOCKS_PER_LANE = 8
+_MIN_BLOCKS = 512
+_MIN_BLOCKS_PER_LANE = 4
+_MAX_UNCUT_BYTES = 1 << 20  # Cutting a longer block costs a request that hardly counts beside its bytes.
 _FIRST_WINDOWS_BYTES = 6 << 20  # The first windows of all lanes have from one to four times as much.
 _GROWTH = 4
 
@@ -34,18 +36,19 @@ _CHUNKS_AT_ONCE = 128
 def default_lanes(spans: Spans, buffer_bytes: int, reader_bytes: int) -> int:
     """The most lanes that the files allow.
 
-    Each lane needs a block. A lane may begin inside a span that is not seekable, whose first part is then read twice,
-    so such spans must be several for each lane. Each lane then also holds a decompressor.
+    Each lane needs a block. If spans are not seekable, each lane also holds a decompressor, and reads about a third
+    of a span that another lane reads too. That should be under a tenth of the data.
     """
     total = int(spans.weights.sum())
-    squares = sum(weight * weight for weight in spans.weights[~spans.is_seekable].tolist())
+    # That of the span in which a random byte lies, or 0 if it is seekable.
+    span_weight = sum(weight * weight for weight in spans.weights[~spans.is_seekable].tolist()) // total
+    waste = span_weight // 3 + 2 * min(span_weight, _DECODED_AT_ONCE) // 3
     for lanes in _DEFAULT_LANES:
-        # For equally long spans, `total**2 / squares` is their number.
         if lanes <= _FEW_LANES:
-            suits_spans = 3 * lanes * squares <= 4 * total**2
+            suits_spans = 3 * lanes * span_weight <= 4 * total
         else:
             has_room = lanes * reader_bytes <= buffer_bytes // 2 + _SPARE_READER_BYTES
-            suits_spans = has_room and _SPANS_PER_LANE * lanes * squares <= total**2
+            suits_spans = has_room and 12 * lanes * waste <= total
         if suits_spans and lanes * _MIN_BLOCK_BYTES <= total and lanes <= spans.firsts[-1]:
             return lanes
     return 1
@@ -115,12 +118,14 @@ class _Sequence:
         chunk, block = self._block_at(offset)
         return int(chunk.weights[block] + (offset - chunk.offsets[block]) * chunk.record_weights[block])
 
-    def offset_from(self, weight: int) -> int:
-        """The first offset that has at least `weight` before it, or the end."""
+    def cut_at(self, weight: int, max_uncut: int) -> int:
+        """The first offset with at least `weight` before it, or the start of a block there of up to `max_uncut`."""
         if weight >= self._weights[-1]:
             return self._offsets[-1]
         chunk = self._chunk(bisect_right(self._weights, weight) - 1)
         block = int(chunk.weights.searchsorted(weight, "right")) - 1
+        if chunk.weights[block + 1] - chunk.weights[block] <= max_uncut:
+            return int(chunk.offsets[block])
         return int(chunk.offsets[block] - (chunk.weights[block] - weight) // chunk.record_weights[block])
 
     def nearest_edge(self, offset: int) -> int:
@@ -183,8 +188,8 @@ class BlockOrder:
         share = buffer_bytes // self.lanes
         self.window_bytes = max(2 * _MIN_BLOCK_BYTES, share - min(reader_bytes, share // 2))
         # Where the buffer holds much of the data, blocks are shorter than half a window, so that a lane has several.
-        for_each_lane = int(spans.weights.sum()) // (self.lanes * _MIN_BLOCKS_PER_LANE)
-        block_bytes = max(_MIN_BLOCK_BYTES, min(self.window_bytes // 2, for_each_lane))
+        min_blocks = max(_MIN_BLOCKS, self.lanes * _MIN_BLOCKS_PER_LANE)
+        block_bytes = max(_MIN_BLOCK_BYTES, min(self.window_bytes // 2, int(spans.weights.sum()) // min_blocks))
         self._key = key
         self._sequence = _Sequence(_Blocks(spans, block_bytes), derive(key, 0), 2 * self.lanes + 2, cancel_token)
         self._stretches = self._divide()
@@ -198,10 +203,9 @@ class BlockOrder:
                 break
             before += len(stretch)
         sequence = self._sequence
-        origin = sequence.weight_before(stretch.start)
-        low, high = self._window_edges(lane, sequence.weight_before(stretch[index - before]) - origin, before == 0)
-        start = sequence.offset_from(origin + low)
-        stop = min(stretch.stop, sequence.offset_from(origin + high))
+        start, stop = self._window_around(
+            stretch[index - before], stretch, self._first_edges(lane) if before == 0 else [0]
+        )
         weight = sequence.weight_before(stop) - sequence.weight_before(start)
         permutation = _permutation(derive(self._key, 1, start), stop - start)
         return Window(before + start - stretch.start, sequence.records(start, stop), permutation, weight)
@@ -255,22 +259,38 @@ class BlockOrder:
                 missing -= len(stretches[-1])
         return lanes
 
-    def _window_edges(self, lane: int, weight: int, is_first_stretch: bool) -> tuple[int, int]:
-        """The weights from a stretch's start between which the window lies that has `weight`.
+    def _first_edges(self, lane: int) -> list[int]:
+        """The weights at which a lane's first windows begin. Each later one begins `window_bytes` after the last.
 
         The edges are staggered between the lanes, so that windows come due one at a time, and the buffer is half empty
-        on average. A lane's first windows are short, so that the first batch need not wait for a whole buffer.
+        on average. The first windows are short, so that the first batch need not wait for a whole buffer.
         """
-        window = self.window_bytes
-        high = window // 3 + window * (lane + 1) // self.lanes if is_first_stretch else window
-        if weight >= high:
-            low = weight - (weight - high) % window
-            return low, low + window
-        while is_first_stretch and (high // _GROWTH) * self.lanes >= _FIRST_WINDOWS_BYTES:
-            if weight >= high // _GROWTH:
-                return high // _GROWTH, high
-            high //= _GROWTH
-        return 0, high
+        edges = [self.window_bytes // 3 + self.window_bytes * (lane + 1) // self.lanes]
+        while edges[-1] // _GROWTH * self.lanes >= _FIRST_WINDOWS_BYTES:
+            edges.append(edges[-1] // _GROWTH)
+        return [0, *reversed(edges)]
+
+    def _window_around(self, offset: int, stretch: range, first_edges: list[int]) -> tuple[int, int]:
+        """The offsets at which the window that has `offset` starts and stops.
+
+        An edge inside a short block moves to that block's start, which saves a request.
+        """
+        origin = self._sequence.weight_before(stretch.start)
+
+        def edge_weight(number: int) -> int:
+            later = max(0, number - len(first_edges) + 1)
+            return first_edges[number - later] + later * self.window_bytes
+
+        def edge_offset(number: int) -> int:
+            if number == 0:
+                return stretch.start
+            max_uncut = min(edge_weight(number) - edge_weight(number - 1), _MAX_UNCUT_BYTES)
+            return min(stretch.stop, self._sequence.cut_at(origin + edge_weight(number), max_uncut))
+
+        weight = self._sequence.weight_before(offset) - origin
+        number = bisect_right(first_edges, weight) - 1 + max(0, weight - first_edges[-1]) // self.window_bytes
+        stop = edge_offset(number + 1)
+        return (edge_offset(number), stop) if offset < stop else (stop, edge_offset(number + 2))
 
 
 def _permutation(key: int, length: int) -> Numbers:

@@ -2,6 +2,7 @@
 
 import errno
 import random
+import shutil
 
 import pytest
 
@@ -119,8 +120,6 @@ def test_other_data_gives_way(server, tmp_path):
 
 
 def test_the_default_budget_is_half_of_the_free_space(server, tmp_path, monkeypatch):
-    import shutil
-
     free = shutil.disk_usage(tmp_path)._replace(free=600_000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: free._replace(free=600_000 - usage(tmp_path)))
     assert len(numbers(served_lines(server).with_options(download_dir=tmp_path))) == 10_000

@@ -45,16 +45,22 @@ def test_it_is_a_permutation_whose_windows_fit_the_buffer(rows, buffer_bytes, la
     assert np.array_equal(order_of(rows, buffer_bytes, lanes).records_at(positions[::-7]), records[::-7])
     for lane in range(order.lanes):
         heaviest = max((window.weight for window in windows_of(order, lane)), default=0)
-        assert heaviest <= max(buffer_bytes // order.lanes, 64 << 10) + 6 * MB // order.lanes + 70_000
+        share = max(buffer_bytes // order.lanes, 64 << 10)
+        assert heaviest <= share + 6 * MB // order.lanes + min(share, MB) + 70_000
 
 
 @pytest.mark.parametrize(
     ("rows", "buffer_bytes", "reader_bytes", "digest"),
     [
-        ([(3000, 1064, True)] * 64, 20 * MB, 0, ""),
-        ([(1000 + n, 900, False) for n in range(100)], 512 * MB, MB, ""),
-        ([(1, 64, True), (200_000, 70, True), (300, 90_000, False), *[(5, 300, False)] * 5000], MB, 3 * MB, ""),
-        ([(10**9, 1064, True)], 512 * MB, 0, ""),
+        ([(3000, 1064, True)] * 64, 20 * MB, 0, "15bc42ec17da0be9"),
+        ([(1000 + n, 900, False) for n in range(100)], 512 * MB, MB, "1c33b45b034b0505"),
+        (
+            [(1, 64, True), (200_000, 70, True), (300, 90_000, False), *[(5, 300, False)] * 5000],
+            MB,
+            3 * MB,
+            "3d6719e50103f999",
+        ),
+        ([(10**9, 1064, True)], 512 * MB, 0, "aba4ac7b43263706"),
     ],
 )
 def test_the_order_is_kept_for_good(rows, buffer_bytes, reader_bytes, digest):
