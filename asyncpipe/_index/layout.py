@@ -37,6 +37,7 @@ _PAGE_COLUMNS = 3
 _MAX_MESSAGE_LENGTH = 8192
 _MAX_PAGE_BYTES = 32 << 20  # Enough for the longest messages in all its places.
 _MAX_TABLE_BYTES = 1 << 30
+_MAX_PADDING_BYTES = 512  # A tar file may lack that of its last member.
 _MAX_SUM = 1 << 52  # Of records or bytes. It keeps all arithmetic on them within 64 bits.
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=_MAX_SUM)]
@@ -175,7 +176,7 @@ def read_page(read: ReadRange, entry: Entry, number: int, record_count: int) -> 
         raise Damaged("a page has a number that is out of range")
     gaps, lengths, checks = columns
     ends = np.cumsum(gaps + lengths)
-    if entry.compression is None and ends[-1] > entry.size + 512:  # A tar file may lack its last padding.
+    if entry.compression is None and ends[-1] > entry.size + _MAX_PADDING_BYTES:
         raise Damaged("a record lies beyond the file's end")
     return Page(ends - lengths, lengths, checks, failures)
 
@@ -223,6 +224,10 @@ def _check_entries(entries: list[Entry]) -> None:
     spans = as_spans(b"".join(entry.spans for entry in entries))
     if spans.size and (spans.min() < 0 or spans[:, 0].min() == 0 or spans[:, :2].sum(dtype=float) >= _MAX_SUM):
         raise Damaged("a span has a number that is out of range")
+    plain = [entry for entry in entries if entry.compression is None and not entry.footer_bytes]
+    totals = as_spans(b"".join(entry.spans for entry in plain))[:, :2].sum(axis=0)
+    if totals.max() > sum(entry.size + _MAX_PADDING_BYTES for entry in plain):
+        raise Damaged("its records do not fit their files")
 
 
 def _is_encoding(name: str) -> bool:

@@ -219,6 +219,9 @@ class RecordReader:
         metadata = self._footers.get(number, lambda: self._read_footer(number, file))
         numbers = spans.input_offsets[first_span : last_span + 1].tolist()
         edges = spans.firsts[first_span : last_span + 2].tolist()
+        counts = [metadata.row_group(group).num_rows for group in numbers if group < metadata.num_row_groups]
+        if counts != np.diff(edges).tolist() or numbers != sorted(set(numbers)):
+            raise self.catalog.stale_error(number)
         stream = GroupStream(file, reader, format, metadata, list(zip(numbers, edges, edges[1:], strict=False)))
         resources.callback(stream.close)
         return stream
@@ -327,10 +330,13 @@ class RecordReader:
             records = format.cut(data, starts.tolist(), (starts + lengths).tolist())
         except DataError:
             raise self.catalog.stale_error(number) from None
-        if checks is not None:
+        if checks is None:
+            is_right = starts[-1] + lengths[-1] <= len(data)
+        else:
             hashes = np.fromiter(format.hashes(records), np.uint64, len(records))
-            if ((hashes.view(np.int64) & CHECK_MASK) != checks).any():
-                raise self.catalog.stale_error(number)
+            is_right = np.array_equal(hashes.view(np.int64) & CHECK_MASK, checks)
+        if not is_right:
+            raise self.catalog.stale_error(number)
         return records
 
     def _failure(self, file: IndexedFile, message: str, position: int) -> Failure:

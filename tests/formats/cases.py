@@ -185,7 +185,8 @@ def all_indexed(at, index=None):
 
 
 def block_shuffled(at):
-    return all_indexed(at).block_shuffle(1 << 20, seed=0, lanes=24).ignore_errors(on_error=lambda *_: None)
+    readers = "read_text+read_jsonl+read_tfrecord+read_fixed_length+read_tar+read_parquet"
+    return all_indexed(at).block_shuffle(1 << 20, seed=0, lanes=24).ignore_errors(stage=readers)
 
 
 SERVED = ap.range(40).shuffle(8, seed=3)

@@ -20,7 +20,7 @@ def forged_contents(data, dice):
         at = dice.randrange(len(spans))
         entries[0][7] = spans[:at] + bytes([dice.choice([0, 1, 7, 255])]) + spans[at + 1 :]
     else:
-        entries[:], _ = spoil_value(entries, dice)
+        entries[0], _ = spoil_value(entries[0], dice)
     try:
         return data[:4] + layout._seal(msgpack.packb(packs), layout.VERSION)
     except (TypeError, ValueError, OverflowError):  # msgpack has no such value.
