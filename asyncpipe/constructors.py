@@ -202,7 +202,8 @@ def from_partitions(
     """One element from each of a rank's partitions in turn, passing over those that have ended.
 
     It is for a feed that filters, mixes or packs, and must resume on another number of ranks: see `merge_states`. A
-    partition's elements and random values depend on its number, and never on its rank.
+    partition's elements and random values depend on its number, and never on its rank. What a `shard` or a `split`
+    inside it divides has one order in all partitions, so `shuffle(seed=0).shard(num_partitions, i)` is safe.
 
     Args:
         fn: Returns the whole pipeline of partition `i`.

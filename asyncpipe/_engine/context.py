@@ -64,6 +64,10 @@ class Environment(NamedTuple):
     stepwise: bool = False
     max_open: int = 1
 
+    def divided(self) -> Environment:
+        """That of the input of a shard or a split."""
+        return self if self.scope.common_path is None else self._replace(scope=self.scope.common())
+
 
 class InputUser(Protocol):
     """What a context needs of the stages downstream of its own. `Stage` describes these. It is used on the loop."""

@@ -34,8 +34,8 @@ class Scattered(NamedTuple):
 class Schedule(Protocol):
     """An order that knows best how to read itself. Only the source follows one."""
 
-    def runs(self, stage: str, cancel_token: Any) -> Generator[AnyRun, None, None]:
-        """Yield the elements. It blocks. `stage` is the source's name."""
+    def runs(self, stage: str, cancel_token: Any, max_ahead: int) -> Generator[AnyRun, None, None]:
+        """Yield the elements, with about `max_ahead` bytes loaded ahead. It blocks. `stage` is the source's name."""
 
 
 Order: TypeAlias = range | Scattered

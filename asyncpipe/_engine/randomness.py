@@ -62,14 +62,23 @@ class Scope(NamedTuple):
 
     epoch: int
     path: int = 0
+    common_path: int | None = None  # Within `from_partitions`: the path without the partition's number.
 
     def round(self, depth: int, index: int) -> Scope:
         """The scope of round `index` of a `repeat` that has `depth` repeats, itself included, in its tree."""
-        return Scope(derive(self.epoch, depth, index), self.path) if index else self
+        return self._replace(epoch=derive(self.epoch, depth, index)) if index else self
 
     def inner(self, *identifiers: int) -> Scope:
         """The scope of the inner dataset that `identifiers` set apart from all others."""
-        return Scope(self.epoch, derive(self.path, *identifiers))
+        common_path = None if self.common_path is None else derive(self.common_path, *identifiers)
+        return Scope(self.epoch, derive(self.path, *identifiers), common_path)
+
+    def partition(self, number: int) -> Scope:
+        return Scope(self.epoch, derive(self.path, number), self.common().path)
+
+    def common(self) -> Scope:
+        """The scope of what a shard or a split divides. All partitions must see that in one order, or they overlap."""
+        return self if self.common_path is None else Scope(self.epoch, self.common_path)
 
 
 @dataclass(frozen=True, eq=False)

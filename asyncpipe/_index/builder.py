@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from asyncpipe._index.folder import BESIDE_DATA, IndexFolder, Stored, cached_place
+from asyncpipe._index.folder import BESIDE_DATA, IndexFolder, Stored, cached_place, is_part_of_index
 from asyncpipe._index.layout import Entry, PackWriter
 from asyncpipe._index.scan import FileScan, Reader, sample_of
 from asyncpipe._io.byte_reader import CancelToken
@@ -42,6 +42,9 @@ def list_files(reader: Reader, storage: Storage) -> list[File]:
         if isinstance(listing, Exception):
             raise listing
         files += listing
+    if reader.place is not None:  # A pattern may match the index's own files.
+        place = _absolute_place(reader.place, storage)
+        files = [file for file in files if not is_part_of_index(storage.absolute(file.path), place)]
     # Only S3's listings are known to give a version in the form that opening the file does.
     unknown = [file.path for file in files if file.version is None or (is_url(file.path) and not is_s3(file.path))]
     found = dict(zip(unknown, look_up(unknown, storage), strict=True))
@@ -145,7 +148,10 @@ class Builder:
         return self._match(folder, items)
 
     def _match(self, folder: IndexFolder, items: list[_Wanted]) -> bool:
-        """An entry serves the same version of its own file. After a look at the file's ends, it also serves a copy."""
+        """An entry serves the same version of its own file. If a sample agrees, it also serves a copy.
+
+        Reading a copy checks each record, but nothing could check a failure, so an entry with one serves no copy.
+        """
         to_sample: list[tuple[_Wanted, list[Stored]]] = []
         for item in self._storage.cancel_token.checked(items):
             blank = item.blank
@@ -155,8 +161,8 @@ class Builder:
             if own and blank.version is not None:
                 if same := [stored for stored in candidates if stored.entry.version == blank.version]:
                     self._found[item.file.path] = same[0]
-            elif candidates:
-                to_sample.append((item, candidates))
+            elif sound := [stored for stored in candidates if not (stored.entry.has_failures or stored.entry.error)]:
+                to_sample.append((item, sound))
         threads.each(lambda pair: self._match_by_sample(*pair), to_sample, self._threads)
         return all(map(self._has, items))
 

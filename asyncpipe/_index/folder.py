@@ -31,6 +31,8 @@ from asyncpipe.errors import DataError
 BESIDE_DATA = ".asyncpipe-index"  # The name of the index that a writer leaves in the folder of its files.
 
 _TEMPORARY_NAME = re.compile(r"\.v\d+-[\w.]+\.[0-9a-f]{12}")
+_OWN_NAME = re.compile(r"[/\\](v\d+-contents|v\d+-[0-9a-f]{24}\.pack|\d+\.lock)\Z")
+_TWIN_SECONDS = 7 * 24 * 3600
 _ABANDONED_SECONDS = 3600  # A temporary file of this age is a killed writer's.
 _CHUNK_BYTES = 16 << 10  # Pages are read in such pieces, which bring their neighbours along.
 _MAX_CHUNKS = 512
@@ -39,6 +41,15 @@ _MAX_CHUNKS = 512
 def cached_place(*names: str) -> str:
     """The folder that stands for `names` in the user's cache folder."""
     return str(platformdirs.user_cache_path("asyncpipe", appauthor=False) / "index" / digest_of_names(*names))
+
+
+def is_part_of_index(path: str, place: str) -> bool:
+    """Whether the absolute `path` is one of the files of the index in `place`."""
+    if not _OWN_NAME.search(path):
+        return False
+    if is_url(path):
+        return path.removeprefix("file://").rpartition("/")[0] == place
+    return os.path.realpath(os.path.dirname(path)) == os.path.realpath(place)
 
 
 class Stored(NamedTuple):
@@ -119,12 +130,7 @@ class IndexFolder:
         if self._in_contents == self._packs.keys():
             return
         existing = self.read_new_packs()
-        seen: set[tuple[str, str, str]] = set()
-        packs = {}
-        for name in sorted(existing.intersection(self._packs), reverse=True):
-            keys = [(entry.settings, entry.folder, entry.name) for entry in self._packs[name]]
-            packs[name] = [entry for entry, key in zip(self._packs[name], keys, strict=True) if key not in seen]
-            seen.update(keys)
+        packs = _without_replaced({name: self._packs[name] for name in existing.intersection(self._packs)})
         unused = existing.difference(name for name, entries in packs.items() if entries)
         if not is_url(self.place):
             packs = {name: entries for name, entries in packs.items() if entries}
@@ -191,3 +197,24 @@ class IndexFolder:
         except OSError as error:
             problem = f"The index cannot be written to this folder ({error.strerror}); name another with index="
             raise OSError(error.errno, problem, redact(str(self.lock_folder))) from None
+
+
+def _without_replaced(packs: dict[str, list[Entry]]) -> dict[str, list[Entry]]:
+    """Only a file's newest entry is needed, and for a while, its *twins*: those of other versions with its records.
+
+    Machines that share an index may each have a copy of the data at one path, and must not undo each other's work.
+    """
+    digests: dict[tuple[str, str, str], int] = {}
+    versions: set[tuple[str, str, str, str | None]] = set()
+    kept: dict[str, list[Entry]] = {}
+    for name in sorted(packs, reverse=True):
+        is_recent = time.time() - layout.time_of(name) < _TWIN_SECONDS
+        kept[name] = []
+        for entry in packs[name]:
+            file = entry.settings, entry.folder, entry.name
+            is_twin = is_recent and digests.get(file) == entry.digest and (*file, entry.version) not in versions
+            if is_twin or file not in digests:
+                kept[name].append(entry)
+                digests[file] = entry.digest
+                versions.add((*file, entry.version))
+    return kept

@@ -59,7 +59,7 @@ class Entry(msgspec.Struct, array_like=True, frozen=True, gc=False):
     name: str
     size: _Count
     version: str | None
-    sample: _Hash | None  # Of its first and last bytes. It recognizes a copy, or a file that has no version.
+    sample: _Hash | None  # Of a few of its bytes. It recognizes a copy, or a file that has no version.
     digest: _Hash  # Of its records.
     # Four little-endian int64 for each span: its records, their bytes, and where reading it begins. That is a member's
     # offsets before and after decompression, a row group's number and 0, or 0 and 0.
@@ -71,6 +71,7 @@ class Entry(msgspec.Struct, array_like=True, frozen=True, gc=False):
     footer_hash: _Hash = 0
     directory: _Count = 0  # Where its pack has the offsets of its pages, and of their end.
     salt: _Hash = 0  # Of its pages' checksums.
+    has_failures: bool = False  # Whether any page has one.
     error: str | None = None  # What ends the file early. It counts as one more record, after the spans.
     warnings: tuple[str, ...] = ()
 
@@ -131,6 +132,11 @@ class PackWriter:
 
 def encode_contents(packs: dict[str, list[Entry]]) -> bytes:
     return _MAGIC + _seal(msgspec.msgpack.encode(packs), VERSION)
+
+
+def time_of(pack_name: str) -> float:
+    """When the pack was begun."""
+    return int(pack_name.partition("-")[2][:16], 16) / 1e9
 
 
 def _new_salt() -> int:

@@ -38,8 +38,10 @@ _MIN_MEMBER_BYTES = 32 << 10
 _MAX_MEMBERS = 4096
 _MAX_MEMBER_SPACING = 1 << 20
 _DECOMPRESSOR_BYTES = 128 << 10  # Besides its window, of which a short member fills only a part.
-_SAMPLE_BYTES = 16 << 10  # From each end of a file.
-_MAX_HASHED_BYTES = 16 << 20  # Of a longer file of fixed-length records, the digest covers only the sample.
+_PIECE_BYTES = 8 << 10
+_SAMPLE_PIECES = 4
+_MAX_HASHED_BYTES = 16 << 20  # Of a longer file of fixed-length records, the digest covers only some pieces.
+_DIGEST_PIECES = 32
 
 
 class Reader(NamedTuple):
@@ -52,12 +54,15 @@ class Reader(NamedTuple):
     place: str | None  # Of the index, or None for `index=True`.
 
 
-def sample_of(file: File, format: Format, storage: Storage) -> int:
-    """A hash of the file's first and last bytes. Of a Parquet file, only the last are read."""
+def sample_of(file: File, format: Format, storage: Storage, pieces: int = _SAMPLE_PIECES) -> int:
+    """A hash of evenly spaced pieces of the file, from its start to its end. Of Parquet, only the end is read."""
     with contextlib.closing(PinnedFile(file, storage)) as pinned:
-        tail_start = max(0, pinned.size() - _SAMPLE_BYTES)
-        head = b"" if isinstance(format, Parquet) else pinned.read_range(0, min(tail_start, _SAMPLE_BYTES))
-        return xxhash.xxh3_64_intdigest(head + pinned.read_range(tail_start, pinned.size()))
+        size = pinned.size()
+        if isinstance(format, Parquet) or size <= pieces * _PIECE_BYTES:
+            return xxhash.xxh3_64_intdigest(pinned.read_range(max(0, size - pieces * _PIECE_BYTES), size))
+        starts = [(size - _PIECE_BYTES) * piece // (pieces - 1) for piece in range(pieces)]
+        fetches = [pinned.start_range(start, start + _PIECE_BYTES) for start in starts]
+        return xxhash.xxh3_64_intdigest(b"".join(fetch() for fetch in fetches))
 
 
 class FileScan:
@@ -109,8 +114,10 @@ class FileScan:
             next(format.blocks(stream, None))  # For its error.
         with open_without_footer(stream, size, is_remote=False, held_bytes=0) as file:
             length = footer_length(self._file)
-            footer = self._file.read_range(size - length, size)
-            self._digest.update(footer)
+            # The last values come along, since the same rows in another order may have the same footer.
+            tail = self._file.read_range(max(0, size - length - _PIECE_BYTES), size)
+            footer = tail[-length:]
+            self._digest.update(tail)
             self._fields.update(footer_bytes=length, footer_hash=xxhash.xxh3_64_intdigest(footer), reader_bytes=0)
             reader = format.open_reader(file, stream, read_metadata(footer, stream.name))
             with blaming(file, stream.name, "footer"):
@@ -156,6 +163,8 @@ class FileScan:
     def _add_page(self, page: Page, pack: PackWriter, spans: "_SpanCutter") -> None:
         self._digest.update(pack.add_page(page))
         spans.add(page)
+        if page.failures:
+            self._fields["has_failures"] = True
 
     def _finish_pages(self, pages: "_PageCutter", spans: "_SpanCutter") -> None:
         pages.finish()
@@ -172,7 +181,7 @@ class FileScan:
             while data := stream.read():
                 self._digest.update(data)
         else:
-            self._digest.update(sample_of(self._file.file, format, self._storage).to_bytes(8))
+            self._digest.update(sample_of(self._file.file, format, self._storage, _DIGEST_PIECES).to_bytes(8))
         count = format.count_in(size)
         if count:
             self._spans.append([count, count * format.record_bytes, 0, 0])

@@ -31,11 +31,15 @@ _QUERY_IN_MESSAGE = re.compile(r"(https?://[^?\s]*|://[^?\s]*(?=\?[\w.-]+=))\?(\
 _QUERY_IN_URL = re.compile(r"(https?://[^?]*|://.*?(?=\?[\w.-]+=))\?.*", re.IGNORECASE | re.DOTALL)
 _SHORTEST_SECRET = 4  # Blanking out shorter strings would only garble a message.
 _PUBLIC_OPTIONS = ("endpoint_url", "region_name")  # These storage options are no secret, and help to explain an error.
-# The parameters by which S3, CloudFront, Google and Azure sign a URL. They do not say which object it names.
-_SIGNING_PARAMETER = re.compile(
-    r"(x-amz-[\w-]+|x-goog-[\w-]+|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id|sig|s[eprtv])=",
-    re.IGNORECASE,
-)
+# How S3, Google, CloudFront and Azure sign a URL: the parameters that show it, and all those that are part of it.
+_SIGNATURES = [
+    ({"x-amz-signature"}, re.compile(r"x-amz-.*")),
+    ({"x-goog-signature"}, re.compile(r"x-goog-.*")),
+    ({"signature", "awsaccesskeyid"}, re.compile(r"signature|awsaccesskeyid|expires|x-amz-security-token")),
+    ({"signature", "googleaccessid"}, re.compile(r"signature|googleaccessid|expires")),
+    ({"signature", "key-pair-id"}, re.compile(r"signature|key-pair-id|expires|policy")),
+    ({"sig", "sv"}, re.compile(r"sig|s[eprtv]|spr|sk[a-z]+")),
+]
 _WILDCARD = re.compile(r"[*?[]")
 
 
@@ -103,7 +107,7 @@ def folder_and_name(path: str) -> tuple[str, str]:
 
     >>> folder_and_name("https://ann:secret@127.0.0.1/a/b.txt?X-Amz-Signature=abc")
     ('https://127.0.0.1/a', 'b.txt')
-    >>> folder_and_name("https://127.0.0.1/get?id=1") == folder_and_name("https://127.0.0.1/get?id=2")
+    >>> folder_and_name("https://127.0.0.1/get?st=CA") == folder_and_name("https://127.0.0.1/get?st=NY")
     False
     """
     if not is_url(path):
@@ -111,8 +115,12 @@ def folder_and_name(path: str) -> tuple[str, str]:
     public = redact(path)
     folder, _, name = public.rpartition("/")
     query = _USER_INFO.sub("", path)[len(public) + 1 :]
-    if naming := [part for part in query.split("&") if part and not _SIGNING_PARAMETER.match(part)]:
-        name += "?" + digest_of_names(*naming)
+    parameters = [(part.partition("=")[0].lower(), part) for part in query.split("&") if part]
+    for telling, signing in _SIGNATURES if parameters else ():
+        if telling.issubset(key for key, _ in parameters):
+            parameters = [(key, part) for key, part in parameters if not signing.fullmatch(key)]
+    if parameters:
+        name += "?" + digest_of_names(*(part for _, part in parameters))
     return folder, name
 
 

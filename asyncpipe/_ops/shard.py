@@ -114,7 +114,7 @@ class _ShardStage(Stage):
         super().__init__(context)
         input_mark, offset = state_of(mark, (None, 0))
         self._node = node
-        self._port = ColumnPort(context, node.input, input_mark)
+        self._port = ColumnPort(context, node.input, input_mark, env=context.env.divided())
         self._offset: int = offset
         self._input_end: int | float = math.inf  # Once the end is found, a position at which there is no more input.
 

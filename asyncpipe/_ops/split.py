@@ -146,7 +146,7 @@ class _SplitStage(Stage):
     def __init__(self, node: Split, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
         context.column_use = max(context.column_use, ColumnUse.SELECTED)
-        self._input = ColumnPort(context, node.input, state_of(mark, None))
+        self._input = ColumnPort(context, node.input, state_of(mark, None), env=context.env.divided())
         self._members = _Members(node, 0 if mark is None else mark.base, self._input.position)
 
     @property

@@ -139,16 +139,28 @@ def _position(rank: Saved) -> int:
     return rank.checkpoint.mark.position
 
 
+def _source_state(rank: Saved) -> Any:
+    """That of the innermost mark. A shard and a batch have their input's mark first in their states."""
+    state: Any = rank.checkpoint.mark
+    while isinstance(state, Mark) or (type(state) is tuple and state and isinstance(state[0], Mark)):
+        state = state.state if isinstance(state, Mark) else state[0]
+    return state
+
+
 def _furthest(shard: Shard, ranks: list[Saved]) -> Saved:
     """Any rank's state says where all stand, provided that they have taken their steps together."""
-    furthest = max(ranks, key=lambda rank: (_position(rank), rank.checkpoint.done))
+    furthest = max(ranks, key=lambda rank: (_position(rank), not rank.checkpoint.done))
     for rank in ranks:
         if _position(rank) != _position(furthest) and not rank.checkpoint.done:
             raise state_mismatch(
                 shard.name,
                 f"its ranks stood at different steps, {_position(rank)} and {_position(furthest)}, so other ranks "
-                "would lose or repeat elements; resume on the same ranks, or save all of them at one step",
+                "would lose or repeat elements; resume on the same ranks. A rank stands before a read that has just "
+                "raised, and at its end only once it has seen that",
             )
+    summaries = [summary for rank in ranks if (summary := _source_state(rank)) is not None] if shard.indexed else []
+    if any(summary != summaries[0] for summary in summaries):
+        raise state_mismatch(shard.name, "its ranks had read different files, so one of its states is foreign")
     return furthest
 
 

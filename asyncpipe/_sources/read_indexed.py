@@ -3,6 +3,7 @@
 `_index` does the reading, on threads. `_engine/orders.py` describes how the stages after this one tell it the order.
 """
 
+import weakref
 from collections.abc import Generator
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -26,7 +27,9 @@ from asyncpipe._io.paths import redact
 from asyncpipe._sources.fetcher import Fetcher
 from asyncpipe._sources.read_files import stored_arguments
 from asyncpipe._util import threads
+from asyncpipe._util.memo import Memo
 
+_MAX_SHARED_CATALOGS = 4
 _SHORT_GAP_BYTES = 1 << 20
 _MIN_AHEAD_SHARE = 1 << 20  # The open inputs of an interleave share what may be loaded ahead.
 
@@ -108,11 +111,30 @@ def concatenated(parts: list[Node]) -> Node | None:
     return node
 
 
-class _Latest:
-    """The catalog that a stage of the group opened last, for the next round of a `repeat`. It is used on the loop."""
+class _Catalogs:
+    """The latest catalogs of one group's stages, which the rounds of a `repeat` and the partitions of a job share.
 
-    node: ReadIndexed | None = None
-    catalog: Catalog | None = None
+    Any thread may call it.
+    """
+
+    def __init__(self) -> None:
+        self._catalogs = Memo[str, Catalog](_MAX_SHARED_CATALOGS)
+        self._tokens: weakref.WeakSet[CancelToken] = weakref.WeakSet()
+
+    def open(self, readers: tuple[Reader, ...], session: Session, opening_token: CancelToken) -> Catalog:
+        def make() -> Catalog:
+            cancel_token = CancelToken()  # It outlasts the stage, as the catalog may.
+            self._tokens.add(cancel_token)
+            session.on_end(self._cancel_all)
+            with opening_token.on_cancel(cancel_token.set):
+                return Catalog(readers, session, cancel_token)
+
+        return self._catalogs.get(repr(readers), make)
+
+    def _cancel_all(self) -> None:
+        self._catalogs = Memo(_MAX_SHARED_CATALOGS)  # The group outlives the pass.
+        for token in list(self._tokens):
+            token.set()
 
 
 class _ReadIndexedStage(FollowingStage):
@@ -148,16 +170,12 @@ class _ReadIndexedStage(FollowingStage):
             self.context.wait_at_close(self._opening)
 
     async def open_view(self) -> IndexView:
-        latest = self.context.shared(_Latest)
-        known = latest.catalog if latest.node is self._node else None
-        self._opening = threads.submit(self._open_catalog, known)
+        self._opening = threads.submit(self._open_catalog, self.context.shared(_Catalogs))
         await threads.finished(self._opening)
         try:
             catalog = self._opening.result()
         finally:
             self._opening = None  # It may hold an error, which will hold the consumer's frames.
-        latest.node = self._node
-        latest.catalog = catalog
         short_gap = max(_SHORT_GAP_BYTES, catalog.longest_span_weight) // catalog.mean_weight
         return IndexView(catalog.size, short_gap, catalog)
 
@@ -169,11 +187,11 @@ class _ReadIndexedStage(FollowingStage):
         context = self.context
         cancel_token = CancelToken()
         runs: Generator[AnyRun, None, None]
+        max_ahead = max(_MIN_AHEAD_SHARE, MAX_AHEAD_BYTES // context.env.max_open)
         if isinstance(order, range | Scattered):
-            max_ahead = max(_MIN_AHEAD_SHARE, MAX_AHEAD_BYTES // context.env.max_open)
             runs = runs_in_order(catalog, order, context.name, cancel_token, max_ahead)
         else:
-            runs = order.runs(context.name, cancel_token)
+            runs = order.runs(context.name, cancel_token, max_ahead)
         self._fetcher = Fetcher(runs, cancel_token)
 
     async def read(self, n: int) -> AnyRun:
@@ -188,15 +206,9 @@ class _ReadIndexedStage(FollowingStage):
         self._taken = min(start + n, len(self._run))
         return cut(self._run, start, self._taken)
 
-    def _open_catalog(self, known: Catalog | None) -> Catalog:
+    def _open_catalog(self, catalogs: _Catalogs) -> Catalog:
         """This blocks, so it runs on a thread."""
-        session = self.context.session
-        catalog = known
-        if catalog is None:
-            cancel_token = CancelToken()  # It outlasts this stage, as the catalog may.
-            session.on_end(cancel_token.set)
-            with self._opening_token.on_cancel(cancel_token.set):
-                catalog = Catalog(self._node.readers, session, cancel_token)
+        catalog = catalogs.open(self._node.readers, self.context.session, self._opening_token)
         files = catalog.identities()
         saved = self._summary.value
         if saved is not None and (change := describe_change(saved, files, self._opening_token, "other records")):

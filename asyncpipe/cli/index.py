@@ -11,6 +11,7 @@ from typing import Any
 from asyncpipe import readers
 from asyncpipe._engine.node import options_of
 from asyncpipe._engine.session import Session
+from asyncpipe._io.paths import redact
 from asyncpipe._util.units import show_bytes
 from asyncpipe.cli.targets import UsageError, load_dataset
 from asyncpipe.dataset import Dataset
@@ -25,12 +26,12 @@ _READERS: dict[str, Callable[..., Dataset[Any]]] = {
     "tar": readers.read_tar,
     "parquet": readers.read_parquet,
 }
-_SUFFIXES = {
-    "text": r"txt|text|log",
-    "jsonl": r"jsonl|ndjson|json",
-    "tfrecord": r"tfrecords?|tfrec",
-    "tar": r"tar|tgz|tzst|tbz2|txz",
-    "parquet": r"parquet|pq",
+_FORMATS = {  # By suffix.
+    **dict.fromkeys(["txt", "text", "log"], "text"),
+    **dict.fromkeys(["jsonl", "ndjson", "json"], "jsonl"),
+    **dict.fromkeys(["tfrecord", "tfrecords", "tfrec"], "tfrecord"),
+    **dict.fromkeys(["tar", "tgz", "tzst", "tbz", "txz"], "tar"),
+    **dict.fromkeys(["parquet", "pq"], "parquet"),
 }
 _DATASET = re.compile(r"[^*?{]+:[A-Za-z_][\w.]*")  # A URL has slashes after its colon, and so has a drive.
 _INTERRUPTED = 130
@@ -76,11 +77,17 @@ def _datasets(arguments: argparse.Namespace) -> list[Dataset[Any]]:
 
 
 def _format_of(patterns: list[str]) -> str:
-    names = [re.split(r"[/\\]", pattern.partition("?")[0] if "://" in pattern else pattern)[-1] for pattern in patterns]
-    for format, suffixes in _SUFFIXES.items():
-        if all(re.search(rf"\.({suffixes})\b", name, re.IGNORECASE) for name in names):
-            return format
-    raise UsageError("the names do not show one format for all the files; pass --format")
+    formats = set(map(_last_format, patterns))
+    if len(formats) > 1 or (format := formats.pop()) is None:
+        raise UsageError("the names do not show one format for all the files; pass --format")
+    return format
+
+
+def _last_format(pattern: str) -> str | None:
+    """That of the last telling suffix, so that `a.json.tar.gz` and `a.tfrecord-00001` are understood."""
+    name = re.split(r"[/\\]", redact(pattern))[-1]
+    suffixes = re.findall(r"\.([a-z]+)", name.lower())
+    return next((_FORMATS[suffix] for suffix in reversed(suffixes) if suffix in _FORMATS), None)
 
 
 def _build(dataset: Dataset[Any]) -> None:

@@ -52,3 +52,9 @@ def test_mistakes(tmp_path, user_cache, capsys):
         with pytest.raises(SystemExit):
             main(["index", *arguments])
         assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["a.log.tar", "a.json.TAR.gz", "a.tar-00001-of-00002", "a.txt.tbz2"])
+def test_the_last_telling_suffix_gives_the_format(name, write, user_cache, capsys):
+    assert main(["index", str(write(corpora.encode("tar", range(3)), name))]) == 0
+    assert "read_tar: 3 records" in capsys.readouterr().out

@@ -20,3 +20,5 @@ def test_rows_are_packed_and_a_resumed_feed_is_the_uninterrupted_one(tmp_path):
     assert steps("--steps", "5", "--state", state) + steps("--steps", "7", "--state", state) == whole
     assert state.stat().st_size < 4000
     assert steps("--steps", "1", "--state", state, "--prose", "0.9")[0].startswith("step   13")
+    legs = [steps("--steps", "4", "--state", tmp_path / "ranks.state", "--ranks", ranks) for ranks in "428"]
+    assert [line for leg in legs for line in leg] == whole

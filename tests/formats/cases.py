@@ -184,6 +184,15 @@ def all_indexed(at, index=None):
     return first.concatenate(*others)
 
 
+@contextlib.contextmanager
+def as_indexed(data):
+    """The copy of the data in that folder passes for the very files that the stored index was built from."""
+    for path in data.iterdir():
+        os.utime(path, (1, 1))
+    with mock.patch("asyncpipe._index.builder.folder_and_name", lambda path: ("data", os.path.basename(path))):
+        yield
+
+
 def block_shuffled(at):
     readers = "read_text+read_jsonl+read_tfrecord+read_fixed_length+read_tar+read_parquet"
     return all_indexed(at).block_shuffle(1 << 20, seed=0, lanes=24).ignore_errors(stage=readers)

@@ -24,6 +24,8 @@ from tests.formats.cases import (
     STATES,
     Site,
     all_indexed,
+    as_indexed,
+    indexed,
     plain,
     read,
     recorded,
@@ -106,8 +108,10 @@ def test_an_index_serves_its_files_without_a_scan(version, tmp_path, monkeypatch
     expected = with_error_messages(outcomes(all_indexed(site)))
     monkeypatch.setattr(scan.FileScan, "run", None)
     stored = shutil.copytree(HERE / f"index-v{version}", tmp_path / "stored")
+    assert len(indexed(site, stored)[4]) == 1200, "a copy is known by its sample"
     for _ in "from its contents", "from its packs":
-        assert with_error_messages(outcomes(all_indexed(site, stored))) == expected
+        with as_indexed(site.data):
+            assert with_error_messages(outcomes(all_indexed(site, stored))) == expected
         (stored / f"v{version}-contents").unlink()
 
 

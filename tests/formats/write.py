@@ -16,7 +16,7 @@ import asyncpipe as ap
 from asyncpipe._index import layout
 from asyncpipe._io.remote import downloads
 from asyncpipe._ops.cache import folder
-from tests.formats.cases import CACHES, COPIED, HERE, STATES, Site, all_indexed, read, recorded, site_in
+from tests.formats.cases import CACHES, COPIED, HERE, STATES, Site, all_indexed, as_indexed, read, recorded, site_in
 from tests.support.sample_files import parquet, tar, tfrecords
 
 
@@ -101,7 +101,10 @@ async def write_cache(case, site, root, name):
 def write_index(root):
     if (path := root / f"index-v{layout.VERSION}").exists():
         return None
-    len(all_indexed(Site(HERE / "data", path)))
+    with tempfile.TemporaryDirectory() as scratch:
+        data = shutil.copytree(HERE / "data", Path(scratch, "data"))
+        with as_indexed(data):
+            len(all_indexed(Site(data, path)))
     for lock in path.glob("*.lock"):
         lock.unlink()
     return path

@@ -96,7 +96,7 @@ def test_it_takes_under_eight_bytes_a_record(layout, tmp_path):
 def test_of_parquet_only_the_footers_are_read(server, user_cache):
     data = encode("parquet", range(5000), 400)
     assert len(ap.read_parquet(server.add("a.parquet", data), index=True)) == 5000
-    assert server.take_traffic() < int.from_bytes(data[-8:-4], "little") + 100
+    assert server.take_traffic() < int.from_bytes(data[-8:-4], "little") + 8300, "and 8 KiB before it"
 
 
 @pytest.mark.parametrize("damage", ["flip", "truncate", "empty", "remove", "swap"])
@@ -181,10 +181,11 @@ def test_a_file_that_changes_under_a_state_is_named_and_a_move_is_no_change(form
 def test_a_read_that_fails_while_indexing_is_not_kept_as_damage(server, tmp_path):
     url = server.add("lines", b"a\n" * 50_000)
     lines = ap.read_text(url, index=tmp_path / "index", storage_options={"max_retries": 1})
-    server.faults.extend([None, None, cut(1000, lambda: server.add("lines", b"b\n" * 50_001))])
+    sample = [None] * 4  # These requests come before that of the scan.
+    server.faults.extend([*sample, cut(1000, lambda: server.add("lines", b"b\n" * 50_001))])
     with pytest.raises(ap.DataError, match="changed"):
         len(lines)
-    server.faults.extend([None, None, 503, 503])
+    server.faults.extend([*sample, 503, 503])
     with pytest.raises(ConnectionError):
         len(lines)
     assert list(lines) == ["b"] * 50_001
@@ -197,3 +198,43 @@ def test_progress_shows_on_a_terminal(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     assert len(corpora.on_disk(tmp_path / "b", "text", [9, 9])) == 18
     assert "indexing 2 files: 100%" in capsys.readouterr().err
+
+
+def test_an_entry_with_a_failure_serves_no_copy(write, tmp_path):
+    lines = [b"%09d\n" % (10**8 + n) for n in range(20_000)]
+    raw = write(b"".join([*lines[:5000], b"{________\n", *lines[5001:]]), "raw/a.jsonl")
+    assert len(ap.read_jsonl(raw, index=tmp_path / "index")) == 20_000
+    mended = write(b"".join(lines), "mended/a.jsonl")
+    assert list(ap.read_jsonl(mended, index=tmp_path / "index")) == list(range(10**8, 10**8 + 20_000))
+
+
+def test_the_index_is_never_read_as_data(write, tmp_path):
+    write("a\nb\n", "data/0")
+    for pattern, place in ("data/**", "data/index"), ("data/*", "data"):
+        lines = ap.read_text(tmp_path / pattern, index=tmp_path / place)
+        assert [len(lines), list(lines)] == [2, ["a", "b"]]
+
+
+def test_copies_at_one_path_with_other_times_do_not_undo_each_others_entries(tmp_path, scanned):
+    dataset = corpora.on_disk(tmp_path, "text", [9])
+    for seconds in 1, 2, 1, 2:
+        os.utime(tmp_path / "data/0000.text", (seconds, seconds))
+        assert len(dataset) == 9
+    assert len(scanned()) == 2
+
+
+def test_a_state_notices_other_values_under_the_same_footer_or_between_the_same_ends(write, tmp_path):
+    rows = [{"x": n / 7} for n in range(1000)]
+    fixed = bytes(100_000) + b"%b" + bytes(100_000)
+    for read, old, new in [
+        (ap.read_parquet, *(corpora.parquet(table, compression=None) for table in (rows, rows[::-1]))),
+        (
+            lambda path, index: ap.read_fixed_length(path, 1000, index=index),
+            *(fixed % (byte * 17_000_000) for byte in (b"a", b"b")),
+        ),
+    ]:
+        dataset = read(write(old, "data"), index=tmp_path / "index")
+        state = state_after(dataset, 500)
+        os.utime(write(new, "data"), (1, 1))
+        with pytest.raises(ap.CheckpointError, match="data has other records"):
+            next(iter(dataset.open(state=state)))

@@ -9,6 +9,7 @@ import pytest
 
 import asyncpipe as ap
 from asyncpipe.testing import assert_resumable
+from tests.support import corpora
 from tests.support.helpers import ERROR, Boom, fail_on
 
 
@@ -239,3 +240,38 @@ def test_wrong_arguments():
     ]:
         with pytest.raises((TypeError, ValueError), match=name):
             ap.from_partitions(*arguments, **options)
+
+
+@pytest.mark.parametrize("speed", [{}, {"executor": "process"}])
+def test_what_partitions_divide_among_them_has_one_order(speed, tmp_path):
+    records = corpora.on_disk(tmp_path, "text", [300, 300]).map(corpora.number_of)
+    for shuffled in (
+        ap.range(600).shuffle(50, seed=0),
+        ap.range(600).shuffle(seed=0).repeat(2),
+        ap.range(6).interleave(lambda n: ap.range(100 * n, 100 * n + 100).shuffle(seed=0), 2),
+        ap.sample_from_datasets([ap.range(300), ap.range(300, 600)], seed=0),
+    ):
+        whole = list(shuffled.open(epoch=0))
+        assert list(ap.from_partitions(lambda i, ds=shuffled: ds.shard(4, i), 4, **speed)) == whole
+    blocks = records.block_shuffle(seed=0, lanes=4)
+    assert list(ap.from_partitions(lambda i: blocks.shard(4, i), 4, **speed)) == list(blocks)
+    assert list(ap.from_partitions(lambda i: blocks.shard(4, i).cache(), 4, **speed)) == list(blocks)
+
+    def inner_shards(i):
+        return ap.range(3).flat_map(lambda n: ap.range(100 * n, 100 * n + 100).shuffle(seed=0).shard(4, i))
+
+    assert sorted(ap.from_partitions(inner_shards, 4, **speed)) == list(range(300))
+    train, test = ap.range(600).shuffle(seed=0, reshuffle_each_iteration=False).split(4, 1)
+    assert sorted([*ap.from_partitions(lambda i: train, 1, **speed), *test]) == list(range(600))
+
+
+def test_a_rank_that_has_seen_its_end_does_not_end_the_others():
+    state = ap.merge_states([saved(ap.range(5).shard(2, 0), steps=2), saved(ap.range(5).shard(2, 1), steps=3)])
+    assert list(ap.range(5).shard(1, 0).open(state=state)) == [4]
+
+
+def test_a_state_over_other_files_is_foreign(tmp_path):
+    corpus, other = (corpora.on_disk(tmp_path / str(count), "text", [count]).shuffle(seed=0) for count in (20, 21))
+    state = ap.merge_states([saved(corpus.shard(2, 0).batch(2)), saved(other.shard(2, 1).batch(2))])
+    with pytest.raises(ap.CheckpointError, match="different files"):
+        corpus.shard(3, 0).batch(2).open(state=state).__enter__()

@@ -33,6 +33,7 @@ _SLOT_BYTES = _CHECKSUM_BYTES + PAGE_BYTES
 _HEADER = struct.Struct("<Q48s")  # The length of the copy, and the object's Content-Encoding.
 _HEADER_BYTES = _CHECKSUM_BYTES + _HEADER.size
 _COPY_NAME = re.compile(r"v\d+-[0-9a-f]{16}-[0-9a-f]{16}\.copy")
+_PART_NAME = re.compile(r"[=\d]")
 _LEDGER = struct.Struct("<QQd")
 _LEDGER_BYTES = _CHECKSUM_BYTES + _LEDGER.size
 _LEDGER_SECONDS = 60  # The copies are counted again after so long, since the user may remove some.
@@ -48,6 +49,13 @@ def _unsealed(sealed: bytes, length: int, seed: int) -> bytes | None:
     return data if len(sealed) == length and _sealed(data, seed) == sealed else None
 
 
+def _dataset_folder(folder: str) -> str:
+    """`folder` without its last names that look like parts of one dataset, such as `day=3` or `chunk12`."""
+    while folder.count("/") > 2 and _PART_NAME.search(folder.rpartition("/")[2]):
+        folder = folder.rpartition("/")[0]
+    return folder
+
+
 class Copy:
     """The file that may hold pages of one version of one object. It is immutable, and its methods block.
 
@@ -58,8 +66,8 @@ class Copy:
     def __init__(self, folder: Path, file: File) -> None:
         assert file.size is not None
         remote_folder, name = folder_and_name(file.path)
-        self.neighbours_prefix = f"v{VERSION}-{digest_of_names(remote_folder)}-"
-        self.path = folder / f"{self.neighbours_prefix}{digest_of_names(name)}.copy"
+        self.neighbours_prefix = f"v{VERSION}-{digest_of_names(_dataset_folder(remote_folder))}-"
+        self.path = folder / f"{self.neighbours_prefix}{digest_of_names(remote_folder, name)}.copy"
         self.full_length = _HEADER_BYTES + -(-file.size // PAGE_BYTES) * _SLOT_BYTES
         self._size = file.size
         self._seed = int(digest_of_names(remote_folder, name, str(file.size), str(file.version)), 16) >> 1
@@ -182,8 +190,13 @@ class DownloadFolder:
             self._has_enforced_budget = True
             self._enforce_budget()
         now = time.time()  # The file system's own clock may lag behind the one that dated this pass.
-        with contextlib.suppress(OSError):
+        try:
+            length = copy.path.stat().st_size
             os.utime(copy.path, (now, now))
+        except OSError:
+            return
+        if length < copy.full_length:
+            self._remove_if_cramped(copy, length)
 
     def admit(self, copy: Copy, content_encoding: str) -> None:
         """Make the file of `copy`, with as much room as the budget leaves. Another version of the object goes."""
@@ -202,6 +215,12 @@ class DownloadFolder:
     def _room(self, ledger: _Ledger) -> int:
         return (self._budget or ledger.default_budget) - _LEDGER_BYTES - ledger.usage
 
+    def _remove_if_cramped(self, copy: Copy, length: int) -> None:
+        """A copy cannot grow. If there is now far more room than it got, the next fetch makes a new one."""
+        with self._locked() as ledger:
+            if length + self._room(ledger) >= min(copy.full_length, 2 * length):
+                self._write_ledger(self._remove(copy.path.name, ledger))
+
     def _enforce_budget(self) -> None:
         """An earlier run may have had a larger one."""
         with self._locked() as ledger:
@@ -213,7 +232,7 @@ class DownloadFolder:
             self._write_ledger(ledger)
 
     def _evict_for(self, copy: Copy, ledger: _Ledger) -> _Ledger:
-        """Remove copies that belong to other data: they are not in use, and not from the same remote folder."""
+        """Remove copies that belong to other data: they are not in use, and not from the same remote dataset."""
         if self._idle is None:
             copies = self._copies()
             ledger = self._account_for(copies)

@@ -14,7 +14,7 @@ import numpy as np
 
 from asyncpipe._engine.runs import AnyRun, as_rows, join_all
 from asyncpipe._index.catalog import Catalog
-from asyncpipe._index.loads import MAX_AHEAD_BYTES, MIN_AHEAD_BYTES, LoadQueue, Request
+from asyncpipe._index.loads import MIN_AHEAD_BYTES, LoadQueue, Request
 from asyncpipe._index.records import RecordReader
 from asyncpipe._io.byte_reader import CancelToken
 from asyncpipe._ops.block_shuffle.order import BlockOrder
@@ -60,7 +60,7 @@ class _Lane:
 class LaneSchedule:
     """The `Schedule` of some positions of an order. It is immutable.
 
-    It holds the rest of the current window of each of its lanes, and up to `MAX_AHEAD_BYTES` of the next ones. A window
+    It holds the rest of the current window of each of its lanes, and up to `max_ahead` bytes of the next ones. A window
     that is larger than that is loaded once enough of the others has been given to make room.
     """
 
@@ -70,7 +70,7 @@ class LaneSchedule:
         self._positions = positions
         self._period = order.lanes // math.gcd(order.lanes, positions.step)  # The number of turns in a cycle.
 
-    def runs(self, stage: str, cancel_token: CancelToken) -> Generator[AnyRun, None, None]:
+    def runs(self, stage: str, cancel_token: CancelToken, max_ahead: int) -> Generator[AnyRun, None, None]:
         catalog = self._catalog
         reader = RecordReader(catalog, stage, cancel_token, max_gap_bytes=_MAX_GAP_BYTES, column_bytes=_COLUMN_BYTES)
         lanes = [_Lane() for _ in range(min(self._period, len(self._positions)))]
@@ -82,7 +82,7 @@ class LaneSchedule:
         with contextlib.closing(LoadQueue(reader, self._requests(), cancel_token, max_loads)) as loads:
             while given < len(self._positions):
                 stop = min(given + min(max(given, _FIRST_RUN_LENGTH), longest_run), len(self._positions))
-                self._start_loads(loads, lanes, given)
+                self._start_loads(loads, lanes, given, max_ahead)
                 while (request := loads.first) is not None and request.due < stop:
                     if request.due > given and not loads.is_ready:
                         stop = request.due
@@ -91,10 +91,10 @@ class LaneSchedule:
                 yield reader.decode(self._take_turns(lanes, given, stop), (stop - given) * catalog.mean_weight)
                 given = stop
 
-    def _start_loads(self, loads: LoadQueue, lanes: list[_Lane], given: int) -> None:
+    def _start_loads(self, loads: LoadQueue, lanes: list[_Lane], given: int, max_ahead: int) -> None:
         """Load ahead no more than has been given, so that a peek fetches little."""
         given_weight = given * self._catalog.mean_weight
-        allowed = min(max(given_weight, MIN_AHEAD_BYTES), MAX_AHEAD_BYTES)
+        allowed = min(max(given_weight, MIN_AHEAD_BYTES), max_ahead)
         while (request := loads.upcoming) is not None:
             is_needed = request.due < given + self._period
             if not is_needed and loads.weight + request.weight > allowed:

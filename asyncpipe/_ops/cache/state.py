@@ -22,7 +22,6 @@ from asyncpipe._codec import codec
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Node, drawn_seedings
 from asyncpipe._engine.port import ColumnPort
-from asyncpipe._engine.randomness import Scope
 from asyncpipe._ops.cache.store import (
     CONTENTS_SCHEMA,
     SEEDS_SCHEMA,
@@ -257,7 +256,8 @@ class Upstream:
         context = self._context
         seeds = self._tracker.choose_seeds(self.node, context)
         context.session.drawn.update(zip(drawn_seedings(self.node), seeds.drawn, strict=False))
-        env = context.env._replace(scope=Scope(seeds.epoch, seeds.path), seed=seeds.seed)
+        scope = context.env.scope._replace(epoch=seeds.epoch, path=seeds.path)
+        env = context.env._replace(scope=scope, seed=seeds.seed)
         self.port = ColumnPort(
             context, self.node, self._decode(mark, position), env=env, log_usage=self._tracker.decisions
         )

@@ -68,15 +68,16 @@ class InputPlan(NamedTuple):
     salt: tuple[int, ...]  # With an input's position, this sets its random values apart from all others.
     access: Access
     use_threads: bool  # Whether plain functions and plain iterables, which may block, run on threads.
-    # For `from_partitions`, by position: the number that stands in for it, and the seed that stands in for the pass's.
+    # For `from_partitions`, by position: the partition's number, and the seed that stands in for the pass's.
     numbers: Sequence[int] | None = None
     seeds: Sequence[int] | None = None
 
     def env_at(self, position: int) -> Environment:
         """The environment of the input that the outer element at `position` gives."""
-        number = position if self.numbers is None else self.numbers[position]
+        if self.numbers is None:
+            return self.env._replace(scope=self.env.scope.inner(position, *self.salt))
         seed = self.env.seed if self.seeds is None else self.seeds[position]
-        return self.env._replace(scope=self.env.scope.inner(number, *self.salt), seed=seed)
+        return self.env._replace(scope=self.env.scope.partition(self.numbers[position]), seed=seed)
 
 
 class Opener:

@@ -73,10 +73,11 @@ def test_a_changed_object_is_fetched_again_and_replaces_its_copy(server, tmp_pat
 
 def test_a_new_signature_names_the_same_object_and_another_query_does_not(server, tmp_path):
     url = server.add("a", b"a\n")
-    for query, traffic in ("?id=1&X-Amz-Signature=a", 2), ("?id=1&X-Amz-Signature=b", 0), ("?id=2", 2):
+    signed = [("?id=1&X-Amz-Signature=a", 1), ("?id=1&X-Amz-Signature=b", 0), ("?id=1&sv=1&st=2&sig=c", 0)]
+    for query, fetches in [*signed, ("?id=2", 1), ("?st=CA", 1), ("?st=NY", 1)]:
         with ap.read_text(url + query).with_options(download_dir=tmp_path).open() as iterator:
             assert list(iterator) == ["a"]
-        assert sum(request.method == "GET" for request in server.requests) == traffic // 2
+        assert sum(request.method == "GET" for request in server.requests) == fetches
         server.take_traffic()
 
 
@@ -108,6 +109,18 @@ def test_it_keeps_to_the_budget_and_still_saves_traffic(files, server, tmp_path)
     assert numbers(lines.with_options(download_budget=size // 4)) == list(range(1000 * files))
     assert usage(tmp_path) <= size // 4 + 4
     assert (tmp_path / "notes").read_text() == "mine"
+    for most in size, 0:
+        server.take_traffic()
+        assert numbers(lines.with_options(download_budget=2 * size)) == list(range(1000 * files))
+        assert server.take_traffic() <= most
+
+
+def test_the_partitions_of_one_dataset_do_not_evict_each_other(server, tmp_path):
+    urls = [server.add(f"table/day={n}/a", corpora.encode("text", range(1000))) for n in range(10)]
+    lines = ap.from_items(urls).shuffle(seed=0).flat_map(ap.read_text)
+    for epoch, most in enumerate([1_010_000, 530_000, 530_000]):
+        assert len(numbers(lines.with_options(download_dir=tmp_path, download_budget=505_000), epoch=epoch)) == 10_000
+        assert server.take_traffic() <= most
 
 
 def test_other_data_gives_way(server, tmp_path):

@@ -105,7 +105,7 @@ async def test_it_resumes_at_every_position(tmp_path):
 def test_memory_stays_near_the_buffer_however_large_the_files_and_however_unequal_the_records(
     layout, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("asyncpipe._ops.block_shuffle.lanes.MAX_AHEAD_BYTES", 1 << 20)
+    monkeypatch.setattr("asyncpipe._sources.read_indexed.MAX_AHEAD_BYTES", 1 << 20)
     monkeypatch.setattr("asyncpipe._ops.block_shuffle.lanes._COLUMN_RUN_BYTES", 1 << 20)
     large = corpora.on_disk(tmp_path / "large", layout[0], [3000], 20_000, layout[1])
     dataset = large.concatenate(corpora.on_disk(tmp_path / "small", layout[0], [20_000], 20, layout[1]))
