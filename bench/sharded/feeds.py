@@ -200,7 +200,8 @@ class LitData(Feed):
         from litdata.streaming.resolver import Dir
         from litdata.utilities.env import _DistributedEnv
 
-        cache = self.folder / os.urandom(4).hex()
+        cache = self.folder / "cache"  # It starts empty, as on a new machine.
+        shutil.rmtree(cache, ignore_errors=True)
         cache.mkdir(parents=True)
         dataset = litdata.StreamingDataset(
             Dir(str(cache), f"{self.url}/litdata"), shuffle=True, seed=0, drop_last=False, max_pre_download=8

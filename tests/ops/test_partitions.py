@@ -254,8 +254,9 @@ def test_what_partitions_divide_among_them_has_one_order(speed, tmp_path):
         whole = list(shuffled.open(epoch=0))
         assert list(ap.from_partitions(lambda i, ds=shuffled: ds.shard(4, i), 4, **speed)) == whole
     blocks = records.block_shuffle(seed=0, lanes=4)
-    assert list(ap.from_partitions(lambda i: blocks.shard(4, i), 4, **speed)) == list(blocks)
-    assert list(ap.from_partitions(lambda i: blocks.shard(4, i).cache(), 4, **speed)) == list(blocks)
+    whole = list(blocks)
+    assert list(ap.from_partitions(lambda i: blocks.shard(4, i), 4, **speed)) == whole
+    assert list(ap.from_partitions(lambda i: blocks.shard(4, i).cache(), 4, **speed)) == whole
 
     def inner_shards(i):
         return ap.range(3).flat_map(lambda n: ap.range(100 * n, 100 * n + 100).shuffle(seed=0).shard(4, i))
