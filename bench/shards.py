@@ -16,7 +16,7 @@ import numpy as np
 from harness.spec import scratch
 from harness.turns import ENVIRONMENT
 from sharded import billion, data, mixing, trials
-from sharded.feeds import Feed, HuggingFace, LitData, Ours, WebDataset
+from sharded.feeds import Feed, HuggingFace, LitData, Ours, ShuffledLitData, WebDataset
 from sharded.server import serving, take_traffic
 from sharded.trials import run
 
@@ -117,12 +117,13 @@ class Bench:
             "asyncpipe, Parquet": [Ours(self.url, "parquet", self.folder / "new parquet", "tenth")],
             "datasets, Parquet": variants(HuggingFace, "parquet"),
             "litData": variants(LitData, "parquet"),
+            "litData, shuffled when converted": variants(ShuffledLitData, "parquet"),
         }
         prepares = {name: type(feed).prepare is not Feed.prepare for name, (feed, *_) in feeds.items()}
         prepared = {name: run(trials.preparation, feed) for name, (feed, *_) in feeds.items() if prepares[name]}
         epochs = self.in_turns({(name, feed.workers): (trials.epoch, feed) for name in feeds for feed in feeds[name]})
         states = {name: run(trials.state_at, feed, 0.5) for name, (feed, *_) in feeds.items()}
-        resumes = self.in_turns({name: (trials.resume, feed, *states[name]) for name, (feed, *_) in feeds.items()})
+        resumes = self.in_turns({name: (trials.resume, feed, states[name][0]) for name, (feed, *_) in feeds.items()})
         header(
             "Feed", "Records a second", f"{RANKS} ranks fetch", "Classes", "Accuracy", "Preparation", "Resume", "Lost"
         )
@@ -139,7 +140,7 @@ class Bench:
                 f"{max(mixing.accuracies(order)[-1] for order in orders):.2f}",
                 f"{prepared[name]:.1f} s" if prepares[name] else "none",
                 f"{median(seconds for seconds, _ in resumes[name]):.2f} s",
-                f"{max(lost for _, lost in resumes[name]):,}",
+                f"{run(trials.resume, feed, *states[name])[1]:,}",
             )
 
 

@@ -7,6 +7,8 @@ import shutil
 import urllib.request
 from pathlib import Path
 
+import numpy as np
+
 from sharded import data
 from sharded.data import BATCH, CORPORA, RECORDS
 
@@ -35,6 +37,9 @@ class Feed:
 
     def prepare(self):
         """Whatever must be done once before the first epoch."""
+
+    def probe(self):
+        """Requests for whole files that it hangs up on at once. They are left out of the count of bytes."""
 
     def stored_bytes(self):
         return data.bytes_of(self.corpus)
@@ -120,7 +125,7 @@ class WebDataset(Feed):
         os.environ.update(WORLD_SIZE=str(ranks), RANK=str(rank))
         held = HELD // ranks // max(1, self.workers)
         samples = webdataset.WebDataset(self.urls, shardshuffle=64, seed=0, nodesplitter=webdataset.split_by_node)
-        samples = samples.shuffle(held, initial=held)
+        samples = samples.shuffle(held, initial=held, seed=0)
         return itertools.islice(_loader(samples, ranks, self.workers), state or 0, None)
 
     def state(self, steps):
@@ -130,15 +135,27 @@ class WebDataset(Feed):
 class HuggingFace(Feed):
     """`datasets` with `streaming=True`."""
 
+    _files = None
+
     def load(self):
-        import datasets  # noqa: F401
+        import datasets
         import torch.utils.data  # noqa: F401
+
+        datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0  # It would sleep for seconds, twice in a pass.
+
+    def probe(self):
+        import datasets
+
+        if self._files is None:
+            self._files = datasets.load_dataset("parquet", data_files=self.urls, streaming=True, split="train")
 
     def batches(self, ranks=1, rank=0, state=None):
         import datasets.distributed
 
-        stream = datasets.load_dataset("parquet", data_files=self.urls, streaming=True, split="train")
-        stream = stream.shuffle(seed=0, buffer_size=HELD // ranks // max(1, self.workers))
+        self.probe()
+        # Each reader interleaves all its files. By default it would take 10 at once, and mix less.
+        readers = ranks * max(1, self.workers)
+        stream = self._files.shuffle(seed=0, buffer_size=HELD // readers, max_buffer_input_shards=data.FILES // readers)
         self._stream = datasets.distributed.split_dataset_by_node(stream, rank, ranks)
         if state is not None:
             self._stream.load_state_dict(state)
@@ -153,7 +170,7 @@ class HuggingFace(Feed):
 def _converted(path):
     import pyarrow.parquet
 
-    return (yield from pyarrow.parquet.read_table(path).to_pylist())
+    yield from pyarrow.parquet.read_table(path).to_pylist()
 
 
 def _litdata_over_http():
@@ -179,7 +196,11 @@ def _litdata_over_http():
 class LitData(Feed):
     """The Parquet files are converted from the local disk, into a chunk for each, which is then served."""
 
-    converted = data.ROOT / "litdata"
+    name = "litdata"
+
+    @property
+    def converted(self):
+        return data.ROOT / self.name
 
     def load(self):
         _litdata_over_http()
@@ -188,9 +209,12 @@ class LitData(Feed):
         import litdata
 
         shutil.rmtree(self.converted, ignore_errors=True)
-        paths = [str(data.ROOT / name) for name in data.names_of("parquet")]
+        convert, inputs = self.conversion([str(data.ROOT / name) for name in data.names_of("parquet")])
         chunk = RECORDS // data.FILES
-        litdata.optimize(_converted, paths, str(self.converted), chunk_size=chunk, num_workers=2, start_method="fork")
+        litdata.optimize(convert, inputs, str(self.converted), chunk_size=chunk, num_workers=2, start_method="fork")
+
+    def conversion(self, paths):
+        return _converted, paths
 
     def stored_bytes(self):
         return sum(path.stat().st_size for path in self.converted.iterdir())
@@ -204,7 +228,7 @@ class LitData(Feed):
         shutil.rmtree(cache, ignore_errors=True)
         cache.mkdir(parents=True)
         dataset = litdata.StreamingDataset(
-            Dir(str(cache), f"{self.url}/litdata"), shuffle=True, seed=0, drop_last=False, max_pre_download=8
+            Dir(str(cache), f"{self.url}/{self.name}"), shuffle=True, seed=0, drop_last=False, max_pre_download=8
         )
         dataset.distributed_env = _DistributedEnv(ranks, rank, ranks)
         self._loader = litdata.StreamingDataLoader(
@@ -216,3 +240,20 @@ class LitData(Feed):
 
     def state(self, steps):
         return pickle.dumps(self._loader.state_dict())
+
+
+class ShuffledLitData(LitData):
+    """It mixes only within a chunk, so here the conversion shuffles all the records, in memory."""
+
+    name = "litdata_shuffled"
+
+    def conversion(self, paths):
+        import pyarrow.parquet
+
+        table = pyarrow.parquet.read_table(paths, use_threads=False).combine_chunks()
+        parts = np.array_split(np.random.default_rng(0).permutation(RECORDS), data.FILES)
+
+        def rows(part):
+            yield from table.take(parts[part]).to_pylist()
+
+        return rows, list(range(data.FILES))

@@ -11,6 +11,7 @@ import numpy as np
 import psutil
 
 from sharded import data
+from sharded.server import take_traffic
 
 
 def run(trial, feed, *arguments):
@@ -75,6 +76,8 @@ def epoch(feed, steps=None):
 
 def ranks_in_turn(feed, ranks):
     """Returns the share of the records that came."""
+    feed.probe()
+    take_traffic(feed.url)
     found = np.concatenate([np.array(batch) for rank in range(ranks) for batch in feed.batches(ranks, rank)])
     assert len(np.unique(found)) == len(found), "a record came twice"
     return len(found) / data.count_of(feed.corpus)
