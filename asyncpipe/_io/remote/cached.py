@@ -162,9 +162,8 @@ class _CachedRange:
     def _request_missing(self) -> None:
         file = self._file
         stop_page = min(self._stop_page, self._page + _MAX_REQUEST_PAGES)
-        if (
-            self._seems_stored()
-        ):  # So it is damaged. Its neighbours probably are too, and a request for each would be slow.
+        if self._seems_stored():
+            # So it is damaged. Its neighbours probably are too, and a request for each would be slow.
             stop_page = min(stop_page, self._page + _MAX_READ_BYTES // PAGE_BYTES)
         elif file.has_copy():
             stop_page = file.copy.next_stored(self._page + 1, stop_page)

@@ -196,7 +196,7 @@ class DownloadFolder:
         except OSError:
             return
         if length < copy.full_length:
-            self._remove_if_cramped(copy, length)
+            self._remove_if_cramped(copy)
 
     def admit(self, copy: Copy, content_encoding: str) -> None:
         """Make the file of `copy`, with as much room as the budget leaves. Another version of the object goes."""
@@ -215,10 +215,11 @@ class DownloadFolder:
     def _room(self, ledger: _Ledger) -> int:
         return (self._budget or ledger.default_budget) - _LEDGER_BYTES - ledger.usage
 
-    def _remove_if_cramped(self, copy: Copy, length: int) -> None:
+    def _remove_if_cramped(self, copy: Copy) -> None:
         """A copy cannot grow. If there is now far more room than it got, the next fetch makes a new one."""
-        with self._locked() as ledger:
-            if length + self._room(ledger) >= min(copy.full_length, 2 * length):
+        with self._locked() as ledger, contextlib.suppress(FileNotFoundError):
+            length = copy.path.stat().st_size  # Without the lock, one that is being made looks empty.
+            if length < copy.full_length and length + self._room(ledger) >= min(copy.full_length, 2 * length):
                 self._write_ledger(self._remove(copy.path.name, ledger))
 
     def _enforce_budget(self) -> None:

@@ -7,7 +7,9 @@ import shutil
 import pytest
 
 import asyncpipe as ap
-from asyncpipe._io.remote.downloads import Copy
+from asyncpipe._io.paths import File
+from asyncpipe._io.remote import downloads
+from asyncpipe._io.remote.downloads import PAGE_BYTES, Copy, DownloadFolder
 from tests.support import corpora
 from tests.support.corpora import LAYOUTS, layout_id, numbers
 from tests.support.http_server import cut, send
@@ -173,3 +175,21 @@ def test_on_s3(bucket, remote, tmp_path, monkeypatch):
     assert list(lines) == ["new"]
     monkeypatch.setattr("asyncpipe._io.remote.s3.S3Client.get", None)
     assert list(lines) == ["new"]
+
+
+def test_a_copy_that_another_reader_is_making_is_not_taken_for_a_cramped_one(tmp_path, monkeypatch):
+    copy = Copy(tmp_path, File("http://127.0.0.1/a", size=10 * PAGE_BYTES, version="1"))
+    folder = DownloadFolder(tmp_path, None)
+    folder.use(copy)
+    copy.path.touch()
+
+    def finish_and_lock(path):
+        monkeypatch.undo()
+        copy.path.unlink()
+        DownloadFolder(tmp_path, None).admit(copy, "")
+        copy.write(0, bytes(PAGE_BYTES))
+        return downloads.wait_for_lock(path)
+
+    monkeypatch.setattr(downloads, "wait_for_lock", finish_and_lock)
+    folder.use(copy)
+    assert copy.read(0, 1) == bytes(PAGE_BYTES)
