@@ -45,6 +45,8 @@ def list_files(reader: Reader, storage: Storage) -> list[File]:
     if reader.place is not None:  # A pattern may match the index's own files.
         place = _absolute_place(reader.place, storage)
         files = [file for file in files if not is_part_of_index(storage.absolute(file.path), place)]
+        if not files:
+            raise FileNotFoundError(errno.ENOENT, "Only the files of the index match", redact(reader.patterns[0]))
     # Only S3's listings are known to give a version in the form that opening the file does.
     unknown = [file.path for file in files if file.version is None or (is_url(file.path) and not is_s3(file.path))]
     found = dict(zip(unknown, look_up(unknown, storage), strict=True))

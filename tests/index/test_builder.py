@@ -213,6 +213,8 @@ def test_the_index_is_never_read_as_data(write, tmp_path):
     for pattern, place in ("data/**", "data/index"), ("data/*", "data"):
         lines = ap.read_text(tmp_path / pattern, index=tmp_path / place)
         assert [len(lines), list(lines)] == [2, ["a", "b"]]
+    with pytest.raises(FileNotFoundError, match="Only the files of the index match"):
+        len(ap.read_text(tmp_path / "data/index/**", index=tmp_path / "data/index"))
 
 
 def test_copies_at_one_path_with_other_times_do_not_undo_each_others_entries(tmp_path, scanned):
