@@ -203,7 +203,8 @@ def from_partitions(
 
     It is for a feed that filters, mixes or packs, and must resume on another number of ranks: see `merge_states`. A
     partition's elements and random values depend on its number, and never on its rank. What a `shard` or a `split`
-    inside it divides has one order in all partitions, so `shuffle(seed=0).shard(num_partitions, i)` is safe.
+    inside it divides has one order in all partitions, so `shuffle(seed=0).shard(num_partitions, i)` is safe. So has a
+    shuffle with `reshuffle_each_iteration=False`.
 
     Args:
         fn: Returns the whole pipeline of partition `i`.

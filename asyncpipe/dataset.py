@@ -146,7 +146,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         >>> ap.range(10).batch(4).cardinality(), ap.count().cardinality(), ap.range(10).filter(bool).cardinality()
         (3, inf, None)
         """
-        return cardinality_with_indexes(self._node)
+        return cardinality_with_indexes(self._node, warns=True)
 
     def __len__(self) -> int:
         """The cardinality. `TypeError` if it is endless, or if only reading would tell.

@@ -320,7 +320,7 @@ def options_of(root: Node) -> Options:
     return Options(**settings)
 
 
-def cardinality_with_indexes(root: Node) -> Cardinality:
+def cardinality_with_indexes(root: Node, *, warns: bool) -> Cardinality:
     """The cardinality of `root`. It blocks to count the records of indexed readers, unless that would not settle it."""
     sources = [node for node in root.walk() if node.has_index]
     if not sources:
@@ -334,6 +334,8 @@ def cardinality_with_indexes(root: Node) -> Cardinality:
         context.run(_counts.set, {node: node.count_by_index(session) for node in dict.fromkeys(sources)})
     finally:
         session.end()
+    if warns:
+        session.issue_warnings()
     return context.run(root.cardinality)
 
 

@@ -101,8 +101,9 @@ class Seeding:
 
     def key(self, fallback_seed: int, scope: Scope) -> int:
         seed = fallback_seed if self.seed is None else self.seed
-        epoch = scope.epoch if self.each_epoch else 0
-        return derive(seed, epoch, self.ordinal, scope.path, *self.salt)
+        # A fixed order may hold data out with `take` and `skip`, so a partition has the one that others see.
+        epoch, path = (scope.epoch, scope.path) if self.each_epoch else (0, scope.common().path)
+        return derive(seed, epoch, self.ordinal, path, *self.salt)
 
     def arguments(self) -> dict[str, Any]:
         return {"seed": self.seed}

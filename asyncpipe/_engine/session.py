@@ -1,10 +1,13 @@
 """What all the stages of one pass share."""
 
 import os
+import sys
+import warnings
 from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from time import monotonic, perf_counter, process_time
+from types import FrameType
 from typing import Any, NamedTuple
 
 from asyncpipe._engine.limits import DEFAULT_BUDGET, MemoryBudget
@@ -12,7 +15,9 @@ from asyncpipe._engine.pacing import MAX_RUN_LENGTH, TimeSlicer
 from asyncpipe._engine.randomness import Seeding
 from asyncpipe._util import clock
 from asyncpipe._util.tasks import Wakeup
+from asyncpipe.errors import PipelineWarning
 
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_ENTRIES = 512
 _MAX_SPANS = 200_000
 _MAX_OVERRUNS = 6  # After so many, a pass restores without speculating.
@@ -188,6 +193,16 @@ class Session:
         if not self._warned.issuperset(keys):
             self._warned.update(keys)
             self.warnings.append(message)
+
+    def issue_warnings(self) -> None:
+        """Issue the warnings that the stages have queued, as from the nearest line of the user's code."""
+        while self.warnings:
+            frame: FrameType | None = sys._getframe()
+            level = 1
+            while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+                frame = frame.f_back
+                level += 1
+            warnings.warn(self.warnings.popleft(), PipelineWarning, stacklevel=level)
 
     def on_end(self, release: Callable[[], object]) -> None:
         """Have `release` called when the pass has ended, or now if it has. It may be called twice."""

@@ -5,8 +5,7 @@ partition, without reading anything: one has the first mark of every partition, 
 `deal` puts such marks together for another rank. `_runtime/merging.py` uses both.
 """
 
-from bisect import bisect_left
-from collections import deque
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -54,12 +53,12 @@ class Partitions(Node):
         return {"num_partitions": self.num_partitions, "num_shards": self.shard.num_shards, "index": self.shard.rank}
 
     def state_schema(self) -> Schema:
-        """The interleave's state, the log of endings, each slot's seed unless it is the pass's, and the offset."""
+        """The interleave's state, the log of endings, and each slot's seed unless it is the pass's."""
         ending = count, count_below(len(self.numbers))  # The position at which a slot lost its turn, and the slot.
-        return self.interleave.state_schema(), log_of(ending), optional(Many(list, int)), int
+        return self.interleave.state_schema(), log_of(ending), optional(Many(list, int))
 
     def state_is_consistent(self, mark: Mark) -> bool:
-        _, _, seeds, _ = mark.state
+        _, _, seeds = mark.state
         return seeds is None or len(seeds) == len(self.numbers)
 
     def functions(self) -> dict[str, Any]:
@@ -81,21 +80,78 @@ class _EveryStartLog(InnerMarkLog):
         self.write(InnerMark(key, start, LogUsage(True)))
 
 
+class _Turns:
+    """Says which slot gives each position from a snapshot on. One thread at a time uses it.
+
+    The slots take turns in *rounds*. It must have been told of every ending up to a position that it is asked about.
+
+    Attributes:
+        live: The slots that had not ended by the position that it was last asked about, or told of, in order.
+    """
+
+    def __init__(self, slot_count: int, mark: Mark | None) -> None:
+        """`mark` is one of `Partitions`."""
+        opened, turn, _, _, slots = (0, 0, 0, 0, ()) if mark is None else mark.state[0][1]
+        self.live = sorted({slot for _, slot, _ in slots}.union(range(opened, slot_count)))
+        self._first_turn: int = turn
+        self._given_before = {slot: _position_in(saved) for _, slot, saved in slots}
+        # Between two endings: the first position, and its round and place among the live slots.
+        self._stretches = [(0 if mark is None else mark.base, 0, bisect_left(self.live, turn))]
+        self._ended: list[int] = []
+        self._current = 0  # The stretch that `live` is for.
+
+    def end(self, position: int, slot: int) -> None:
+        round, place = self._find(position)
+        if self._current != len(self._ended) or self.live[place : place + 1] != [slot]:
+            raise ValueError("a partition has ended out of its turn")
+        self._stretches.append((position, round, place))
+        self._ended.append(slot)
+
+    def giver(self, position: int) -> tuple[int, int]:
+        """The slot, and how many elements it has given before that one."""
+        round, place = self._find(position)
+        slot = self.live[place]
+        return slot, self._given_before.get(slot, 0) + round - (slot < self._first_turn)
+
+    def given_since(self, position: int) -> dict[int, int]:
+        """For each live slot, how many elements it has given between the snapshot and `position`."""
+        round, turn = self._find(position)
+        return {slot: round + (place < turn) - (slot < self._first_turn) for place, slot in enumerate(self.live)}
+
+    def _find(self, position: int) -> tuple[int, int]:
+        wanted = max(0, bisect_right(self._stretches, position, key=lambda stretch: stretch[0]) - 1)
+        for slot in self._ended[self._current : wanted]:
+            del self.live[bisect_left(self.live, slot)]
+        for slot in self._ended[wanted : self._current]:
+            insort(self.live, slot)
+        self._current = wanted
+        start, round, place = self._stretches[wanted]
+        rounds, place = divmod(position - start + place, max(1, len(self.live)))
+        return round + rounds, place
+
+
+def _position_in(saved: Any) -> int:
+    """How many elements a slot has given, by what `SLOT_SCHEMA` holds of it."""
+    if saved is None or saved == SAVED_FAILURE:
+        return 0 if saved is None else 1
+    return int(saved[1].position if is_saved_dataset(saved) else saved[0])
+
+
 class _PartitionsStage(InterleaveStage):
     """An interleave whose inputs are known by their partitions' numbers. It runs on the loop.
 
-    Like a shard, it stands for every `num_shards`-th position of the whole job, from an offset that is 0 unless the job
-    was resumed on another number of ranks. A `random_map` after it draws by those positions.
+    Element k of partition i has the position `k * num_partitions + i` in the whole job, whatever the ranks are. A
+    `random_map` after it draws by that.
     """
 
     def __init__(self, node: Partitions, context: Context, mark: Mark | None) -> None:
-        state, cursor, seeds, offset = state_of(mark, (None, None, None, 0))
+        state, cursor, seeds = state_of(mark, (None, None, None))
         self._partitions = node
         self._seeds: list[int] | None = seeds
-        self._offset: int = offset
+        self._turns = _Turns(len(node.numbers), mark)
         self._endings = context.replay_log(cursor)
         super().__init__(node.interleave, context, None if mark is None else mark._replace(state=state))
-        self._cycle.on_leave = lambda position, slot: self._endings.record((position, slot.position))
+        self._cycle.on_leave = lambda position, slot: self._note_ending(position, slot.position)
         if not node.numbers:
             context.warn(
                 f"{node.name} gives this rank nothing, since there are only {node.num_partitions} partitions for "
@@ -106,8 +162,12 @@ class _PartitionsStage(InterleaveStage):
     def origins(self, positions: Sequence[int], depth: int) -> Sequence[int]:
         if not depth:
             return positions
-        num_shards, index = self._partitions.shard
-        return [self._offset + index + position * num_shards for position in positions]
+        node = self._partitions
+        return [given * node.num_partitions + node.numbers[slot] for slot, given in map(self._turns.giver, positions)]
+
+    def _note_ending(self, position: int, slot: int) -> None:
+        self._endings.record((position, slot))
+        self._turns.end(position, slot)
 
     def _open_inner_marks(self, cursor: LogCursor | None) -> InnerMarkLog:
         return self.context.inner_mark_log(cursor, _EveryStartLog)
@@ -119,7 +179,7 @@ class _PartitionsStage(InterleaveStage):
         return opener
 
     def _snapshot_state(self) -> Any:
-        return super()._snapshot_state(), self._endings.cursor, self._seeds, self._offset
+        return super()._snapshot_state(), self._endings.cursor, self._seeds
 
 
 def for_rank(node: Partitions, shard: ShardId) -> Partitions:
@@ -134,42 +194,25 @@ class Progress(NamedTuple):
     saved: Any  # As in `SLOT_SCHEMA`.
     seed: int
 
-    @property
-    def position(self) -> int:
-        if self.saved is None or self.saved == SAVED_FAILURE:
-            return 0 if self.saved is None else 1
-        return int(self.saved[1].position if is_saved_dataset(self.saved) else self.saved[0])
-
 
 def unravel(node: Partitions, mark: Mark, position: int, pass_seed: int) -> dict[int, Progress]:
     """By number, the partitions that had not ended once a rank had given `position` elements.
 
     `mark` is one of `node`, at that position or before it, and has been checked.
     """
-    (_, (opened, turn, _, _, slots), starts, _), endings, seeds, _ = mark.state
-    saved = {start.key: start.start for start in starts}
-    saved.update((slot, state) for _, slot, state in slots if state is not None)
-    live = sorted({slot for _, slot, _ in slots}.union(range(opened, len(node.numbers))))
-    turns = deque(live)
-    turns.rotate(-bisect_left(live, turn))
-    given = dict.fromkeys(live, 0)
-    reached = mark.base
-    for stop, ended in [*(ending for ending in endings if ending[0] < position), (position, None)]:
-        if turns:
-            rounds, extra = divmod(stop - reached, len(turns))
-            for place, slot in enumerate(turns):
-                given[slot] += rounds + (place < extra)
-            turns.rotate(-extra)
-        reached = stop
-        if ended is not None and turns.popleft() != ended:
-            raise ValueError("a partition has ended out of its turn")
-    started = {slot for _, slot, state in slots if state is not None}
+    (_, (*_, slots), starts, _), endings, seeds = mark.state
+    started = {slot: state for _, slot, state in slots if state is not None}
+    saved = {start.key: start.start for start in starts} | started
+    turns = _Turns(len(node.numbers), mark)
+    for ending in endings:
+        if ending[0] < position:
+            turns.end(*ending)
     return {
         node.numbers[slot]: Progress(
-            _advanced(saved[slot], given[slot]) if given[slot] or slot in started else None,
+            _advanced(saved[slot], given) if given or slot in started else None,
             pass_seed if seeds is None else seeds[slot],
         )
-        for slot in turns
+        for slot, given in turns.given_since(position).items()
     }
 
 
@@ -183,11 +226,11 @@ def _advanced(saved: Any, elements: int) -> Any:
     return head + elements, length
 
 
-def deal(node: Partitions, partitions: dict[int, Progress], position: int, offset: int, pass_seed: int) -> Mark:
+def deal(node: Partitions, partitions: dict[int, Progress], position: int, pass_seed: int) -> Mark:
     """The mark at which `node` goes on with its own of the `partitions`, first with the one furthest behind."""
     own = {slot: partitions[number] for slot, number in enumerate(node.numbers) if number in partitions}
-    turn = min(own, key=lambda slot: own[slot].position, default=0)
+    turn = min(own, key=lambda slot: _position_in(own[slot].saved), default=0)
     slots = tuple((slot, slot, progress.saved) for slot, progress in own.items())
     seeds = [own[slot].seed if slot in own else pass_seed for slot in range(len(node.numbers))]
     interleave = Mark(0), (len(node.numbers), turn, 0, 0, slots), LogCursor(), LogCursor()
-    return Mark(position, (interleave, LogCursor(), seeds, offset))
+    return Mark(position, (interleave, LogCursor(), seeds))

@@ -71,7 +71,7 @@ class _ProgressStage(PassThrough[AnyRun]):
             node = self._uncounted
             self._uncounted = None
             with contextlib.suppress(OSError, ValueError):  # The reader whose files are at fault reports that.
-                self._bar.total = _finite(await threads.run(cardinality_with_indexes, node))
+                self._bar.total = _finite(await threads.run(lambda: cardinality_with_indexes(node, warns=False)))
         self._update_bar()
         return run
 

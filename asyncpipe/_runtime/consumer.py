@@ -1,9 +1,6 @@
 """The consumer's side of a pass: which element is next, and so what a saved state says."""
 
 import enum
-import os
-import sys
-import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -11,7 +8,6 @@ from dataclasses import replace
 from itertools import repeat
 from operator import length_hint
 from time import perf_counter
-from types import FrameType
 from typing import Any, NamedTuple
 
 from asyncpipe._checkpoint.marks import Mark, SaveOptions
@@ -29,11 +25,10 @@ from asyncpipe._runtime import checkpoint
 from asyncpipe._runtime.driver import Delivery, Driver, PassSetup
 from asyncpipe._runtime.saved import Checkpoint
 from asyncpipe._util.tasks import loop_time
-from asyncpipe.errors import CheckpointError, PipelineWarning
+from asyncpipe.errors import CheckpointError
 
 _NOTHING: Iterator[Any] = iter(())
 _FOR_ELEMENTS = PassSetup()
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 # For each dataset, how many passes were read to their end without the user naming an epoch.
 _default_passes: weakref.WeakKeyDictionary[Node, int] = weakref.WeakKeyDictionary()
@@ -142,7 +137,7 @@ class Consumer:
     def advance(self) -> Status:
         """Refill `ready` if it has run out, or raise the error whose turn it is. One thread at a time may call it."""
         self.begun = True
-        self.issue_warnings()
+        self.session.issue_warnings()
         while not self._closed:
             _, run, _, _, failure, last = self._position.delivery
             if failure is not None and failure.error is not None:
@@ -162,7 +157,7 @@ class Consumer:
 
     def take_run(self) -> Run | Status:
         """In place of `advance`, for a reader of whole runs: the next one, with its failures as values."""
-        self.issue_warnings()
+        self.session.issue_warnings()
         if self.ended:
             return Status.END
         if not self._take_delivery():
@@ -223,16 +218,6 @@ class Consumer:
         from asyncpipe._report.explain import explain  # Slow to import.
 
         return explain(self.root, self.driver.group, self.session)
-
-    def issue_warnings(self) -> None:
-        """Issue the warnings that the stages have queued, as from the nearest line of the user's code."""
-        while self.session.warnings:
-            frame: FrameType | None = sys._getframe()
-            level = 1
-            while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-                frame = frame.f_back
-                level += 1
-            warnings.warn(self.session.warnings.popleft(), PipelineWarning, stacklevel=level)
 
     def _make_ready(self, run: list[Any]) -> None:
         """Make the elements up to the next failure ready, or raise that failure, which stays in the run."""

@@ -191,7 +191,7 @@ async def _wait_until_closed(consumer: Consumer) -> None:
                     await threads.finished(finished)
         except TimeoutError:
             consumer.close_wait_is_over = True
-    consumer.issue_warnings()
+    consumer.session.issue_warnings()
 
 
 def _shielded() -> contextlib.AbstractContextManager[object]:
@@ -260,7 +260,7 @@ def _block_until_closed(consumer: Consumer) -> None:
     if consumer.driver.thread is not None and not consumer.close_wait_is_over:
         consumer.driver.thread.join(consumer.session.options.close_timeout + _SLACK)
         consumer.close_wait_is_over = True
-    consumer.issue_warnings()
+    consumer.session.issue_warnings()
 
 
 class Opening(Generic[T_co]):

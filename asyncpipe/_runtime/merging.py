@@ -128,7 +128,7 @@ def choose(root: Node, states: Any, allow_pickle: bool, max_bytes: int | None) -
     elif own in identities:
         return ranks[identities.index(own)]
     raise state_mismatch(
-        root.name,
+        base.name,
         f"it was merged from {len(ranks)} ranks, and opens only with their shards. For another number of ranks, only "
         "one-to-one stages and one batch may follow the shard or from_partitions",
     )
@@ -178,10 +178,7 @@ def _repartitioned(root: Node, batch: Batch | None, node: Partitions, ranks: lis
             progress |= partitions.unravel(old_node, mark, given, rank.checkpoint.seed)
             rows = max(rows, given)
         check_seeds(root, first)
-    # As in resharding, the job's positions go on after the longest row that any old rank had begun.
-    *_, old_offset = mark.state
-    offset = old_offset + rows * (old_shard.num_shards - node.shard.num_shards)
-    mark = partitions.deal(node, progress, rows, offset, first.seed)
+    mark = partitions.deal(node, progress, rows, first.seed)
     if batch is not None:
         mark = batch_mark(max(map(_position, ranks)), mark)
     return first._replace(done=all(rank.checkpoint.done for rank in ranks), mark=mark)

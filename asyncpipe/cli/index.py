@@ -47,20 +47,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--format", choices=_READERS, help="of the files; by default their suffix says")
     parser.add_argument("--index", metavar="FOLDER", help="as the reader's index=; by default the user's cache folder")
-    parser.add_argument("--storage-options", type=json.loads, metavar="JSON", help="as the reader's storage_options=")
+    parser.add_argument("--storage-options", type=_json, metavar="JSON", help="as the reader's storage_options=")
 
 
 def run(arguments: argparse.Namespace) -> int:
     try:
-        for dataset in _datasets(arguments):
-            _build(dataset)
+        unreadable = sum(map(_build, _datasets(arguments)))
     except (OSError, ValueError, ImportError, PipelineError) as error:
         print(f"asyncpipe index: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("asyncpipe index: stopped; run it again to go on", file=sys.stderr)
         return _INTERRUPTED
-    return 0
+    return 1 if unreadable else 0
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"it is not JSON ({error})") from None
 
 
 def _datasets(arguments: argparse.Namespace) -> list[Dataset[Any]]:
@@ -90,18 +96,21 @@ def _last_format(pattern: str) -> str | None:
     return next((_FORMATS[suffix] for suffix in reversed(suffixes) if suffix in _FORMATS), None)
 
 
-def _build(dataset: Dataset[Any]) -> None:
+def _build(dataset: Dataset[Any]) -> int:
+    """Returns how many files could not be read to their ends."""
     from asyncpipe._sources.read_indexed import ReadIndexed
 
     sources = [node for node in dict.fromkeys(dataset._node.walk()) if isinstance(node, ReadIndexed)]
     if not sources:
         raise UsageError(f"{dataset!r} has no reader with index=; one inside a function is found only when that runs")
     session = Session(options_of(dataset._node), 0, 0, {})
+    unreadable = 0
     try:
         for source in sources:
             catalog = source.open_catalog(session)
             size = show_bytes(sum(file.entry.size for file in catalog.files))
             print(f"{source.name}: {catalog.size:,} records in {len(catalog.files):,} files ({size})")
+            unreadable += sum(file.entry.error is not None for file in catalog.files)
             for file in catalog.files:
                 for problem in filter(None, [file.entry.error, *file.entry.warnings]):
                     session.warn(file.name + problem)
@@ -109,3 +118,4 @@ def _build(dataset: Dataset[Any]) -> None:
         session.end()
         for warning in session.warnings:
             print(f"asyncpipe index: {warning}", file=sys.stderr)
+    return unreadable

@@ -30,7 +30,7 @@ def test_a_datasets_readers_are_indexed_and_damage_is_named(tmp_path, write, cap
         "import asyncpipe as ap\nds = ap.read_fixed_length('a.bin', 2, index='ix').batch(2)\nplain = ap.range(1)",
         "fed.py",
     )
-    assert main(["index", "fed.py:ds"]) == 0
+    assert main(["index", "fed.py:ds"]) == 1
     output = capsys.readouterr()
     assert "read_fixed_length: 3 records in 1 files" in output.out
     assert "a.bin, byte 4: the last 1 bytes are neither" in output.err
@@ -48,6 +48,7 @@ def test_mistakes(tmp_path, user_cache, capsys):
         (["a.tar", "b.txt"], "pass --format"),
         (["a:b", "--index", "c"], "are for files"),
         (["a.tar", "--storage-options", "3"], "must be a dict"),
+        (["a.tar", "--storage-options", "{"], "it is not JSON"),
     ]:
         with pytest.raises(SystemExit):
             main(["index", *arguments])

@@ -75,6 +75,8 @@ def test_true_uses_an_index_beside_the_files_also_after_a_move(tmp_path, user_ca
     assert (numbers(ap.read_text(moved / "*", index=True))[-1], scanned()) == (5599, ["0001.text"])
     with pytest.warns(ap.PipelineWarning, match="nothing can be written over HTTP"):
         assert numbers(served)[-1] == 5599
+    with pytest.warns(ap.PipelineWarning, match="nothing can be written over HTTP"):
+        assert len(ap.read_text(tmp_path / "data/*", index=f"{server.url}/mistyped")) == 1200
 
 
 def test_objects_that_differ_only_in_their_query_or_have_no_version(server, user_cache):

@@ -276,3 +276,48 @@ def test_a_state_over_other_files_is_foreign(tmp_path):
     state = ap.merge_states([saved(corpus.shard(2, 0).batch(2)), saved(other.shard(2, 1).batch(2))])
     with pytest.raises(ap.CheckpointError, match="different files"):
         corpus.shard(3, 0).batch(2).open(state=state).__enter__()
+
+
+@pytest.mark.parametrize("speed", [{}, {"executor": "process"}])
+@pytest.mark.parametrize("buffer_size", [None, 30])
+def test_a_fixed_order_holds_the_same_data_out_in_every_partition(buffer_size, speed):
+    fixed = ap.range(120).shuffle(buffer_size, seed=0, reshuffle_each_iteration=False)
+    train = ap.from_partitions(lambda i: fixed.take(100).filter(lambda x: x % 4 == i), 4, **speed)
+    assert sorted([*train, *fixed.skip(100)]) == list(range(120))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_random_map_after_it_draws_by_the_partition_whatever_the_ranks_did(seed):
+    rng = random.Random(seed)
+    count = rng.randint(3, 12)
+
+    def partition(i):
+        values = list(range(100 * i, 100 * i + i * 5 % 13))
+        return [values, ap.from_items(values).filter(bool), iter(values)][i % 3]
+
+    def build(ranks, rank):
+        speed = rng.choice([{}, {"num_parallel_calls": 3}, {"executor": "thread"}])
+        dataset = ap.from_partitions(partition, count, shard=(ranks, rank), **speed).prefetch(rng.choice([0, 9]))
+        return dataset.random_map(lambda x, generator: (x, generator.random()), rng.choice([None, 2]), seed=0)
+
+    (whole,), _ = run(build, 1)
+    assert len({draw for _, draw in whole}) == len(whole)
+    values, state = [], None
+    for is_last in False, False, False, True:
+        ranks = rng.randint(1, 3)
+        found, state = run(build, ranks, state, None if is_last else [rng.randint(0, 9) for _ in range(ranks)])
+        values += itertools.chain(*found)
+    assert sorted(values) == sorted(whole)
+
+
+async def test_a_random_map_after_it_is_replayed_for_a_shuffle():
+    drawn = ap.from_partitions(tens, 12).random_map(lambda x, generator: (x, generator.random()), seed=0)
+    await assert_resumable(lambda: drawn.shuffle(5, seed=0))
+
+
+def test_the_stage_that_keeps_other_ranks_from_resuming_is_named():
+    def build(ranks, rank):
+        return ap.range(100).shard(ranks, rank).repeat(2).map(abs).prefetch()
+
+    with pytest.raises(ap.CheckpointError, match=r"^repeat"):
+        run(build, 4, run(build, 2, steps=1)[1])

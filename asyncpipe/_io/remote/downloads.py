@@ -34,6 +34,7 @@ _HEADER = struct.Struct("<Q48s")  # The length of the copy, and the object's Con
 _HEADER_BYTES = _CHECKSUM_BYTES + _HEADER.size
 _COPY_NAME = re.compile(r"v\d+-[0-9a-f]{16}-[0-9a-f]{16}\.copy")
 _PART_NAME = re.compile(r"[=\d]")
+_LEDGER_NAME = "asyncpipe-downloads.ledger"
 _LEDGER = struct.Struct("<QQd")
 _LEDGER_BYTES = _CHECKSUM_BYTES + _LEDGER.size
 _LEDGER_SECONDS = 60  # The copies are counted again after so long, since the user may remove some.
@@ -260,19 +261,19 @@ class DownloadFolder:
     @contextlib.contextmanager
     def _locked(self) -> Iterator[_Ledger]:
         self.path.mkdir(parents=True, exist_ok=True)
-        with wait_for_lock(self.path / "ledger.lock"):
+        with wait_for_lock(self.path / f"{_LEDGER_NAME}.lock"):
             yield self._read_ledger() or self._account_for(self._copies())
 
     def _read_ledger(self) -> _Ledger | None:
         try:
-            data = _unsealed((self.path / "ledger").read_bytes(), _LEDGER_BYTES, VERSION)
+            data = _unsealed((self.path / _LEDGER_NAME).read_bytes(), _LEDGER_BYTES, VERSION)
         except FileNotFoundError:
             return None
         ledger = None if data is None else _Ledger(*_LEDGER.unpack(data))
         return ledger if ledger and abs(time.time() - ledger.counted_at) < _LEDGER_SECONDS else None
 
     def _write_ledger(self, ledger: _Ledger) -> None:
-        (self.path / "ledger").write_bytes(_sealed(_LEDGER.pack(*ledger), VERSION))
+        (self.path / _LEDGER_NAME).write_bytes(_sealed(_LEDGER.pack(*ledger), VERSION))
 
     def _copies(self) -> list[_Found]:
         """All of them, with the least recently used last."""

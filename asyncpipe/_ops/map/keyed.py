@@ -36,7 +36,7 @@ class Keyed(OneToOne):
         while isinstance(base, Shard):
             shards += 1
             base = beneath_one_to_one(base.input)
-        if base.opens_datasets and base.shard_id():  # `from_partitions` counts positions as a shard does.
+        if base.opens_datasets and base.shard_id():  # `from_partitions` knows positions in the whole job too.
             return cls(input, replace(seeding_after(input, seed=seed), salt=()), shards + 1, name=name)
         seeding = replace(seeding_after(input, seed=seed), salt=shard_salt(base))
         return cls(input, seeding, shards, name=name)

@@ -92,7 +92,7 @@ def test_a_damaged_copy_is_fetched_again(seed, server, tmp_path):
     at = rng.choice([rng.randrange(64), rng.randrange(64, 200), rng.randrange(100_000)])
     spoilt = [first[:at] + bytes([first[at] ^ 1]) + first[at + 1 :], first[:at], second, first + b"more"][seed % 4]
     min(tmp_path.glob("*.copy")).write_bytes(spoilt)
-    (tmp_path / "ledger").write_bytes(b"\0" * seed * 4)
+    (tmp_path / "asyncpipe-downloads.ledger").write_bytes(b"\0" * seed * 4)
     server.take_traffic()
     assert numbers(lines) == list(range(2000))
     assert 0 < server.take_traffic() <= 101_000
@@ -193,3 +193,13 @@ def test_a_copy_that_another_reader_is_making_is_not_taken_for_a_cramped_one(tmp
     monkeypatch.setattr(downloads, "wait_for_lock", finish_and_lock)
     folder.use(copy)
     assert copy.read(0, 1) == bytes(PAGE_BYTES)
+
+
+def test_the_users_own_files_are_left_alone(server, tmp_path):
+    own = {tmp_path / name: name.encode() for name in ("ledger", "ledger.lock", "a.copy", "lock")}
+    for path, data in own.items():
+        path.write_bytes(data)
+    for folder in "a", "b":
+        lines = served_lines(server, folder).with_options(download_dir=tmp_path, download_budget=200_000)
+        assert numbers(lines) == list(range(10_000))
+    assert {path: path.read_bytes() for path in own} == own
