@@ -217,17 +217,17 @@ def from_partitions(
     [10, 30, 31, 32]
     """
     from asyncpipe._ops.interleave.node import checked_settings
-    from asyncpipe._ops.partitions import Partitions
+    from asyncpipe._ops.partitions import Partitions, cycle_length
 
     name = checks.stage_name(None, "from_partitions", checks.arity("fn", checks.function("fn", fn), "i"))
     num_partitions = checks.integer("num_partitions", num_partitions, 1)
-    num_shards, index = checks.shard(shard) or (1, 0)
-    slots = max(1, -((index - num_partitions) // num_shards))
+    own = ShardId(*checks.shard(shard) or (1, 0))
+    slots = cycle_length(num_partitions, own)
     parallelism = checks.tunable("num_parallel_calls", num_parallel_calls, 1)
     if isinstance(parallelism, int):  # One program serves any number of ranks, so a rank may have fewer partitions.
         parallelism = min(parallelism, slots)
     settings = checked_settings(slots, 1, parallelism, False, None, None, executor=executor)
-    return Dataset(Partitions(fn, num_partitions, ShardId(num_shards, index), settings, name=name))
+    return Dataset(Partitions(fn, num_partitions, own, settings, name=name))
 
 
 def merge_states(states: Iterable[bytes]) -> bytes:

@@ -7,6 +7,8 @@ import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
+import numpy as np
+
 from asyncpipe._engine.failures import Failure, RunWithFailures, group_failure, join_runs, same_run_type
 
 if TYPE_CHECKING:
@@ -87,6 +89,24 @@ def join_all(runs: Sequence[Any]) -> AnyRun:
     run[:0] = itertools.chain.from_iterable(runs[:longest])
     run += itertools.chain.from_iterable(runs[longest + 1 :])
     return run
+
+
+def in_turns(runs: list[AnyRun], block_length: int = 1) -> AnyRun:
+    """The runs as one, which has a block of each in turn. They are equally long, but the last few may lack a block."""
+    lengths = list(map(len, runs))
+    length = sum(lengths)
+    if not any(isinstance(run, list) for run in runs):
+        joined: Any = join_all(runs)
+        firsts = np.array([0, *itertools.accumulate(lengths[:-1])])
+        order = np.arange(lengths[0]).reshape(-1, 1, block_length) + firsts[:, None]  # By round, run and offset.
+        return cast("AnyRun", joined.take(order.ravel()[:length]))
+    round_length = len(runs) * block_length
+    merged: list[Any] = [None] * length
+    for index, rows in enumerate(map(as_rows, runs)):
+        for offset in range(block_length):
+            taken = rows if block_length == 1 else rows[offset::block_length]
+            merged[index * block_length + offset :: round_length] = taken
+    return RunWithFailures(merged) if RunWithFailures in map(type, runs) else merged
 
 
 class RunBuilder:

@@ -34,6 +34,8 @@ E = TypeVar("E", bound=BaseException)
 # The index of a pattern, and the index of a file among that pattern's matches. It is part of a mark.
 FileIndex = tuple[int, int]
 
+_OTHER_FILE = "another size or name"  # How a file differs from its summary, unless the caller summarizes other things.
+
 
 class ReadOptions(NamedTuple):
     """How the files of one reader are read. Immutable."""
@@ -77,6 +79,13 @@ class DeferredSummary(Deferred):
 
     def freeze(self, saving: SaveOptions) -> Any:
         return self.value
+
+    def confirm(self, stage: str, files: Sequence[File], cancel_token: CancelToken, other: str = _OTHER_FILE) -> None:
+        """Raise unless `files` are those that a restored value summarizes. Without a value, summarize them."""
+        if self.value is None:
+            self.value = summarize(files, cancel_token)
+        elif change := describe_change(self.value, files, cancel_token, other):
+            raise state_mismatch(stage, change)
 
 
 def next_file_index(index: FileIndex) -> FileIndex:
@@ -323,7 +332,7 @@ def is_summary(value: Any) -> bool:
 
 
 def describe_change(
-    saved: Summary, files: Sequence[File], cancel_token: CancelToken, other: str = "another size or name"
+    saved: Summary, files: Sequence[File], cancel_token: CancelToken, other: str = _OTHER_FILE
 ) -> str | None:
     """A message that says how `files` differ from those that `saved` summarizes, or None if they do not."""
     saved_count, saved_checksums = saved

@@ -66,14 +66,14 @@ def check_encoding(value: object, *, allow_bytes: bool = False) -> str:
     return name
 
 
-def _is_encoding(name: Any) -> bool:
+def is_encoding(name: Any) -> bool:
     """The schema of the encoding in a cursor. An unknown name raises, which a schema counts as a mismatch."""
     return bool(name == "bytes" or (codecs.lookup(name) and "\n".encode(name)))
 
 
 # The offset and the number of the next line, the file's encoding, and whether the offset is inside a line that has
 # already been reported as too long. This is part of the state format.
-LINE_CURSOR_SCHEMA = (count, count, _is_encoding, bool)
+LINE_CURSOR_SCHEMA = (count, count, is_encoding, bool)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -145,8 +145,9 @@ class Builder:
         folder.read_contents()
         if self._match(folder, items):
             return True
-        if may_list or not folder.is_empty:
-            folder.read_new_packs()
+        if folder.is_empty and not may_list:
+            return False
+        folder.read_new_packs()
         return self._match(folder, items)
 
     def _match(self, folder: IndexFolder, items: list[_Wanted]) -> bool:

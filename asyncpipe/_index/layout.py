@@ -16,6 +16,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from asyncpipe._checkpoint.schemas import fits
+from asyncpipe._formats.text import is_encoding
 from asyncpipe._io.compression import COMPRESSIONS
 
 T = TypeVar("T")
@@ -225,7 +227,7 @@ def _check_entries(entries: list[Entry]) -> None:
         raise Damaged("a span is cut short")
     if not {entry.compression for entry in entries} <= {None, *COMPRESSIONS}:
         raise Damaged("it names an unknown compression")
-    if not all(map(_is_encoding, {entry.encoding for entry in entries})):
+    if not all(fits(is_encoding, name) for name in {entry.encoding for entry in entries} - {""}):
         raise Damaged("it names an unknown encoding")
     spans = as_spans(b"".join(entry.spans for entry in entries))
     if spans.size and (spans.min() < 0 or spans[:, 0].min() == 0 or spans[:, :2].sum(dtype=float) >= _MAX_SUM):
@@ -234,13 +236,6 @@ def _check_entries(entries: list[Entry]) -> None:
     totals = as_spans(b"".join(entry.spans for entry in plain))[:, :2].sum(axis=0)
     if totals.max() > sum(entry.size + _MAX_PADDING_BYTES for entry in plain):
         raise Damaged("its records do not fit their files")
-
-
-def _is_encoding(name: str) -> bool:
-    try:
-        return name in ("", "bytes") or bool("\n".encode(name))
-    except (LookupError, ValueError):
-        return False
 
 
 def as_spans(data: bytes) -> Numbers:

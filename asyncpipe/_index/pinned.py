@@ -7,7 +7,14 @@ from collections.abc import Callable, Iterator
 
 from asyncpipe._io.byte_reader import LocalFile
 from asyncpipe._io.paths import File, is_url, redact
-from asyncpipe._io.remote.ranges import RANGE_BUFFER_BYTES, READ_AHEAD_BYTES, OpenRange, RemoteFile, read_exactly
+from asyncpipe._io.remote.ranges import (
+    RANGE_BUFFER_BYTES,
+    READ_AHEAD_BYTES,
+    OpenRange,
+    RemoteFile,
+    discard,
+    read_exactly,
+)
 from asyncpipe._io.storage import Storage
 from asyncpipe.errors import DataError
 
@@ -92,7 +99,7 @@ class PinnedFile:
     def seek(self, offset: int) -> None:
         expected = self._requests[-1][1] if self._requests else 0
         if self._offset <= offset <= min(expected, self._offset + READ_AHEAD_BYTES):  # Cheaper than a new request.
-            read_exactly(self, offset - self._offset)
+            discard(self, offset - self._offset)
             return
         self._drop_requests()
         self._offset = offset

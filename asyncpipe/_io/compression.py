@@ -263,9 +263,8 @@ class DecompressedSource:
         self.on_member: Callable[[MemberStart], object] | None = None  # It may hear of a member more than once.
         self._first = first
         self._is_checked = is_checked
-        self._read_offset = (
-            first.output_offset
-        )  # Where the next read begins. Output before it is decompressed and dropped.
+        # Where the next read begins. Output before it is decompressed and dropped.
+        self._read_offset = first.output_offset
         self._may_inflate = can_inflate(compressed, compression)
         self._rewind()
 

@@ -182,10 +182,14 @@ class _PartitionsStage(InterleaveStage):
         return super()._snapshot_state(), self._endings.cursor, self._seeds
 
 
+def cycle_length(num_partitions: int, shard: ShardId) -> int:
+    """A place for each of the rank's partitions, and one even if it has none."""
+    return max(1, -((shard.rank - num_partitions) // shard.num_shards))
+
+
 def for_rank(node: Partitions, shard: ShardId) -> Partitions:
     """The node that another rank has, as far as its state goes."""
-    slots = len(range(shard.rank, node.num_partitions, shard.num_shards))
-    return replace(node, shard=shard, settings=Settings(cycle_length=max(1, slots)))
+    return replace(node, shard=shard, settings=Settings(cycle_length=cycle_length(node.num_partitions, shard)))
 
 
 class Progress(NamedTuple):

@@ -12,7 +12,7 @@ from asyncpipe._engine.failure_log import earlier_failure
 from asyncpipe._engine.failures import Failure, RunWithFailures
 from asyncpipe._engine.node import FileSet, Node
 from asyncpipe._engine.stage import Stage
-from asyncpipe._formats.scan import DeferredSummary, describe_change, is_summary, summarize
+from asyncpipe._formats.scan import DeferredSummary, is_summary
 from asyncpipe._io.byte_reader import CancelToken
 from asyncpipe._io.storage import Storage, list_existing
 from asyncpipe._util import threads
@@ -126,8 +126,5 @@ class _ListFilesStage(Stage):
     def _list(self, storage: Storage) -> list[str]:
         """This blocks, so it runs on a thread."""
         files = list_existing(self._node.patterns, storage)
-        saved = self._summary.value
-        if saved is not None and (change := describe_change(saved, files, storage.cancel_token)):
-            raise state_mismatch(self._node.name, change)
-        self._summary.value = summarize(files, storage.cancel_token)
+        self._summary.confirm(self._node.name, files, storage.cancel_token)
         return [file.path for file in files]

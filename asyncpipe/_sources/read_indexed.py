@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
-from asyncpipe._checkpoint.marks import Mark, state_mismatch, state_of
+from asyncpipe._checkpoint.marks import Mark, state_of
 from asyncpipe._checkpoint.schemas import Schema, optional
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Cardinality, FileSet, Node, OneToOne, counted
@@ -17,7 +17,7 @@ from asyncpipe._engine.orders import FollowingStage, IndexView, Order, Scattered
 from asyncpipe._engine.runs import AnyRun, cut
 from asyncpipe._engine.session import Session
 from asyncpipe._formats.parquet import Parquet
-from asyncpipe._formats.scan import DeferredSummary, describe_change, is_summary, summarize
+from asyncpipe._formats.scan import DeferredSummary, is_summary
 from asyncpipe._index.catalog import Catalog
 from asyncpipe._index.loads import MAX_AHEAD_BYTES, runs_in_order
 from asyncpipe._index.scan import Reader
@@ -209,11 +209,7 @@ class _ReadIndexedStage(FollowingStage):
     def _open_catalog(self, catalogs: _Catalogs) -> Catalog:
         """This blocks, so it runs on a thread."""
         catalog = catalogs.open(self._node.readers, self.context.session, self._opening_token)
-        files = catalog.identities()
-        saved = self._summary.value
-        if saved is not None and (change := describe_change(saved, files, self._opening_token, "other records")):
-            raise state_mismatch(self._node.name, change)
-        self._summary.value = summarize(files, self._opening_token)
+        self._summary.confirm(self._node.name, catalog.identities(), self._opening_token, "other records")
         return catalog
 
     def _close_fetcher(self) -> None:

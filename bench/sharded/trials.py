@@ -3,7 +3,6 @@
 import concurrent.futures
 import itertools
 import multiprocessing
-import resource
 import sys
 import time
 
@@ -12,6 +11,7 @@ import psutil
 
 from sharded import data
 from sharded.server import take_traffic
+from workloads.common import peak_megabytes
 
 
 def run(trial, feed, *arguments):
@@ -39,14 +39,6 @@ def _check(feed, batches):
     assert np.array_equal(found, np.arange(data.count_of(feed.corpus))), "not every record came once"
 
 
-def _peak_bytes():
-    """Linux's `ru_maxrss` includes that of the process which started this one."""
-    if sys.platform != "linux":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    with open("/proc/self/status") as status:
-        return next(int(line.split()[1]) << 10 for line in status if line.startswith("VmHWM"))
-
-
 def preparation(feed):
     started = time.perf_counter()
     feed.prepare()
@@ -69,7 +61,7 @@ def epoch(feed, steps=None):
         "rate": len(order) / seconds,
         "cpu rate": len(order) / (time.process_time() - cpu),
         "first": first,
-        "memory": _peak_bytes() - before,
+        "memory": peak_megabytes() * 1e6 - before,
         "order": order,
     }
 
@@ -110,10 +102,10 @@ def open_billion(feed):
     started = time.perf_counter()
     records = ap.read_text(feed.folder / "*.txt", encoding="bytes", index=feed.folder / "index")
     assert len(records) == 10**9
-    figures = [(time.perf_counter() - started, _peak_bytes() - before)]
+    figures = [(time.perf_counter() - started, peak_megabytes() * 1e6 - before)]
     for shuffled in records.shuffle(seed=0), records.block_shuffle(seed=0):
         started = time.perf_counter()
         with shuffled.batch(data.BATCH, collate=set).open() as batches:
             assert next(batches) == {bytes(99)}
-        figures.append((time.perf_counter() - started, _peak_bytes() - before))
+        figures.append((time.perf_counter() - started, peak_megabytes() * 1e6 - before))
     return figures

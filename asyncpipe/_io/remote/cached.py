@@ -7,7 +7,7 @@ from pathlib import Path
 
 from asyncpipe._io.paths import File, folder_and_name
 from asyncpipe._io.remote.downloads import PAGE_BYTES, Copy, DownloadFolder
-from asyncpipe._io.remote.ranges import RANGE_BUFFER_BYTES, READ_AHEAD_BYTES, OpenRange, RemoteFile
+from asyncpipe._io.remote.ranges import RANGE_BUFFER_BYTES, READ_AHEAD_BYTES, OpenRange, RemoteFile, discard
 from asyncpipe._io.session import SessionLike
 
 _MIN_READ_BYTES = 1 << 16
@@ -69,8 +69,7 @@ class CachedFile:
     def seek(self, offset: int) -> None:
         # A short way forward, reading on is cheaper than a new request, and leaves no gap in the copy.
         if self._rest is not None and 0 <= offset - self._offset <= READ_AHEAD_BYTES:
-            while self._offset < offset and self.read(offset - self._offset):
-                pass
+            discard(self, offset - self._offset)
         else:
             self.close()
         self._offset = offset

@@ -41,6 +41,12 @@ def read_exactly(source: OpenRange, count: int) -> bytes:
     return b"".join(_pieces(source, count))
 
 
+def discard(source: OpenRange, count: int) -> None:
+    """Read `count` bytes and drop them, or all that a file has left."""
+    while count and (piece := source.read(count)):
+        count -= len(piece)
+
+
 def read_range(file: RemoteFile, start: int, stop: int) -> bytes:
     with contextlib.closing(file.open_range(start, stop)) as source:
         return read_exactly(source, stop - start)

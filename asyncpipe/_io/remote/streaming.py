@@ -12,7 +12,7 @@ from urllib.parse import unquote
 from asyncpipe._io.byte_reader import CancelToken, ReadCancelled
 from asyncpipe._io.paths import File, Listings, Tree
 from asyncpipe._io.remote.client import Client, ClientOwner, borrow_client, run_on_io_loop
-from asyncpipe._io.remote.ranges import RANGE_BUFFER_BYTES, READ_AHEAD_BYTES
+from asyncpipe._io.remote.ranges import RANGE_BUFFER_BYTES, READ_AHEAD_BYTES, discard
 from asyncpipe._io.remote.retry import Attempts
 from asyncpipe._io.remote.transfer import ObjectMetadata, RemoteObject, Transfer
 
@@ -132,9 +132,7 @@ class Download:
     def seek(self, offset: int) -> None:
         # A short way forward, reading on is cheaper than a new request.
         if self._transfer is not None and 0 <= offset - self._offset <= READ_AHEAD_BYTES:
-            while self._offset < offset:
-                if not self.read(offset - self._offset):
-                    break
+            discard(self, offset - self._offset)
         else:
             self.close()
         self._offset = offset

@@ -12,7 +12,7 @@ from collections.abc import Generator, Iterator
 
 import numpy as np
 
-from asyncpipe._engine.runs import AnyRun, as_rows, join_all
+from asyncpipe._engine.runs import AnyRun, in_turns, join_all
 from asyncpipe._index.catalog import Catalog
 from asyncpipe._index.loads import MIN_AHEAD_BYTES, LoadQueue, Request
 from asyncpipe._index.records import RecordReader
@@ -132,13 +132,5 @@ class LaneSchedule:
         runs = [lanes[turn % period].take((stop - turn + period - 1) // period) for turn in turns]
         if len(runs) == 1:
             return runs[0]
-        if any(isinstance(run, list) for run in runs):
-            merged = [None] * (stop - start)
-            for offset, run in enumerate(runs):
-                merged[offset::period] = as_rows(run)
-            return merged
-        joined = join_all(runs)
-        assert not isinstance(joined, list)
-        firsts = np.cumsum([0, *map(len, runs[:-1])])
-        rounds, offsets = np.divmod(np.arange(stop - start), period)
-        return joined.take(firsts[offsets] + rounds).merged()
+        run = in_turns(runs)
+        return run if isinstance(run, list) else run.merged()

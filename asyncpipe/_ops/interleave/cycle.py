@@ -6,15 +6,12 @@ from operator import attrgetter, itemgetter
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._checkpoint.replay_log import ReplayLog
 from asyncpipe._checkpoint.schemas import Many, Schema, count, count_below, fits
-from asyncpipe._engine.failures import RunWithFailures
 from asyncpipe._engine.pacing import SLICE
 from asyncpipe._engine.port import Port
-from asyncpipe._engine.runs import AnyRun, as_rows, join_all
+from asyncpipe._engine.runs import AnyRun, in_turns, join_all
 from asyncpipe._engine.speculation import AheadInput
 from asyncpipe._ops.interleave.slot import ENDED_STATES, SAVED_FAILURE, SLOT_SCHEMA, Opener, Slot, SlotState
 
@@ -32,22 +29,6 @@ def turns_schema(cycle_length: int, block_length: int) -> Schema:
 def jump_schema(cycle_length: int) -> Schema:
     """The schema of an entry in the log of jumps."""
     return lambda jump: type(jump) is list and fits((count, count, count_below(cycle_length)), tuple(jump))
-
-
-def _in_turns(runs: list[AnyRun], block_length: int) -> AnyRun:
-    """Equally long runs as one, which has a block of each in turn."""
-    length = len(runs) * len(runs[0])
-    if not any(isinstance(run, list) for run in runs):
-        joined: Any = join_all(runs)
-        order = np.arange(length).reshape(len(runs), -1, block_length).swapaxes(0, 1).ravel()
-        return joined.take(order)  # type: ignore[no-any-return]
-    round_length = len(runs) * block_length
-    merged: list[Any] = [None] * length
-    for index, rows in enumerate(map(as_rows, runs)):
-        for offset in range(block_length):
-            taken = rows if block_length == 1 else rows[offset::block_length]
-            merged[index * block_length + offset :: round_length] = taken
-    return RunWithFailures(merged) if RunWithFailures in map(type, runs) else merged
 
 
 class Cycle:
@@ -246,7 +227,7 @@ class Cycle:
         rounds = min(n // round_length, ready // block_length)
         if rounds <= block_length:  # A slot would need more slices than turns.
             return []
-        return _in_turns([slot.take(rounds * block_length) for slot in slots], block_length)
+        return in_turns([slot.take(rounds * block_length) for slot in slots], block_length)
 
     def _jump(self, position: int, in_hand: int, wanted: int) -> bool:
         """Give the turn to the next slot that is ready, and say whether there was one."""
