@@ -1,6 +1,7 @@
 """Marks as plain data for the codec, and back."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Deferred, Mark, Movable, SaveOptions, UserValue, Witness
@@ -23,6 +24,7 @@ _PIECE = 9
 _WITNESS_VERSION = 2  # The first version of the state format that has witnesses.
 _SEALED_VERSION = 3  # Likewise, for sealed parts.
 _PIECES_VERSION = 4  # Likewise, for marks in pieces.
+_TENSOR_VERSION = 6  # Likewise, for tensors that are not pickled.
 
 _MAX_DEPTH = 128  # A mark that lies within more containers than this begins a new piece.
 
@@ -67,7 +69,11 @@ def _freeze(value: Any, saving: SaveOptions, pieces: list[Any], depth: int) -> A
         return [_MARK, value.base, _freeze(value.state, saving, pieces, depth + 1), value.skip]
     if isinstance(value, UserValue):
         try:
-            return [_USER_VALUE, bytes(codec.encode(value.value, allow_pickle=saving.allow_pickle))]
+            on_tensor = None if saving.allow_pickle else partial(saving.versions.add, _TENSOR_VERSION)
+            return [
+                _USER_VALUE,
+                bytes(codec.encode(value.value, allow_pickle=saving.allow_pickle, on_tensor=on_tensor)),
+            ]
         except Exception as error:
             raise CheckpointError(f"{value.stage}: its state cannot be saved: {error}") from error
     if isinstance(value, tuple):

@@ -1,8 +1,9 @@
-"""NumPy dtypes and arrays as plain values and raw bytes, for the codec."""
+"""NumPy dtypes and arrays, and torch tensors, as plain values and raw bytes, for the codec."""
 
 import functools
 import math
 import re
+import sys
 from typing import Any
 
 import numpy as np
@@ -105,3 +106,26 @@ def rebuild_strings(options: dict[str, Any], shape: list[int], items: list[Any])
     if set(map(type, [*items, options.get("na_object")])) - {str, float, type(None)}:
         raise ValueError("an array of strings holds something else")
     return np.array(items, np.dtypes.StringDType(**options)).reshape(shape)
+
+
+def describe_tensor(value: Any) -> list[Any] | None:
+    """The dtype, the shape and the bytes of a dense torch tensor, or None for any other value."""
+    torch = sys.modules.get("torch")
+    if torch is None or type(value) is not torch.Tensor:
+        return None
+    if value.layout != torch.strided or value.is_nested or value.is_quantized or value.is_meta:
+        return None
+    flat = torch.empty(value.numel(), dtype=value.dtype, device="cpu").copy_(value.detach().reshape(-1))
+    data = flat.view(torch.uint8).numpy().tobytes() if len(flat) else b""
+    return [str(value.dtype).removeprefix("torch."), list(value.shape), data]
+
+
+def rebuild_tensor(dtype_name: str, shape: list[int], data: bytes) -> Any:
+    """The inverse of `describe_tensor`. The tensor is on the CPU."""
+    if (torch := sys.modules.get("torch")) is None:
+        raise LookupError("it holds a tensor, and torch is not imported; import it first")
+    dtype = vars(torch).get(dtype_name)
+    if not isinstance(dtype, torch.dtype) or type(data) is not bytes:
+        raise ValueError("a tensor has no valid dtype or no bytes")
+    flat = torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
+    return flat.reshape(shape)

@@ -27,6 +27,7 @@ _NUMPY_SCALAR = 4
 _STRING_ARRAY = 5
 _RECORD = 6
 _PICKLE = 7
+_TENSOR = 8
 _TAGS = [msgpack.ExtType(code, b"") for code in range(32)]  # By number.
 _TAGS_THAT_NEED_CLASSES = (msgpack.packb(_TAGS[_RECORD]), msgpack.packb(_TAGS[_PICKLE]))
 
@@ -47,13 +48,15 @@ class DecodeError(DataError):
     """Bytes do not give a value: they are damaged, or need a class that is not imported, or `allow_pickle`."""
 
 
-def encode(value: Any, *, allow_pickle: bool = False) -> bytes:
+def encode(value: Any, *, allow_pickle: bool = False, on_tensor: Callable[[], object] | None = None) -> bytes:
     """`value` as one msgpack document. Raises `EncodeError`.
+
+    Not every format that holds values can hold torch tensors. Given `on_tensor`, they are stored, and it is told so.
 
     >>> decode(encode({"pair": (1, 2**70)}))
     {'pair': (1, 1180591620717411303424)}
     """
-    return _Encoder(allow_pickle, None).pack(value)
+    return _Encoder(allow_pickle, None, on_tensor).pack(value)
 
 
 def decode(data: Buffer, *, allow_pickle: bool = False) -> Any:
@@ -64,7 +67,7 @@ def decode(data: Buffer, *, allow_pickle: bool = False) -> Any:
 def encode_parts(value: Any, *, allow_pickle: bool = False) -> list[Buffer]:
     """A document, then the bytes of each large array in `value`. Those are views: use them before the arrays change."""
     views: list[Buffer] = []
-    return [_Encoder(allow_pickle, views).pack(value), *views]
+    return [_Encoder(allow_pickle, views, None).pack(value), *views]
 
 
 def decode_parts(parts: Sequence[Buffer], *, allow_pickle: bool = False, aligned: bool = True) -> Any:
@@ -111,7 +114,8 @@ class _Wrapped:
 class _Encoder:
     """Packs one value, on one thread. Given a list of `views`, large arrays go there and not into the bytes."""
 
-    def __init__(self, allow_pickle: bool, views: list[Buffer] | None) -> None:
+    def __init__(self, allow_pickle: bool, views: list[Buffer] | None, on_tensor: Callable[[], object] | None) -> None:
+        self._on_tensor = on_tensor
         self._allow_pickle = allow_pickle
         self._views = views
         self._layouts: dict[type, records.Layout | None] = {}
@@ -170,6 +174,9 @@ class _Encoder:
             dtype = arrays.describe_dtype(value.dtype)
             if dtype is not None:
                 return [_TAGS[_NUMPY_SCALAR], dtype, value.tobytes()]
+        if self._on_tensor is not None and (parts := arrays.describe_tensor(value)):
+            self._on_tensor()
+            return [_TAGS[_TENSOR], *parts]
         if cls not in self._layouts:
             self._layouts[cls] = records.layout_of(cls)
         if layout := self._layouts[cls]:
@@ -341,5 +348,6 @@ _DECODED_TAGS = {
     _STRING_ARRAY: _tag_calling(arrays.rebuild_strings),
     _RECORD: _Tag(_Decoder.build_record),
     _PICKLE: _Tag(_Decoder.unpickle),
+    _TENSOR: _tag_calling(arrays.rebuild_tensor),
     **{scalar.tag: _tag_calling(scalar.from_parts) for scalar in scalars.TYPES.values()},
 }

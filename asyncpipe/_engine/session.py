@@ -179,6 +179,7 @@ class Session:
         self.activity = Wakeup()  # Set by stages that work ahead, so that the tuner can sleep while nothing moves.
         self.abort: Callable[[BaseException], None] = lambda error: None  # Ends the pass with that error.
         self.start_tuner: Callable[[], None] = lambda: None
+        self.padding: dict[Hashable, int] = {}  # By a shard's node, the position of its element that is padding.
         self.warnings: deque[str] = deque()
         self.abandoned = False  # The iterator is gone, so nobody will issue the queued warnings.
         self._warned: set[object] = set()
@@ -195,14 +196,9 @@ class Session:
             self.warnings.append(message)
 
     def issue_warnings(self) -> None:
-        """Issue the warnings that the stages have queued, as from the nearest line of the user's code."""
+        """Issue the warnings that the stages have queued."""
         while self.warnings:
-            frame: FrameType | None = sys._getframe()
-            level = 1
-            while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-                frame = frame.f_back
-                level += 1
-            warnings.warn(self.warnings.popleft(), PipelineWarning, stacklevel=level)
+            warn_user(self.warnings.popleft())
 
     def on_end(self, release: Callable[[], object]) -> None:
         """Have `release` called when the pass has ended, or now if it has. It may be called twice."""
@@ -217,6 +213,16 @@ class Session:
         self._on_end = None
         for release in list(releases or ()):
             release()
+
+
+def warn_user(message: str) -> None:
+    """Issue a `PipelineWarning` now, as from the nearest line of the user's code."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, PipelineWarning, stacklevel=level)
 
 
 def _working_folder() -> str:

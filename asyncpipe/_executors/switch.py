@@ -23,9 +23,11 @@ from asyncpipe._executors.process.lazy_pool import LazyProcessPool
 from asyncpipe._executors.retry import Retry
 from asyncpipe._executors.tasks import TaskWorkers
 from asyncpipe._executors.threads import ThreadWorkers
-from asyncpipe._executors.work_queue import Workers, WorkQueue
+from asyncpipe._executors.work_queue import Workers, WorkersFactory, WorkQueue
 from asyncpipe._util import threads
 from asyncpipe._util.machine import default_cpu_budget, usable_cores
+
+AnyExecutor = str | Executor | WorkersFactory
 
 # The bounds on a tuned parallelism.
 _FIRST_TASKS = 16  # Few, since a server may be on the other end.
@@ -48,7 +50,7 @@ class Settings:
     """How a map's calls are made, as `Dataset.map` documents it. It is immutable, and changes no element."""
 
     parallelism: int | Autotune | None = None  # With None, calls are made one at a time and only on demand.
-    executor: str | Executor | None = None
+    executor: AnyExecutor | None = None
     buffer_size: int | Autotune | None = None
     retry: Retry | None = None
     timeout: float | None = None
@@ -58,7 +60,8 @@ class Settings:
     @property
     def needs_scheduler(self) -> bool:
         """Whether more is asked than plain calls on the loop, one after another."""
-        return self.parallelism is not None or self.retry is not None or self.timeout is not None
+        is_plain = self.parallelism is None and self.retry is None and self.timeout is None
+        return not is_plain or isinstance(self.executor, WorkersFactory)
 
     def element_of(self, argument: Any) -> Any:
         """The user's element in a call's argument. That is what `on_error` must get."""
@@ -89,7 +92,7 @@ def checked_settings(
     return Settings(parallelism, executor, buffer_size, retries if retries.retries else None, timeout)
 
 
-def first_executor(context: Context, fn: Callable[[Any], Any], settings: Settings) -> str | Executor:
+def first_executor(context: Context, fn: Callable[[Any], Any], settings: Settings) -> AnyExecutor:
     """Where a new stage starts: "coroutine", "inline", "thread", "process" or the user's executor."""
     # An earlier stage of the group may have found that the plain function returns awaitables.
     proved_async = context.group.metrics.executor == "coroutine" and settings.executor != "process"
@@ -112,7 +115,7 @@ def group_placement(context: Context, settings: Settings) -> Placement:
     return placement
 
 
-def _parallelism_range(executor: str | Executor, options: Options) -> tuple[int, int]:
+def _parallelism_range(executor: AnyExecutor, options: Options) -> tuple[int, int]:
     """The value at which a tuned parallelism starts on `executor`, and its maximum."""
     cores = math.ceil(usable_cores())
     allowed_cores = max(1, min(cores, int(options.cpu_budget or default_cpu_budget())))
@@ -143,7 +146,7 @@ class ExecutorSwitch:
     the rest. It is used on the loop, and its public fields are for reading.
     """
 
-    def __init__(self, context: Context, settings: Settings, executor: str | Executor) -> None:
+    def __init__(self, context: Context, settings: Settings, executor: AnyExecutor) -> None:
         """No worker exists until `start`, since there may be no loop yet."""
         self.executor = executor
         self.has_used_processes = False  # Whether a result may still come from a worker process.
@@ -232,6 +235,8 @@ class ExecutorSwitch:
         return workers
 
     def _new_workers(self, queue: WorkQueue) -> Workers:
+        if isinstance(self.executor, WorkersFactory):
+            return self.executor.start(queue, self._context.session.options.cpu_budget)
         # The machinery for other processes is imported on first use, because it is slow to load.
         if not isinstance(self.executor, str):
             from asyncpipe._executors.external import ExternalWorkers

@@ -137,6 +137,13 @@ class Workers(Protocol):
         """Stop now and drop unfinished calls. Once the loop has closed, this may be called on any thread."""
 
 
+class WorkersFactory:
+    """The base of an immutable executor of our own that a map is given as an object, and that starts its workers."""
+
+    def start(self, queue: WorkQueue, cpu_budget: float | None) -> Workers:
+        raise NotImplementedError
+
+
 class Chunker:
     """Groups a queue's calls into chunks for other processes, and holds the calls that came back unmade.
 

@@ -35,7 +35,7 @@ from asyncpipe._fingerprint.resolve import (
     is_user_code,
     unwrap,
 )
-from asyncpipe._fingerprint.stable_names import stable_name
+from asyncpipe._fingerprint.stable_names import HasIdentityState, stable_name
 
 # Given an object, it returns a value to hash instead, or None to hash the object itself.
 Substitute = Callable[[Any], Any]
@@ -374,7 +374,7 @@ class Hasher:
                 return None
             state = getattr(value, "__dict__", None)
             construction = []
-        state = _with_slots_merged(state)
+        state = value._identity_state() if isinstance(value, HasIdentityState) else _with_slots_merged(state)
         try:
             if state is not None and type(state) is not dict:
                 return self._digest_all("object", [cls, construction, state])

@@ -18,6 +18,14 @@ class StableName(NamedTuple):
     module_digest: bytes
 
 
+class HasIdentityState:
+    """The base of a class of ours whose attributes have changed since a release counted them in caches' identities."""
+
+    def _identity_state(self) -> dict[str, Any]:
+        """The released attributes in their order, and then whatever else decides its elements and is not a default."""
+        raise NotImplementedError
+
+
 class _Module(NamedTuple):
     """An immutable record of a module of release 0.1.0, whose path need not exist any more."""
 

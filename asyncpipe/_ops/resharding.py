@@ -6,12 +6,13 @@ all have, and together they have used that input up to one position. The new ran
 A step must stand for a known number of rows, so only one-to-one nodes and one `batch` may follow the shard.
 """
 
+import math
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, state_mismatch
 from asyncpipe._checkpoint.schemas import count, fits
 from asyncpipe._checkpoint.signature import Signature, signed_nodes
-from asyncpipe._engine.node import Node, beneath_one_to_one
+from asyncpipe._engine.node import Node, beneath_one_to_one, cardinality_with_indexes
 from asyncpipe._ops.batch import Batch
 from asyncpipe._ops.shard import Shard
 
@@ -48,6 +49,20 @@ def resharded(root: Node, saved: Signature, mark: Mark) -> Mark:
     if not fits(batch.state_schema(), mark.state):
         return mark
     return batch_mark(mark.position, _shard_mark(shard, *rows_before(mark, old_batch_size), old_num_shards))
+
+
+def elements_left(root: Node, mark: Mark, cardinality: int) -> int:
+    """How many elements follow `mark`. If the job has had other ranks, a mark's position does not tell."""
+    batch, shard = resharded_parts(root)
+    inputs = cardinality_with_indexes(shard.input, warns=False) if isinstance(shard, Shard) else None
+    if inputs is None or inputs == math.inf or not isinstance(shard, Shard):
+        return cardinality - mark.position
+    shard_mark, rows = (mark, mark.position) if batch is None else rows_before(mark, batch.batch_size)
+    _, offset = shard_mark.state
+    left = shard.share_of(int(inputs) - offset - rows * shard.num_shards)
+    if batch is None:
+        return left
+    return left // batch.batch_size if batch.drop_remainder else -(-left // batch.batch_size)
 
 
 def resharded_parts(root: Node) -> tuple[Batch | None, Node]:

@@ -144,7 +144,12 @@ class _ShardStage(Stage):
         size = self.position + self._node.share_of(input_size - self._row_start(self.position))
         if not size:
             self._warn_if_no_file()
+        elif self._row_start(size - 1) + self._node.index >= input_size:
+            self._note_padding(size - 1)
         return size
+
+    def _note_padding(self, position: int) -> None:
+        self.context.session.padding[self._node] = position
 
     def _warn_if_no_file(self) -> None:
         """The input has ended before this rank got anything. That is likely a mistake if the elements are files."""
@@ -296,7 +301,10 @@ class _SequentialShardStage(_ShardStage):
         run = self._pending
         self._pending = []
         self._input_end = self._input.position
-        return self._keep(run, range(len(run))[:1] if self._node.remainder == "pad" else [])
+        if not run or self._node.remainder != "pad":
+            return self._keep(run, [])
+        self._note_padding(self.position)
+        return self._keep(run, range(1))
 
     async def _pick_one(self, start: int) -> AnyRun:
         """This rank's element of the row at `start`, without computing the other ranks'."""
@@ -308,6 +316,8 @@ class _SequentialShardStage(_ShardStage):
         run = await self._input.gather([start, own] if may_pad else [own])
         if self._input.ended:
             self._input_end = own
+        if may_pad and len(run) == 1:
+            self._note_padding(self.position)
         if run and node.remainder == "drop":
             rest_of_row = node.num_shards - 1 - node.index
             if await self._input.skip(rest_of_row) < rest_of_row:

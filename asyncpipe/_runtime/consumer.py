@@ -57,6 +57,21 @@ class _Position(NamedTuple):
         return delivery.before.at(delivery.mark.position - left) if left else delivery.mark
 
 
+class Place(NamedTuple):
+    """Where a consumer has stood. It is immutable, costs little to take, and can be saved later, on any thread."""
+
+    root: Node
+    session: Session
+    mark: Mark
+    done: bool
+
+    def save(self, caches: bool) -> bytes:
+        session = self.session
+        drawn = [session.drawn.get(seeding, 0) for seeding in drawn_seedings(self.root)]
+        now = Checkpoint(session.epoch, session.seed, drawn, self.done, self.mark)
+        return checkpoint.dump(self.root, now, SaveOptions(caches, session.options.allow_pickle))
+
+
 def first_checkpoint(root: Node, epoch: int) -> Checkpoint:
     """The start of a new pass."""
     return Checkpoint(epoch, fresh_seed(), [seeding.drawn or 0 for seeding in drawn_seedings(root)])
@@ -98,6 +113,8 @@ class Consumer:
             raise damaged_state(error) from error
         self.ready: Iterator[Any] = _NOTHING  # Each step takes an element off the current run.
         self.hand_over: Callable[[Any], Any] | None = None  # Applied to each element just before it is delivered.
+        # Called now and then during a wait, with the `perf_counter` time of its start. What it raises ends that wait.
+        self.check_wait: Callable[[float], None] | None = None
         self.begun = False  # An element has been asked for.
         self.close_wait_is_over = False  # Closing has been waited for as long as it may be.
         self._ready_count: Iterator[list[Any]] = _NOTHING  # Its `length_hint` is how many steps `ready` has left.
@@ -197,12 +214,11 @@ class Consumer:
         self.driver.mailbox = deque()  # Not `clear`, which would empty it under an interrupted `_take_delivery`.
 
     def save(self, caches: bool) -> bytes:
-        session = self.session
+        return self.place().save(caches)
+
+    def place(self) -> Place:
         position = self._position
-        mark = position.mark()
-        drawn = [session.drawn.get(seeding, 0) for seeding in drawn_seedings(self.root)]
-        now = Checkpoint(session.epoch, session.seed, drawn, position.done, mark)
-        return checkpoint.dump(self.root, now, SaveOptions(caches, session.options.allow_pickle))
+        return Place(self.root, self.session, position.mark(), position.done)
 
     def stats(self) -> list[StageStats]:
         last = self.last_stage

@@ -25,6 +25,7 @@ from asyncpipe._util.tasks import call_unless_closed
 
 T_co = TypeVar("T_co", covariant=True)
 
+_CHECK_SECONDS = 0.05  # Between two calls of a consumer's `check_wait`.
 _SLACK = 1.0  # Seconds that a consumer waits for closing, beyond the `close_timeout` that the stages get.
 
 
@@ -167,6 +168,10 @@ async def _wait_for_delivery(consumer: Consumer, request: ReadRequest | None = N
     driver.listeners.append(wake)
     try:
         consumer.ask(request, own_thread=False)
+        began = perf_counter()
+        while consumer.check_wait is not None and consumer.must_wait and not arrived.done():
+            consumer.check_wait(began)
+            await asyncio.wait([arrived], timeout=_CHECK_SECONDS)
         if consumer.must_wait:
             await arrived
     finally:
@@ -252,7 +257,10 @@ def _block_for_delivery(consumer: Consumer, arrived: queue.SimpleQueue[None]) ->
         arrived.get()
     consumer.driver.listeners[:] = [partial(arrived.put, None)]
     consumer.ask(own_thread=True)
+    began = perf_counter()
     while consumer.must_wait:
+        if consumer.check_wait is not None:
+            consumer.check_wait(began)
         wait_briefly(arrived)
 
 

@@ -2,10 +2,13 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
+import functools
 import os
 import queue
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any, TypeVar
@@ -14,6 +17,7 @@ from asyncpipe._util.tasks import call_unless_closed
 
 T = TypeVar("T")
 
+_NAME = "asyncpipe-worker"
 _IDLE_SECONDS = 0.5
 _IMPORT_SECONDS = 0.1
 _idle: list[queue.SimpleQueue[Callable[[], None]]] = []
@@ -29,7 +33,7 @@ def start(job: Callable[[], None]) -> None:
     except IndexError:
         inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         inbox.put(job)
-        threading.Thread(target=_serve, args=(inbox,), name="asyncpipe-worker", daemon=True).start()
+        threading.Thread(target=_serve, args=(inbox,), name=_NAME, daemon=True).start()
 
 
 def _serve(inbox: queue.SimpleQueue[Callable[[], None]]) -> None:
@@ -49,6 +53,12 @@ def _serve(inbox: queue.SimpleQueue[Callable[[], None]]) -> None:
 
 def submit(fn: Callable[..., T], *args: Any) -> concurrent.futures.Future[T]:
     """Call `fn` on a thread. The future cannot be cancelled, and is done only when the call has returned."""
+    return _submit(start, fn, args)
+
+
+def _submit(
+    start: Callable[[Callable[[], None]], None], fn: Callable[..., T], args: tuple[Any, ...]
+) -> concurrent.futures.Future[T]:
     future: concurrent.futures.Future[T] = concurrent.futures.Future()
     future.set_running_or_notify_cancel()
 
@@ -60,6 +70,42 @@ def submit(fn: Callable[..., T], *args: Any) -> concurrent.futures.Future[T]:
 
     start(job)
     return future
+
+
+class SerialThread:
+    """One thread that makes calls in the order in which they are submitted, from any thread.
+
+    It starts with the first call, and stays until this object is dropped.
+    """
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._start_tokens = [True]  # Popping is atomic, so only one caller starts the thread.
+        self._idents: list[int] = []  # The thread's, once it runs.
+        weakref.finalize(self, self._jobs.put, None).atexit = False
+
+    def submit(self, fn: Callable[..., T], *args: Any) -> concurrent.futures.Future[T]:
+        """Like the function `submit`."""
+        with contextlib.suppress(IndexError):
+            self._start_tokens.pop()
+            start(functools.partial(self._serve, self._jobs, self._idents))
+        return _submit(self._jobs.put, fn, args)
+
+    def call(self, fn: Callable[..., T], *args: Any) -> T:
+        """Call `fn` on the thread, and block until it returns."""
+        return fn(*args) if threading.get_ident() in self._idents else self.submit(fn, *args).result()
+
+    @staticmethod
+    def _serve(jobs: queue.SimpleQueue[Callable[[], None] | None], idents: list[int]) -> None:
+        idents.append(threading.get_ident())
+        while job := jobs.get():
+            job()
+            del job  # It may be all that keeps the `SerialThread` alive.
+
+
+def is_ours() -> bool:
+    """Whether the calling thread is one of this module's."""
+    return threading.current_thread().name == _NAME
 
 
 def each(

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._engine.limits import AUTOTUNE
+from asyncpipe._executors.serial import OnThread
 from asyncpipe._executors.switch import Settings
 from asyncpipe._ops.map.ordered import Map
+from asyncpipe._util.threads import SerialThread
 from asyncpipe.dataset import Dataset
 from asyncpipe.torch.tensors import map_leaves, moves_itself, to_tensors, torch
 
@@ -49,16 +51,17 @@ class Transfer:
         elif self._pin:
             self._gpu = torch.cuda.current_device()
 
-    def after(self, dataset: Dataset[Any], buffer_size: int | None) -> Dataset[Any]:
-        """`dataset` with the stages that prepare its batches, and a buffer."""
+    def after(self, dataset: Dataset[Any], buffer_size: int | None, *, works_ahead: bool) -> Dataset[Any]:
+        """`dataset` with the stages that prepare its batches, and a buffer if it `works_ahead`."""
         if self._gpu is not None:
-            settings = Settings(parallelism=1, executor="thread", buffer_size=0)
+            on_demand = Settings(executor=OnThread(SerialThread()))
+            settings = Settings(parallelism=1, executor="thread", buffer_size=0) if works_ahead else on_demand
             name = "pin_memory" if self._stream is None else "to_device"
-            prepared: Dataset[Any] = Dataset(_Prepare(dataset._node, self.prepare, settings, name=name))
-            return prepared.prefetch(buffer_size or _SCARCE_BUFFER)
-        if self._convert:
+            dataset = Dataset(_Prepare(dataset._node, self.prepare, settings, name=name))
+            buffer_size = buffer_size or _SCARCE_BUFFER
+        elif self._convert:
             dataset = Dataset(_Prepare(dataset._node, to_tensors, Settings(), name="to_tensors"))
-        return dataset.prefetch(buffer_size or AUTOTUNE)
+        return dataset.prefetch(buffer_size or AUTOTUNE) if works_ahead else dataset
 
     def prepare(self, batch: Any) -> Any:
         torch.cuda.set_device(self._gpu)  # Each thread starts on GPU 0, and would set up a context there.
@@ -76,7 +79,7 @@ class Transfer:
         return moved
 
     def hand_over(self, batch: Any) -> Any:
-        return map_leaves(self._handed_over, batch, moves_itself)
+        return batch if self._device is None else map_leaves(self._handed_over, batch, moves_itself)
 
     def _copied(self, value: Any) -> Any:
         return value.to(self._device, non_blocking=True) if _is_dense(value) else value

@@ -2,6 +2,7 @@
 
     pool              `ProcessPool`, the workers of one pass: feeds them, and handles stalls, timeouts and deaths
     lazy_pool         stands in for a pool while its code is imported
+    numbered          a pool of one process for each number, for functions that must know their worker
     launcher          gets workers for one pool
     sharing           the `Dispatcher`, which decides which pool has which worker, and how many there are
     registry          keeps idle workers for the next pass, and ends workers

@@ -81,7 +81,7 @@ class ChunkExporter:
     def reduce(self, calls: list[Call]) -> tuple[Any, ...]:
         """A reduction, in the form of `__reduce__`, of a task that makes the calls. Pickling errors propagate."""
         assert self._payload is not None
-        key, function = self._payload
+        key, function, _ = self._payload
         with self._lock:
             data = self._pickler.dumps([argument for _, argument in calls])
             carries_function = len(function) <= _SMALL_FUNCTION_BYTES or self._copies_to_send > 0

@@ -19,7 +19,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from asyncpipe._executors.process.worker.exceptions import summarize
-from asyncpipe._executors.process.worker.function import Constant
+from asyncpipe._executors.process.worker.function import Constant, default_torch_dtype
 from asyncpipe._executors.process.worker.pickling import CACHED_FUNCTION_TYPE, WorkerPickler, process_uid
 from asyncpipe._util.origins import Origin, is_installed
 from asyncpipe.errors import WorkerError
@@ -56,6 +56,7 @@ class ParentEnvironment:
     argv: list[str]
     variables: dict[str, str]
     module_specs: dict[str, Any]  # of the user's own modules, by name; reloading a module gives it a new spec
+    torch_dtype: str  # the name of torch's default dtype
 
     @classmethod
     def capture(cls) -> "ParentEnvironment":
@@ -69,6 +70,7 @@ class ParentEnvironment:
             argv=list(map(str, sys.argv)),
             variables={**_SINGLE_THREAD_VARIABLES, **os.environ},
             module_specs=_own_module_specs(),
+            torch_dtype=default_torch_dtype(),
         )
 
     def has_reloaded(self, earlier_specs: dict[str, Any]) -> bool:
@@ -100,6 +102,7 @@ class FunctionPayload(NamedTuple):
 
     key: bytes  # stays the same for as long as it is the same function object and nothing in `data` has changed
     data: bytes
+    is_kept: bool = True  # whether a worker that has loaded it under this key goes on with that copy
 
 
 class _Deferred:
@@ -117,10 +120,10 @@ class _Deferred:
         return self._container, (self._compute(),)
 
 
-def pickle_function(stage: str, fn: Callable[[Any], Any]) -> FunctionPayload:
+def pickle_function(stage: str, fn: Callable[[Any], Any], *, same_machine: bool = False) -> FunctionPayload:
     """Pickle `fn`, or raise a `WorkerError` that names the part of it which cannot be pickled."""
     definitions: list[Any] = []
-    pickler = WorkerPickler(definitions=definitions)
+    pickler = WorkerPickler(definitions=definitions, same_machine=same_machine)
     from_main = _Deferred(dict, lambda: [(item.__name__, item) for item in definitions if _is_global_of_main(item)])
     constants = _Deferred(list, lambda: _ConstantFinder(pickler.origin).find(definitions))
     try:

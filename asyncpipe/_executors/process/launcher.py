@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from asyncpipe._executors.process.function_payload import ParentEnvironment, pickle_function
+from asyncpipe._executors.process.function_payload import FunctionPayload, ParentEnvironment, pickle_function
 from asyncpipe._executors.process.registry import registry
 from asyncpipe._executors.process.sharing import Claim, Job, Needs, dispatcher
 from asyncpipe._executors.process.worker_process import WorkerProcess
@@ -20,7 +20,15 @@ class Launcher:
     after `close`, released to the registry.
     """
 
-    def __init__(self, queue: WorkQueue, needs: Needs, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        queue: WorkQueue,
+        needs: Needs,
+        on_change: Callable[[], None],
+        make_payload: Callable[[], FunctionPayload] | None,
+    ) -> None:
+        """`make_payload` is called on a thread, in place of pickling the queue's function."""
+        self._make_payload = make_payload or partial(pickle_function, queue.name, queue.fn, same_machine=True)
         self._queue = queue
         self._claim = Claim(queue.limit, needs, partial(call_unless_closed, queue.loop, on_change))
         self._has_begun = False
@@ -80,8 +88,7 @@ class Launcher:
         """On a thread, and only once, so that all the workers of a pass get the same function and environment."""
         queue = self._queue
         try:
-            payload = pickle_function(queue.name, queue.fn)
-            job = Job(payload, ParentEnvironment.capture(), has_timeout=queue.timeout is not None)
+            job = Job(self._make_payload(), ParentEnvironment.capture(), has_timeout=queue.timeout is not None)
             dispatcher.begin(self._claim, job)
         except BaseException as error:
             self._claim.error = error

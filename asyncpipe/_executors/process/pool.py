@@ -13,6 +13,7 @@ from time import monotonic
 from typing import Any
 
 from asyncpipe._engine.failures import Failure
+from asyncpipe._executors.process.function_payload import FunctionPayload
 from asyncpipe._executors.process.launcher import Launcher
 from asyncpipe._executors.process.registry import registry
 from asyncpipe._executors.process.results import load_error, worker_failure
@@ -46,11 +47,17 @@ class ProcessPool:
     kind = "process"
 
     def __init__(
-        self, queue: WorkQueue, needs: Needs | None = None, *, close_message: Any = None, close_timeout: float = 2.0
+        self,
+        queue: WorkQueue,
+        needs: Needs | None = None,
+        *,
+        close_message: Any = None,
+        close_timeout: float = 2.0,
+        make_payload: Callable[[], FunctionPayload] | None = None,
     ) -> None:
         """On closing, each worker gets `close_message`, unless that is None, as the argument of one last call.
 
-        `close_timeout` is the seconds allowed for that call.
+        `close_timeout` is the seconds allowed for that call. `make_payload` is for the `Launcher`.
         """
         self._queue = queue
         self._close_message = close_message
@@ -58,7 +65,7 @@ class ProcessPool:
         self._chunker = Chunker(queue)
         self._chunk_seconds = _CHUNK_SECONDS
         self._transport = Transport(queue, self._chunker, self._on_packed)
-        self._launcher = Launcher(queue, needs or Needs(), self.wake)
+        self._launcher = Launcher(queue, needs or Needs(), self.wake, make_payload)
         self._workers: dict[WorkerProcess, _SocketWatcher] = {}
         # The workers that are being reaped, each with the number of the call for whose timeout it was killed, if any.
         self._dying: dict[WorkerProcess, int | None] = {}

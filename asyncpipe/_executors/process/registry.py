@@ -2,9 +2,11 @@
 
 import atexit
 import concurrent.futures
+import contextlib
 import os
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -17,6 +19,7 @@ from asyncpipe._util import threads
 
 T = TypeVar("T")
 
+_WORKER_MAIN = "asyncpipe._executors.process.worker.main"
 _EXIT_SECONDS = 1.0  # for an idle worker to exit normally, before it is killed
 _BACKGROUND_WAIT_SECONDS = 10.0  # the longest that `stop_idle_workers` waits for workers that are in transit
 
@@ -65,7 +68,15 @@ class WorkerRegistry:
             self.terminate(worker)
         return None
 
-    def start(self, environment: ParentEnvironment) -> WorkerProcess:
+    def start_early(self, count: int, modules: Sequence[str]) -> None:
+        """Have `count` workers idle, for a pass that is expected. New ones import `modules` meanwhile."""
+        if _WORKER_MAIN in sys.modules:  # this is a worker, which may only be importing the user's module
+            return
+        with contextlib.suppress(OSError):  # the pass will try again, and say what is wrong
+            for _ in range(count - len(self.idle_workers)):
+                self.release(self.start(ParentEnvironment.capture(), modules))
+
+    def start(self, environment: ParentEnvironment, modules: Sequence[str] = ()) -> WorkerProcess:
         """A new worker. Raises `OSError` if none can be started."""
         with self._condition:
             if self._exiting:
@@ -76,7 +87,7 @@ class WorkerRegistry:
                 self.arena = Arena.create()
             self._starting_count += 1
         try:
-            worker = start_worker(self.arena, environment)
+            worker = start_worker(self.arena, environment, modules)
             self.all_workers.add(worker)
             return worker
         finally:
@@ -166,12 +177,12 @@ class WorkerRegistry:
             self.arena = None
 
     def _shut_down(self, workers: list[WorkerProcess]) -> None:
-        """Let idle workers exit normally, so that they flush their files. One that is loading is killed at once."""
+        """Let idle workers exit normally, so that they flush their files. One that is unused or loading is killed."""
         for worker in workers:
             worker.request_exit()
         deadline = monotonic() + _EXIT_SECONDS
         for worker in workers:
-            self.terminate(worker, 0.0 if worker.is_loading else deadline - monotonic())
+            self.terminate(worker, 0.0 if worker.is_loading or not worker.loaded_at else deadline - monotonic())
 
     def _reap_idle(self) -> None:
         """The `idle_reaper` thread: shut workers down as they expire, until none is idle."""

@@ -190,6 +190,14 @@ class Dispatcher:
         cores = max(_cores(claims), math.ceil(cpu_budget or 0))
         return sum(claim.needs.exclusive for claim in claims) < _EXCLUSIVE_FOR_EACH_CORE * cores
 
+    def is_getting_workers(self) -> bool:
+        """Whether some pool has calls and no worker for them yet, or a worker that is still loading its function."""
+        return any(
+            (claim.wanted and not claim.workers and claim.error is None)
+            or any(worker.is_loading for worker in claim.workers.copy())
+            for claim in list(self._claims)
+        )
+
     def look_again(self) -> None:
         """Something has changed that matters only if a claim is waiting."""
         if self._is_running:

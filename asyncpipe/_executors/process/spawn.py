@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 from typing import IO, Any
 
 from asyncpipe._executors.process.function_payload import ParentEnvironment
@@ -19,8 +20,8 @@ _SEND_BUFFER_BYTES = 4 << 20  # asked for on the work socket, so that a whole ch
 _F_SETNOSIGPIPE = 73  # of macOS; `fcntl` exports it only from Python 3.13 on
 
 
-def start_worker(arena: Arena | None, environment: ParentEnvironment) -> WorkerProcess:
-    """Start a process with its two sockets and its status page. It boots in the background."""
+def start_worker(arena: Arena | None, environment: ParentEnvironment, modules: Sequence[str]) -> WorkerProcess:
+    """Start a process with its two sockets and its status page. It boots, and imports `modules`, in the background."""
     with contextlib.ExitStack() as close_always, contextlib.ExitStack() as close_on_error:
 
         def socket_pair() -> tuple[socket.socket, socket.socket]:
@@ -44,7 +45,7 @@ def start_worker(arena: Arena | None, environment: ParentEnvironment) -> WorkerP
     worker = WorkerProcess(process, work, control, status.map, arena, environment.variables)
     assert process.stdin is not None
     with contextlib.suppress(OSError):  # it has died already, which reading from its socket will show
-        _write_without_signal(process.stdin, marshal.dumps((environment.path, (*handles, *addresses))))
+        _write_without_signal(process.stdin, marshal.dumps((environment.path, (*handles, *addresses, *modules))))
     return worker
 
 

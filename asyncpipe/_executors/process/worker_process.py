@@ -132,7 +132,7 @@ class WorkerProcess:
 
         The worker keeps the last few functions, and also those in `keys_in_use`, whose passes may come back to it.
         """
-        data = [] if payload.key in self.function_keys else [payload.data]
+        data = [] if payload.is_kept and payload.key in self.function_keys else [payload.data]
         keys = [key for key in self.function_keys if key != payload.key] + [payload.key]
         evicted_keys = [key for key in keys[:-MAX_LOADED_FUNCTIONS] if key not in keys_in_use]
         self.function_keys = [key for key in keys if key not in evicted_keys]
@@ -140,7 +140,14 @@ class WorkerProcess:
         self._variables = environment.variables
         self.module_specs.update(environment.module_specs)
         self._unanswered_loads += 1
-        settings = (environment.folder, environment.path, environment.argv, changed_variables, has_timeout)
+        settings = (
+            environment.folder,
+            environment.path,
+            environment.argv,
+            environment.torch_dtype,
+            changed_variables,
+            has_timeout,
+        )
         with contextlib.suppress(EOFError):
             self._work.send(ipc.LOAD, payload.key, evicted_keys, settings, attachment=data)
 

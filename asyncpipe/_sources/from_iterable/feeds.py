@@ -1,10 +1,10 @@
 """Feeds: three ways to read a user's iterator in runs. It is read inline, in a task of its own, or on a thread."""
 
 import asyncio
+import concurrent.futures
 import contextvars
 import enum
 import inspect
-import queue
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from itertools import islice
@@ -22,7 +22,6 @@ from asyncpipe._util.tasks import Wakeup, call_unless_closed
 
 _BLOCKING_REMEDY = 'read it with from_iterable(..., executor="thread"), or interleave with num_parallel_calls='
 _THREAD_PATIENCE = 2 * SLICE  # Seconds to wait for a thread's whole run, before taking the part that is ready.
-_STOP = 0  # Instead of a number of elements, this asks a thread to close its iterator.
 
 
 class OpenIterator:
@@ -223,18 +222,24 @@ class ThreadFeed:
     queue as soon as it is read, so the loop can take those that are ready even while the iterator blocks.
     """
 
-    def __init__(self, context: Context, open_iterator: Callable[[], OpenIterator]) -> None:
+    def __init__(
+        self, context: Context, open_iterator: Callable[[], OpenIterator], thread: threads.SerialThread | None
+    ) -> None:
+        """Without a `thread`, it has one of its own until the iterator is closed."""
         self._context = context
         self._open_iterator = open_iterator
+        self._iterator: OpenIterator | None = None
         self._loop = asyncio.get_running_loop()
-        self._requests: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self._thread: threads.SerialThread | None = thread or threads.SerialThread()
+        self._context_variables = contextvars.copy_context()
+        self._closed: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._ready: deque[Any] = deque()
         self._progress = Wakeup()
         self._state = _ThreadState.IDLE
         # Asks the thread to end its run after the next element. Only the loop writes it. As a further state, it could
         # overwrite the thread's own change of state.
         self._cut_run_short = False
-        context.wait_at_close(threads.submit(contextvars.copy_context().run, self._serve))
+        context.wait_at_close(self._closed)
 
     async def take(self, n: int) -> list[Any]:
         ready = self._ready
@@ -246,13 +251,17 @@ class ThreadFeed:
         return [ready.popleft() for _ in range(min(n, len(ready)))]
 
     def close(self) -> None:
-        self._requests.put(_STOP)
+        self._submit(self._finish)
+
+    def _submit(self, fn: Callable[..., None], *args: Any) -> None:
+        if (thread := self._thread) is not None:
+            thread.submit(self._context_variables.run, fn, *args)
 
     async def _request(self, n: int) -> None:
         """Ask for a run, and wait a moment for it. If that is too short, the iterator is blocking in a step."""
         self._state = _ThreadState.READING
         self._cut_run_short = False
-        self._requests.put(n)
+        self._submit(self._serve, n)
         timer = self._loop.call_later(_THREAD_PATIENCE, self._progress.set)
         await self._progress.wait()
         timer.cancel()
@@ -260,28 +269,36 @@ class ThreadFeed:
 
     # The rest runs on the thread.
 
-    def _serve(self) -> None:
-        iterator = None
+    def _serve(self, n: int) -> None:
         try:
-            for n in iter(self._requests.get, _STOP):
-                if iterator is None:
-                    iterator = self._open_iterator()
-                    iterator.between_runs()
-                if not self._read_run(iterator, n):
-                    break
+            if self._iterator is None:
+                self._iterator = self._open_iterator()
+                self._iterator.between_runs()
+            if self._read_run(self._iterator, n):
                 self._state = _ThreadState.IDLE
                 self._wake_loop()
+                return
         except BaseException as error:
             self._ready.append(Truncation(Failure(error)))
         # Only now may the loop be woken. Once the consumer has raised the error, that holds the consumer's frames, so
         # this thread must have let go of it.
         self._state = _ThreadState.ENDED
         self._wake_loop()
+        self._finish()
+
+    def _finish(self) -> None:
+        """Close the iterator, and let go of the thread."""
+        if self._thread is None:
+            return
+        self._thread = None
+        iterator, self._iterator = self._iterator, None
         try:
             if iterator is not None:
                 iterator.close()
         except Exception as error:
             self._context.closing_failed(error)
+        finally:
+            self._closed.set_result(None)
 
     def _read_run(self, iterator: OpenIterator, n: int) -> bool:
         """Queue up to `n` elements, and say whether more may follow."""

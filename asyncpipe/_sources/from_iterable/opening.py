@@ -24,6 +24,7 @@ from asyncpipe._fingerprint import bytecode
 from asyncpipe._fingerprint.resolve import is_iterator
 from asyncpipe._sources.from_iterable.feeds import AsyncFeed, Feed, InlineFeed, OpenIterator, ThreadFeed
 from asyncpipe._sources.from_iterable.snapshots import Checkpointer, SnapshotHistory, digest, is_stateful
+from asyncpipe._util.threads import SerialThread
 from asyncpipe.errors import PipelineError
 
 _LOCK_POLL_SECONDS = 0.001
@@ -105,9 +106,17 @@ class Opener:
     """
 
     def __init__(
-        self, context: Context, source: Any, earlier_passes: EarlierPasses, checkpointer: Checkpointer, *, owned: bool
+        self,
+        context: Context,
+        source: Any,
+        earlier_passes: EarlierPasses,
+        checkpointer: Checkpointer,
+        *,
+        owned: bool,
+        get_iterator: Callable[[Any], Any],
     ) -> None:
         """`owned` says that the iterator is made for this pass, so that no other pass can have read it."""
+        self._get_iterator = get_iterator
         self._context = context
         self._source = source
         self._earlier_passes = earlier_passes
@@ -124,10 +133,10 @@ class Opener:
         if is_one_shot(self._source) and self._checkpointer.restored is None and not self._earlier_passes.claim():
             raise self._used_up()
 
-    async def open_feed(self, executor: str | None) -> Feed:
+    async def open_feed(self, executor: str | None, thread: SerialThread | None) -> Feed:
         """An error of the source may be raised here, or may come from the feed's first `take`."""
         if executor == "thread":
-            return ThreadFeed(self._context, lambda: self._open_sync(self._make_iterable()))
+            return ThreadFeed(self._context, lambda: self._open_sync(self._make_iterable()), thread)
         iterable = self._make_iterable()
         if not is_iterable(iterable) and inspect.isawaitable(iterable):
             iterable = await iterable
@@ -168,9 +177,9 @@ class Opener:
         if not is_iterable(iterable):
             raise TypeError(f"{self._context.name}: the function returned {type(iterable).__name__}, not an iterable")
         if not _may_rewind(iterable):
-            return self._wrap(self._begin(iter, iterable))
+            return self._wrap(self._begin(self._get_iterator, iterable))
         self._lease = _Lease(iterable, self._context.name)
-        return self._wrap(self._lease.call(partial(self._begin, iter), iterable))
+        return self._wrap(self._lease.call(partial(self._begin, self._get_iterator), iterable))
 
     async def _open_async(self, iterable: Any) -> OpenIterator:
         if not _may_rewind(iterable):

@@ -57,6 +57,12 @@ class Repeatability(enum.Enum):
     PROMISED = enum.auto()  # The user has said so. It can always be saved, and a restore checks nothing.
 
 
+class SelfChecking:
+    """The base of a stateful iterator of our own that checks its restores itself, so that it gets no witness."""
+
+    warning = ""  # For the user, if its `load_state_dict` has found something amiss.
+
+
 def is_stateful(value: Any) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
@@ -255,6 +261,8 @@ class Checkpointer:
 
     def track(self, source: Any) -> None:
         """Take snapshots of `source` if it is stateful. If it is not and needs to be, make saving fail."""
+        if isinstance(source, SelfChecking):
+            self._repeatability = Repeatability.PROMISED
         if is_stateful(source):
             self.history.track(source)
         elif self._repeatability is Repeatability.UNKNOWN and Unsaveable not in map(type, self.cursor):
@@ -272,6 +280,8 @@ class Checkpointer:
             raise state_mismatch(self._context.name, difference)
         if self.restored is not None:
             source.load_state_dict(copy.deepcopy(self.restored.value))  # The source may go on to change its argument.
+        if isinstance(source, SelfChecking) and source.warning:
+            self._context.session.warn(source.warning)
 
     # Witnesses.
 

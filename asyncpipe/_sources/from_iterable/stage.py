@@ -1,6 +1,7 @@
 """The nodes and the stage of `from_iterable`."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ from asyncpipe._fingerprint.resolve import is_iterator
 from asyncpipe._sources.from_iterable.feeds import Feed, Truncation, TruncationLog, is_truncated
 from asyncpipe._sources.from_iterable.opening import EarlierPasses, Opener, is_iterable
 from asyncpipe._sources.from_iterable.snapshots import Checkpointer, Repeatability, SnapshotHistory, is_witness
+from asyncpipe._util.threads import SerialThread
 from asyncpipe.errors import CheckpointError
 
 
@@ -30,6 +32,8 @@ class FromIterable(Node):
     replayable: bool
     executor: str | None  # "thread" reads it on a thread of its own. With "inline" or None, the loop reads it.
     earlier_passes: EarlierPasses = field(default_factory=EarlierPasses)
+    thread: SerialThread | None = None  # With "thread", the one that all passes use.
+    get_iterator: Callable[[Any], Any] = iter  # For a sync source.
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _FromIterableStage(self, context, mark)
@@ -85,7 +89,15 @@ class _FromIterableStage(Stage):
         self._checkpointer = Checkpointer(
             context, node.repeatability(), None if mark is None else mark.base, snapshot, witness_cursor
         )
-        self._opener = Opener(context, node.source, node.earlier_passes, self._checkpointer, owned=node.owns_iterator())
+        self._opener = Opener(
+            context,
+            node.source,
+            node.earlier_passes,
+            self._checkpointer,
+            owned=node.owns_iterator(),
+            get_iterator=node.get_iterator,
+        )
+        self._thread = node.thread
         self._feed: Feed | None = None
         self._feed_position = self._checkpointer.first_position  # Of the next element that the feed will give.
         self._held: list[Any] = []  # What was read to reach the witness. It lies before `_feed_position`.
@@ -146,7 +158,7 @@ class _FromIterableStage(Stage):
         if self._feed is None:
             self._opener.claim()
             try:
-                self._feed = await self._opener.open_feed(self.executor)
+                self._feed = await self._opener.open_feed(self.executor, self._thread)
             except CheckpointError:
                 raise
             except BaseException as error:

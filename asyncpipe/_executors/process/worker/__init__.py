@@ -6,6 +6,7 @@
     suspension  what a function finds when it comes back after another has had the worker
     ipc         the messages, the socket that carries them, and shared memory
     pickling    the pickler for functions, classes and arrays
+    mappings    how a function's mapped files and shared tensors are pickled
     type_hints  how annotations, type aliases and type parameters are pickled
     outcomes    how a call's result or exception is encoded
     exceptions  how an exception is pickled

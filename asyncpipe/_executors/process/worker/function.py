@@ -86,3 +86,15 @@ def reseed_global_generators() -> None:
             module.seed()
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(int.from_bytes(os.urandom(7)))  # 7 bytes fit a signed 64-bit integer
+
+
+def default_torch_dtype() -> str:
+    """The name of torch's default dtype. It does not import torch, or wait for another thread that does."""
+    get_dtype = getattr(sys.modules.get("torch"), "get_default_dtype", None)
+    return "float32" if get_dtype is None else str(get_dtype()).removeprefix("torch.")
+
+
+def set_default_torch_dtype(name: str) -> None:
+    if name != default_torch_dtype():
+        torch = importlib.import_module("torch")
+        torch.set_default_dtype(getattr(torch, name))

@@ -19,7 +19,11 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from asyncpipe._executors.process.worker import ipc, outcomes
-from asyncpipe._executors.process.worker.function import describe_load_error, reseed_global_generators
+from asyncpipe._executors.process.worker.function import (
+    describe_load_error,
+    reseed_global_generators,
+    set_default_torch_dtype,
+)
 from asyncpipe._executors.process.worker.ipc import LARGE_BYTES, STATUS_CALL, STATUS_SINCE, Channel, Span
 from asyncpipe._executors.process.worker.pickling import WorkerPickler, region_allocator
 from asyncpipe._executors.process.worker.suspension import SuspendableFunction
@@ -28,8 +32,13 @@ from asyncpipe._executors.process.worker.suspension import SuspendableFunction
 _FLUSH_BYTES = LARGE_BYTES // 4
 
 
-def main(work: int | bytes, control: int | bytes, status: ipc.Address, arena: ipc.Address | None) -> None:
-    """Serve the parent, given the handles of the two sockets and the addresses of the status page and the arena."""
+def main(
+    work: int | bytes, control: int | bytes, status: ipc.Address, arena: ipc.Address | None, *modules: str
+) -> None:
+    """Serve the parent, given the handles of the two sockets and the addresses of the status page and the arena.
+
+    `modules` are imported first, since a function is expected that needs them.
+    """
     _ignore_terminal_signals()
     _arm_parent_death_signal()
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -39,6 +48,9 @@ def main(work: int | bytes, control: int | bytes, status: ipc.Address, arena: ip
     threading.Thread(
         target=_serve_control, args=(_connect(control), runner), name="asyncpipe-watch", daemon=True
     ).start()
+    for module in modules:
+        with contextlib.suppress(Exception):  # loading the function will say what is wrong
+            importlib.import_module(module)
     with channel.socket, contextlib.suppress(EOFError):
         _serve_work(channel, runner)
 
@@ -217,7 +229,12 @@ def _serve_work(channel: Channel, runner: ChunkRunner) -> None:
 
 
 def _follow_parent(
-    folder: str | None, path: list[str], argv: list[str], changed_variables: dict[str, str | None], has_timeout: bool
+    folder: str | None,
+    path: list[str],
+    argv: list[str],
+    torch_dtype: str,
+    changed_variables: dict[str, str | None],
+    has_timeout: bool,
 ) -> None:
     """Take over the parent's working folder, import path, arguments and environment, which may have changed."""
     if folder is not None:
@@ -229,6 +246,7 @@ def _follow_parent(
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+    set_default_torch_dtype(torch_dtype)
     if has_timeout:
         # `random_map` would import this in its first call, where it would count against that call's timeout.
         importlib.import_module("numpy.random")

@@ -5,6 +5,7 @@ It extends cloudpickle in these ways:
 - Code is pickled by value whenever the receiver could not import it, and not only when it is in `__main__`.
 - A class that is pickled by value keeps its identity: an instance that comes back is of the sender's own class.
 - Large arrays are copied into shared memory, and the pickle only refers to them.
+- A function's mapped files and shared tensors stay shared (see `mappings`).
 - Exceptions keep their attributes, causes and tracebacks (see `exceptions`).
 - Annotations never keep a function or a class from being pickled (see `type_hints`).
 """
@@ -31,6 +32,7 @@ import cloudpickle
 from asyncpipe._executors.process.worker import type_hints
 from asyncpipe._executors.process.worker.exceptions import reduce_exception
 from asyncpipe._executors.process.worker.ipc import Span
+from asyncpipe._executors.process.worker.mappings import SharedMappings
 from asyncpipe._util.origins import Origin, origin_of, portable
 
 LARGE_ARRAY_BYTES = 32 * 1024  # below this, keeping track of shared memory costs more than a copy through the socket
@@ -65,16 +67,23 @@ class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
         trust_hooks: Whether code from a module that an import hook loaded goes by name. That is right for an answer,
             since the receiver has the module already.
         definitions: A list to which each function, class and module that is pickled will be appended.
+        same_machine: Whether the receiver can map the files and the shared memory that this process has mapped.
     """
 
     def __init__(
-        self, *, peer: bytes | None = None, trust_hooks: bool = False, definitions: list[Any] | None = None
+        self,
+        *,
+        peer: bytes | None = None,
+        trust_hooks: bool = False,
+        definitions: list[Any] | None = None,
+        same_machine: bool = False,
     ) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file, protocol=5, buffer_callback=is_in_band)
         self._peer = peer
         self._trust_hooks = trust_hooks
         self._definitions = definitions
+        self._mappings = SharedMappings() if same_machine else None
         self._row_major = False
         self._origins: dict[str, Origin] = {}  # a cache, by module name
         self._pickled_by_name: dict[int, Any] = {}  # a cache, by id; holding each object keeps its id unique
@@ -138,6 +147,8 @@ class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
         """Called by `pickle` for each object but the basic types. `NotImplemented` asks for the standard handling."""
         if id(obj) in self._pickled_by_name:
             return NotImplemented
+        if self._mappings is not None and (by_reference := self._mappings.reduce(obj)):
+            return by_reference
         # Arrays and tensors are recognised by name, so that their libraries need not be imported.
         cls = type(obj)
         name = cls.__name__
