@@ -13,7 +13,6 @@ from asyncpipe._engine.session import warn_user
 from asyncpipe._util.extras import require
 from asyncpipe.errors import CheckpointError
 from asyncpipe.torch import generators, states
-from asyncpipe.torch.epochs import Bookmark
 from asyncpipe.torch.group import from_all_ranks, process_group
 from asyncpipe.torch.loader import Loader
 from asyncpipe.torch.own_state import decode, encode
@@ -47,7 +46,7 @@ class _Record(NamedTuple):
 
     @property
     def is_within_pass(self) -> bool:
-        """Whether the loaders had more to give in that epoch. If not, their states are those for the next."""
+        """Whether the loaders had begun that epoch, and had more to give in it."""
         return bool(self.batches) and not self.is_last_batch
 
 
@@ -99,9 +98,6 @@ class ExactResume(_pl.Callback):  # type: ignore[misc, name-defined]
         self._logged_steps = record.logged_steps
         if not record.is_within_pass:
             _load_for_next_pass(trainer, record)
-        size, rank = process_group()
-        if size == len(record.generators):
-            generators.set_all(decode(record.generators[rank]))
         for name, gradient in record.gradients.items():
             parameter = pl_module.get_parameter(name)
             parameter.grad = gradient.to(parameter.device, copy=True)
@@ -109,6 +105,9 @@ class ExactResume(_pl.Callback):  # type: ignore[misc, name-defined]
             _continue_epoch(trainer, record)
         else:
             _begin_epoch(trainer, record)
+        size, rank = process_group()
+        if size == len(record.generators):
+            generators.set_all(decode(record.generators[rank]))
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._logged_steps is not None:  # Lightning's restart may have counted a step too many or too few.
@@ -148,8 +147,9 @@ class ExactResume(_pl.Callback):  # type: ignore[misc, name-defined]
         has_validated = validation.is_last_batch and validation.current.completed == validation.current.ready
         is_accumulating = loop._should_accumulate()
         is_uncounted = bool(batches) and (in_batch_end or trainer.validating) and not is_accumulating
-        back = self._untrained_batches(trainer) if batches and not is_last else None
-        needs_gradients = back is not None and batches % trainer.accumulate_grad_batches != 0
+        is_reading = not is_last and bool(batches or not epoch)  # Lightning begins the first pass before any hook.
+        back = self._untrained_batches(trainer) if is_reading else None
+        needs_gradients = is_reading and batches % trainer.accumulate_grad_batches != 0
         return _Record(
             epoch,
             batches,
@@ -161,10 +161,7 @@ class ExactResume(_pl.Callback):  # type: ignore[misc, name-defined]
             if self._logged_steps is None
             else self._logged_steps,
             reloaded_at=int(max(fit._last_train_dl_reload_epoch, 0)),
-            loaders={
-                place: _gathered(loader, back, is_start=not (epoch or batches))
-                for place, loader in _loaders(trainer).items()
-            },
+            loaders={place: _gathered(loader, back) for place, loader in _loaders(trainer).items()},
             generators=from_all_ranks(encode(generators.get_all())),
             gradients=_mean_gradients(trainer, pl_module) if needs_gradients else {},
             metrics={
@@ -181,18 +178,11 @@ def _loaders(trainer: Any) -> dict[int, Loader[Any]]:
     return {place: loader for place, loader in enumerate(stateful) if isinstance(loader, Loader)}
 
 
-def _gathered(loader: Loader[Any], back: int | None, *, is_start: bool) -> dict[str, Any]:
+def _gathered(loader: Loader[Any], back: int | None) -> dict[str, Any]:
     """The state of all ranks as of `back` batches ago, or with None, for the next epoch."""
-
-    def own() -> dict[str, Any]:
-        epochs = loader._epochs
-        if back is not None:
-            return loader._state_at(epochs.bookmark(back))
-        if is_start and epochs.latest is not None:  # Lightning begins the first pass before any hook.
-            return loader._state_at(Bookmark(epochs.latest.start, epochs.copies))
-        return loader._state_after_pass()
-
-    return states.gather(own)
+    if back is None:
+        return states.gather(loader._state_after_pass)
+    return states.gather(lambda: loader._state_at(loader._epochs.bookmark(back)))
 
 
 def _mean_gradients(trainer: Any, pl_module: Any) -> dict[str, Any]:

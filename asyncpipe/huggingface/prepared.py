@@ -11,7 +11,7 @@ from asyncpipe._runtime.consumer import Consumer
 from asyncpipe.errors import CheckpointError
 from asyncpipe.huggingface.shares import Rows, divide, gather_rows, rows_of
 from asyncpipe.torch import states
-from asyncpipe.torch.group import from_all_ranks, process_group
+from asyncpipe.torch.group import process_group
 from asyncpipe.torch.loader import Loader
 from asyncpipe.torch.tensors import torch
 
@@ -58,15 +58,13 @@ class PreparedLoader:
 
     remainder = -1  # Accelerate's own way to drop padding is off.
 
-    def __init__(self, accelerator: Any, loader: Loader[Any], *, evens_steps: bool = False) -> None:
-        """With `evens_steps`, a rank that has ended repeats a batch, all as padding, until the others have ended."""
+    def __init__(self, accelerator: Any, loader: Loader[Any]) -> None:
         divide(accelerator, loader)
         if loader.device is None and accelerator.device_placement:
             loader.device = accelerator.device
         self.end_of_dataloader = False
         self._accelerator = accelerator
         self._loader = loader
-        self._evens_steps = evens_steps
         self._rows = partial(Rows, 0, 0, False)  # Of the batch that was given last.
         self._undelivered = 0
 
@@ -87,7 +85,7 @@ class PreparedLoader:
         gradient_state._add_dataloader(self)
         try:
             with contextlib.closing(iter(self._loader)) as batches:
-                yield from (self._evened if self._evens_steps else self._marked)(batches, batches._consumer)
+                yield from self._marked(batches, batches._consumer)
         finally:
             gradient_state._remove_dataloader(self)
 
@@ -134,34 +132,6 @@ class PreparedLoader:
             self._rows = partial(rows_of, batch, self._loader, consumer, is_last=is_last)
             yield batch
             batch = following if left is None else next(batches, _END)
-
-    def _evened(self, batches: Iterator[Any], consumer: Consumer) -> Iterator[Any]:
-        own = self._marked(batches, consumer)
-        batch = next(own, _END)
-        has_batch = from_all_ranks(batch is not _END)
-        if not all(has_batch):
-            if not any(has_batch):
-                return
-            borrowed = from_all_ranks(None if batch is _END else batch)[has_batch.index(True)]
-            if batch is _END:
-                batch = borrowed
-                self._pad(batch, consumer)
-        while True:
-            is_own_last = self.end_of_dataloader
-            self.end_of_dataloader = all(from_all_ranks(is_own_last))
-            yield batch
-            if self.end_of_dataloader:
-                next(own, None)  # The loader sees its end.
-                return
-            if is_own_last:
-                self._pad(batch, consumer)
-            else:
-                batch = next(own)
-
-    def _pad(self, batch: Any, consumer: Consumer) -> None:
-        rows = rows_of(batch, self._loader, consumer, is_last=False)
-        self._rows = partial(rows._replace, real=0)
-        self.end_of_dataloader = True
 
 
 def _gather_for_metrics(accelerator: Any, original: Any, input_data: Any, use_gather_object: bool = False) -> Any:

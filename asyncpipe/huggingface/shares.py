@@ -76,20 +76,28 @@ def rows_of(batch: Any, loader: Loader[Any], consumer: Consumer, *, is_last: boo
     return Rows(count, count if is_cut else count - 1, isinstance(shard, Shard))
 
 
+def without_padding(batch: Any, rows: Rows) -> Any:
+    return map_leaves(lambda value: value[: rows.real] if _length(value) == rows.size else value, batch, _is_plain_list)
+
+
 def _row_count(batch: Any) -> int:
-    """The length of its first tensor, or of its first list of plain values."""
-    lengths: list[int] = []
+    """The length of its first column."""
+    leaves: list[Any] = []
 
-    def is_column(value: Any) -> bool:
-        return isinstance(value, list | tuple) and all(isinstance(item, str | bytes | int | float) for item in value)
+    def note(leaf: Any) -> Any:
+        leaves.append(leaf)
+        return leaf
 
-    def note(value: Any) -> Any:
-        if is_column(value) or getattr(value, "shape", ()) != ():
-            lengths.append(len(value))
-        return value
+    map_leaves(note, batch, _is_plain_list)
+    return next((length for length in map(_length, leaves) if length), 1)
 
-    map_leaves(note, batch, is_column)
-    return lengths[0] if lengths else 1
+
+def _is_plain_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(item, str | bytes | int | float) for item in value)
+
+
+def _length(leaf: Any) -> int | None:
+    return len(leaf) if isinstance(leaf, list | tuple) or getattr(leaf, "shape", ()) != () else None
 
 
 def gather_rows(accelerator: Any, value: Any, rows: Rows, *, as_objects: bool) -> Any:

@@ -17,9 +17,11 @@ from typing import Any, NamedTuple
 from asyncpipe._engine.session import warn_user
 from asyncpipe._util.extras import require
 from asyncpipe.errors import CheckpointError
+from asyncpipe.huggingface.evaluation import EvaluationLoader
 from asyncpipe.huggingface.prepared import PreparedLoader
 from asyncpipe.huggingface.shares import divide
 from asyncpipe.torch import states
+from asyncpipe.torch.epochs import Bookmark
 from asyncpipe.torch.group import from_all_ranks
 from asyncpipe.torch.loader import Loader, is_pipeline
 from asyncpipe.torch.tensors import torch
@@ -51,7 +53,7 @@ class _Progress(transformers.TrainerCallback):  # type: ignore[misc, name-define
         self.epoch = 0
         self.batches = 0
         self._substeps = 0
-        self._get_state: Any = None
+        self._bookmark: Bookmark | None = None  # None between epochs.
 
     def start(self, epoch: int, batches: int) -> None:
         self.epoch = epoch
@@ -59,8 +61,17 @@ class _Progress(transformers.TrainerCallback):  # type: ignore[misc, name-define
         self._note_place()
 
     def record(self, steps: int) -> _Record:
-        assert self.loader is not None
-        return _Record(self.epoch, self.batches, steps, _length(self.loader), states.gather(self._get_state))
+        loader = self.loader
+        assert loader is not None
+        length = _length(loader)
+
+        def own_state() -> dict[str, Any]:
+            if self._bookmark is not None and self.batches != length:
+                return loader._state_at(self._bookmark)
+            # A resumed run would not read a pass that has nothing left, and so not restore what that holds.
+            return loader._state_after_pass() | {"after_end": bool(self.batches)}
+
+        return _Record(self.epoch, self.batches, steps, length, states.gather(own_state))
 
     def on_substep_end(self, *args: Any, **kwargs: Any) -> None:
         self._substeps += 1
@@ -78,12 +89,11 @@ class _Progress(transformers.TrainerCallback):  # type: ignore[misc, name-define
         if is_finished or not control.should_training_stop:  # Otherwise a longer run would have gone on with it.
             self.epoch += 1
             self.batches = self._substeps = 0
-            self._get_state = loader._state_after_pass
+            self._bookmark = None
 
     def _note_place(self) -> None:
-        if (loader := self.loader) is not None:
-            bookmark = loader._epochs.bookmark()
-            self._get_state = lambda: loader._state_at(bookmark)
+        if self.loader is not None:
+            self._bookmark = self.loader._epochs.bookmark()
 
 
 class TrainerMixin:
@@ -213,22 +223,20 @@ class TrainerMixin:
         if self._progress is not None and loader is self._progress.loader:
             loader = copy.copy(loader)  # Its pass for training goes on afterwards.
         loader.set_epoch(0)  # Every evaluation sees the same data, in a resumed run too.
-        prepared = PreparedLoader(self.accelerator, loader, evens_steps=True)
-        counted = _Counted(prepared)
+        batches = EvaluationLoader(self.accelerator, loader)
 
         def gather(value: Any) -> Any:
-            count = prepared._rows().size
-            if torch.is_tensor(value) and value.shape == (self.args.eval_batch_size,) and len(value) != count:
-                value = value[:1].repeat(count)  # It is the loss, repeated for the rows that the arguments promise.
-            return prepared.gather(value, getattr(self.args, "eval_use_gather_object", False))
+            if torch.is_tensor(value) and value.shape == (self.args.eval_batch_size,) != (batches.batch_rows,):
+                value = value[:1].repeat(batches.batch_rows)  # It is the loss, once for each row that `args` promises.
+            return batches.gather(value, self.args.eval_use_gather_object)
 
         original = self.gather_function
         self.gather_function = gather
         try:
-            output = super().evaluation_loop(counted, *args, **kwargs)  # type: ignore[misc]
+            output = super().evaluation_loop(batches, *args, **kwargs)  # type: ignore[misc]
         finally:
             self.gather_function = original
-        return output._replace(num_samples=sum(from_all_ranks(counted.samples)))
+        return output._replace(num_samples=sum(from_all_ranks(batches.samples)))
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc, name-defined]
@@ -249,22 +257,6 @@ class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc, name-de
     >>> trainer.train().global_step
     4
     """
-
-
-class _Counted:
-    """An evaluation's batches, and how many real samples they have held. It is used on the training thread."""
-
-    def __init__(self, prepared: PreparedLoader) -> None:
-        self.samples = 0
-        self._prepared = prepared
-
-    def __len__(self) -> int:
-        return len(self._prepared)
-
-    def __iter__(self) -> Iterator[Any]:
-        for batch in self._prepared:
-            self.samples += self._prepared._rows().real
-            yield batch
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,8 @@ def why_inexact(loop: Any, is_sized: bool, varies_by_epoch: bool) -> str | None:
     """What Lightning would do wrong in resuming from where `loop` stands, or None."""
     epochs = loop.epoch_progress.current
     batches = loop.epoch_loop.batch_progress
+    if epochs.ready > epochs.started and (epochs.processed or not is_sized):
+        return "loses batches after a checkpoint from on_train_epoch_start"
     if epochs.processed == epochs.started:
         if epochs.processed and loop.max_steps != -1:
             return "may skip an epoch if it has max_steps"

@@ -8,6 +8,7 @@ import asyncpipe as ap
 from asyncpipe.torch import Loader
 from tests.trainers.ranks import world
 
+SAMPLES = Path(__file__).parent.parent / "formats" / "trainers-v1"
 BATCH = 2
 STEPS = 5  # In an epoch. It is odd, so that an epoch ends within an accumulation of two.
 
@@ -92,7 +93,7 @@ def elastic_loader(kind, pattern, batch):
 
     def blocks(size, rank):
         records = ap.read_jsonl(pattern, index=Path(pattern).parent / "index")
-        return records.block_shuffle(seed=0).shard(size, rank, remainder="pad").map(sample).batch(batch)
+        return records.block_shuffle(seed=0, lanes=6).shard(size, rank, remainder="pad").map(sample).batch(batch)
 
     def partition(number):
         return ap.list_files(pattern).shard(6, number).interleave(ap.read_jsonl, 2).shuffle(3, seed=0).map(sample)

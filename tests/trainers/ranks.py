@@ -65,7 +65,8 @@ def _run(folder, size, rank, fn, args):
 
 def world():
     """The number of ranks, and this one."""
-    return int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
+    distributed = torch.distributed
+    return (distributed.get_world_size(), distributed.get_rank()) if distributed.is_initialized() else (1, 0)
 
 
 def barrier():

@@ -11,10 +11,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 import asyncpipe as ap
 from asyncpipe.lightning import ExactResume
 from asyncpipe.torch import Loader
-from tests.trainers.data import STEPS, Network, elastic_loader, make_loader, sample, weights, write_files
-from tests.trainers.ranks import barrier, on_ranks, world
-
-SAMPLES = Path(__file__).parent.parent / "formats" / "trainers-v1"
+from tests.trainers.data import SAMPLES, STEPS, Network, elastic_loader, make_loader, sample, weights, write_files
+from tests.trainers.ranks import on_ranks, world
 
 
 class Module(lightning.LightningModule):
@@ -30,7 +28,7 @@ class Module(lightning.LightningModule):
         return self.make()
 
     def val_dataloader(self):
-        return DataLoader([sample(1), sample(2)])  # Each pass draws from torch's generator.
+        return DataLoader([sample(1)] * 6)  # Each pass draws from torch's generator.
 
     def training_step(self, batch, index):
         batch = batch if isinstance(batch, list) else [batch]
@@ -246,7 +244,8 @@ def test_without_the_callback_a_fit_that_is_not_exact_warns(kind, tmp_path):
     ((messages, outcomes),) = on_ranks(1, without_the_callback, kind, tmp_path)
     assert len(messages) == 1 and ("state_dict()" if kind == "stream" else "ExactResume") in messages[0]
     assert outcomes[False, True] and not outcomes[False, False]
-    assert outcomes[True, False] >= (1 if kind in ("unsized", "stream") else 12)
+    if kind not in ("unsized", "stream"):  # Within an epoch, Lightning resumes these by itself.
+        assert outcomes[True, False] >= 12
 
 
 def refusals(folder):
@@ -274,7 +273,6 @@ def unsharded():
     def messages(**options):
         return warned(lambda: fit(lambda: Loader(ap.range(4).map(sample).batch(2), **options)))[1]
 
-    barrier()
     return messages(), messages(replicated=True)
 
 
