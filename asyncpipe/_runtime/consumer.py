@@ -29,6 +29,7 @@ from asyncpipe.errors import CheckpointError
 
 _NOTHING: Iterator[Any] = iter(())
 _FOR_ELEMENTS = PassSetup()
+_SLOW_STEP = 0.01  # Seconds between two deliveries that were not waited for.
 
 # For each dataset, how many passes were read to their end without the user naming an epoch.
 _default_passes: weakref.WeakKeyDictionary[Node, int] = weakref.WeakKeyDictionary()
@@ -274,9 +275,10 @@ class Consumer:
         else:
             self._position = _Position(delivery, delivery.last and self.driver.reached_end)
         mailbox.popleft()
+        is_slow = self.session.consumer.waiting_since is None and perf_counter() - self._taken_at > _SLOW_STEP
         self._count(delivery)
         if delivery.run:
-            self.driver.fetch_early(delivery.number, self._stride.length)
+            self.driver.fetch_early(delivery.number, self._stride.length, is_slow=is_slow)
         elif self.done and self._has_default_epoch:
             self._warn_of_repeated_order()
         return True

@@ -27,6 +27,7 @@ from asyncpipe._util.tasks import Wakeup, call_unless_closed, start_task, stop_t
 from asyncpipe.errors import PipelineError
 
 _MAX_RESTORE_ATTEMPTS = 3  # In a row. Without a bound, a consumer that reads past errors would never come to an end.
+_HEAD_START = 0.001  # Seconds. See `fetch_early`.
 _CONSUMER = StageInfo("the consumer")
 
 
@@ -113,15 +114,18 @@ class Driver:
         else:
             self._call_on_loop(self._accept, taken, request)
 
-    def fetch_early(self, taken: int, length: int) -> None:
+    def fetch_early(self, taken: int, length: int, *, is_slow: bool) -> None:
         """The consumer has taken that delivery. If the last stage is a buffer, fetch the next one before it asks.
 
-        A read then finds its run in the mailbox, and need not wait for this task.
+        A read then finds its run in the mailbox, and need not wait for this task. A consumer that `is_slow` first gets
+        a moment to begin its step: freeing a tensor lets go of the GIL, which the stages would be slow to give back.
         """
         if self._free_room is None or self.loop is None:
             return
         if self.loop is asyncio._get_running_loop():
             self.loop.call_soon(self._accept_early, taken, length)  # Later, so that the consumer gets its run first.
+        elif is_slow:
+            self._call_on_loop(self.loop.call_later, _HEAD_START, self._accept_early, taken, length)
         else:
             self._call_on_loop(self._accept_early, taken, length)
 
@@ -151,7 +155,7 @@ class Driver:
     def _loop_has_stopped(self) -> bool:
         return self.thread is None and self.loop is not None and not self.loop.is_running()
 
-    def _call_on_loop(self, fn: Callable[..., None], *args: Any) -> None:
+    def _call_on_loop(self, fn: Callable[..., object], *args: Any) -> None:
         if self.loop is None:
             return
         if self.loop is asyncio._get_running_loop():

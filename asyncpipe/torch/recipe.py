@@ -5,7 +5,7 @@ import functools
 import math
 import os
 import weakref
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from asyncpipe._executors.switch import Settings
 from asyncpipe._fingerprint.stable_names import HasIdentityState
 from asyncpipe._ops.map.ordered import Map
 from asyncpipe._ops.map.sloppy import SloppyMap
+from asyncpipe._sources.from_iterable.opening import is_one_shot
 from asyncpipe._sources.from_iterable.snapshots import is_stateful
 from asyncpipe._sources.from_iterable.stage import FromIterable
 from asyncpipe._util.machine import default_cpu_budget
@@ -27,6 +28,7 @@ from asyncpipe._util.origins import Origin, origin_of
 from asyncpipe._util.threads import SerialThread
 from asyncpipe.dataset import Dataset
 from asyncpipe.torch import generators, sources, worker
+from asyncpipe.torch.fetch import fetch
 from asyncpipe.torch.requests import CopyStates, Requests, Streams
 from asyncpipe.torch.tensors import torch
 
@@ -191,7 +193,7 @@ class Recipe(HasIdentityState):
 
     def length(self, index_count: int | None) -> int | None:
         """The number of batches, given the dataset's length if there is no `source`."""
-        count = len(self.source) if isinstance(self.source, Sized) else index_count
+        count = index_count if self.source is None else sources.length_of(self.source)
         if count is None:
             return None
         for size in (self.batch_size or 1, self.share.num_shards if self.share else 1):
@@ -230,16 +232,16 @@ class Recipe(HasIdentityState):
         name = f"fetch({self.name})"
         if isinstance(copy, worker.StreamCopy) and self.worker_count:
             ahead = self.prefetch_factor or _STREAM_AHEAD
-            workers = self._workers(in_turn=True), self.worker_count, ahead, self.in_order
+            workers = self._workers(setup, in_turn=True), self.worker_count, ahead, self.in_order
             batches: Dataset[Any] = Dataset(Streams(copy, *workers, setup.draws, setup.copies, name=name))
         elif isinstance(copy, worker.StreamCopy):
             batches = self._keys(setup).map(self._collate, 1, executor="thread", name="collate")
         elif self.worker_count:
             batches = self._fetched_by_workers(setup, copy, name)
         else:
-            fetch = functools.partial(worker.fetch, self.dataset, self._collate, self.batch_size is not None)
+            fn = functools.partial(fetch, self.dataset, self._collate, self.batch_size is not None)
             settings = Settings(1 if self.works_ahead else None, OnThread(thread_for(self.dataset)))
-            batches = Dataset(Map(self._keys(setup)._node, fetch, settings, name=name))
+            batches = Dataset(Map(self._keys(setup)._node, fn, settings, name=name))
         return batches.with_options(background=True)
 
     @property
@@ -262,7 +264,7 @@ class Recipe(HasIdentityState):
             if is_stateful(source) and setup.is_new_epoch:
                 node = dataclasses.replace(node, get_iterator=sources.again_if_empty)
             elif not is_stateful(source) and not self.is_iterable_dataset:
-                node = dataclasses.replace(node, get_iterator=sources.open_sampler)
+                node = dataclasses.replace(node, get_iterator=sources.open_sampler, replayable=is_one_shot(source))
             keys = Dataset(node)
         if self.shuffle:
             keys = keys.shuffle(seed=setup.seed)
@@ -276,15 +278,19 @@ class Recipe(HasIdentityState):
         kind = Map if in_order else SloppyMap
         if self.num_workers is AUTOTUNE and not self._has_own_workers:
             return Dataset(kind(requests, copy.fetch_anywhere, Settings(AUTOTUNE, "process"), name=name))
-        return Dataset(kind(requests, copy, Settings(self.worker_count, self._workers(in_turn=in_order)), name=name))
+        return Dataset(
+            kind(requests, copy, Settings(self.worker_count, self._workers(setup, in_turn=in_order)), name=name)
+        )
 
     @property
     def _has_own_workers(self) -> bool:
         """Whether the workers' copies come to differ, so that each must stay where it is."""
         return self.is_iterable_dataset or self.worker_init_fn is not None or is_stateful(self.dataset)
 
-    def _workers(self, *, in_turn: bool) -> Numbered:
-        return Numbered(self.worker_count, in_turn, self._has_own_workers, self.keeps_copies)
+    def _workers(self, setup: "Setup", *, in_turn: bool) -> Numbered:
+        # A copy that stayed has read ahead, so a stateful one serves again only if it is given a state.
+        is_sound = not is_stateful(self.dataset) or all(map(setup.copies.of, range(self.worker_count)))
+        return Numbered(self.worker_count, in_turn, self._has_own_workers, self.keeps_copies and is_sound)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """How a loader reads a user's sampler or iterable dataset, so that each epoch is whole and a pass can be saved."""
 
 import operator
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from itertools import chain, islice, repeat
 from typing import Any
 
@@ -46,6 +46,13 @@ def items_of(iterator: Any) -> Iterator[Any]:
     return map(next, repeat(iterator))
 
 
+def length_of(source: Any) -> int | None:
+    try:
+        return len(source)
+    except (TypeError, NotImplementedError):  # A batch sampler has `__len__` even if its sampler has none.
+        return None
+
+
 def open_sampler(sampler: Any) -> Any:
     """An iterator over a sampler that has no `state_dict`. The iterator has one."""
     before = generators.get_states(generators.global_generators() | generators.own_generators(sampler))
@@ -70,7 +77,7 @@ class _CountedKeys(SelfChecking):
         after = generators.get_states(generators.global_generators())
         unused = {name for name, state in after.items() if encode(state) == encode(before[name])}
         self._start = encode({name: state for name, state in before.items() if name not in unused})
-        self._length = len(sampler) if isinstance(sampler, Sized) else None
+        self._length = length_of(sampler)
         self._rank = _rank_of(sampler)
 
     def __iter__(self) -> "_CountedKeys":

@@ -11,11 +11,11 @@ import numpy as np
 from asyncpipe._engine.randomness import derive
 from asyncpipe._sources.from_iterable.snapshots import is_stateful
 from asyncpipe.errors import CheckpointError, WorkerError
+from asyncpipe.torch.fetch import collate, fetch, torch_worker
 from asyncpipe.torch.own_state import decode, encode, save_own
 from asyncpipe.torch.sources import items_of
 from asyncpipe.torch.tensors import torch
 
-_torch_worker = torch.utils.data._utils.worker  # It holds what `get_worker_info` returns.
 _INITIAL_SEED = slice(8)  # Where the state of a generator of torch has what `initial_seed` returns.
 
 
@@ -51,14 +51,6 @@ class StreamLost(WorkerError):
     """A worker has died, and the one that replaces it cannot go on with its part of an iterable dataset."""
 
 
-def fetch(dataset: Any, collate: Callable[[Any], Any], batched: bool, keys: Any) -> Any:
-    """One batch of a map-style dataset."""
-    if not batched:
-        return collate(dataset[keys])
-    at_once = getattr(dataset, "__getitems__", None)
-    return collate(at_once(keys) if at_once else [dataset[key] for key in keys])
-
-
 class _Copy:
     """The base of the functions that workers call. Each worker has its own, and uses it on one thread.
 
@@ -66,11 +58,11 @@ class _Copy:
     """
 
     def __init__(
-        self, dataset: Any, collate: Callable[[Any], Any], init: Callable[[int], Any] | None, count: int, stays: bool
+        self, dataset: Any, collate_fn: Callable[[Any], Any], init: Callable[[int], Any] | None, count: int, stays: bool
     ) -> None:
         """There are `count` workers. `stays` says that a copy serves more than one epoch."""
         self.dataset = dataset
-        self._collate_fn = collate
+        self._collate_fn = collate_fn
         self._init = init
         self._count = count
         self._stays = stays
@@ -86,15 +78,15 @@ class _Copy:
             # With a seed for each epoch, what `worker_init_fn` does to a copy that stays would depend on the resumes.
             epoch = -1 if self._stays and self._init is not None else request.epoch
             seed = derive(request.seed, epoch) // 4 + number
-            self._info = _torch_worker.WorkerInfo(id=number, num_workers=self._count, seed=seed, dataset=self.dataset)
+            self._info = torch_worker.WorkerInfo(id=number, num_workers=self._count, seed=seed, dataset=self.dataset)
             self._initial_seed = seed
-        _torch_worker._worker_info = self._info
+        torch_worker._worker_info = self._info
         try:
             if is_new and self._init is not None:
                 self._initialize(number, self._init)
             yield
         finally:
-            _torch_worker._worker_info = None
+            torch_worker._worker_info = None
 
     def _initialize(self, number: int, init: Callable[[int], Any]) -> None:
         info, self._info = self._info, None  # If it fails, no later call may go on without it.
@@ -108,11 +100,6 @@ class _Copy:
         """Make the draws that follow depend on `place`, and on the seeds that `worker_init_fn` has set."""
         python, numpy, own = (derive(base, request.epoch, *place) for base in self._draws or [request.seed] * 3)
         _seed_generators(python, numpy, own, self._initial_seed if self._info else own // 4)
-
-    def _collate(self, samples: Any) -> Any:
-        if self._collate_fn is torch.utils.data.default_collate:  # In a worker it would stack into new shared memory.
-            _torch_worker._worker_info = None
-        return self._collate_fn(samples)
 
 
 class MapCopy(_Copy):
@@ -135,7 +122,7 @@ class MapCopy(_Copy):
     def fetch_anywhere(self, request: Request) -> Any:
         """Called by itself, it serves a worker that has no number."""
         self._seed(request, request.position)
-        return fetch(self.dataset, self._collate, self._batched, request.keys)
+        return fetch(self.dataset, self._collate_fn, self._batched, request.keys)
 
 
 class StreamCopy(_Copy):
@@ -163,7 +150,12 @@ class StreamCopy(_Copy):
             if not samples:
                 return None
             state = _state_of(self._save)
-            return Reply(self._collate(samples[0] if self.batch_size is None else samples), number, self._count, state)
+            return Reply(
+                collate(self._collate_fn, samples[0] if self.batch_size is None else samples),
+                number,
+                self._count,
+                state,
+            )
 
     def _begin(self, number: int, request: Request) -> list[Any]:
         self._seed(request, number)

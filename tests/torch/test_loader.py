@@ -4,7 +4,6 @@ import torch
 import asyncpipe as ap
 from asyncpipe.torch import Loader
 from tests.support.loaders import (
-    PAIRS,
     StatefulStream,
     Stream,
     either_loader,
@@ -97,7 +96,7 @@ class TestStates:
         ("make", "message"),
         [
             (lambda: Loader(Stream()), "Stream .*replayable=True"),
-            (lambda: Loader(PAIRS, sampler=torch.utils.data.RandomSampler(PAIRS)), "RandomSampler .*shuffle=True"),
+            (lambda: Loader(Stream(), num_workers=1, split_iterable=True), "Stream .*replayable=True"),
             (lambda: Loader(ap.from_iterable(lambda: range(3))), "from_iterable"),
         ],
     )

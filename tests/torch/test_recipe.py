@@ -1,3 +1,4 @@
+import inspect
 import os
 import subprocess
 import sys
@@ -21,7 +22,7 @@ class TestInPlaceOfDataLoader:
             (PAIRS, {"batch_size": 4, "drop_last": True, "shuffle": None}),
             (PAIRS, {"batch_size": None}),
             (PAIRS, {"batch_size": 3, "collate_fn": lambda rows: np.array([int(label) for _, label in rows])}),
-            (PAIRS, {"batch_size": 2, "sampler": DistributedSampler(PAIRS, 3, 1)}),
+            (PAIRS, {"batch_size": 2, "sampler": DistributedSampler(PAIRS, 3, 1, shuffle=False)}),
             (PAIRS, {"batch_size": 2, "sampler": [7, 7, 1]}),
             (PAIRS, {"batch_sampler": BatchSampler(range(9, 0, -1), 4, False)}),
             (PAIRS, {"batch_size": None, "sampler": [[1, 2], [5]]}),
@@ -96,10 +97,30 @@ class TestInPlaceOfDataLoader:
         assert sorted(first) == list(range(50))
         assert order(generator=torch.Generator().manual_seed(2)) == order(generator=torch.Generator().manual_seed(2))
 
-    def test_a_distributed_samplers_epoch_is_the_users_to_set(self):
-        loader = Loader(range(30), 15, sampler=DistributedSampler(range(30), 2, 0))
-        loader.sampler.set_epoch(4)
-        assert numbers(loader) == [list(loader.sampler)]
+    @pytest.mark.parametrize("name", ["batch_size", "sampler", "batch_sampler", "drop_last", "dataset"])
+    @pytest.mark.parametrize("dataset", [PAIRS, ap.range(3)], ids=["torch dataset", "pipeline"])
+    def test_what_a_dataloader_fixes_cannot_be_assigned(self, dataset, name):
+        with pytest.raises(ValueError, match=name):
+            setattr(Loader(dataset), name, 4)
+
+    def test_what_a_dataloader_lets_be_assigned_takes_effect(self):
+        loader = Loader(range(4), 2)
+        assert numbers(loader) == [[0, 1], [2, 3]]
+        loader.collate_fn = sum
+        loader.batch_sampler.batch_size = 3
+        assert (len(loader), list(loader)) == (2, [3, 3])
+
+    def test_the_arguments_are_a_dataloaders_in_their_order(self):
+        ours, theirs = (inspect.signature(cls.__init__).parameters for cls in (Loader, DataLoader))
+        assert [(p.name, p.kind) for p in ours.values()][: len(theirs)] == [(p.name, p.kind) for p in theirs.values()]
+        assert Loader[int] and isinstance(Loader(ap.range(1)), DataLoader)
+
+    def test_a_function_makes_the_pipeline_once(self):
+        calls = []
+        loader = Loader(lambda *shard: calls.append(shard) or ap.range(3))
+        assert (len(loader), list(loader), list(loader), calls) == (3, [0, 1, 2], [0, 1, 2], [(1, 0)])
+        with pytest.raises(TypeError, match="must return an asyncpipe Dataset, not list"):
+            len(Loader(lambda size, rank: [1]))
 
     @pytest.mark.parametrize("dataset", [ap.count(), ap.range(4).filter(bool), Stream()])
     def test_an_unknown_length_is_a_type_error(self, dataset):
@@ -133,6 +154,13 @@ class TestInPlaceOfDataLoader:
             (Stream(), {"shuffle": True}, ValueError, "shuffle .*IterableDataset"),
             (ap.range(3), {"batch_size": 1}, TypeError, r"batch_size .*\.batch\("),
             (ap.range(3), {"num_workers": 2}, TypeError, "num_workers .*process"),
+            (PAIRS, {"timeout": -1}, ValueError, "timeout"),
+            (PAIRS, {"worker_init_fn": 3}, TypeError, "worker_init_fn"),
+            (PAIRS, {"split_iterable": "yes"}, TypeError, "split_iterable"),
+            (PAIRS, {"replicated": "yes"}, TypeError, "replicated"),
+            (lambda: ap.range(3), {}, TypeError, "dataset .*num_shards"),
+            (ap.range(3), {"in_order": False}, TypeError, "sloppy=True"),
+            (ap.range(3), {"worker_init_fn": print}, TypeError, "worker_init_fn is for a torch dataset"),
             (ap.range(3), {"shuffle": True}, TypeError, r"\.shuffle\("),
         ],
     )
