@@ -1,16 +1,20 @@
 PYTHON ?= python3
 RUN_ENV := .venv-run
 DEV_ENV := .venv
+TRAINERS_ENV := .venv-trainers
 BENCH_ENV := .venv-bench
 # The tests that need long runs: the tuner on simulated machines, a cluster, very large pipelines, an interrupt at every
-# line, kills, random pipelines, fuzzing, earlier releases, JAX, and the examples.
+# line, kills, random pipelines, fuzzing, earlier releases, JAX, a loader's workers, and the examples.
 SCALE_TESTS := tests/tuner tests/report/test_explain.py tests/test_dask.py tests/ops/test_long_chains.py \
 	tests/ops/mixing/test_base.py tests/ops/grouping/test_stragglers.py tests/io/test_cancelled_listings.py \
 	tests/runtime/test_parallel_restore.py tests/runtime/test_interrupts.py tests/ops/cache/test_processes.py \
 	tests/test_properties.py tests/test_columns.py tests/test_jax.py tests/ops/test_operator_properties.py tests/engine/test_fusion.py \
-	tests/index/test_processes.py tests/fuzz tests/release tests/examples
+	tests/index/test_processes.py tests/torch/test_like_dataloader.py tests/torch/test_sources.py tests/torch/test_workers.py \
+	tests/fuzz tests/release tests/examples
+# The tests that need Lightning, Hugging Face's libraries or Keras.
+TRAINER_TESTS := tests/trainers asyncpipe/lightning.py asyncpipe/huggingface
 
-.PHONY: run test test-scale docs bench
+.PHONY: run test test-scale test-trainers docs bench
 
 run: $(RUN_ENV)/.installed
 	$(RUN_ENV)/bin/python examples/quickstart.py $(ARGS)
@@ -21,10 +25,13 @@ test: $(DEV_ENV)/.installed docs
 	$(DEV_ENV)/bin/ruff format --check .
 	$(DEV_ENV)/bin/mypy
 	$(DEV_ENV)/bin/python -m compileall -q asyncpipe
-	OMP_NUM_THREADS=1 $(DEV_ENV)/bin/pytest -q -rs -n 3 --dist loadfile $(addprefix --ignore=,$(SCALE_TESTS)) $(ARGS)
+	OMP_NUM_THREADS=1 $(DEV_ENV)/bin/pytest -q -rs -n 3 --dist loadfile $(addprefix --ignore=,$(SCALE_TESTS) $(TRAINER_TESTS)) $(ARGS)
 
 test-scale: $(DEV_ENV)/.installed
 	OMP_NUM_THREADS=1 $(DEV_ENV)/bin/pytest -q -rs -n 2 --dist loadfile $(SCALE_TESTS) $(ARGS)
+
+test-trainers: $(TRAINERS_ENV)/.installed
+	OMP_NUM_THREADS=1 HF_HUB_DISABLE_TELEMETRY=1 $(TRAINERS_ENV)/bin/pytest -q -rs -n 2 $(TRAINER_TESTS) $(ARGS)
 
 docs: $(DEV_ENV)/.installed
 	$(DEV_ENV)/bin/mkdocs build --strict
@@ -41,6 +48,11 @@ $(RUN_ENV)/.installed: pyproject.toml
 $(DEV_ENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(DEV_ENV)
 	$(DEV_ENV)/bin/pip install -q -e ".[dev]"
+	touch $@
+
+$(TRAINERS_ENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(TRAINERS_ENV)
+	$(TRAINERS_ENV)/bin/pip install -q -e ".[dev-trainers]"
 	touch $@
 
 $(BENCH_ENV)/.installed: bench/requirements.txt

@@ -16,6 +16,7 @@ nav:
       - resuming.md
       - caching.md
       - training.md
+      - trainers.md
       - shards.md
       - services.md
       - cluster.md

@@ -10,6 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TRAINERS = ROOT / "docs" / "trainers.md"  # tests/trainers has its frameworks, and runs it.
 
 
 def blocks(page):
@@ -19,7 +20,9 @@ def blocks(page):
 
 
 @pytest.mark.keeps_resources
-@pytest.mark.parametrize("page", [page for page in PAGES if any(blocks(page))], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if any(blocks(page)) and page != TRAINERS], ids=lambda page: page.name
+)
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}

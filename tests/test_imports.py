@@ -11,6 +11,7 @@ PACKAGE = Path(__file__).parent.parent / "asyncpipe"
 # From the top down. A part may import from its own layer and from those below it.
 LAYERS = [
     {"__main__", "cli"},
+    {"lightning", "huggingface"},
     {"service", "torch", "dask", "image", "testing", "tfrecord"},
     {"__init__"},
     {"constructors", "readers"},

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from asyncpipe._executors.process.shared_memory import Arena, Lease
 from asyncpipe._executors.process.worker.ipc import STEP_BYTES, Span
-from asyncpipe._executors.process.worker.pickling import WorkerPickler, is_in_band
+from asyncpipe._executors.process.worker.pickling import WorkerPickler
 
 
 class TooLarge(BaseException):
@@ -65,7 +65,7 @@ class ArgumentPickler(WorkerPickler):
     def __init__(self, max_bytes: float = math.inf) -> None:
         super().__init__()
         self._destination = _Destination(max_bytes)
-        pickle.Pickler.__init__(self, self._destination, protocol=5, buffer_callback=is_in_band)
+        self._write_to(self._destination)
 
     def pack(self, arguments: list[Any], arena: Arena | None) -> PickledArguments:
         """Raises `TooLarge` as soon as it finds that they pass `max_bytes`."""

@@ -79,6 +79,7 @@ class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
         same_machine: bool = False,
     ) -> None:
         self._file = io.BytesIO()
+        self._output: Any = self._file
         super().__init__(self._file, protocol=5, buffer_callback=is_in_band)
         self._peer = peer
         self._trust_hooks = trust_hooks
@@ -125,8 +126,13 @@ class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._allocate = None
             self._file.seek(0)
             self._file.truncate()
-            self.memo: dict[int, Any] = {}  # `clear_memo` would take as long as for the largest value so far
+            self._write_to(self._output)
             _forget_function_globals(self)
+
+    def _write_to(self, output: Any) -> None:
+        """This also empties the memo. `clear_memo` and assigning it free objects that the collector can still reach."""
+        self._output = output
+        pickle.Pickler.__init__(self, output, protocol=5, buffer_callback=is_in_band)
 
     def force_row_major(self, *, enabled: bool) -> None:
         """Set whether column-major arrays become row-major in shared memory, as the rows of a batch must be."""

@@ -6,6 +6,7 @@ import enum
 import io
 import os
 import pickle
+import subprocess
 import sys
 import threading
 import traceback
@@ -134,3 +135,23 @@ def test_a_module_of_a_subclass_goes_by_name(monkeypatch):
 
     monkeypatch.setattr(enum, "__class__", Lazy)
     assert pickle.loads(WorkerPickler().dumps(enum)) is enum
+
+
+def test_the_collector_may_run_while_a_pickler_frees_what_it_has_pickled():
+    """Freeing a tensor lets another thread run, whose collection does what `__del__` does here."""
+    code = """
+import gc
+from asyncpipe._executors.process.worker.pickling import WorkerPickler
+
+class Temporary:
+    def __del__(self):
+        gc.collect()
+
+class Value:
+    def __reduce__(self):
+        return list, ([[Temporary(), bytearray(100_000)] for _ in range(100)],)
+
+pickler = WorkerPickler()
+assert len(pickler.dumps(Value())) == len(pickler.dumps(Value()))
+"""
+    subprocess.run([sys.executable, "-X", "dev", "-c", code], check=True)
