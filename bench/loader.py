@@ -2,7 +2,7 @@
 
     python bench/loader.py
 
-The rates are without workers and with no step, so working ahead gains nothing. Each first batch is timed in a new process.
+The rates are without workers and with no step, so working ahead gains nothing. Each first batch has a new process.
 """
 
 import argparse

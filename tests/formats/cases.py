@@ -69,6 +69,21 @@ class Pages:
         self.page = state["page"]
 
 
+def pages_with_a_tensor(_):
+    import torch  # It is slow to import, and the other cases do without it.
+
+    class TensorPages(Pages):
+        def state_dict(self):
+            return torch.tensor([self.page], dtype=torch.bfloat16)
+
+        def load_state_dict(self, state):
+            if not torch.is_tensor(state) or state.shape != (1,) or state.dtype != torch.bfloat16:
+                raise Boom("another state")
+            self.page = int(state)
+
+    return ap.from_iterable(TensorPages)
+
+
 PLAIN = [None, True, -7, 2**70, 1.5, "é\ud800", b"\0", [1, [2]], (1, "a"), {"k": 1, 2: None}, {3}, frozenset({4}), 2j]
 ARRAYS = [np.arange(6, dtype=np.int16).reshape(2, 3), np.arange(4200, dtype=np.float32), np.float32(0.5)]
 EVERY_TYPE = [
@@ -213,6 +228,7 @@ STATES = {
     "from_iterable-broken": Case(
         lambda _: ap.from_iterable(breaking, replayable=True).concatenate(letters()).shuffle(6, seed=0)
     ),
+    "from_iterable-tensor": Case(pages_with_a_tensor),
     "from_iterable-witness": Case(lambda _: ap.from_iterable(Pages).shuffle(4, seed=0)),
     "list_folder": Case(lambda at: list_folder(at.data / "images").map(itemgetter("label")), after=3),
     "list_files": Case(lambda at: ap.list_files(at.data / "part-*.txt").map(os.path.basename), after=1),

@@ -98,6 +98,37 @@ class Squares(torch.utils.data.Dataset):
         return {"x": np.float32(index**2), "id": index}
 
 
+class Pages(torch.utils.data.IterableDataset):
+    """It also serves as a sampler."""
+
+    page = 0
+
+    def __iter__(self):
+        while self.page < 9:
+            self.page += 1
+            yield self.page
+        self.page = 0
+
+    def state_dict(self):
+        return {"page": self.page}
+
+    def load_state_dict(self, state):
+        self.page = state["page"]
+
+
+class OwnLoader(Loader):
+    def __init__(self):
+        self.before = 1
+        super().__init__(
+            range(9), None, sampler=[3, 1, 4, 1, 5, 8], collate_fn=helper, num_workers=1, prefetch_factor=2
+        )
+        self.after = 2
+
+
+def shuffled_loader():
+    return Loader(range(9), None, shuffle=True, generator=torch.Generator().manual_seed(1))
+
+
 READERS = {
     "text": (ap.read_text, "part-*.txt"),
     "jsonl": (ap.read_jsonl, "long.jsonl.gz"),
@@ -137,6 +168,8 @@ OWN = {
     "a callable object": numbers(lambda ds: ds.map(Tokenizer({"a": 1}))),
     "a bound method": numbers(lambda ds: ds.map(Tokenizer({"a": 2}).encode)),
     "a loader as a source": lambda _: ap.from_iterable(Loader(ap.range(9), device=None), replayable=True),
+    "a shuffled loader as a source": lambda _: ap.from_iterable(shuffled_loader(), replayable=True),
+    "a subclass of Loader as a source": lambda _: ap.from_iterable(OwnLoader(), replayable=True),
 }
 CASES = STATES | {name: Case(build) for name, build in OWN.items()}
 # A server has another address each time, and an unseeded stage another order.
@@ -145,6 +178,9 @@ UNSEEDED = {"range-unread", "sample_from_datasets", "shuffle-draining", "shuffle
 UNSEEDED |= {name for name in STATES if name.startswith("cache")}
 LOADERS = {
     "a torch dataset": lambda: Loader(Squares(), batch_size=3, shuffle=True),
+    "workers": lambda: Loader(Squares(), batch_size=3, shuffle=True, num_workers=1),
+    "a stream": lambda: Loader(Pages(), batch_size=2, collate_fn=lambda pages: {"id": torch.tensor(pages)}),
+    "a sampler": lambda: Loader(Squares(), batch_size=2, sampler=Pages()),
     "a pipeline": lambda: Loader(ap.range(14).shuffle(seed=0).random_map(augment, seed=0).batch(3)),
 }
 
