@@ -181,8 +181,8 @@ def _loaders(trainer: Any) -> dict[int, Loader[Any]]:
 def _gathered(loader: Loader[Any], back: int | None) -> dict[str, Any]:
     """The state of all ranks as of `back` batches ago, or with None, for the next epoch."""
     if back is None:
-        return states.gather(loader._state_after_pass)
-    return states.gather(lambda: loader._state_at(loader._epochs.bookmark(back)))
+        return states.gather(loader._reader.state_after_pass)
+    return states.gather(lambda: loader._reader.state_at(loader._reader.epochs.bookmark(back)))
 
 
 def _mean_gradients(trainer: Any, pl_module: Any) -> dict[str, Any]:
@@ -240,7 +240,7 @@ def _load_for_next_pass(trainer: Any, record: _Record) -> None:
             f"the checkpoint has the states of {len(record.loaders)} Loaders, and this fit has {len(loaders)}"
         )
     for place, loader in loaders.items():
-        loader._close_pass()
+        loader._reader.close_pass()
         loader.load_state_dict(record.loaders[place])
     fetcher = trainer.fit_loop._data_fetcher
     fetcher.reset()
@@ -255,7 +255,9 @@ def _continue_epoch(trainer: Any, record: _Record) -> None:
         loop.val_loop._restart_stage = _pl.loops.evaluation_loop.RestartStage.RESTARTED_MID_EVALUATION
     if record.is_within_pass and len(fit._combined_loader.flattened) == 1:
         (loader,) = _loaders(trainer).values()
-        if (left := loader._batches_left()) is not None:  # On other ranks, another number of batches may be left.
+        if (
+            left := loader._reader.batches_left()
+        ) is not None:  # On other ranks, another number of batches may be left.
             loop.batch_progress.current.load_state_dict(_counters(max(len(loader) - left, 0)))
 
 

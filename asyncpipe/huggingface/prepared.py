@@ -11,6 +11,7 @@ from asyncpipe._runtime.consumer import Consumer
 from asyncpipe.errors import CheckpointError
 from asyncpipe.huggingface.shares import Rows, divide, gather_rows, rows_of
 from asyncpipe.torch import states
+from asyncpipe.torch.arguments import is_pipeline
 from asyncpipe.torch.group import process_group
 from asyncpipe.torch.loader import Loader
 from asyncpipe.torch.tensors import torch
@@ -37,7 +38,7 @@ def prepare(accelerator: Any, loader: Loader[Any]) -> "PreparedLoader":
         return loader
     if not isinstance(loader, Loader):
         raise TypeError(f"loader must be an asyncpipe.torch.Loader, not {type(loader).__name__}")
-    if accelerator.split_batches and not loader._is_pipeline:
+    if accelerator.split_batches and not is_pipeline(loader.dataset):
         raise ValueError("prepare does not take split_batches=True; divide batch_size by the number of processes")
     prepared = PreparedLoader(accelerator, loader)
     number = vars(accelerator).get("_asyncpipe_loaders", 0)
@@ -91,7 +92,7 @@ class PreparedLoader:
 
     @property
     def epoch(self) -> int:
-        epochs = self._loader._epochs
+        epochs = self._loader._reader.epochs
         return epochs.latest.start.epoch if self._is_read and epochs.latest else epochs.current
 
     def set_epoch(self, epoch: int) -> None:
@@ -100,7 +101,9 @@ class PreparedLoader:
             self._undelivered = 0
 
     def state_dict(self) -> dict[str, Any]:
-        return self._loader._state_at(self._loader._epochs.bookmark(self._undelivered, sees_end=not self._is_read))
+        return self._loader._reader.state_at(
+            self._loader._reader.epochs.bookmark(self._undelivered, sees_end=not self._is_read)
+        )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._loader.load_state_dict(state)
@@ -117,7 +120,7 @@ class PreparedLoader:
     def _marked(self, batches: Iterator[Any], consumer: Consumer) -> Iterator[Any]:
         """The batches. Before each, `end_of_dataloader` says whether it is the last."""
         self._undelivered = 0
-        left = self._loader._batches_left()
+        left = self._loader._reader.batches_left()
         batch = next(batches, _END)
         while batch is not _END:
             if left is None:

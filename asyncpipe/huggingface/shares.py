@@ -8,7 +8,7 @@ from asyncpipe._ops.resharding import resharded_parts
 from asyncpipe._ops.shard import Shard
 from asyncpipe._runtime.consumer import Consumer
 from asyncpipe._util.extras import require
-from asyncpipe.torch.feeders import TorchFeeder, draw_seed
+from asyncpipe.torch.feeders import draw_seed
 from asyncpipe.torch.group import from_all_ranks, process_group
 from asyncpipe.torch.loader import Loader
 from asyncpipe.torch.tensors import map_leaves, torch
@@ -28,10 +28,9 @@ class Rows(NamedTuple):
 
 def divide(accelerator: Any, loader: Loader[Any]) -> None:
     """Have the ranks take a map-style dataset's batches in turn, as Accelerate has them take a `DataLoader`'s."""
-    feeder = loader._feed()
-    if not isinstance(feeder, TorchFeeder) or loader.replicated or loader._share is not None:
+    recipe = loader._reader.recipe
+    if recipe is None or loader.replicated or recipe.share is not None:
         return
-    recipe = feeder.recipe
     group = process_group()
     if recipe.is_iterable_dataset:
         if group.num_shards > 1 and not getattr(recipe.dataset, "_distributed", None):  # See `split_dataset_by_node`.
@@ -51,12 +50,12 @@ def divide(accelerator: Any, loader: Loader[Any]) -> None:
         )
     # The shares add up only if all ranks have one order.
     if recipe.shuffle:
-        loader._seed = from_all_ranks(loader._seed)[0]
+        loader._reader.seed = from_all_ranks(loader._reader.seed)[0]
     for sampler in samplers:
         if group.num_shards > 1 and isinstance(getattr(sampler, "generator", False), torch.Generator | None):
             own = sampler.generator or torch.Generator().manual_seed(draw_seed(None))
             sampler.generator = own.set_state(from_all_ranks(own.get_state())[0])
-    loader._share = group
+    loader._reader.share = group
 
 
 def rows_of(batch: Any, loader: Loader[Any], consumer: Consumer, *, is_last: bool) -> Rows:

@@ -21,9 +21,10 @@ from asyncpipe.huggingface.evaluation import EvaluationLoader
 from asyncpipe.huggingface.prepared import PreparedLoader
 from asyncpipe.huggingface.shares import divide
 from asyncpipe.torch import states
+from asyncpipe.torch.arguments import is_pipeline
 from asyncpipe.torch.epochs import Bookmark
 from asyncpipe.torch.group import from_all_ranks
-from asyncpipe.torch.loader import Loader, is_pipeline
+from asyncpipe.torch.loader import Loader
 from asyncpipe.torch.tensors import torch
 
 transformers = require("transformers", "asyncpipe.huggingface.Trainer")
@@ -63,13 +64,13 @@ class _Progress(transformers.TrainerCallback):  # type: ignore[misc, name-define
     def record(self, steps: int) -> _Record:
         loader = self.loader
         assert loader is not None
-        length = _length(loader)
+        length = loader._reader.length()
 
         def own_state() -> dict[str, Any]:
             if self._bookmark is not None and self.batches != length:
-                return loader._state_at(self._bookmark)
+                return loader._reader.state_at(self._bookmark)
             # A resumed run would not read a pass that has nothing left, and so not restore what that holds.
-            return loader._state_after_pass() | {"after_end": bool(self.batches)}
+            return loader._reader.state_after_pass() | {"after_end": bool(self.batches)}
 
         return _Record(self.epoch, self.batches, steps, length, states.gather(own_state))
 
@@ -85,7 +86,7 @@ class _Progress(transformers.TrainerCallback):  # type: ignore[misc, name-define
         loader = self.loader
         if loader is None:
             return
-        is_finished = loader._epochs.open is None or loader._batches_left() == 0
+        is_finished = loader._reader.epochs.open is None or loader._reader.batches_left() == 0
         if is_finished or not control.should_training_stop:  # Otherwise a longer run would have gone on with it.
             self.epoch += 1
             self.batches = self._substeps = 0
@@ -93,7 +94,7 @@ class _Progress(transformers.TrainerCallback):  # type: ignore[misc, name-define
 
     def _note_place(self) -> None:
         if self.loader is not None:
-            self._bookmark = self.loader._epochs.bookmark()
+            self._bookmark = self.loader._reader.epochs.bookmark()
 
 
 class TrainerMixin:
@@ -124,7 +125,7 @@ class TrainerMixin:
 
     def num_examples(self: Any, dataloader: Any) -> Any:
         """Over a pipeline it goes by `per_device_train_batch_size`, since only reading would tell."""
-        if getattr(dataloader, "_is_pipeline", False):
+        if isinstance(dataloader, Loader) and is_pipeline(dataloader.dataset):
             return len(dataloader) * self.args.per_device_train_batch_size * self.args.world_size
         return super().num_examples(dataloader)  # type: ignore[misc]
 
@@ -160,7 +161,7 @@ class TrainerMixin:
         divide(self.accelerator, loader)
         if loader.device is None and self.accelerator.device.type == "cuda":
             loader.device = self.accelerator.device  # The copy then runs beside the step before.
-        lengths = from_all_ranks(_length(loader))
+        lengths = from_all_ranks(loader._reader.length())
         if len(set(lengths)) > 1:
             raise ValueError(
                 f"the ranks have {lengths} batches in an epoch, so some would wait in vain for the others; "
@@ -279,13 +280,6 @@ def _as_loader(value: Any) -> Any:
     return Loader(value) if is_pipeline(value) else value
 
 
-def _length(loader: Loader[Any]) -> int | None:
-    try:
-        return len(loader)
-    except TypeError:
-        return None
-
-
 def _resume(loader: Loader[Any], checkpoint: str, accumulated: int) -> _Record | None:
     """Give the loader its state. The record's `batches` then counts in this job's batches."""
     path = os.path.join(checkpoint, _FILE)
@@ -297,12 +291,12 @@ def _resume(loader: Loader[Any], checkpoint: str, accumulated: int) -> _Record |
         raise CheckpointError(f"{path} is newer than this release: it has version {version}; upgrade asyncpipe")
     record = _Record(**fields)
     loader.load_state_dict(record.loader)
-    length = _length(loader)
+    length = loader._reader.length()
     if length is None or not record.batches:
         return record._replace(length=length)
     loader.set_epoch(record.epoch)
     batches = iter(loader)  # A pass that is dropped unread costs nothing.
-    left = loader._batches_left() or 0
+    left = loader._reader.batches_left() or 0
     del batches
     done = max(length - left, 0)
     # The base class counts whole steps from here, and must have room for all that is left.

@@ -56,12 +56,6 @@ class PipelineFeeder:
         shards = [node.shard_id() for node in self.pipeline()._node.walk()]
         return any(shard is not None and shard.num_shards > 1 for shard in shards)
 
-    def set_epoch(self, epoch: int) -> None:
-        """A pipeline gets its epoch when it is opened."""
-
-    def copies_for(self, start: Start, copies: CopyStates) -> CopyStates:
-        return NO_COPIES
-
     def state(self, bookmark: Bookmark, seed: int | None) -> LoaderState:
         start = bookmark.start
         if bookmark.place is not None:

@@ -1,4 +1,4 @@
-"""Tells when Lightning saves or resumes a loader without `ExactResume`, and so would not give the same batches.
+"""Warns when Lightning saves or resumes a loader without `ExactResume`, and so would not give the same batches.
 
 Lightning says nothing to a loader but `iter` and `state_dict`, so its loop is looked for among their callers.
 """
@@ -6,11 +6,39 @@ Lightning says nothing to a loader but `iter` and `state_dict`, so its loop is l
 import sys
 from typing import Any
 
-_MAX_DEPTH = 12  # Of the frames between the loader and the loop.
-REMEDY = "give the Trainer callbacks=[asyncpipe.lightning.ExactResume()]"
+from asyncpipe.errors import CheckpointError
+from asyncpipe.torch.epochs import Start
+from asyncpipe.torch.reader import Reader
+from asyncpipe.torch.states import LoaderState
+
+_MAX_DEPTH = 13  # Of the frames between here and the loop.
+_SAVING = "a fit from this checkpoint would not resume exactly"
 
 
-def calling_loop(method: str) -> Any:
+def check_resume(reader: Reader) -> None:
+    """A pass is about to begin."""
+    if (loop := _calling_loop("setup_data")) is not None and getattr(loop, "is_resuming", loop.restarting):
+        _warn_if_inexact(reader, loop, "this fit does not resume exactly")
+
+
+def state_for_caller(reader: Reader) -> dict[str, Any]:
+    """Lightning saves every loader that can be, and must go on where a `DataLoader` would let it."""
+    bookmark = reader.epochs.bookmark()
+    loop = _calling_loop("on_save_checkpoint")
+    try:
+        state = reader.state_at(bookmark)
+    except CheckpointError as error:
+        if loop is None:
+            raise
+        if not _has_exact_resume(loop):
+            reader.warn_once("fit", f"{_SAVING}: {error}")
+        return LoaderState(Start(bookmark.start.epoch), reader.seed).to_dict()
+    if loop is not None:
+        _warn_if_inexact(reader, loop, _SAVING)
+    return state
+
+
+def _calling_loop(method: str) -> Any:
     """Lightning's fit loop, if that method of it is what calls the loader. Else None."""
     frame: Any = sys._getframe()
     for _ in range(_MAX_DEPTH):
@@ -21,22 +49,28 @@ def calling_loop(method: str) -> Any:
     return None
 
 
-def has_exact_resume(loop: Any) -> bool:
+def _has_exact_resume(loop: Any) -> bool:
     return any(getattr(callback, "_resumes_loaders", False) for callback in loop.trainer.callbacks)
 
 
-def why_inexact(loop: Any, is_sized: bool, varies_by_epoch: bool) -> str | None:
+def _warn_if_inexact(reader: Reader, loop: Any, what: str) -> None:
+    if not _has_exact_resume(loop) and (fault := _fault(reader, loop)):
+        remedy = "give the Trainer callbacks=[asyncpipe.lightning.ExactResume()]"
+        reader.warn_once("fit", f"{what}, since Lightning {fault}; {remedy}")
+
+
+def _fault(reader: Reader, loop: Any) -> str | None:
     """What Lightning would do wrong in resuming from where `loop` stands, or None."""
     epochs = loop.epoch_progress.current
-    batches = loop.epoch_loop.batch_progress
+    is_sized = reader.length() is not None
     if epochs.ready > epochs.started and (epochs.processed or not is_sized):
         return "loses batches after a checkpoint from on_train_epoch_start"
     if epochs.processed == epochs.started:
         if epochs.processed and loop.max_steps != -1:
             return "may skip an epoch if it has max_steps"
-        return "begins again with the order of epoch 0" if epochs.processed and varies_by_epoch else None
+        return "begins again with the order of epoch 0" if epochs.processed and reader.feeder.varies_by_epoch else None
     if not is_sized:
         return "loses the batch that it had read ahead"
-    if batches.is_last_batch:
+    if loop.epoch_loop.batch_progress.is_last_batch:
         return "skips the epoch that follows a checkpoint on a last batch"
     return "keeps only the state of rank 0" if loop.trainer.world_size > 1 else None

@@ -41,7 +41,8 @@ class TestSideStream:
         monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: note("pin_memory", self))
         monkeypatch.setattr(torch.Tensor, "to", lambda self, to, non_blocking=False: note(f"to({non_blocking})", self))
         monkeypatch.setattr(torch.Tensor, "record_stream", lambda self, stream: note(f"record_stream({stream})"))
-        monkeypatch.setattr("asyncpipe.torch.loader.checked_device", lambda device: device and gpu)
+        for module in ("loader", "reader"):
+            monkeypatch.setattr(f"asyncpipe.torch.{module}.checked_device", lambda device: device and gpu)
         return calls
 
     def test_the_copy_is_finished_in_the_background_and_recorded_on_the_consumers_stream(self, calls):
