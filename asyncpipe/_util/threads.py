@@ -91,9 +91,9 @@ class SerialThread:
             start(functools.partial(self._serve, self._jobs, self._idents))
         return _submit(self._jobs.put, fn, args)
 
-    def call(self, fn: Callable[..., T], *args: Any) -> T:
-        """Call `fn` on the thread, and block until it returns."""
-        return fn(*args) if threading.get_ident() in self._idents else self.submit(fn, *args).result()
+    @property
+    def is_current(self) -> bool:
+        return threading.get_ident() in self._idents
 
     @staticmethod
     def _serve(jobs: queue.SimpleQueue[Callable[[], None] | None], idents: list[int]) -> None:

@@ -61,8 +61,8 @@ class PreparedLoader:
 
     def __init__(self, accelerator: Any, loader: Loader[Any]) -> None:
         divide(accelerator, loader)
-        if loader.device is None and accelerator.device_placement:
-            loader.device = accelerator.device
+        if loader._device is None and accelerator.device_placement:
+            loader._device = accelerator.device
         self.end_of_dataloader = False
         self._accelerator = accelerator
         self._loader = loader

@@ -8,7 +8,7 @@ from asyncpipe._ops.resharding import resharded_parts
 from asyncpipe._ops.shard import Shard
 from asyncpipe._runtime.consumer import Consumer
 from asyncpipe._util.extras import require
-from asyncpipe.torch.feeders import draw_seed
+from asyncpipe.torch.generators import draw_seed
 from asyncpipe.torch.group import from_all_ranks, process_group
 from asyncpipe.torch.loader import Loader
 from asyncpipe.torch.tensors import map_leaves, torch

@@ -159,8 +159,8 @@ class TrainerMixin:
         if progress.loader is not None:  # A callback is asking for a loader of its own.
             return
         divide(self.accelerator, loader)
-        if loader.device is None and self.accelerator.device.type == "cuda":
-            loader.device = self.accelerator.device  # The copy then runs beside the step before.
+        if loader._device is None and self.accelerator.device.type == "cuda":
+            loader._device = self.accelerator.device  # The copy then runs beside the step before.
         lengths = from_all_ranks(loader._reader.length())
         if len(set(lengths)) > 1:
             raise ValueError(

@@ -1,5 +1,6 @@
 """The two things that a loader can read, a pipeline and a torch dataset, behind one interface."""
 
+import concurrent.futures
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -7,18 +8,20 @@ from typing import Any
 from asyncpipe._engine.node import ShardId
 from asyncpipe._engine.randomness import derive
 from asyncpipe._engine.session import warn_user
-from asyncpipe._sources.from_iterable.snapshots import digest
+from asyncpipe._sources.from_iterable.snapshots import digest, is_stateful
 from asyncpipe._util.threads import SerialThread
 from asyncpipe.dataset import Dataset
 from asyncpipe.errors import CheckpointError
 from asyncpipe.torch import set_epoch
 from asyncpipe.torch.epochs import Bookmark, Start
+from asyncpipe.torch.generators import SeedDraw
 from asyncpipe.torch.group import process_group
-from asyncpipe.torch.own_state import decode, load_own, save_own
+from asyncpipe.torch.own_state import decode, forget_loaded, hugging_face_streams, load_own, save_own
 from asyncpipe.torch.recipe import Recipe, Setup, thread_for
 from asyncpipe.torch.requests import NO_COPIES, CopyStates
 from asyncpipe.torch.states import LoaderState
 from asyncpipe.torch.tensors import torch
+from asyncpipe.torch.timeout import LoaderTimeout
 
 
 class PipelineFeeder:
@@ -56,11 +59,11 @@ class PipelineFeeder:
         shards = [node.shard_id() for node in self.pipeline()._node.walk()]
         return any(shard is not None and shard.num_shards > 1 for shard in shards)
 
-    def state(self, bookmark: Bookmark, seed: int | None) -> LoaderState:
+    def state(self, bookmark: Bookmark) -> LoaderState:
         start = bookmark.start
         if bookmark.place is not None:
             start = Start(start.epoch, bookmark.place.save(caches=False))
-        return LoaderState(start, seed)
+        return LoaderState(start, None)
 
     def fitted(self, state: LoaderState) -> LoaderState:
         if state.own or state.copies.by_worker:
@@ -81,6 +84,8 @@ class TorchFeeder:
         self.draws = bool(recipe.worker_count)  # Whether it needs a seed for random draws in workers.
         self._process = os.getpid()
         self._thread: SerialThread | None = None if recipe.worker_count else thread_for(recipe.dataset)
+        self.timeout: float | None = None  # For the calls that wait for that thread.
+        self._last_draw = SeedDraw()
         self._copy = recipe.new_copy()
         self._built: tuple[Setup, Dataset[Any]] | None = None
         self._has_warned = False
@@ -97,7 +102,7 @@ class TorchFeeder:
         seed = state.seed if self.recipe.shuffle else None
         setup = Setup(self._index_count(), seed, draws, state.copies, state.start.position is None)
         if self._built is None or self._built[0] != setup:
-            self._built = setup, self.recipe.build(setup, self._copy)
+            self._built = setup, self.recipe.build(setup, self._copy, self._last_draw)
         return self._built[1]
 
     def length(self) -> int | None:
@@ -108,18 +113,27 @@ class TorchFeeder:
     @property
     def varies_by_epoch(self) -> bool:
         recipe = self.recipe
-        follows = any(map(set_epoch.follows_loader, recipe.epoch_takers))
-        return recipe.shuffle or self.draws or follows or bool(recipe.state_keepers(within_pass=False))
+        return recipe.shuffle or self.draws or self.sets_epochs or bool(recipe.state_keepers(within_pass=False))
+
+    @property
+    def sets_epochs(self) -> bool:
+        return any(map(set_epoch.follows_loader, self.recipe.epoch_takers))
+
+    @property
+    def keeps_place(self) -> bool:
+        """Whether the source's own state, taken after a pass that was left, may stand in the middle of that."""
+        recipe = self.recipe
+        is_carried = not (recipe.is_iterable_dataset and recipe.worker_count) or recipe.keeps_copies
+        return is_stateful(recipe.source) and is_carried and not hugging_face_streams(recipe.source)
 
     def set_epoch(self, epoch: int) -> None:
         set_epoch.pass_on(epoch, self.recipe.epoch_takers, self._call_on)
 
+    def forget_loaded(self) -> None:
+        self._call(forget_loaded, self.recipe.dataset)
+
     def draw_seed(self, generator: Any) -> int:
-        """A sampler may take its order from the same generator, which is then left where it stands for that."""
-        independent = list, tuple, range, torch.utils.data.DistributedSampler, type(None)
-        if self.recipe.is_iterable_dataset or isinstance(self.recipe.source, independent):
-            return draw_seed(generator)
-        return int.from_bytes(digest((generator or torch.default_generator).get_state())) // 4
+        return self._last_draw.draw(generator or torch.default_generator)
 
     def copies_for(self, start: Start, copies: CopyStates) -> CopyStates:
         """The states that the workers start a pass from. A new epoch keeps them unless the original has changed."""
@@ -187,13 +201,15 @@ class TorchFeeder:
         return self._call(len, self.recipe.dataset) if self.recipe.source is None else None
 
     def _call(self, fn: Callable[..., Any], *args: Any) -> Any:
-        return fn(*args) if self._thread is None else self._thread.call(fn, *args)
+        if self._thread is None or self._thread.is_current:
+            return fn(*args)
+        future = self._thread.submit(fn, *args)
+        if not concurrent.futures.wait([future], self.timeout).done:
+            raise LoaderTimeout(
+                f"Loader timed out after {self.timeout:g} seconds: {self.recipe.name} is still in a call"
+            )
+        return future.result()
 
     def _call_on(self, target: Any, fn: Callable[..., Any], *args: Any) -> Any:
         """For a call that concerns `target`, which is the dataset or a sampler."""
         return self._call(fn, *args) if target is self.recipe.dataset else fn(*args)
-
-
-def draw_seed(generator: Any) -> int:
-    device = "cpu" if generator is None else generator.device
-    return int(torch.randint(2**62, (), generator=generator, device=device))

@@ -1,6 +1,8 @@
-"""The states of the random generators of Python, NumPy and torch, as values that the codec can store."""
+"""The states of the random generators of Python, NumPy and torch, as values that the codec can store, and seeds."""
 
+import contextlib
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -60,3 +62,37 @@ def _get_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+def draw_seed(generator: Any) -> int:
+    device = "cpu" if generator is None else generator.device
+    return int(torch.randint(2**62, (), generator=generator, device=device))
+
+
+class SeedDraw:
+    """Draws a loader's seed for its workers, in such a way that a sampler's order is the same with and without workers.
+
+    The training thread draws, and the sampler's thread begins the sampler while that waits for the first batch.
+    """
+
+    def __init__(self) -> None:
+        self._latest: tuple[Any, Any, Any] | None = None  # The generator, with its states before and after.
+
+    def draw(self, generator: Any) -> int:
+        before = generator.get_state()
+        seed = draw_seed(generator)
+        self._latest = generator, before, generator.get_state()
+        return seed
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        """Take the latest draw back for a sampler that begins. If that draws nothing, it is made again."""
+        latest, self._latest = self._latest, None
+        if latest is None or not torch.equal(latest[0].get_state(), latest[2]):
+            yield
+            return
+        generator, before, after = latest
+        generator.set_state(before)
+        yield
+        if torch.equal(generator.get_state(), before):
+            generator.set_state(after)

@@ -3,15 +3,17 @@
 import copy
 import math
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 from asyncpipe import _checks as checks
 from asyncpipe._engine.limits import Autotune
 from asyncpipe._fingerprint.stable_names import HasIdentityState
+from asyncpipe._runtime.consumer import Consumer
 from asyncpipe._runtime.iterators import AsyncIterator, Iterator
 from asyncpipe.torch import arguments, fits
 from asyncpipe.torch.arguments import UNSET, Implied, NoSampler, is_pipeline
-from asyncpipe.torch.feeders import draw_seed
+from asyncpipe.torch.generators import draw_seed
 from asyncpipe.torch.reader import Reader, Settings
 from asyncpipe.torch.tensors import torch
 from asyncpipe.torch.transfer import checked_device
@@ -20,6 +22,20 @@ from asyncpipe.torch.transfer import checked_device
 from torch.utils.data import DataLoader  # Last, since `tensors` says how to install torch if it is missing.
 
 T_co = TypeVar("T_co", covariant=True)
+
+
+class _SizedIterator(Iterator[T_co]):
+    """A pass over a torch dataset. Like a `DataLoader`'s, it has the length of its loader."""
+
+    def __init__(self, loader: "Loader[T_co]", consumer: Consumer) -> None:
+        super().__init__(consumer)
+        self._loader = loader
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __bool__(self) -> bool:
+        return True
 
 
 class Loader(DataLoader[T_co], HasIdentityState):  # type: ignore[misc]
@@ -77,7 +93,9 @@ class Loader(DataLoader[T_co], HasIdentityState):  # type: ignore[misc]
     ) -> None:
         given = dict(locals())
         earlier_names = set(vars(self))
-        checks.flag("persistent_workers", persistent_workers)
+        for name in ("shuffle", "pin_memory", "drop_last", "persistent_workers"):  # A `DataLoader` takes 0 and 1.
+            given[name] = bool(given[name]) if type(given[name]) is int else given[name]
+        checks.flag("persistent_workers", given["persistent_workers"])
         checked_device(device)
         if generator is not None and not isinstance(generator, torch.Generator):
             raise TypeError(f"generator must be a torch.Generator, not {type(generator).__name__}")
@@ -93,12 +111,12 @@ class Loader(DataLoader[T_co], HasIdentityState):  # type: ignore[misc]
             passed, self._implied = arguments.for_torch_dataset(given)
             super().__init__(dataset, **passed)
             self._held_reader.seed = draw_seed(generator) if shuffle else None
-        self.pin_memory = checks.flag("pin_memory", pin_memory)
+        self.pin_memory = checks.flag("pin_memory", given["pin_memory"])
         self.pin_memory_device = pin_memory_device
         checks.seconds("timeout", timeout, zero=True)
         self.timeout = timeout
         self.in_order = in_order
-        self.device = device
+        self._device = device
         self.split_iterable = split_iterable
         self.replicated = checks.flag("replicated", replicated)
         self._own_names = frozenset({"_own_names", *vars(self)} - earlier_names)
@@ -110,7 +128,7 @@ class Loader(DataLoader[T_co], HasIdentityState):  # type: ignore[misc]
         """It is given the attributes as they are now. As on a `DataLoader`, most of them may be assigned."""
         reader = self._held_reader
         source = self.dataset if self._implied is None else arguments.recipe_of(self, self._implied, reader.share)
-        reader.configure(Settings(source, self.device, self.pin_memory, self.timeout, self.generator, self.replicated))
+        reader.configure(Settings(source, self._device, self.pin_memory, self.timeout, self.generator, self.replicated))
         return reader
 
     def check_worker_number_rationality(self) -> None:
@@ -137,7 +155,7 @@ class Loader(DataLoader[T_co], HasIdentityState):  # type: ignore[misc]
             "_seed": reader.seed if recipe and recipe.shuffle else None,
             "_ahead": reader.feeder.buffer_size,
             "batch_size": self.batch_size,
-            "_device": self.device,
+            "_device": self._device,
             "_pin_memory": self.pin_memory,
             "_built": None,
             "_epochs": reader.epochs,
@@ -150,7 +168,7 @@ class Loader(DataLoader[T_co], HasIdentityState):  # type: ignore[misc]
     def __iter__(self) -> Iterator[T_co]:
         reader = self._reader
         fits.check_resume(reader)
-        return reader.begin(Iterator)
+        return reader.begin(Iterator if self._implied is None else partial(_SizedIterator, self))
 
     def __aiter__(self) -> AsyncIterator[T_co]:
         return self._reader.begin(AsyncIterator)

@@ -1,5 +1,6 @@
 """The states that a dataset or a sampler keeps itself, as bytes."""
 
+import sys
 from typing import Any
 
 from asyncpipe._codec import codec
@@ -34,8 +35,21 @@ def save_own(source: Any) -> bytes:
 
 
 def load_own(source: Any, state: Any) -> None:
-    """`state` is what `save_own` returned, decoded."""
+    """`state` is what `save_own` returned outside a pass over `source`, decoded."""
     if is_stateful(source):
         source.load_state_dict(state)
+        forget_loaded(source)
     else:
         generators.set_states(generators.own_generators(source), state)
+
+
+def hugging_face_streams(source: Any) -> list[Any]:
+    """The `datasets.IterableDataset`s among a source and its attributes."""
+    kind = getattr(sys.modules.get("datasets"), "IterableDataset", ())
+    return [value for value in (source, *getattr(source, "__dict__", {}).values()) if isinstance(value, kind)]
+
+
+def forget_loaded(source: Any) -> None:
+    """Before a new epoch. Such a stream would start every pass with the same epoch number from a state once loaded."""
+    for stream in hugging_face_streams(source):
+        stream.load_state_dict({})

@@ -3,7 +3,7 @@
 import copy
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from asyncpipe._engine.node import ShardId
@@ -15,6 +15,7 @@ from asyncpipe.dataset import Dataset
 from asyncpipe.torch import set_epoch, states
 from asyncpipe.torch.epochs import Bookmark, Epochs, Start
 from asyncpipe.torch.feeders import PipelineFeeder, TorchFeeder
+from asyncpipe.torch.generators import draw_seed
 from asyncpipe.torch.group import process_group
 from asyncpipe.torch.recipe import Recipe
 from asyncpipe.torch.states import LoaderState
@@ -57,17 +58,25 @@ class Reader:
         self._built: _Built | None = None
         self._cardinality: tuple[Start, int | float | None] | None = None  # With the `following` of its pass.
         self._warned: set[str] = set()
+        self._sets_epochs = True  # False in a resumed pass that had begun without.
+        self._has_resumed = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy starts where the next pass would, and goes on setting the epochs that this sets."""
         takers = [] if self.recipe is None else self.recipe.epoch_takers
         followers = list(filter(set_epoch.follows_loader, takers))
-        return {"epochs": copy.copy(self.epochs), "seed": self.seed, "share": self.share, "followers": followers}
+        return {
+            "epochs": copy.copy(self.epochs),
+            "seed": self.seed,
+            "share": self.share,
+            "_sets_epochs": self._sets_epochs,
+            "followers": followers,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Reader.__init__(self)
-        self.epochs, self.seed, self.share = state["epochs"], state["seed"], state["share"]
-        for follower in state["followers"]:
+        vars(self).update(state)
+        for follower in vars(self).pop("followers"):
             set_epoch.watch(follower)
             set_epoch.leave_to_loader(follower)
 
@@ -78,6 +87,8 @@ class Reader:
             self._feeder = self._feeder or PipelineFeeder(source)
         elif not (isinstance(self._feeder, TorchFeeder) and self._feeder.serves(source)):
             self._feeder = TorchFeeder(source)
+        if isinstance(self._feeder, TorchFeeder):
+            self._feeder.timeout = settings.timeout or None
 
     @property
     def feeder(self) -> PipelineFeeder | TorchFeeder:
@@ -124,10 +135,11 @@ class Reader:
 
     def choose_epoch(self, epoch: int) -> None:
         self.epochs.choose(epoch)
-        if self.epochs.open is None and isinstance(self.feeder, TorchFeeder):
-            self.feeder.set_epoch(self.epochs.upcoming.epoch)
+        start = self.epochs.upcoming
+        if self.epochs.open is None and start.position is None and isinstance(self.feeder, TorchFeeder):
+            self.feeder.set_epoch(start.epoch)
 
-    def begin(self, kind: type[_Batches]) -> _Batches:
+    def begin(self, kind: Callable[[Consumer], _Batches]) -> _Batches:
         feeder, epochs, settings = self.feeder, self.epochs, self._settings
         state = LoaderState(epochs.upcoming, self.seed)
         if isinstance(feeder, PipelineFeeder):
@@ -156,9 +168,17 @@ class Reader:
 
     def _begin_torch_dataset(self, feeder: TorchFeeder) -> LoaderState:
         start = self.epochs.upcoming
-        if not self.epochs.is_next_empty:
+        if start.position is not None:
+            self._has_resumed = True
+            if self._sets_epochs:
+                feeder.set_epoch(start.epoch)
+        elif not self.epochs.is_next_empty:
+            self._sets_epochs = True
             feeder.set_epoch(start.epoch)
-            if feeder.draws and not feeder.recipe.shuffle and start.position is None:
+            if self._has_resumed:
+                self._has_resumed = False
+                feeder.forget_loaded()
+            if feeder.draws and not feeder.recipe.shuffle:
                 # Every epoch draws, as in a `DataLoader`, so that the generator moves on alike in a resumed job.
                 drawn = feeder.draw_seed(self._settings.generator)
                 self.seed = drawn if self.seed is None else self.seed
@@ -177,9 +197,16 @@ class Reader:
 
     def state_at(self, bookmark: Bookmark) -> dict[str, Any]:
         feeder = self.feeder
-        if self.seed is None and isinstance(feeder, TorchFeeder) and feeder.draws:
-            self.seed = feeder.draw_seed(self._settings.generator)
-        return feeder.state(bookmark, self.seed).to_dict()
+        if isinstance(feeder, PipelineFeeder):
+            return feeder.state(bookmark).to_dict()
+        if self.seed is None and feeder.draws:
+            self.seed = draw_seed(self._settings.generator)
+        state = feeder.state(bookmark, self.seed)
+        if state.start.position is not None:
+            return state._replace(has_set_epochs=self._sets_epochs and feeder.sets_epochs).to_dict()
+        latest = self.epochs.latest
+        was_left = latest is not None and latest.consumer.begun and not latest.consumer.done
+        return state._replace(was_left=was_left and feeder.keeps_place).to_dict()
 
     def state_after_pass(self) -> dict[str, Any]:
         """The state before the next pass, for a trainer that will read no more of the one under way."""
@@ -198,8 +225,14 @@ class Reader:
             root = feeder.pipeline(state)._node
             start = start._replace(position=states.for_partitions(root, start.position))
             Consumer(root, start.position, start.epoch).close()
+        if state.was_left:
+            warn_user(
+                "the state was saved after an epoch that was left early, and the dataset or sampler is given the state "
+                "that it had then. If it would have started again instead of going on, the next epoch is too short"
+            )
         if state.own and isinstance(feeder, TorchFeeder):
             self.close_pass()
             feeder.load_own(state.own)
         self.seed = state.seed
+        self._sets_epochs = state.has_set_epochs
         self.epochs = Epochs(start, state.copies)

@@ -12,7 +12,7 @@ from typing import Any
 from asyncpipe import _checks as checks
 from asyncpipe import constructors
 from asyncpipe._engine.limits import AUTOTUNE, Autotune
-from asyncpipe._engine.node import ShardId
+from asyncpipe._engine.node import Node, ShardId
 from asyncpipe._executors.process.numbered import Numbered
 from asyncpipe._executors.process.registry import registry
 from asyncpipe._executors.serial import OnThread
@@ -227,21 +227,21 @@ class Recipe(HasIdentityState):
             return worker.StreamCopy(*common, batch_size=self.batch_size, drop_last=self.drop_last)
         return worker.MapCopy(*common, batched=self.batch_size is not None)
 
-    def build(self, setup: "Setup", copy: worker.MapCopy | worker.StreamCopy) -> Dataset[Any]:
+    def build(
+        self, setup: "Setup", copy: worker.MapCopy | worker.StreamCopy, seed_draw: generators.SeedDraw
+    ) -> Dataset[Any]:
         """As in a `DataLoader`, a worker makes whole batches, so only those cross between processes."""
         name = f"fetch({self.name})"
         if isinstance(copy, worker.StreamCopy) and self.worker_count:
             ahead = self.prefetch_factor or _STREAM_AHEAD
             workers = self._workers(setup, in_turn=True), self.worker_count, ahead, self.in_order
-            batches: Dataset[Any] = Dataset(Streams(copy, *workers, setup.draws, setup.copies, name=name))
-        elif isinstance(copy, worker.StreamCopy):
-            batches = self._keys(setup).map(self._collate, 1, executor="thread", name="collate")
-        elif self.worker_count:
-            batches = self._fetched_by_workers(setup, copy, name)
+            streams = Streams(copy, *workers, setup.draws, setup.copies, name=name)
+            return Dataset(streams).with_options(background=True)
+        keys = self._keys(setup, seed_draw)
+        if isinstance(copy, worker.StreamCopy):
+            batches = keys.map(self._collate, 1, executor="thread", name="collate")
         else:
-            fn = functools.partial(fetch, self.dataset, self._collate, self.batch_size is not None)
-            settings = Settings(1 if self.works_ahead else None, OnThread(thread_for(self.dataset)))
-            batches = Dataset(Map(self._keys(setup)._node, fn, settings, name=name))
+            batches = Dataset(self._fetched(keys._node, setup, copy, name))
         return batches.with_options(background=True)
 
     @property
@@ -249,7 +249,7 @@ class Recipe(HasIdentityState):
         data = torch.utils.data
         return self.collate_fn or (data.default_convert if self.batch_size is None else data.default_collate)
 
-    def _keys(self, setup: "Setup") -> Dataset[Any]:
+    def _keys(self, setup: "Setup", seed_draw: generators.SeedDraw) -> Dataset[Any]:
         """For each batch, its keys, or the samples themselves if the dataset is iterable."""
         source = self.source
         if source is None:
@@ -264,7 +264,8 @@ class Recipe(HasIdentityState):
             if is_stateful(source) and setup.is_new_epoch:
                 node = dataclasses.replace(node, get_iterator=sources.again_if_empty)
             elif not is_stateful(source) and not self.is_iterable_dataset:
-                node = dataclasses.replace(node, get_iterator=sources.open_sampler, replayable=is_one_shot(source))
+                begin = functools.partial(sources.open_sampler, seed_draw)
+                node = dataclasses.replace(node, get_iterator=begin, replayable=is_one_shot(source))
             keys = Dataset(node)
         if self.shuffle:
             keys = keys.shuffle(seed=setup.seed)
@@ -272,15 +273,17 @@ class Recipe(HasIdentityState):
             keys = keys.batch(self.batch_size, drop_remainder=self.drop_last, collate=list)
         return keys.shard(*self.share, remainder="drop" if self.drop_last else "pad") if self.share else keys
 
-    def _fetched_by_workers(self, setup: "Setup", copy: worker.MapCopy, name: str) -> Dataset[Any]:
-        requests = Requests(self._keys(setup)._node, setup.draws, self.worker_count, setup.copies, name=name)
+    def _fetched(self, keys: Node, setup: "Setup", copy: worker.MapCopy, name: str) -> Node:
         in_order = self.in_order or is_stateful(self.dataset)  # A copy's state belongs to the batches in their turn.
         kind = Map if in_order else SloppyMap
+        if not self.worker_count:
+            fn = functools.partial(fetch, self.dataset, self._collate, self.batch_size is not None)
+            settings = Settings(1 if self.works_ahead else None, OnThread(thread_for(self.dataset)))
+            return kind(keys, fn, settings, name=name)
+        requests = Requests(keys, setup.draws, self.worker_count, setup.copies, name=name)
         if self.num_workers is AUTOTUNE and not self._has_own_workers:
-            return Dataset(kind(requests, copy.fetch_anywhere, Settings(AUTOTUNE, "process"), name=name))
-        return Dataset(
-            kind(requests, copy, Settings(self.worker_count, self._workers(setup, in_turn=in_order)), name=name)
-        )
+            return kind(requests, copy.fetch_anywhere, Settings(AUTOTUNE, "process"), name=name)
+        return kind(requests, copy, Settings(self.worker_count, self._workers(setup, in_turn=in_order)), name=name)
 
     @property
     def _has_own_workers(self) -> bool:

@@ -6,6 +6,7 @@ at the first batch. So the method is wrapped in its class. Instances, their copi
 
 import functools
 import inspect
+import numbers
 import operator
 import weakref
 from collections.abc import Callable
@@ -38,18 +39,28 @@ class _Watched(staticmethod):  # type: ignore[type-arg]
 
 
 def watch(target: Any) -> None:
-    """From now on, notice if the program sets the epoch of `target`. An `epoch` above 0 shows that it has done so."""
+    """From now on, notice if the program sets the epoch of `target`, unless its method takes more than an epoch."""
     owner = next((cls for cls in type(target).__mro__ if "set_epoch" in vars(cls)), None)
     if owner is None or id(target) in _is_programs or not hasattr(target, "__weakref__"):
         return
-    method = vars(owner)["set_epoch"]
-    if inspect.isfunction(method):
-        owner.set_epoch = _Watched(method)  # type: ignore[attr-defined]
-    elif not isinstance(method, _Watched):
+    member = vars(owner)["set_epoch"]
+    method = member.__func__ if isinstance(member, _Watched) else member
+    if not inspect.isfunction(method):
         return
-    epoch = getattr(target, "epoch", 0)
-    _is_programs[id(target)] = isinstance(epoch, int) and epoch > 0
+    try:
+        inspect.signature(method).bind(target, 0)
+    except TypeError:
+        return
+    owner.set_epoch = _Watched(method)  # type: ignore[attr-defined]
+    _is_programs[id(target)] = _has_epoch(target, method.__code__.co_names)
     weakref.finalize(target, _is_programs.pop, id(target), None)
+
+
+def _has_epoch(target: Any, names: tuple[str, ...]) -> bool:
+    """Whether an epoch above 0 has been set already. `names` are those that its `set_epoch` uses."""
+    likely = names if len(names) == 1 else [name for name in names if name.lower().endswith("epoch")]
+    values = [getattr(target, name, None) for name in ("epoch", *likely)]
+    return any(isinstance(value, numbers.Integral) and int(value) > 0 for value in values)
 
 
 def follows_loader(target: Any) -> bool:

@@ -53,11 +53,12 @@ def length_of(source: Any) -> int | None:
         return None
 
 
-def open_sampler(sampler: Any) -> Any:
+def open_sampler(seed_draw: generators.SeedDraw, sampler: Any) -> Any:
     """An iterator over a sampler that has no `state_dict`. The iterator has one."""
-    before = generators.get_states(generators.global_generators() | generators.own_generators(sampler))
-    iterator = iter(sampler)
-    return iterator if is_stateful(iterator) else _CountedKeys(sampler, iterator, before)
+    with seed_draw.undone():
+        before = generators.get_states(generators.global_generators() | generators.own_generators(sampler))
+        iterator = iter(sampler)
+        return iterator if is_stateful(iterator) else _CountedKeys(sampler, iterator, before)
 
 
 class _CountedKeys(SelfChecking):
@@ -87,7 +88,7 @@ class _CountedKeys(SelfChecking):
         key = next(self._keys)
         self._count += 1
         self._checksum = (self._checksum * _MULTIPLIER + _number_of(key)) % _MODULUS
-        return key
+        return key.copy() if type(key) is list else key  # A batch sampler may fill one list again and again.
 
     def state_dict(self) -> tuple[Any, ...]:
         """The order of its parts is part of the state format."""

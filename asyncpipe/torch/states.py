@@ -26,7 +26,15 @@ _KEYS = {"epoch": (int,), "position": (bytes, type(None)), "after_end": (bool,),
 _VERSION = 6  # The first that has the two kinds of position below.
 _EXTENDED = "loader"
 _GATHERED = "loaders"
-_EXTENDED_SCHEMA = optional(bytes), Many(list, (str, bytes)), Many(list, optional((bytes, bool))), count, bytes
+_EXTENDED_SCHEMA = (
+    optional(bytes),
+    Many(list, (str, bytes)),
+    Many(list, optional((bytes, bool))),
+    count,
+    bytes,
+    bool,
+    bool,
+)
 
 
 class LoaderState(NamedTuple):
@@ -36,13 +44,16 @@ class LoaderState(NamedTuple):
     seed: int | None
     own: Mapping[str, bytes] = {}  # The states of the dataset and of the sampler, where `start.position` lacks them.
     copies: CopyStates = NO_COPIES
+    has_set_epochs: bool = False  # Whether the loader had called a `set_epoch` for the pass. Release 0.1 never did.
+    was_left: bool = False  # Between epochs: whether a stateful source had been left in the middle of the last one.
 
     def to_dict(self) -> dict[str, Any]:
         epoch, position, after_end = self.start
         by_worker, turn, origin = self.copies
-        if self.own or any(by_worker):
+        if self.own or any(by_worker) or self.has_set_epochs:
             copies = [None if state is None else (state.data, state.is_within) for state in by_worker]
-            position = seal({_EXTENDED: (position, list(self.own.items()), copies, turn, origin)}, _VERSION)
+            contents = position, list(self.own.items()), copies, turn, origin, self.has_set_epochs, self.was_left
+            position = seal({_EXTENDED: contents}, _VERSION)
         return {"epoch": epoch, "position": position, "after_end": after_end, "seed": self.seed}
 
 
@@ -107,9 +118,11 @@ def _parse_own(state: Mapping[str, Any]) -> LoaderState:
         return LoaderState(start, state["seed"])
     if not fits(_EXTENDED_SCHEMA, contents[_EXTENDED]):
         raise CheckpointError("the state is damaged: its position is not what Loader.state_dict() writes")
-    position, own, copies, turn, origin = contents[_EXTENDED]
+    position, own, copies, turn, origin, *flags = contents[_EXTENDED]
     by_worker = tuple(None if copy is None else CopyState(copy[0], is_within=copy[1]) for copy in copies)
-    return LoaderState(start._replace(position=position), state["seed"], dict(own), CopyStates(by_worker, turn, origin))
+    return LoaderState(
+        start._replace(position=position), state["seed"], dict(own), CopyStates(by_worker, turn, origin), *flags
+    )
 
 
 def _for_other_ranks(states: list[LoaderState]) -> LoaderState:
@@ -123,7 +136,7 @@ def _for_other_ranks(states: list[LoaderState]) -> LoaderState:
         if is_alike:
             return first
         warn_user(f"{problem} exactly: its datasets or samplers had different states of their own, which are left out")
-        return first._replace(own={}, copies=NO_COPIES)
+        return LoaderState(first.start, first.seed)
     remedy = "resume on the same ranks, or from the end of an epoch"
     if not is_alike:
         raise CheckpointError(f"{problem}, since its datasets had different states of their own; {remedy}")

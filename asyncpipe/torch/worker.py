@@ -12,7 +12,7 @@ from asyncpipe._engine.randomness import derive
 from asyncpipe._sources.from_iterable.snapshots import is_stateful
 from asyncpipe.errors import CheckpointError, WorkerError
 from asyncpipe.torch.fetch import collate, fetch, torch_worker
-from asyncpipe.torch.own_state import decode, encode, save_own
+from asyncpipe.torch.own_state import decode, encode, forget_loaded, load_own, save_own
 from asyncpipe.torch.sources import items_of
 from asyncpipe.torch.tensors import torch
 
@@ -134,6 +134,7 @@ class StreamCopy(_Copy):
         self.drop_last = drop_last
         self._iterator: Any = None
         self._has_ended = True
+        self._has_resumed = False
         self._next_position: int | None = None
 
     def __call__(self, call: tuple[int, Request]) -> Reply | None:
@@ -159,24 +160,33 @@ class StreamCopy(_Copy):
 
     def _begin(self, number: int, request: Request) -> list[Any]:
         self._seed(request, number)
-        if request.state is None or request.state.data is None:
+        state = request.state
+        if state is not None and state.data is not None and state.is_within:
+            self._resume(*decode(state.data))
+            return self._take()
+        if self._has_resumed:
+            forget_loaded(self.dataset)
+        # A copy that has stayed goes on by itself, and a new one from where the last epoch had left the old one.
+        own = decode(state.data)[0] if state is not None and state.data is not None and self._iterator is None else None
+        if own is not None:
+            load_own(self.dataset, decode(own))
+        self._open()
+        if not (samples := self._take()) and own is not None:  # That was the very end of the last epoch.
             self._open()
             return self._take()
-        own, iterators, has_ended = decode(request.state.data)
+        return samples
+
+    def _resume(self, own: bytes | None, iterators: bytes | None, has_ended: bool) -> None:
+        self._has_resumed = True
         if own is not None:
             self.dataset.load_state_dict(decode(own))
-        if not request.state.is_within:  # It may stand at the end of the earlier epoch.
-            self._open()
-            if samples := self._take():
-                return samples
-            self._open()
-        elif not has_ended:
-            self._open()
-            if own is not None and self._iterator is self.dataset:  # Its `__iter__` may have rewound it.
-                self.dataset.load_state_dict(decode(own))
-            if iterators is not None:
-                self._iterator.load_state_dict(decode(iterators))
-        return self._take()
+        if has_ended:
+            return
+        self._open()
+        if own is not None and self._iterator is self.dataset:  # Its `__iter__` may have rewound it.
+            self.dataset.load_state_dict(decode(own))
+        if iterators is not None:
+            self._iterator.load_state_dict(decode(iterators))
 
     def _open(self) -> None:
         self._iterator = iter(self.dataset)

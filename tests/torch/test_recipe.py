@@ -115,6 +115,14 @@ class TestInPlaceOfDataLoader:
         assert [(p.name, p.kind) for p in ours.values()][: len(theirs)] == [(p.name, p.kind) for p in theirs.values()]
         assert Loader[int] and isinstance(Loader(ap.range(1)), DataLoader)
 
+    def test_a_subclass_keeps_its_own_device_and_numbers_serve_as_flags(self):
+        class Own(Loader):
+            def __init__(self):
+                super().__init__(range(3), 2, 0, drop_last=1, pin_memory=0, persistent_workers=0)
+                self.device = "meta"
+
+        assert (numbers(Own()), len(iter(Own()))) == ([[0, 1]], 1)
+
     def test_a_function_makes_the_pipeline_once(self):
         calls = []
         loader = Loader(lambda *shard: calls.append(shard) or ap.range(3))

@@ -90,6 +90,40 @@ class TestSetEpoch:
         list(duplicate)
         assert duplicate.sampler.epoch == 2
 
+    def test_an_earlier_call_is_seen_under_another_name_and_another_signature_is_left_alone(self):
+        class Rounds(Told):
+            number = 0
+
+            def set_epoch(self, epoch):
+                self.number = epoch
+
+            def __getitem__(self, index):
+                return self.number
+
+        class Scheduled(Rounds):
+            def set_epoch(self, epoch, total):
+                self.number = epoch / total
+
+        dataset = Rounds()
+        dataset.set_epoch(3)
+        assert (list(Loader(dataset, None)), list(Loader(Scheduled(), None))) == ([3], [0])
+
+    def test_a_pass_that_release_0_1_saved_goes_on_without_the_epoch(self):
+        class Offset(Told):
+            def __len__(self):
+                return 2
+
+            def __getitem__(self, index):
+                return self.calls[-1] if self.calls else None
+
+        without = Loader(range(2), None)
+        without.set_epoch(4)
+        next(iter(without))
+        loader = Loader(Offset(), None)
+        loader.load_state_dict(without.state_dict())
+        loader.set_epoch(4)
+        assert (list(loader), list(loader)) == ([None], [5, 5])
+
     def test_a_batch_sampler_does_not_undo_what_the_program_has_set_in_its_sampler(self):
         class Batches(BatchSampler):
             def set_epoch(self, epoch):
@@ -193,6 +227,16 @@ class TestSamplers:
             state = loader.state_dict()
         assert sorted(seen) == list(range(9))
 
+    def test_a_batch_sampler_may_fill_one_list_again(self):
+        class Refilled:
+            def __iter__(self):
+                batch = []
+                for start in range(0, 40, 2):
+                    batch[:] = start, start + 1
+                    yield batch
+
+        assert torch.cat(list(Loader(range(40), batch_sampler=Refilled()))).tolist() == list(range(40))
+
     def test_another_order_warns_and_another_length_raises(self):
         def resume(sampler):
             loader = Loader(range(99), 20, sampler=sampler)
@@ -293,6 +337,18 @@ class TestOwnStates:
         assert (numbers(restarted), restarted.dataset.level) == (rest, 10) and (rest[0][0] > 10) == (not workers)
         following = numbers(loader)
         assert numbers(restarted) == following and following[0][0] > 10
+
+    def test_after_a_break_persistent_workers_start_as_their_copies_decide(self):
+        loader = Loader(SkippingStream(), None, num_workers=1, split_iterable=True, persistent_workers=True)
+        next(iter(loader))
+        assert list(loader) == [0, 1, 2, 3, 4]
+
+    def test_a_state_from_after_an_epoch_that_was_left_warns(self):
+        loader = Loader(SkippingStream())
+        next(iter(loader))
+        loader.set_epoch(1)
+        with pytest.warns(ap.PipelineWarning, match="left early"):
+            Loader(SkippingStream()).load_state_dict(loader.state_dict())
 
     def test_a_state_that_does_not_fit_is_refused(self):
         loader = Loader(Noise(), num_workers=2)

@@ -58,6 +58,15 @@ def test_draws_follow_torchs_seed_and_resume():
     assert epochs(make(1, generator=torch.Generator())) == epochs(make(2, generator=torch.Generator()))
 
 
+@pytest.mark.parametrize("sampler", [None, np.arange(6), torch.utils.data.RandomSampler(range(6))], ids=type)
+def test_two_loaders_draw_differently(sampler):
+    def make():
+        return Loader(Draws(), None, sampler=sampler, num_workers=1)
+
+    side_by_side = [numbers(pair) for pair in zip(make(), make(), strict=True)]
+    assert len(set(np.ravel([*zip(*side_by_side, strict=True), numbers(make()), numbers(make())]))) == 4 * 18
+
+
 def test_workers_leave_the_orders_that_a_seed_gives_as_they_are():
     def orders(workers):
         torch.manual_seed(0)
@@ -107,10 +116,14 @@ def test_a_timeout_loses_nothing_and_leaves_out_the_start_of_workers(workers, tm
         def __getstate__(self):
             return {"has": "a state"}
 
-    batches = iter(Loader(Stuck(), None, num_workers=workers, timeout=2))
+    loader = Loader(Stuck(), None, num_workers=workers, timeout=2)
+    batches = iter(loader)
     assert next(batches) == 0
     with pytest.raises(RuntimeError, match="timed out after 2 seconds") as caught:
         next(batches)
+    if not workers:
+        with pytest.raises(TimeoutError, match="Stuck is still in a call"):
+            iter(loader)
     (tmp_path / "go").touch()
     assert isinstance(caught.value, TimeoutError) and list(batches) == [1]
 
@@ -145,7 +158,7 @@ def test_out_of_order_batches_pass_a_slow_one_and_resume(tmp_path):
     (tmp_path / "stream").touch()
     assert list(batches) == [0] * 5
 
-    loader, restarted = (Loader(SlowTable(), None, num_workers=2, in_order=False) for _ in range(2))
+    loader, restarted = (Loader(SlowTable(), None, num_workers=workers, in_order=False) for workers in (2, 0))
     batches = iter(loader)
     first = [next(batches) for _ in range(4)]
     restarted.load_state_dict(loader.state_dict())

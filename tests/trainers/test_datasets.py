@@ -3,7 +3,7 @@
 import datasets
 import numpy as np
 import pytest
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from asyncpipe.torch import Loader
 from tests.support.loaders import plain, through_disk
@@ -63,3 +63,30 @@ def test_a_stream_has_an_order_for_each_epoch_and_resumes_to_whole_epochs(option
         restarted = make()
         restarted.load_state_dict(through_disk(state))
         assert [x for _ in range(restarted.epoch, 3) for batch in restarted for x in batch["x"].tolist()] == log[done:]
+
+
+class Wrapper(IterableDataset):
+    """It has no `set_epoch`, so the stream stays at epoch 0."""
+
+    def __init__(self):
+        self.stream = datasets.Dataset.from_dict({"x": list(range(24))}).to_iterable_dataset(6)
+
+    def __iter__(self):
+        return iter(self.stream)
+
+    def state_dict(self):
+        return self.stream.state_dict()
+
+    def load_state_dict(self, state):
+        self.stream.load_state_dict(state)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str)
+def test_a_stream_whose_epoch_never_changes_is_whole_after_a_resume(options):
+    loader = Loader(Wrapper(), 4, split_iterable=True, **options)
+    states = [loader.state_dict() for _ in loader] + [loader.state_dict()]
+    assert [len(list(loader)) for _ in range(2)] == [6, 6]
+    for state, first in [(states[1], 4), (states[-1], 6)]:
+        restarted = Loader(Wrapper(), 4, split_iterable=True, **options)
+        restarted.load_state_dict(state)
+        assert [len(list(restarted)) for _ in range(3)] == [first, 6, 6]
