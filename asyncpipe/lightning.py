@@ -7,15 +7,18 @@ private attributes of its loops, which the tests check against the versions that
 """
 
 import sys
+from functools import partial
 from typing import Any, NamedTuple
 
 from asyncpipe._engine.session import warn_user
+from asyncpipe._sources.from_iterable.snapshots import is_stateful
 from asyncpipe._util.extras import require
 from asyncpipe.errors import CheckpointError
 from asyncpipe.torch import generators, states
 from asyncpipe.torch.group import from_all_ranks, process_group
 from asyncpipe.torch.loader import Loader
 from asyncpipe.torch.own_state import decode, encode
+from asyncpipe.torch.reader import Reader
 from asyncpipe.torch.tensors import torch
 
 __all__ = ["ExactResume"]
@@ -40,6 +43,7 @@ class _Record(NamedTuple):
     logged_steps: int
     reloaded_at: int  # The epoch in which the loaders were last asked for.
     loaders: dict[int, dict[str, Any]]  # Gathered states, by their places among the loaders that have states.
+    cycled: list[bool]  # If shorter loaders start again until the longest ends, which of them have.
     generators: list[bytes]  # For each rank.
     gradients: dict[str, Any]  # The mean over the ranks of those that were being accumulated.
     metrics: dict[str, Any]
@@ -48,6 +52,44 @@ class _Record(NamedTuple):
     def is_within_pass(self) -> bool:
         """Whether the loaders had begun that epoch, and had more to give in it."""
         return bool(self.batches) and not self.is_last_batch
+
+
+class _Reading(NamedTuple):
+    """How far Lightning has read its training loaders. It is immutable."""
+
+    loaders: dict[int, Loader[Any]]  # Ours, by their places among those whose states Lightning saves.
+    untrained: int  # The batches that it has read beyond the last finished step.
+    outlasts_some: bool  # Whether it goes on after the shorter ones have ended.
+    cycled: list[bool]
+
+    @classmethod
+    def of(cls, trainer: Any) -> "_Reading | None":
+        """None outside a fit."""
+        fit = trainer.fit_loop
+        combined, fetcher = fit._combined_loader, fit._data_fetcher
+        if combined is None or fetcher is None:
+            return None
+        stateful = [each for each in combined.flattened if is_stateful(each)]
+        untrained = 0
+        if hasattr(fetcher, "batches"):  # Or else the module takes the iterator, and reads what it likes.
+            untrained = max(len(fetcher.batches), fetcher.fetched - fit.epoch_loop.batch_progress.current.processed)
+        loaders = {place: loader for place, loader in enumerate(stateful) if isinstance(loader, Loader)}
+        return cls(loaders, untrained, combined._mode == "max_size", list(getattr(combined._iterator, "_consumed", [])))
+
+    def states(self, trained: int | None) -> dict[int, dict[str, Any]]:
+        """Those of all ranks after so many batches of the epoch, or with None, before the next epoch."""
+        return {
+            place: states.gather(partial(self._state, loader._reader, trained))
+            for place, loader in self.loaders.items()
+        }
+
+    def _state(self, reader: Reader, trained: int | None) -> dict[str, Any]:
+        if trained is None:
+            return reader.state_after_pass()
+        back = self.untrained
+        if self.outlasts_some and (latest := reader.epochs.latest) is not None:
+            back = min(back, max(latest.consumer.place().mark.position - trained, 0))
+        return reader.state_at(reader.epochs.bookmark(back, sees_end=False))
 
 
 class ExactResume(_pl.Callback):  # type: ignore[misc, name-defined]
@@ -64,12 +106,14 @@ class ExactResume(_pl.Callback):  # type: ignore[misc, name-defined]
 
     def __init__(self) -> None:
         self._loaded: _Record | None = None  # From loading a checkpoint until training starts.
-        self._logged_steps: int | None = None  # To be put in place at the first batch.
-        self._untrained = 0  # What `_untrained_batches` was as the fit ended.
+        self._resumed: _Record | None = None  # From then until the first batch.
+        self._ended: _Reading | None = None  # As the fit ended, after which Lightning lets go of its loaders.
+        self._may_be_alone = False  # Whether this rank has failed, while the others may not have.
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if _loaders(trainer):
-            checkpoint[_KEY] = {"version": _VERSION, **self._record(trainer, pl_module)._asdict()}
+        reading = _Reading.of(trainer) or self._ended
+        if reading is not None and reading.loaders and not self._may_be_alone:
+            checkpoint[_KEY] = {"version": _VERSION, **self._record(trainer, pl_module, reading)._asdict()}
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._loaded = None
@@ -78,7 +122,10 @@ class ExactResume(_pl.Callback):  # type: ignore[misc, name-defined]
         loop = checkpoint["loops"]["fit_loop"]
         if _KEY not in checkpoint:
             if loop["state_dict"].get("combined_loader"):
-                warn_user("this checkpoint was written without ExactResume, so the fit may not resume exactly")
+                warn_user(
+                    "this checkpoint was written without ExactResume, or after an error on one of several ranks, so "
+                    "the fit may not resume exactly"
+                )
             return
         fields = dict(checkpoint[_KEY])
         if (version := fields.pop("version")) > _VERSION:
@@ -90,17 +137,17 @@ class ExactResume(_pl.Callback):  # type: ignore[misc, name-defined]
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         record, self._loaded = self._loaded, None
+        self._ended = None
+        self._may_be_alone = False
         if record is None:
             return
         fit = trainer.fit_loop
         fit._last_train_dl_reload_epoch = record.reloaded_at
         trainer.callback_metrics.update(record.metrics)  # For whatever monitors one before it is logged again.
-        self._logged_steps = record.logged_steps
+        self._resumed = record
         if not record.is_within_pass:
             _load_for_next_pass(trainer, record)
-        for name, gradient in record.gradients.items():
-            parameter = pl_module.get_parameter(name)
-            parameter.grad = gradient.to(parameter.device, copy=True)
+        _set_gradients(pl_module, record.gradients)
         if record.batches:
             _continue_epoch(trainer, record)
         else:
@@ -110,27 +157,26 @@ class ExactResume(_pl.Callback):  # type: ignore[misc, name-defined]
             generators.set_all(decode(record.generators[rank]))
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if self._logged_steps is not None:  # Lightning's restart may have counted a step too many or too few.
-            trainer.fit_loop.epoch_loop._batches_that_stepped = self._logged_steps
-            self._logged_steps = None
+        record, self._resumed = self._resumed, None
+        if record is None:
+            return
+        trainer.fit_loop.epoch_loop._batches_that_stepped = record.logged_steps  # Its restart may have miscounted.
+        for callback in trainer.callbacks:
+            # This one acts only as an epoch starts, and without it a validation may have dropped the gradients.
+            if isinstance(callback, _pl.callbacks.GradientAccumulationScheduler):
+                callback.on_train_epoch_start(trainer, pl_module)
+                _set_gradients(pl_module, record.gradients)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._untrained = self._untrained_batches(trainer)
+        self._ended = _Reading.of(trainer)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._untrained = self._untrained_batches(trainer)
+        """Lightning stops all ranks together for SIGTERM. After any other error, gathering could wait for ever."""
+        self._ended = _Reading.of(trainer) or self._ended
+        is_sigterm = isinstance(exception, _pl.utilities.exceptions.SIGTERMException)
+        self._may_be_alone = trainer.world_size > 1 and not is_sigterm
 
-    def _untrained_batches(self, trainer: Any) -> int:
-        """How many batches the loaders have given beyond the last finished step."""
-        fetcher = trainer.fit_loop._data_fetcher
-        if fetcher is None:
-            return self._untrained
-        if not hasattr(fetcher, "batches"):  # The module takes the iterator, and reads what it likes.
-            return 0
-        trained: int = trainer.fit_loop.epoch_loop.batch_progress.current.processed
-        return max(len(fetcher.batches), int(fetcher.fetched) - trained)
-
-    def _record(self, trainer: Any, pl_module: Any) -> _Record:
+    def _record(self, trainer: Any, pl_module: Any, reading: _Reading) -> _Record:
         """It goes by Lightning's counters, and not by hooks of its own, which may run after the one that saves."""
         fit = trainer.fit_loop
         loop = fit.epoch_loop
@@ -138,17 +184,23 @@ class ExactResume(_pl.Callback):  # type: ignore[misc, name-defined]
         epoch, batches = epochs.processed, progress.current.processed
         is_last = batches == progress.current.ready and loop._num_ready_batches_reached()
         if epochs.started == epochs.processed:
-            if is_last or not batches or epochs.ready > epochs.started:
+            is_stopped = trainer.should_stop or trainer.global_step >= trainer.max_steps >= 0
+            if is_stopped and batches and not is_last and epochs.ready == epochs.started:
+                epoch -= 1  # Lightning counts an epoch as done if the fit stops within it.
+            else:
                 batches, is_last = 0, False
-            else:  # The fit was stopped within the epoch, which Lightning then counts as done.
-                epoch -= 1
         in_batch_end = progress.current.completed < progress.current.processed
         validation = loop.val_loop.batch_progress
         has_validated = validation.is_last_batch and validation.current.completed == validation.current.ready
         is_accumulating = loop._should_accumulate()
         is_uncounted = bool(batches) and (in_batch_end or trainer.validating) and not is_accumulating
         is_reading = not is_last and bool(batches or not epoch)  # Lightning begins the first pass before any hook.
-        back = self._untrained_batches(trainer) if is_reading else None
+        logged_steps = (
+            loop._batches_that_stepped + is_uncounted if self._resumed is None else self._resumed.logged_steps
+        )
+        metrics = dict(trainer.callback_metrics)
+        if is_last:  # Those of the whole epoch cannot be worked out after a resume.
+            metrics |= loop._results.metrics(on_step=False)["callback"]
         needs_gradients = is_reading and batches % trainer.accumulate_grad_batches != 0
         return _Record(
             epoch,
@@ -157,32 +209,14 @@ class ExactResume(_pl.Callback):  # type: ignore[misc, name-defined]
             is_last,
             may_validate=in_batch_end or (trainer.validating and not has_validated),
             in_epoch_end=not batches and epochs.completed < epochs.processed,
-            logged_steps=loop._batches_that_stepped + is_uncounted
-            if self._logged_steps is None
-            else self._logged_steps,
+            logged_steps=logged_steps,
             reloaded_at=int(max(fit._last_train_dl_reload_epoch, 0)),
-            loaders={place: _gathered(loader, back) for place, loader in _loaders(trainer).items()},
+            loaders=reading.states(batches if is_reading else None),
+            cycled=reading.cycled,
             generators=from_all_ranks(encode(generators.get_all())),
             gradients=_mean_gradients(trainer, pl_module) if needs_gradients else {},
-            metrics={
-                name: value.detach().cpu() for name, value in trainer.callback_metrics.items() if torch.is_tensor(value)
-            },
+            metrics={name: value.detach().cpu() for name, value in metrics.items() if torch.is_tensor(value)},
         )
-
-
-def _loaders(trainer: Any) -> dict[int, Loader[Any]]:
-    """The training loaders that are ours, by their places among those whose states Lightning saves."""
-    combined = trainer.fit_loop._combined_loader
-    everything = [] if combined is None else combined.flattened
-    stateful = [each for each in everything if hasattr(each, "state_dict") and hasattr(each, "load_state_dict")]
-    return {place: loader for place, loader in enumerate(stateful) if isinstance(loader, Loader)}
-
-
-def _gathered(loader: Loader[Any], back: int | None) -> dict[str, Any]:
-    """The state of all ranks as of `back` batches ago, or with None, for the next epoch."""
-    if back is None:
-        return states.gather(loader._reader.state_after_pass)
-    return states.gather(lambda: loader._reader.state_at(loader._reader.epochs.bookmark(back)))
 
 
 def _mean_gradients(trainer: Any, pl_module: Any) -> dict[str, Any]:
@@ -202,6 +236,12 @@ def _mean_gradients(trainer: Any, pl_module: Any) -> dict[str, Any]:
     return gradients
 
 
+def _set_gradients(pl_module: Any, gradients: dict[str, Any]) -> None:
+    for name, gradient in gradients.items():
+        parameter = pl_module.get_parameter(name)
+        parameter.grad = gradient.to(parameter.device, copy=True)
+
+
 def _counters(finished: int, begun: int | None = None) -> dict[str, int]:
     begun = finished if begun is None else begun
     return {"ready": begun, "started": begun, "processed": finished, "completed": finished}
@@ -214,7 +254,8 @@ def _rewritten(loop: dict[str, Any], record: _Record) -> dict[str, Any]:
     own = dict(loop["state_dict"])
     saved = own.pop("combined_loader", [])
     if record.is_within_pass:  # Lightning loads these just before it begins the pass.
-        own["combined_loader"] = [record.loaders.get(place, state) for place, state in enumerate(saved)]
+        everyones = dict(enumerate(saved)) | record.loaders
+        own["combined_loader"] = [everyones[place] for place in sorted(everyones)]
     return {
         **loop,
         "state_dict": own,
@@ -234,7 +275,8 @@ def _rewritten(loop: dict[str, Any], record: _Record) -> dict[str, Any]:
 
 def _load_for_next_pass(trainer: Any, record: _Record) -> None:
     """Lightning has begun a pass already, which is given up."""
-    loaders = _loaders(trainer)
+    reading = _Reading.of(trainer)
+    loaders = {} if reading is None else reading.loaders
     if loaders.keys() != record.loaders.keys():
         raise CheckpointError(
             f"the checkpoint has the states of {len(record.loaders)} Loaders, and this fit has {len(loaders)}"
@@ -253,12 +295,16 @@ def _continue_epoch(trainer: Any, record: _Record) -> None:
     fit._restarting = False  # Or a scheduler that monitors a metric would miss this epoch's end.
     if record.may_validate:  # Only from this stage does Lightning run a validation that is due, and not skip it.
         loop.val_loop._restart_stage = _pl.loops.evaluation_loop.RestartStage.RESTARTED_MID_EVALUATION
-    if record.is_within_pass and len(fit._combined_loader.flattened) == 1:
-        (loader,) = _loaders(trainer).values()
-        if (
-            left := loader._reader.batches_left()
-        ) is not None:  # On other ranks, another number of batches may be left.
-            loop.batch_progress.current.load_state_dict(_counters(max(len(loader) - left, 0)))
+    if not record.is_within_pass:
+        return
+    combined = fit._combined_loader
+    for place, has_cycled in enumerate(record.cycled):
+        combined._iterator._consumed[place] |= has_cycled
+    if not all(map(is_stateful, combined.flattened)):
+        warn_user("a training loader of this fit has no state, so it starts its epoch again while the others go on")
+    elif len(combined.flattened) == 1 and (left := combined.flattened[0]._reader.batches_left()) is not None:
+        # On other ranks, another number of batches may be left.
+        loop.batch_progress.current.load_state_dict(_counters(max(len(combined.flattened[0]) - left, 0)))
 
 
 def _begin_epoch(trainer: Any, record: _Record) -> None:

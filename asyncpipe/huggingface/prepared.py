@@ -11,7 +11,7 @@ from asyncpipe._runtime.consumer import Consumer
 from asyncpipe.errors import CheckpointError
 from asyncpipe.huggingface.shares import Rows, divide, gather_rows, rows_of
 from asyncpipe.torch import states
-from asyncpipe.torch.arguments import is_pipeline
+from asyncpipe.torch.arguments import NoSampler, is_pipeline
 from asyncpipe.torch.group import process_group
 from asyncpipe.torch.loader import Loader
 from asyncpipe.torch.tensors import torch
@@ -89,6 +89,11 @@ class PreparedLoader:
                 yield from self._marked(batches, batches._consumer)
         finally:
             gradient_state._remove_dataloader(self)
+
+    @property
+    def sampler(self) -> Any:
+        """A loader that was built from the real one, as by `skip_first_batches`, would give each rank all the data."""
+        return self._loader.sampler if self._loader._reader.share is None else NoSampler()
 
     @property
     def epoch(self) -> int:
@@ -170,4 +175,7 @@ def _load(loader: PreparedLoader, number: int, models: Any, folder: str) -> None
     elif all(rank in found for rank in ranks):
         loader.load_state_dict(states.combine([found[rank]["state"] for rank in ranks]))
     else:  # Only the main process has saved. The loader refuses its state if that cannot stand for the others'.
-        loader.load_state_dict(first["state"])
+        try:
+            loader.load_state_dict(first["state"])
+        except CheckpointError as error:
+            raise CheckpointError(f"{folder} lacks this rank's loader; call save_state on all ranks: {error}") from None

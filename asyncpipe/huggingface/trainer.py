@@ -107,6 +107,11 @@ class TrainerMixin:
 
     _progress: _Progress | None = None  # During `train`.
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if transformers.Trainer in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
+            raise TypeError(f"{cls.__name__} must name TrainerMixin before the Trainer among its bases")
+
     def _validate_args(self: Any) -> None:
         given = self.train_dataset
         self.train_dataset = _as_loader(given)  # A function has no length, though its pipeline may.

@@ -4,7 +4,7 @@
     reader      begins its passes and saves them, with `epochs` to count them and `states` for the format
     feeders     what it reads: a pipeline, or a torch dataset
     transfer    the stages after that pipeline, which make tensors and move them; `timeout` bounds the wait for them
-    fits        warns of a Lightning fit that would not resume exactly
+    fits        what it does when Lightning calls it
 
 For a torch dataset:
 

@@ -47,7 +47,7 @@ class NoSampler(_data.DistributedSampler, _data.BatchSampler):  # type: ignore[m
 
     def __iter__(self) -> NoReturn:
         raise TypeError(
-            "a Loader over a pipeline has no sampler, and cannot be rebuilt into another DataLoader; to skip batches, "
+            "this Loader decides its order itself, and cannot be rebuilt into another DataLoader; to skip batches, "
             "resume it with load_state_dict(), asyncpipe.huggingface.prepare or asyncpipe.huggingface.Trainer"
         )
 
@@ -86,6 +86,8 @@ def is_pipeline(value: Any) -> bool:
 
 def for_pipeline(loader: Any, given: dict[str, Any]) -> dict[str, Any]:
     """Check the arguments, and return those for `DataLoader.__init__`."""
+    if isinstance(given["sampler"], _data.SequentialSampler):  # Lightning's `overfit_batches` passes one.
+        raise TypeError("a sampler cannot fix a pipeline's order; to overfit a few batches, write .take(count).cache()")
     if not isinstance(given["sampler"], NoSampler):  # Or else a framework has passed our own attributes back.
         for name, instead in _INSTEAD.items():
             if not any(given[name] is nothing for nothing in (UNSET, None, False, 0)):

@@ -106,6 +106,11 @@ class Epochs(HasIdentityState):
         return self._next
 
     @property
+    def is_untouched(self) -> bool:
+        """Whether nothing has been read or chosen."""
+        return self._next == Start(0) and self._choice is _Choice.NOTHING and self.latest is None
+
+    @property
     def is_next_empty(self) -> bool:
         return self._choice is _Choice.THE_ENDED_EPOCH
 

@@ -1,4 +1,4 @@
-"""Warns when Lightning saves or resumes a loader without `ExactResume`, and so would not give the same batches.
+"""What a loader does when Lightning calls it: it takes the fit's epoch, and warns if a resume would not be exact.
 
 Lightning says nothing to a loader but `iter` and `state_dict`, so its loop is looked for among their callers.
 """
@@ -15,9 +15,13 @@ _MAX_DEPTH = 13  # Of the frames between here and the loop.
 _SAVING = "a fit from this checkpoint would not resume exactly"
 
 
-def check_resume(reader: Reader) -> None:
-    """A pass is about to begin."""
-    if (loop := _calling_loop("setup_data")) is not None and getattr(loop, "is_resuming", loop.restarting):
+def before_pass(reader: Reader) -> None:
+    """A loader that was made for a later epoch of a fit must not start with the order of epoch 0."""
+    if (loop := _calling_loop("setup_data")) is None:
+        return
+    if reader.epochs.is_untouched:
+        reader.epochs.choose(loop.epoch_progress.current.processed)
+    if getattr(loop, "is_resuming", loop.restarting):
         _warn_if_inexact(reader, loop, "this fit does not resume exactly")
 
 
@@ -68,7 +72,8 @@ def _fault(reader: Reader, loop: Any) -> str | None:
     if epochs.processed == epochs.started:
         if epochs.processed and loop.max_steps != -1:
             return "may skip an epoch if it has max_steps"
-        return "begins again with the order of epoch 0" if epochs.processed and reader.feeder.varies_by_epoch else None
+        is_needed = epochs.processed and reader.feeder.varies_by_epoch
+        return "does not load a loader's state at an epoch's end" if is_needed else None
     if not is_sized:
         return "loses the batch that it had read ahead"
     if loop.epoch_loop.batch_progress.is_last_batch:

@@ -167,7 +167,7 @@ class Loader(DataLoader[T_co], HasIdentityState):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[T_co]:
         reader = self._reader
-        fits.check_resume(reader)
+        fits.before_pass(reader)
         return reader.begin(Iterator if self._implied is None else partial(_SizedIterator, self))
 
     def __aiter__(self) -> AsyncIterator[T_co]:

@@ -258,9 +258,11 @@ class Recipe(HasIdentityState):
         elif type(source) in _SEQUENCES:
             keys = constructors.from_items(source)
         else:
-            node = FromIterable(source, False, "thread", name=type(source).__name__)
+            name = type(source).__name__
+            source = sources.resumable(source)
+            node = FromIterable(source, False, "thread", name=name)
             if self.is_iterable_dataset:
-                node = dataclasses.replace(node, earlier_passes=sources.AnyPasses(), thread=thread_for(source))
+                node = dataclasses.replace(node, earlier_passes=sources.AnyPasses(), thread=thread_for(self.dataset))
             if is_stateful(source) and setup.is_new_epoch:
                 node = dataclasses.replace(node, get_iterator=sources.again_if_empty)
             elif not is_stateful(source) and not self.is_iterable_dataset:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import chain, islice, repeat
 from typing import Any
 
@@ -10,7 +11,7 @@ from asyncpipe._sources.from_iterable.opening import EarlierPasses
 from asyncpipe._sources.from_iterable.snapshots import SelfChecking, digest, is_stateful
 from asyncpipe.torch import generators
 from asyncpipe.torch.group import process_group
-from asyncpipe.torch.own_state import decode, encode
+from asyncpipe.torch.own_state import decode, encode, hugging_face_streams
 
 # A checksum of keys is part of the state format.
 _MULTIPLIER = 1_000_003
@@ -104,13 +105,66 @@ class _CountedKeys(SelfChecking):
             generators.set_states(shared | generators.own_generators(self._sampler), start)
             self._keys = _begun(iter(self._sampler))
             generators.set_states(shared, self._global_before)  # The saved run had made these draws long before.
-        if sum(1 for _ in islice(self, count)) < count:
-            raise state_mismatch(name, f"it had given {count} keys, and now has only {self._count}")
+        _skip(self, count, name)
         if checksum != self._checksum and rank == self._rank:  # One rank's state may resume all.
             self.warning = (
                 f"{name} has another order than when the state was saved, so the rest of this epoch repeats some "
                 "samples and leaves others out; give it a seed and set_epoch(), or state_dict() and load_state_dict()"
             )
+
+
+def resumable(dataset: Any) -> Any:
+    """What to read in place of `dataset`, if that is a stream of Hugging Face whose state would lose samples."""
+    if not any(stream is dataset for stream in hugging_face_streams(dataset)):
+        return dataset
+    steps = [dataset._ex_iterable]
+    for step in steps:  # The list grows as we go.
+        steps += [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", [])
+    return _Replayable(dataset) if any("BufferShuffled" in type(step).__name__ for step in steps) else dataset
+
+
+@dataclass(frozen=True)
+class _Replayable:
+    """An immutable iterable over a stream, without its `state_dict`, which leaves out what its shuffle buffer holds."""
+
+    stream: Any
+
+    def __iter__(self) -> "_Replay":
+        return _Replay(self.stream)
+
+
+class _Replay(SelfChecking):
+    """A pass over a stream that is the same each time, and is resumed by reading it again. One thread uses it."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._samples = iter(stream)
+        self._start: Any = None
+        self._count = 0
+
+    def __iter__(self) -> "_Replay":
+        return self
+
+    def __next__(self) -> Any:
+        sample = next(self._samples)
+        self._count += 1
+        return sample
+
+    def state_dict(self) -> tuple[Any, int]:
+        """The stream's own state from which it counts, if release 0.1 had saved one, and the count."""
+        return self._start, self._count
+
+    def load_state_dict(self, state: Any) -> None:
+        self._start, count = (state, 0) if isinstance(state, dict) else state
+        if self._start is not None:
+            self._stream.load_state_dict(self._start)
+            self._samples = iter(self._stream)
+        _skip(self, count, type(self._stream).__name__)
+
+
+def _skip(iterator: Iterator[Any], count: int, name: str) -> None:
+    if (found := sum(1 for _ in islice(iterator, count))) < count:
+        raise state_mismatch(name, f"it had given {count} elements, and now has only {found}")
 
 
 def _begun(iterator: Any) -> Iterator[Any]:

@@ -13,7 +13,7 @@ from asyncpipe._sources.from_iterable.snapshots import is_stateful
 from asyncpipe.errors import CheckpointError, WorkerError
 from asyncpipe.torch.fetch import collate, fetch, torch_worker
 from asyncpipe.torch.own_state import decode, encode, forget_loaded, load_own, save_own
-from asyncpipe.torch.sources import items_of
+from asyncpipe.torch.sources import items_of, resumable
 from asyncpipe.torch.tensors import torch
 
 _INITIAL_SEED = slice(8)  # Where the state of a generator of torch has what `initial_seed` returns.
@@ -132,6 +132,7 @@ class StreamCopy(_Copy):
         super().__init__(*common)
         self.batch_size = batch_size
         self.drop_last = drop_last
+        self._source: Any = None  # What is read in place of the dataset.
         self._iterator: Any = None
         self._has_ended = True
         self._has_resumed = False
@@ -160,6 +161,7 @@ class StreamCopy(_Copy):
 
     def _begin(self, number: int, request: Request) -> list[Any]:
         self._seed(request, number)
+        self._source = resumable(self.dataset)
         state = request.state
         if state is not None and state.data is not None and state.is_within:
             self._resume(*decode(state.data))
@@ -189,7 +191,7 @@ class StreamCopy(_Copy):
             self._iterator.load_state_dict(decode(iterators))
 
     def _open(self) -> None:
-        self._iterator = iter(self.dataset)
+        self._iterator = iter(self._source)
         self._has_ended = False
 
     def _take(self) -> list[Any]:
@@ -203,7 +205,7 @@ class StreamCopy(_Copy):
 
     def _save(self) -> bytes:
         """The order of its parts is part of the state format."""
-        own = save_own(self.dataset) if is_stateful(self.dataset) else None
+        own = save_own(self.dataset) if is_stateful(self._source) else None
         has_other = self._iterator is not self.dataset and is_stateful(self._iterator)
         if own is None and not has_other:
             raise CheckpointError("it has no state_dict() and load_state_dict()")

@@ -60,7 +60,7 @@ def write_files(folder, count, lines):
 
 
 def make_loader(kind, pattern):
-    """Each has `STEPS` batches on each rank. `pattern` is for two files of `STEPS` lines for each rank."""
+    """All but the short ones have `STEPS` batches. `pattern` is for two files of `STEPS` lines for each rank."""
     count = world()[0] * STEPS * BATCH
     samples = [sample(number) for number in range(count)]
 
@@ -85,6 +85,8 @@ def make_loader(kind, pattern):
         "sized": lambda: Loader(sized),
         "unsized": lambda: Loader(unsized),
         "files": lambda: Loader(files),
+        "short": lambda: Loader(sized(1, 0).take(2)),
+        "short unsized": lambda: Loader(unsized(1, 0).take(2)),
     }[kind]()
 
 

@@ -37,8 +37,9 @@ def rebuilt():
     assert accelerator.prepare(loader) is loader
     with pytest.raises(TypeError, match="cannot be rebuilt"):
         list(accelerator.skip_first_batches(loader, 1))
-    with pytest.raises(TypeError, match="cannot be rebuilt"):
-        list(accelerator.skip_first_batches(prepare(accelerator, loader), 1))
+    for given in (loader, Loader(range(4))):
+        with pytest.raises(TypeError, match="cannot be rebuilt"):
+            list(accelerator.skip_first_batches(prepare(accelerator, given), 1))
     with pytest.raises(TypeError, match="Loader, not DataLoader"):
         prepare(accelerator, DataLoader([1]))
     only_ours = accelerator.prepare(Loader([1, 2], 2, prefetch_factor=3, persistent_workers=True))

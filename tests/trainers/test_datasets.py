@@ -47,9 +47,11 @@ def test_a_table_that_cannot_be_stacked_does_what_it_does_in_a_dataloader(kind, 
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str)
-def test_a_stream_has_an_order_for_each_epoch_and_resumes_to_whole_epochs(options):
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_a_stream_has_an_order_for_each_epoch_and_resumes_to_whole_epochs(options, is_shuffled):
     def make():
         stream = datasets.Dataset.from_dict({"x": list(range(24))}).to_iterable_dataset(6)
+        stream = stream.shuffle(seed=0, buffer_size=5).map(dict) if is_shuffled else stream
         return Loader(stream, 4, split_iterable=True, **options)
 
     loader, log, states = make(), [], []

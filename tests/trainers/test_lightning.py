@@ -1,4 +1,5 @@
 import collections
+import functools
 import warnings
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, DistributedSampler
 
 import asyncpipe as ap
@@ -32,7 +34,7 @@ class Module(lightning.LightningModule):
 
     def training_step(self, batch, index):
         batch = batch if isinstance(batch, list) else [batch]
-        x = torch.cat([part["x"].float() for part in batch])
+        x = torch.cat([part["x"].float() for part in batch if part is not None])
         self.events.append((self.current_epoch, index, x.tolist()))
         self.log("level", 1.0)
         return self.network(x)
@@ -77,9 +79,9 @@ def make_trainer(*callbacks, **options):
     )
 
 
-def fit(make, *callbacks, checkpoint=None, **options):
+def fit(make, *callbacks, checkpoint=None, cls=Module, **options):
     torch.manual_seed(world()[1] + (1000 if checkpoint else 0))  # Whatever matters must come from the checkpoint.
-    module = Module(make)
+    module = cls(make)
     trainer = make_trainer(*callbacks, **options)
     trainer.fit(module, ckpt_path=checkpoint)
     return module
@@ -87,7 +89,10 @@ def fit(make, *callbacks, checkpoint=None, **options):
 
 def resume_everywhere(kind, pattern, folder, options):
     def make():
-        return [make_loader(each, pattern) for each in kind] if isinstance(kind, tuple) else make_loader(kind, pattern)
+        if isinstance(kind, str):
+            return make_loader(kind, pattern)
+        mode, *kinds = kind
+        return CombinedLoader([make_loader(each, pattern) for each in kinds], mode)
 
     saver = SaveEverywhere(folder)
     whole = fit(make, saver, ExactResume(), **options)
@@ -132,7 +137,12 @@ def test_every_checkpoint_resumes_to_the_same_batches_and_weights(kind, size, tm
         ("random sampler", {}),
         ("workers", {"max_epochs": 2}),
         ("stateful stream", {}),
-        (("sized", "files"), {}),
+        (("max_size_cycle", "sized", "files"), {}),
+        (("max_size_cycle", "sized", "short unsized"), {}),
+        (("max_size_cycle", "unsized", "short"), {}),
+        (("max_size", "sized", "short"), {}),
+        (("max_size", "unsized", "short unsized"), {}),
+        (("min_size", "sized", "short unsized"), {}),
     ],
     ids=str,
 )
@@ -150,7 +160,9 @@ def stop_and_go_on(kind, folder):
         saver = ModelCheckpoint(f"{folder}/{steps}")  # It saves as the fit stops, in `on_train_epoch_end`.
         stopped = fit(make, saver, ExactResume(), max_steps=steps)
         stopped.trainer.save_checkpoint(f"{folder}/after.ckpt")
-        for path in (saver.best_model_path, f"{folder}/after.ckpt"):
+        stopped.trainer.predict(stopped, make())
+        stopped.trainer.save_checkpoint(f"{folder}/later.ckpt")
+        for path in (saver.best_model_path, f"{folder}/after.ckpt", f"{folder}/later.ckpt"):
             assert fit(make, ExactResume(), checkpoint=path).events == whole[steps:]
 
     class Failing(lightning.Callback):
@@ -166,6 +178,58 @@ def stop_and_go_on(kind, folder):
 @pytest.mark.parametrize("kind", ["sized", "unsized"])
 def test_a_fit_that_was_stopped_or_has_failed_goes_on_within_its_epoch(kind, tmp_path):
     on_ranks(1, stop_and_go_on, kind, tmp_path)
+
+
+class Unusual(Module):
+    """It reads the iterator itself, and its scheduler goes by a mean over the epoch."""
+
+    def training_step(self, dataloader_iter):
+        batch, _, _ = next(dataloader_iter)
+        self.events.append(batch["x"].tolist())
+        self.log("level", 1.0, on_step=False, on_epoch=True, batch_size=1)
+        return self.network(batch["x"])
+
+
+def unusual_fits(folder):
+    for kind in ("sized", "unsized"):
+        make = functools.partial(make_loader, kind, None)
+        saver = SaveEverywhere(folder)
+        whole = fit(make, saver, ExactResume(), cls=Unusual)
+        for path, done in saver.saved:
+            if kind == "sized" or done != STEPS:  # There, Lightning itself ends the epoch with nothing logged.
+                assert fit(make, ExactResume(), checkpoint=path, cls=Unusual).events == whole.events[done:]
+
+    def scheduled(*callbacks, checkpoint=None):
+        scheduler = lightning.pytorch.callbacks.GradientAccumulationScheduler({0: 2})
+        return fit(lambda: make_loader("sized", None), ExactResume(), scheduler, *callbacks, checkpoint=checkpoint)
+
+    saver = SaveEverywhere(folder)
+    assert weights(scheduled(saver)) == weights(scheduled(checkpoint=saver.saved[2][0]))
+
+    for kind in ("sized", "unsized"):
+        events = fit(lambda kind=kind: make_loader(kind, None), reload_dataloaders_every_n_epochs=1).events
+        assert len({tuple(numbers(events, epoch)) for epoch in range(3)}) == 3
+    with pytest.raises(TypeError, match="overfit"):
+        fit(lambda: make_loader("sized", None), overfit_batches=1)
+
+
+def test_unusual_modules_and_settings(tmp_path):
+    on_ranks(1, unusual_fits, tmp_path)
+
+
+def save_alone():
+    """After an error on rank 0, the other takes no part in building the checkpoint."""
+    callback = ExactResume()
+    module = fit(lambda: make_loader("sized", None), callback, max_epochs=1)
+    checkpoint = {}
+    if world()[1] == 0:
+        callback.on_exception(module.trainer, module, ZeroDivisionError())
+        callback.on_save_checkpoint(module.trainer, module, checkpoint)
+    return checkpoint
+
+
+def test_a_rank_that_has_failed_does_not_wait_for_the_others():
+    assert on_ranks(2, save_alone) == [{}, {}]
 
 
 def elastic_fit(kind, pattern, batch, folder, step):

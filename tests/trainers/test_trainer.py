@@ -240,3 +240,8 @@ def resume_sample(folder, write):
 
 def test_the_stored_sample_resumes(tmp_path):
     on_ranks(1, resume_sample, tmp_path, False)
+
+
+def test_the_mixin_must_come_first():
+    with pytest.raises(TypeError, match="TrainerMixin before"):
+        type("Late", (transformers.Seq2SeqTrainer, TrainerMixin), {})
