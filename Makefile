@@ -25,7 +25,7 @@ test: $(DEV_ENV)/.installed docs
 	$(DEV_ENV)/bin/ruff format --check .
 	$(DEV_ENV)/bin/mypy
 	$(DEV_ENV)/bin/python -m compileall -q asyncpipe
-	OMP_NUM_THREADS=1 $(DEV_ENV)/bin/pytest -q -rs -n 3 --dist loadfile $(addprefix --ignore=,$(SCALE_TESTS) $(TRAINER_TESTS)) $(ARGS)
+	OMP_NUM_THREADS=1 $(DEV_ENV)/bin/pytest -q -rs -n 3 --dist loadfile $(addprefix --ignore=,$(SCALE_TESTS)) $(ARGS)
 
 test-scale: $(DEV_ENV)/.installed
 	OMP_NUM_THREADS=1 $(DEV_ENV)/bin/pytest -q -rs -n 2 --dist loadfile $(SCALE_TESTS) $(ARGS)

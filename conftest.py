@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import importlib.util
 import ipaddress
 import os
 import socket
@@ -22,6 +23,9 @@ from asyncpipe._util import clock
 from asyncpipe._util import threads as pool
 
 PATIENCE = 10
+
+if importlib.util.find_spec("lightning") is None:  # `make test-trainers` has an environment for these.
+    collect_ignore = ["tests/trainers", "asyncpipe/lightning.py", "asyncpipe/huggingface"]
 
 for _name in [name for name in os.environ if name.lower().endswith("_proxy")]:
     del os.environ[_name]  # the tests' servers are on this machine

@@ -125,7 +125,8 @@ def rebuild_tensor(dtype_name: str, shape: list[int], data: bytes) -> Any:
     if (torch := sys.modules.get("torch")) is None:
         raise LookupError("it holds a tensor, and torch is not imported; import it first")
     dtype = vars(torch).get(dtype_name)
-    if not isinstance(dtype, torch.dtype) or type(data) is not bytes:
+    is_plain = isinstance(dtype, torch.dtype) and not dtype_name.startswith("q")  # A quantized one needs its scale.
+    if not is_plain or type(data) is not bytes:
         raise ValueError("a tensor has no valid dtype or no bytes")
     flat = torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
     return flat.reshape(shape)
