@@ -5,7 +5,10 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
 
+from asyncpipe.torch import Loader
 from tests.trainers.ranks import on_ranks
 
 PAGE = Path(__file__).parents[2] / "docs" / "trainers.md"
@@ -39,6 +42,27 @@ def test_a_section_runs(section):
 @pytest.mark.parametrize("section", ["Accelerate", "The Hugging Face Trainer", "Distributed checkpoints"])
 def test_a_section_runs_on_two_ranks(section):
     on_ranks(2, run, CODE[section], "torch")
+
+
+def keras_weights(backend):
+    os.environ["KERAS_BACKEND"] = backend
+    import keras  # It reads the backend as it is imported.
+
+    found = []
+    for cls in (DataLoader, Loader):
+        keras.utils.set_random_seed(0)
+        loader = cls(TensorDataset(torch.randn(10, 2), torch.randn(10, 1)), 4)
+        model = keras.Sequential([keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        model.fit(loader, validation_data=loader, epochs=2, shuffle=False, verbose=0)
+        found.append([weights.tolist() for weights in model.get_weights()])
+    return found
+
+
+@pytest.mark.parametrize("backend", ["torch", "jax"])
+def test_keras_trains_on_a_loader_as_on_a_dataloader(backend):
+    ((theirs, ours),) = on_ranks(1, keras_weights, backend)
+    assert ours == theirs
 
 
 def test_keras_runs_on_jax_too():
