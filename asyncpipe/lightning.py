@@ -28,7 +28,6 @@ _USES_OLD_NAME = "pytorch_lightning" in sys.modules and "lightning" not in sys.m
 _pl = require("pytorch_lightning" if _USES_OLD_NAME else "lightning.pytorch", "asyncpipe.lightning")
 
 _KEY = "asyncpipe"  # Of the record in a checkpoint.
-_VERSION = 1
 
 
 class _Record(NamedTuple):
@@ -113,7 +112,7 @@ class ExactResume(_pl.Callback):  # type: ignore[misc, name-defined]
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         reading = _Reading.of(trainer) or self._ended
         if reading is not None and reading.loaders and not self._may_be_alone:
-            checkpoint[_KEY] = {"version": _VERSION, **self._record(trainer, pl_module, reading)._asdict()}
+            checkpoint[_KEY] = states.to_record(self._record(trainer, pl_module, reading)._asdict())
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._loaded = None
@@ -127,12 +126,7 @@ class ExactResume(_pl.Callback):  # type: ignore[misc, name-defined]
                     "the fit may not resume exactly"
                 )
             return
-        fields = dict(checkpoint[_KEY])
-        if (version := fields.pop("version")) > _VERSION:
-            raise CheckpointError(
-                f"the checkpoint is newer than this release: it has version {version}; upgrade asyncpipe"
-            )
-        self._loaded = _Record(**fields)
+        self._loaded = _Record(**states.from_record(checkpoint[_KEY], "the checkpoint"))
         checkpoint["loops"] = {**checkpoint["loops"], "fit_loop": _rewritten(loop, self._loaded)}
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:

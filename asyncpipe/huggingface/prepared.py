@@ -17,7 +17,7 @@ from asyncpipe.torch.loader import Loader
 from asyncpipe.torch.tensors import torch
 
 _END: Any = object()
-_FILE_VERSION = 1
+_FILE = "asyncpipe_loader_{number}_{rank}.pt"
 
 
 def prepare(accelerator: Any, loader: Loader[Any]) -> "PreparedLoader":
@@ -147,24 +147,21 @@ def _gather_for_metrics(accelerator: Any, original: Any, input_data: Any, use_ga
     return (active.gather if isinstance(active, PreparedLoader) else original)(input_data, use_gather_object)
 
 
-def _file(folder: str, number: int, rank: int) -> Path:
-    return Path(folder, f"asyncpipe_loader_{number}_{rank}.pt")
-
-
 def _save(loader: PreparedLoader, number: int, models: Any, weights: Any, folder: str) -> None:
     size, rank = process_group()
-    torch.save({"version": _FILE_VERSION, "ranks": size, "state": loader.state_dict()}, _file(folder, number, rank))
+    torch.save(
+        states.to_record({"ranks": size, "state": loader.state_dict()}),
+        Path(folder, _FILE.format(number=number, rank=rank)),
+    )
 
 
 def _load(loader: PreparedLoader, number: int, models: Any, folder: str) -> None:
     """Ranks on different machines may each find only some of the files."""
     size, own_rank = process_group()
-    found = {}
-    for path in Path(folder).glob(_file("", number, 0).name.replace("_0.pt", "_*.pt")):
-        saved = torch.load(path, weights_only=True)
-        if saved["version"] > _FILE_VERSION:
-            raise CheckpointError(f"{path} is newer than this release; upgrade asyncpipe")
-        found[int(path.stem.rpartition("_")[2])] = saved
+    found = {
+        int(path.stem.rpartition("_")[2]): states.from_record(torch.load(path, weights_only=True), path)
+        for path in Path(folder).glob(_FILE.format(number=number, rank="*"))
+    }
     if not found:
         warn_user(f"{folder} has no state for this loader, which goes on from where it stands")
         return

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 from asyncpipe._engine.session import warn_user
 from asyncpipe._util.extras import require
-from asyncpipe.errors import CheckpointError
 from asyncpipe.huggingface.evaluation import EvaluationLoader
 from asyncpipe.huggingface.prepared import PreparedLoader
 from asyncpipe.huggingface.shares import divide
@@ -32,7 +31,6 @@ if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
     raise ImportError(f"asyncpipe.huggingface.Trainer needs a newer transformers than {transformers.__version__}")
 
 _FILE = "asyncpipe_loader.pt"  # In a checkpoint's folder.
-_VERSION = 1
 
 
 class _Record(NamedTuple):
@@ -216,7 +214,7 @@ class TrainerMixin:
                 name = f"{transformers.trainer_utils.PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
                 folder = os.path.join(self._get_output_dir(trial=trial), name)
                 os.makedirs(folder, exist_ok=True)
-                torch.save({"version": _VERSION, **record._asdict()}, os.path.join(folder, _FILE))
+                torch.save(states.to_record(record._asdict()), os.path.join(folder, _FILE))
         return super()._save_checkpoint(model, trial, *args, **kwargs)  # type: ignore[misc]
 
     # Evaluation.
@@ -246,7 +244,7 @@ class TrainerMixin:
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc, name-defined]
-    """A `transformers.Trainer` that reads pipelines and `Loader`s, and resumes them exactly, with no batch read again.
+    """A `transformers.Trainer` that reads pipelines and `Loader`s, and resumes them exactly from their states.
 
     `train_dataset` and `eval_dataset` may be a pipeline of batches, a function `(num_shards, index)` that makes one, or
     a `Loader`, as may what `get_train_dataloader` returns. Their batches go to the model as they are, without
@@ -291,10 +289,7 @@ def _resume(loader: Loader[Any], checkpoint: str, accumulated: int) -> _Record |
     if not os.path.exists(path):
         warn_user(f"{checkpoint} has no {_FILE}, so batches are read again and skipped, which may not resume exactly")
         return None
-    fields = torch.load(path, weights_only=True)
-    if (version := fields.pop("version")) > _VERSION:
-        raise CheckpointError(f"{path} is newer than this release: it has version {version}; upgrade asyncpipe")
-    record = _Record(**fields)
+    record = _Record(**states.from_record(torch.load(path, weights_only=True), path))
     loader.load_state_dict(record.loader)
     length = loader._reader.length()
     if length is None or not record.batches:

@@ -32,6 +32,10 @@ class Bookmark(NamedTuple):
     copies: CopyStates
     place: Place | None = None  # Within the epoch of `start`, in place of its position.
 
+    def saved_start(self) -> Start:
+        """Raises `CheckpointError` if the pass cannot be saved."""
+        return self.start if self.place is None else Start(self.start.epoch, self.place.save(caches=False))
+
 
 @dataclass(frozen=True, eq=False)
 class Pass:

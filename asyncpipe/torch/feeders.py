@@ -1,4 +1,4 @@
-"""The two things that a loader can read, a pipeline and a torch dataset, behind one interface."""
+"""The two things that a loader can read, a pipeline and a torch dataset."""
 
 import concurrent.futures
 import os
@@ -58,12 +58,6 @@ class PipelineFeeder:
     def is_sharded(self) -> bool:
         shards = [node.shard_id() for node in self.pipeline()._node.walk()]
         return any(shard is not None and shard.num_shards > 1 for shard in shards)
-
-    def state(self, bookmark: Bookmark) -> LoaderState:
-        start = bookmark.start
-        if bookmark.place is not None:
-            start = Start(start.epoch, bookmark.place.save(caches=False))
-        return LoaderState(start, None)
 
     def fitted(self, state: LoaderState) -> LoaderState:
         if state.own or state.copies.by_worker:
@@ -145,12 +139,11 @@ class TorchFeeder:
         return copies.for_next_pass()
 
     def state(self, bookmark: Bookmark, seed: int | None) -> LoaderState:
-        start, copies, place = bookmark
-        if place is not None:
-            try:
-                start = Start(start.epoch, place.save(caches=False))
-            except CheckpointError as error:
-                raise CheckpointError(self.recipe.why_unsaveable(str(error))) from error
+        copies = bookmark.copies
+        try:
+            start = bookmark.saved_start()
+        except CheckpointError as error:
+            raise CheckpointError(self.recipe.why_unsaveable(str(error))) from error
         if start.position is None:
             copies = self.copies_for(start, copies)
         elif problems := [state.problem for state in copies.by_worker if state is not None and state.data is None]:

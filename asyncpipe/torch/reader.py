@@ -198,7 +198,7 @@ class Reader:
     def state_at(self, bookmark: Bookmark) -> dict[str, Any]:
         feeder = self.feeder
         if isinstance(feeder, PipelineFeeder):
-            return feeder.state(bookmark).to_dict()
+            return LoaderState(bookmark.saved_start(), None).to_dict()
         if self.seed is None and feeder.draws:
             self.seed = draw_seed(self._settings.generator)
         state = feeder.state(bookmark, self.seed)

@@ -33,7 +33,7 @@ from asyncpipe.torch.requests import CopyStates, Requests, Streams
 from asyncpipe.torch.tensors import torch
 
 _SEQUENCES = (list, tuple, range)
-_RELEASED_FIELDS = 8
+_NOT_IN_IDENTITY = "persistent_workers", "prefetch_factor"
 _STREAM_AHEAD = 2  # Batches for each worker of a split dataset, unless `prefetch_factor` says otherwise.
 
 
@@ -83,9 +83,8 @@ class Recipe(HasIdentityState):
     in_order: bool = True
     split_iterable: bool = False
     share: ShardId | None = None  # Which of the batches this rank takes, if a trainer has had the loader divide them.
-    # These two are left out of a cache's identity, as they were.
-    persistent_workers: bool = dataclasses.field(default=False, metadata={"in_identity": False})
-    prefetch_factor: int | None = dataclasses.field(default=None, metadata={"in_identity": False})
+    persistent_workers: bool = False
+    prefetch_factor: int | None = None
 
     def __post_init__(self) -> None:
         kind = type(self.dataset)
@@ -122,13 +121,9 @@ class Recipe(HasIdentityState):
             raise ValueError("drop_last needs a batch_size")
 
     def _identity_state(self) -> dict[str, Any]:
-        fields = dataclasses.fields(self)
-        later = [field for field in fields[_RELEASED_FIELDS:] if field.metadata.get("in_identity", True)]
-        counted = [
-            *fields[:_RELEASED_FIELDS],
-            *(field for field in later if getattr(self, field.name) != field.default),
-        ]
-        return {field.name: getattr(self, field.name) for field in counted}
+        defaults = {field.name: field.default for field in dataclasses.fields(self)}  # The released ones have none.
+        counted = {name: value for name, value in vars(self).items() if name not in _NOT_IN_IDENTITY}
+        return {name: value for name, value in counted.items() if value is not defaults[name]}
 
     def is_same_as(self, other: "Recipe") -> bool:
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)

@@ -36,6 +36,8 @@ _EXTENDED_SCHEMA = (
     bool,
 )
 
+_RECORD_VERSION = 1
+
 
 class LoaderState(NamedTuple):
     """All that one rank's loader needs to go on. It is immutable."""
@@ -91,6 +93,19 @@ def parse(state: Any, *, is_replicated: bool) -> LoaderState:
         if len(states) == size or is_replicated:
             return states[rank % len(states)]
         return _for_other_ranks(states)
+
+
+def to_record(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """What a trainer stores: a loader's state among other `fields`, and a version."""
+    return {"version": _RECORD_VERSION, **fields}
+
+
+def from_record(record: Mapping[str, Any], where: object) -> dict[str, Any]:
+    """The inverse of `to_record`. Raises `CheckpointError`."""
+    fields = dict(record)
+    if (version := fields.pop("version")) > _RECORD_VERSION:
+        raise CheckpointError(f"{where} is newer than this release: it has version {version}; upgrade asyncpipe")
+    return fields
 
 
 def for_partitions(root: Node, position: bytes) -> bytes:

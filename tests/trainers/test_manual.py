@@ -51,6 +51,7 @@ def keras_weights(backend):
     found = []
     for cls in (DataLoader, Loader):
         keras.utils.set_random_seed(0)
+        torch.manual_seed(0)
         loader = cls(TensorDataset(torch.randn(10, 2), torch.randn(10, 1)), 4)
         model = keras.Sequential([keras.layers.Dense(1)])
         model.compile("sgd", "mse")
