@@ -33,7 +33,7 @@ class FromIterable(Node):
     executor: str | None  # "thread" reads it on a thread of its own. With "inline" or None, the loop reads it.
     earlier_passes: EarlierPasses = field(default_factory=EarlierPasses)
     thread: SerialThread | None = None  # With "thread", the one that all passes use.
-    get_iterator: Callable[[Any], Any] = iter  # For a sync source.
+    get_iterator: Callable[[Any], Any] | None = None  # In place of `iter`, for a loader's sync source.
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _FromIterableStage(self, context, mark)
@@ -95,7 +95,7 @@ class _FromIterableStage(Stage):
             node.earlier_passes,
             self._checkpointer,
             owned=node.owns_iterator(),
-            get_iterator=node.get_iterator,
+            get_iterator=node.get_iterator or iter,
         )
         self._thread = node.thread
         self._feed: Feed | None = None
