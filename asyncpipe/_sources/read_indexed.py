@@ -127,7 +127,9 @@ class _Catalogs:
             self._tokens.add(cancel_token)
             session.on_end(self._cancel_all)
             with opening_token.on_cancel(cancel_token.set):
-                return Catalog(readers, session, cancel_token)
+                catalog = Catalog(readers, session, cancel_token)
+            opening_token.check()  # Or other stages would be given a catalog that has been cancelled.
+            return catalog
 
         return self._catalogs.get(repr(readers), make)
 

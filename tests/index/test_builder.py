@@ -6,8 +6,11 @@ import shutil
 import pytest
 
 import asyncpipe as ap
+from asyncpipe._engine.session import Options, Session
 from asyncpipe._index import scan
 from asyncpipe._index.folder import BESIDE_DATA
+from asyncpipe._io.byte_reader import CancelToken, ReadCancelled
+from asyncpipe._sources import read_indexed
 from tests.support import corpora
 from tests.support.corpora import FORMATS, LAYOUTS, encode, layout_id, number_of, numbers
 from tests.support.http_server import cut
@@ -242,3 +245,17 @@ def test_a_state_notices_other_values_under_the_same_footer_or_between_the_same_
         os.utime(write(new, "data"), (1, 1))
         with pytest.raises(ap.CheckpointError, match="data has other records"):
             next(iter(dataset.open(state=state)))
+
+
+def test_a_catalog_whose_stage_closed_as_it_was_finished_is_not_given_to_the_next(monkeypatch):
+    closing = CancelToken()
+
+    def catalog(readers, session, cancel_token):
+        closing.set()
+        return cancel_token
+
+    monkeypatch.setattr(read_indexed, "Catalog", catalog)
+    catalogs, session = read_indexed._Catalogs(), Session(Options(), 0, 0, {})
+    with pytest.raises(ReadCancelled):
+        catalogs.open((), session, closing)
+    catalogs.open((), session, CancelToken()).check()
