@@ -8,12 +8,15 @@ import sys as _sys
 
 from asyncpipe._engine.limits import AUTOTUNE, Autotune
 from asyncpipe._engine.metrics import StageStats
+from asyncpipe._executors.rate_limit import RateLimit
 from asyncpipe._executors.retry import Retry
 from asyncpipe._report.report import Report
 from asyncpipe._runtime.iterators import AsyncIterator, Iterator
+from asyncpipe._sinks.summary import WriteSummary
 from asyncpipe.constructors import (
     choose_from_datasets,
     count,
+    from_cursor,
     from_items,
     from_iterable,
     from_partitions,
@@ -53,12 +56,15 @@ __all__ = [
     "Iterator",
     "PipelineError",
     "PipelineWarning",
+    "RateLimit",
     "Report",
     "Retry",
     "StageStats",
     "WorkerError",
+    "WriteSummary",
     "choose_from_datasets",
     "count",
+    "from_cursor",
     "from_items",
     "from_iterable",
     "from_partitions",

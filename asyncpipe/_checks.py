@@ -59,6 +59,14 @@ def positive(name: str, value: Any, *, zero: bool = False, wanted: str = "a numb
     return number
 
 
+def finite(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise _refuse_type(name, value, "a number")
+    if not math.isfinite(value):
+        raise ValueError(f"{name} must be finite, not {value}")
+    return float(value)
+
+
 def seconds(name: str, value: Any, *, zero: bool = False) -> float:
     return positive(name, value, zero=zero, wanted="a number of seconds")
 
@@ -118,6 +126,17 @@ def local_path(name: str, value: Any) -> str:
     return os.path.expanduser(text)
 
 
+def storage_options(value: object) -> dict[str, Any]:
+    if value is None:
+        return {}
+    if not isinstance(value, Mapping):
+        raise TypeError(f"storage_options must be a dict, not {type(value).__name__}")
+    integer("storage_options['max_retries']", value.get("max_retries", 0), 0)
+    if value.get("idle_timeout") is not None:
+        seconds("storage_options['idle_timeout']", value["idle_timeout"])
+    return dict(value)
+
+
 def data(name: str, value: Any) -> bytes:
     if not isinstance(value, (bytes, bytearray, memoryview)):
         raise _refuse_type(name, value, "the bytes that save() returned")
@@ -152,8 +171,12 @@ def named(name: Any, default: str) -> str:
 
 def stage_name(name: Any, operator_name: str, fn: Callable[..., Any]) -> str:
     """The user's `name=`, or one like `map(decode)`. It also checks `fn`."""
-    inner = getattr(function("fn", fn), "func", fn)  # A partial is named after its function.
-    return named(name, f"{operator_name}({getattr(inner, '__name__', type(inner).__name__)})")
+    return named(name, f"{operator_name}({function_name(function('fn', fn))})")
+
+
+def function_name(fn: Callable[..., Any]) -> str:
+    inner = getattr(fn, "func", fn)  # A partial is named after its function.
+    return str(getattr(inner, "__name__", type(inner).__name__))
 
 
 def options(named: Mapping[str, Any]) -> dict[str, Any]:

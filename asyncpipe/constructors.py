@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Set, Sized
-from typing import Any, Literal, Protocol, TypeVar, overload
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar, overload
 
 from asyncpipe import _checks as checks
 from asyncpipe._elements.structure import Rows
@@ -15,6 +15,8 @@ from asyncpipe.errors import CheckpointError
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+
+Pairs: TypeAlias = Iterable[tuple[Any, T]] | AsyncIterable[tuple[Any, T]]
 
 
 class _Indexable(Protocol[T_co]):
@@ -135,6 +137,37 @@ def from_iterable(
     if checks.choice("executor", executor, ("inline", "thread", None)) == "thread" and asynchronous:
         raise TypeError('executor="thread" is for a blocking iterable, and source is async; leave executor out')
     return Dataset(FromIterable(source, checks.flag("replayable", replayable), executor, name=name))
+
+
+def from_cursor(
+    fn: Callable[[Any], Pairs[T] | Awaitable[Pairs[T]]], *, on_commit: Callable[[Any], object] | None = None
+) -> Dataset[T]:
+    """A source that may change between runs, such as a keyset query, a paged API or a log.
+
+    A restore calls `fn` with a cursor and never skips by count, so rows that have left the query cost nothing. If the
+    iterable breaks, that is one error and the end.
+
+    Args:
+        fn: `fn(after)` returns a sync or async iterable of `(cursor, element)` pairs: all at first, when `after` is
+            None, and otherwise those that follow the element with that cursor. Each element needs a cursor of its own,
+            which a state can hold. Only the last one's may be None.
+        on_commit: After a sink's commit it is called, or awaited, with the cursor up to which all is safe. That is
+            when to acknowledge messages. A resumed job first repeats the last such call.
+
+    >>> rows = {10: "a", 20: "b", 30: "c"}
+    >>> letters = ap.from_cursor(lambda after: [pair for pair in rows.items() if after is None or pair[0] > after])
+    >>> with letters.open() as it:
+    ...     first, state = next(it), it.save()
+    >>> del rows[10]
+    >>> list(letters.open(state=state))
+    ['b', 'c']
+    """
+    from asyncpipe._sources.from_cursor.stage import FromCursor
+
+    name = checks.stage_name(None, "from_cursor", checks.arity("fn", fn, "after"))
+    if on_commit is not None:
+        checks.arity("on_commit", checks.function("on_commit", on_commit), "cursor")
+    return Dataset(FromCursor(fn, on_commit, name=name))
 
 
 def choose_from_datasets(

@@ -6,7 +6,7 @@ Each method imports its operator, so that a program loads only those that it use
 from __future__ import annotations
 
 import math
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from collections.abc import AsyncIterator as AsyncIteratorLike
 from concurrent.futures import Executor
 from dataclasses import replace
@@ -29,10 +29,13 @@ from asyncpipe._engine.node import (
     seeding_after,
     select,
 )
+from asyncpipe._executors.rate_limit import RateLimit
 from asyncpipe._executors.retry import Retry
 from asyncpipe._runtime import folds
 from asyncpipe._runtime.consumer import Consumer
 from asyncpipe._runtime.iterators import AsyncIterator, Iterator, Opening
+from asyncpipe._sinks.summary import WriteSummary
+from asyncpipe._util import extras
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
@@ -43,6 +46,7 @@ ExecutorChoice: TypeAlias = Literal["inline", "thread", "process", "auto"] | Exe
 Inner: TypeAlias = "Dataset[U] | Iterable[U] | AsyncIterable[U]"
 Opener: TypeAlias = "Callable[[V], Inner[U] | Awaitable[Inner[U]]]"
 Size: TypeAlias = Callable[[V], float | Awaitable[float]]
+Folder: TypeAlias = str | PathLike[str]
 
 _LEN: Callable[[Any], int] = len
 _MAX_LANES = 1 << 16
@@ -52,6 +56,24 @@ class _Array(Protocol):
     """An array or a tensor of any library, to a type checker."""
 
     def __array__(self) -> Any: ...
+
+
+class _Semaphore(Protocol):
+    """A semaphore of asyncio or anyio, to a type checker."""
+
+    async def acquire(self) -> Any: ...
+    def release(self) -> None: ...
+
+
+Limits: TypeAlias = Iterable[RateLimit | _Semaphore]
+
+
+class _Sink(Protocol[U]):
+    """A user's target for `Dataset.write`, to a type checker."""
+
+    def write(self, elements: list[U], /) -> object: ...
+    def commit(self, state: Any, /) -> object: ...
+    def restore(self) -> Any: ...
 
 
 class _Unchanged:
@@ -241,6 +263,10 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         buffer_size: Tunable = None,
         retries: int | Retry = 0,
         timeout: float | None = None,
+        limits: Limits = (),
+        fallback: Callable[[Exception, Any], Any] | None = None,
+        key: Callable[[Any], Hashable] | None = None,
+        per_key: int = 1,
         name: str | None = None,
     ) -> Dataset[U]: ...
     @overload
@@ -254,6 +280,10 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         buffer_size: Tunable = None,
         retries: int | Retry = 0,
         timeout: float | None = None,
+        limits: Limits = (),
+        fallback: Callable[[Exception, Any], Any] | None = None,
+        key: Callable[[Any], Hashable] | None = None,
+        per_key: int = 1,
         name: str | None = None,
     ) -> Dataset[U]: ...
     def map(
@@ -266,6 +296,10 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         buffer_size: Tunable = None,
         retries: int | Retry = 0,
         timeout: float | None = None,
+        limits: Limits = (),
+        fallback: Callable[[Exception, Any], Any] | None = None,
+        key: Callable[[Any], Hashable] | None = None,
+        per_key: int = 1,
         name: str | None = None,
     ) -> Dataset[Any]:
         """Replace each element with `fn(element)`.
@@ -282,6 +316,13 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
             buffer_size: The most results that wait for their turn, besides the calls under way.
             retries: Further attempts at an element that fails: a number, or a `Retry`.
             timeout: Seconds for one attempt, after which it fails with `TimeoutError`.
+            limits: `RateLimit`s, or semaphores of asyncio or anyio, which each attempt takes when it starts. Waiting
+                for them counts toward neither `timeout` nor the call's time.
+            fallback: After the last attempt, `fallback(error, element)`, which may be async, gives the result instead,
+                or raises.
+            key: A plain function of the element. Calls with an equal key start in order, and at most `per_key` of
+                them are under way, retries included. Elements that wait for their key hold no slot.
+            per_key: See `key`.
             name: For statistics and errors; by default like `map(decode)`.
 
         >>> async def double(x):
@@ -290,13 +331,14 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         >>> list(ap.range(4).map(double, num_parallel_calls=ap.AUTOTUNE))
         [0, 2, 4, 6]
         """
-        from asyncpipe._executors.switch import checked_settings
+        from asyncpipe._executors.switch import checked_settings, with_service_settings
         from asyncpipe._ops.map.ordered import Map
         from asyncpipe._ops.map.sloppy import SloppyMap
 
         name = checks.stage_name(name, "map", fn)
         checks.arity("fn", fn, "element")
         settings = checked_settings(fn, num_parallel_calls, executor, buffer_size, retries, timeout)
+        settings = with_service_settings(settings, limits, fallback, key, per_key)
         kind = SloppyMap if checks.flag("sloppy", sloppy) else Map
         return Dataset(kind(self._node, fn, settings, name=name))
 
@@ -312,6 +354,10 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         buffer_size: Tunable = None,
         retries: int | Retry = 0,
         timeout: float | None = None,
+        limits: Limits = (),
+        fallback: Callable[[Exception, Any], Any] | None = None,
+        key: Callable[[Any], Hashable] | None = None,
+        per_key: int = 1,
         name: str | None = None,
     ) -> Dataset[U]: ...
     @overload
@@ -326,6 +372,10 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         buffer_size: Tunable = None,
         retries: int | Retry = 0,
         timeout: float | None = None,
+        limits: Limits = (),
+        fallback: Callable[[Exception, Any], Any] | None = None,
+        key: Callable[[Any], Hashable] | None = None,
+        per_key: int = 1,
         name: str | None = None,
     ) -> Dataset[U]: ...
     def random_map(
@@ -339,6 +389,10 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         buffer_size: Tunable = None,
         retries: int | Retry = 0,
         timeout: float | None = None,
+        limits: Limits = (),
+        fallback: Callable[[Exception, Any], Any] | None = None,
+        key: Callable[[Any], Hashable] | None = None,
+        per_key: int = 1,
         name: str | None = None,
     ) -> Dataset[Any]:
         """Like `map`, but `fn(element, rng)` also gets a NumPy generator of the element's own.
@@ -349,7 +403,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         >>> list(noisy.open(epoch=0)) == list(noisy.open(epoch=0)) != list(noisy.open(epoch=1))
         True
         """
-        from asyncpipe._executors.switch import checked_settings
+        from asyncpipe._executors.switch import checked_settings, with_service_settings
         from asyncpipe._ops.map.keyed import Keyed, with_generator
         from asyncpipe._ops.map.ordered import Map
         from asyncpipe._ops.map.sloppy import SloppyMap
@@ -357,6 +411,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         name = checks.stage_name(name, "random_map", fn)
         checks.arity("fn", fn, "element", "rng")
         settings = checked_settings(fn, num_parallel_calls, executor, buffer_size, retries, timeout)
+        settings = with_service_settings(settings, limits, fallback, key, per_key)
         keyed = Keyed.over(self._node, checks.optional_integer("seed", seed), name)
         kind = SloppyMap if checks.flag("sloppy", sloppy) else Map
         return Dataset(kind(keyed, with_generator(fn), replace(settings, keyed=True), name=name))
@@ -373,6 +428,10 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         buffer_size: Tunable = None,
         retries: int | Retry = 0,
         timeout: float | None = None,
+        limits: Limits = (),
+        fallback: Callable[[Exception, Any], Any] | None = None,
+        key: Callable[[list[Any]], Hashable] | None = None,
+        per_key: int = 1,
         name: str | None = None,
     ) -> Dataset[U]: ...
     @overload
@@ -387,6 +446,10 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         buffer_size: Tunable = None,
         retries: int | Retry = 0,
         timeout: float | None = None,
+        limits: Limits = (),
+        fallback: Callable[[Exception, Any], Any] | None = None,
+        key: Callable[[list[Any]], Hashable] | None = None,
+        per_key: int = 1,
         name: str | None = None,
     ) -> Dataset[dict[U, Any]]: ...
     @overload
@@ -401,6 +464,10 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         buffer_size: Tunable = None,
         retries: int | Retry = 0,
         timeout: float | None = None,
+        limits: Limits = (),
+        fallback: Callable[[Exception, Any], Any] | None = None,
+        key: Callable[[list[Any]], Hashable] | None = None,
+        per_key: int = 1,
         name: str | None = None,
     ) -> Dataset[Any]: ...
     @overload
@@ -416,6 +483,10 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         buffer_size: Tunable = None,
         retries: int | Retry = 0,
         timeout: float | None = None,
+        limits: Limits = (),
+        fallback: Callable[[Exception, Any], Any] | None = None,
+        key: Callable[[list[Any]], Hashable] | None = None,
+        per_key: int = 1,
         name: str | None = None,
     ) -> Dataset[U]: ...
     @overload
@@ -431,6 +502,10 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         buffer_size: Tunable = None,
         retries: int | Retry = 0,
         timeout: float | None = None,
+        limits: Limits = (),
+        fallback: Callable[[Exception, Any], Any] | None = None,
+        key: Callable[[list[Any]], Hashable] | None = None,
+        per_key: int = 1,
         name: str | None = None,
     ) -> Dataset[Any]: ...
     def map_batches(
@@ -445,6 +520,10 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         buffer_size: Tunable = None,
         retries: int | Retry = 0,
         timeout: float | None = None,
+        limits: Limits = (),
+        fallback: Callable[[Exception, Any], Any] | None = None,
+        key: Callable[[list[Any]], Hashable] | None = None,
+        per_key: int = 1,
         name: str | None = None,
     ) -> Dataset[Any]:
         """Like `map`, but one call of `fn` computes up to `batch_size` elements, as a tokenizer or a model prefers.
@@ -452,7 +531,8 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         The dataset's elements are the single results, so its length, `shard` and a resume work as after `map`. A result
         must not depend on which elements share its call. A call that fails, or returns a wrong count, fails each of
         its elements. If the input's length is unknown, a group that keeps the reader waiting for half a second is sent
-        off short. The other arguments are those of `map`, and `buffer_size` counts elements.
+        off short. The other arguments are those of `map`, and `buffer_size` counts elements. A call costs a
+        `RateLimit` 1, or the sum of its `cost` over the elements. `key` gets the list, and `fallback` each element.
 
         Args:
             fn: A plain or async function that returns one result for each element, in order: a list, a tuple, an array
@@ -465,7 +545,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         [{'square': 9}, {'square': 16}]
         """
         from asyncpipe._engine.calls import is_async
-        from asyncpipe._executors.switch import checked_settings
+        from asyncpipe._executors.switch import checked_settings, with_service_settings
         from asyncpipe._ops.map.batches import MapBatches, SloppyMapBatches, reading_ahead
 
         name = checks.stage_name(name, "map_batches", fn)
@@ -473,6 +553,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         if collate is not None and is_async(checks.arity("collate", checks.function("collate", collate), "elements")):
             raise TypeError("collate must be a plain function; do what has to be awaited in fn")
         settings = checked_settings(fn, num_parallel_calls, executor, buffer_size, retries, timeout)
+        settings = with_service_settings(settings, limits, fallback, key, per_key)
         settings = replace(settings, group_size=checks.integer("batch_size", batch_size, 1))
         if checks.flag("sloppy", sloppy):
             return Dataset(SloppyMapBatches(self._node, fn, reading_ahead(settings), collate, name=name))
@@ -490,6 +571,10 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         buffer_size: Tunable = None,
         retries: int | Retry = 0,
         timeout: float | None = None,
+        limits: Limits = (),
+        fallback: Callable[[Exception, T_co], Any] | None = None,
+        key: Callable[[T_co], Hashable] | None = None,
+        per_key: int = 1,
         name: str | None = None,
     ) -> Dataset[Any]:
         """The same as `map` followed by `batch`. Either way, each result is copied once, into its row of the batch.
@@ -505,6 +590,10 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
             buffer_size=buffer_size,
             retries=retries,
             timeout=timeout,
+            limits=limits,
+            fallback=fallback,
+            key=key,
+            per_key=per_key,
             name=checks.stage_name(name, "map_and_batch", fn),
         )
         return mapped.batch(batch_size, drop_remainder=drop_remainder)
@@ -1203,7 +1292,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
     def throttle(self, rate: float, *, burst: int = 1) -> Dataset[T_co]:
         """Let at most `rate` elements a second through; at the start or after a pause, up to `burst` at once.
 
-        Put it before the map that calls a service. That map's retries are not counted.
+        Before a parallel map it bounds when the calls start. To count retries too, use `map(limits=...)`.
 
         >>> list(ap.range(3).throttle(1000))
         [0, 1, 2]
@@ -1243,6 +1332,168 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
 
         check_bar_options(tqdm_options)
         return Dataset(Progress(self._node, tqdm_options, name="progress"))
+
+    # Writing
+
+    async def write_jsonl(
+        self,
+        folder: Folder,
+        *,
+        prefix: str = "part",
+        compression: str | None = None,
+        max_file_bytes: int = 256 * 2**20,
+        failures: Folder | None = None,
+        overwrite: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> WriteSummary:
+        """Write one line of JSON for each element, exactly once: after a kill, run it again and it goes on.
+
+        Only whole files show, named `PREFIX-NNNNN.jsonl`. Running a finished job again computes nothing. A failed
+        element raises, and the next run tries it again. Arrays become lists, bytes base64 text, and times, decimals,
+        paths and UUIDs text. Dataclasses, enum members and pydantic models are taken too. NaN and infinities are not.
+
+        Args:
+            folder: A path or an fsspec URL. On a local disk the job commits every second, and else with each file.
+            prefix: Writers may share a folder, each with a prefix of its own.
+            compression: `"gzip"`, `"zstd"`, `"bzip2"`, `"xz"` or `"zlib"`.
+            max_file_bytes: A file ends before it would hold more, counted before compression.
+            failures: A folder to which failed elements go as JSON lines, and so do those that the format cannot hold.
+                A source that breaks still raises.
+            overwrite: Remove what this prefix has written, and start again.
+            storage_options: As for `list_files`.
+
+        >>> summary = asyncio.run(ap.range(3).map(lambda x: {"id": x}).write_jsonl(folder))
+        >>> list(ap.read_jsonl(folder / "*.jsonl"))
+        [{'id': 0}, {'id': 1}, {'id': 2}]
+        """
+        from asyncpipe._sinks.file_sink import write_files
+        from asyncpipe._sinks.formats.lines import JsonLinesOutput
+
+        arguments = folder, prefix, max_file_bytes, failures, overwrite, storage_options
+        return await write_files(self._node, JsonLinesOutput(compression), *arguments)
+
+    async def write_text(
+        self,
+        folder: Folder,
+        *,
+        prefix: str = "part",
+        compression: str | None = None,
+        max_file_bytes: int = 256 * 2**20,
+        failures: Folder | None = None,
+        overwrite: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> WriteSummary:
+        """Write each element, a `str` or `bytes` with no line end in it, as a line. The rest is as for `write_jsonl`.
+
+        >>> summary = asyncio.run(ap.from_items(["roses", "violets"]).write_text(folder))
+        >>> (folder / "part-00000.txt").read_text().splitlines()
+        ['roses', 'violets']
+        """
+        from asyncpipe._sinks.file_sink import write_files
+        from asyncpipe._sinks.formats.lines import TextOutput
+
+        arguments = folder, prefix, max_file_bytes, failures, overwrite, storage_options
+        return await write_files(self._node, TextOutput(compression), *arguments)
+
+    async def write_parquet(
+        self,
+        folder: Folder,
+        *,
+        prefix: str = "part",
+        compression: str | None = None,
+        max_file_bytes: int = 256 * 2**20,
+        failures: Folder | None = None,
+        overwrite: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+        schema: Any = None,
+    ) -> WriteSummary:
+        """Write each element, a dict, as a row. Needs pyarrow. The rest is as for `write_jsonl`.
+
+        Args:
+            compression: `"snappy"`, `"zstd"`, `"gzip"`, `"brotli"` or `"lz4"`, inside the files.
+            schema: A `pyarrow.Schema`. A field that a row lacks is then null. Without one, all rows need the same
+                fields, and the first file's rows settle the types.
+
+        >>> summary = asyncio.run(ap.from_slices({"x": np.arange(2), "y": ["a", None]}).write_parquet(folder))
+        >>> list(ap.read_parquet(folder))
+        [{'x': 0, 'y': 'a'}, {'x': 1, 'y': None}]
+        """
+        extras.require("pyarrow.parquet", "write_parquet")
+        from asyncpipe._sinks.file_sink import write_files
+        from asyncpipe._sinks.formats.parquet import ParquetOutput
+
+        arguments = folder, prefix, max_file_bytes, failures, overwrite, storage_options
+        return await write_files(self._node, ParquetOutput(compression, schema), *arguments)
+
+    async def write_tar(
+        self,
+        folder: Folder,
+        *,
+        prefix: str = "part",
+        compression: str | None = None,
+        max_file_bytes: int = 256 * 2**20,
+        failures: Folder | None = None,
+        overwrite: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> WriteSummary:
+        """Write each element as a WebDataset sample. The rest is as for `write_jsonl`.
+
+        A sample is a dict with its `"__key__"`, and each member's bytes or text under its extension in lower case. A
+        key must be a relative path with no `..`, and no dot in its last part.
+
+        >>> summary = asyncio.run(ap.from_items([{"__key__": "train/cat", "cls": "3"}]).write_tar(folder))
+        >>> list(ap.read_tar(folder / "*.tar"))
+        [{'__key__': 'train/cat', 'cls': b'3'}]
+        """
+        from asyncpipe._sinks.file_sink import write_files
+        from asyncpipe._sinks.formats.archives import TarOutput
+
+        arguments = folder, prefix, max_file_bytes, failures, overwrite, storage_options
+        return await write_files(self._node, TarOutput(compression), *arguments)
+
+    async def write_tfrecord(
+        self,
+        folder: Folder,
+        *,
+        prefix: str = "part",
+        compression: str | None = None,
+        max_file_bytes: int = 256 * 2**20,
+        failures: Folder | None = None,
+        overwrite: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> WriteSummary:
+        """Write each element, which is `bytes`, as a record. The rest is as for `write_jsonl`.
+
+        >>> summary = asyncio.run(ap.from_items([b"one", b"two"]).write_tfrecord(folder, compression="gzip"))
+        >>> list(ap.read_tfrecord(folder / "*.tfrecord.gz"))
+        [b'one', b'two']
+        """
+        from asyncpipe._sinks.file_sink import write_files
+        from asyncpipe._sinks.formats.archives import TFRecordOutput
+
+        arguments = folder, prefix, max_file_bytes, failures, overwrite, storage_options
+        return await write_files(self._node, TFRecordOutput(compression), *arguments)
+
+    async def write(self, sink: _Sink[T_co], *, commit_interval: float = 1.0) -> WriteSummary:
+        """Write to a target of your own. If that stores each state in the transaction of its rows, it is exactly once.
+
+        Args:
+            sink: It has `write(elements)` for a list, `commit(state)`, and `restore()`, which returns the last state
+                that was committed, or None. Each may be async. A state is bytes, or None if saving fails.
+            commit_interval: The most seconds for which written elements stay without a commit.
+
+        >>> class Memory:
+        ...     rows, pending, state = [], [], None
+        ...     def write(self, elements): self.pending = self.pending + elements
+        ...     def commit(self, state): self.rows, self.pending, self.state = self.rows + self.pending, [], state
+        ...     def restore(self): return self.state
+        >>> sink = Memory()
+        >>> [asyncio.run(ap.range(3).write(sink)).elements for run in range(2)], sink.rows
+        ([3, 3], [0, 1, 2])
+        """
+        from asyncpipe._sinks.user_sink import write_to
+
+        return await write_to(self._node, sink, commit_interval)
 
 
 def _sliced(node: Node, start: int, count: int | None, name: str) -> Node:

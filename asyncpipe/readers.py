@@ -49,7 +49,7 @@ def list_files(patterns: Paths, *, storage_options: StorageOptions = None) -> Da
     from asyncpipe._sources.list_files import ListFiles
 
     patterns = _check_patterns("patterns", patterns)
-    return Dataset(ListFiles(patterns, _check_storage_options(storage_options), name="list_files"))
+    return Dataset(ListFiles(patterns, checks.storage_options(storage_options), name="list_files"))
 
 
 @overload
@@ -348,7 +348,7 @@ def _read_files(
     from asyncpipe._sources.read_files import ReadFiles
 
     patterns = _check_patterns("paths", paths)
-    arguments = patterns, format, normalize_compression(compression), _check_storage_options(storage_options)
+    arguments = patterns, format, normalize_compression(compression), checks.storage_options(storage_options)
     if index is None or index is False:
         return Dataset(ReadFiles(*arguments, name=name))
 
@@ -394,17 +394,6 @@ def _check_index_place(index: object) -> str | None:
     if not isinstance(index, str | os.PathLike):
         raise TypeError(f"index must be True, or the path or URL of a folder, not {type(index).__name__}")
     return checks.path("index", index)
-
-
-def _check_storage_options(value: object) -> dict[str, Any]:
-    if value is None:
-        return {}
-    if not isinstance(value, Mapping):
-        raise TypeError(f"storage_options must be a dict, not {type(value).__name__}")
-    checks.integer("storage_options['max_retries']", value.get("max_retries", 0), 0)
-    if value.get("idle_timeout") is not None:
-        checks.seconds("storage_options['idle_timeout']", value["idle_timeout"])
-    return dict(value)
 
 
 def _check_columns(value: object) -> tuple[str, ...] | None:

@@ -16,6 +16,7 @@ LAYERS = [
     {"__init__"},
     {"constructors", "readers"},
     {"dataset"},
+    {"_sinks"},
     {"_runtime"},
     {"_report"},
     {"_tuner"},

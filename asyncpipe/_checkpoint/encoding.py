@@ -25,6 +25,7 @@ _WITNESS_VERSION = 2  # The first version of the state format that has witnesses
 _SEALED_VERSION = 3  # Likewise, for sealed parts.
 _PIECES_VERSION = 4  # Likewise, for marks in pieces.
 _TENSOR_VERSION = 6  # Likewise, for tensors that are not pickled.
+_UUID_VERSION = 7  # Likewise, for UUIDs and enum members.
 
 _MAX_DEPTH = 128  # A mark that lies within more containers than this begins a new piece.
 
@@ -70,10 +71,11 @@ def _freeze(value: Any, saving: SaveOptions, pieces: list[Any], depth: int) -> A
     if isinstance(value, UserValue):
         try:
             on_tensor = None if saving.allow_pickle else partial(saving.versions.add, _TENSOR_VERSION)
-            return [
-                _USER_VALUE,
-                bytes(codec.encode(value.value, allow_pickle=saving.allow_pickle, on_tensor=on_tensor)),
-            ]
+            on_uuid = partial(saving.versions.add, _UUID_VERSION)
+            data = codec.encode(
+                value.value, allow_pickle=saving.allow_pickle, on_tensor=on_tensor, on_uuid_or_enum=on_uuid
+            )
+            return [_USER_VALUE, bytes(data)]
         except Exception as error:
             raise CheckpointError(f"{value.stage}: its state cannot be saved: {error}") from error
     if isinstance(value, tuple):

@@ -46,6 +46,8 @@ class SaveOptions:
     allow_pickle: bool = False
     # The versions of the state format that the parts encoded so far need. The state gets the highest.
     versions: set[int] = field(default_factory=lambda: {1})
+    # For each `Acknowledger` whose source has marks in the state: the position and the cursor of the earliest.
+    cursors: dict[object, tuple[int, Any]] = field(default_factory=dict)
 
 
 class Deferred:

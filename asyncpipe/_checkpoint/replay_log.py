@@ -98,11 +98,16 @@ class ReplayLog:
     def take(self, n: int) -> list[Any]:
         """Follow up to `n` values of the next entry, which is a list. The entry is split, so the rest can be cut."""
         assert self.cursor.link is not None
-        values, following = self.cursor.link
+        values = self.cursor.link[0]
         if len(values) > n:
-            self.cursor.link = (values[:n], LogCursor((values[n:], following)))
+            self.split(values[:n], values[n:])
         self.advance()
         return list(values[:n])
+
+    def split(self, first: Any, rest: Any) -> None:
+        """Replace the next entry with two that together say the same."""
+        assert self.cursor.link is not None
+        self.cursor.link = (first, LogCursor((rest, self.cursor.link[1])))
 
     def write(self, entry: Any) -> None:
         """Log a decision at the cursor, and move past it."""

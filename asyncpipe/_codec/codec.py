@@ -5,6 +5,7 @@ msgpack's C code therefore handles any nesting, and plain data needs no Python c
 whatever holds them (a state, a frame or a cache) does.
 """
 
+import enum
 import gc
 import pickle
 from collections.abc import Callable, Iterable, Sequence
@@ -28,8 +29,10 @@ _STRING_ARRAY = 5
 _RECORD = 6
 _PICKLE = 7
 _TENSOR = 8
+_UUID = 9
+_ENUM = 10
 _TAGS = [msgpack.ExtType(code, b"") for code in range(32)]  # By number.
-_TAGS_THAT_NEED_CLASSES = (msgpack.packb(_TAGS[_RECORD]), msgpack.packb(_TAGS[_PICKLE]))
+_TAGS_THAT_NEED_CLASSES = tuple(msgpack.packb(_TAGS[tag]) for tag in (_RECORD, _PICKLE, _ENUM))
 
 _COLLECTION_TAGS: dict[type, int] = {tuple: _TUPLE, set: _SET, frozenset: _FROZENSET}
 _CONTAINERS = frozenset({list, dict, *_COLLECTION_TAGS})
@@ -48,15 +51,23 @@ class DecodeError(DataError):
     """Bytes do not give a value: they are damaged, or need a class that is not imported, or `allow_pickle`."""
 
 
-def encode(value: Any, *, allow_pickle: bool = False, on_tensor: Callable[[], object] | None = None) -> bytes:
+def encode(
+    value: Any,
+    *,
+    allow_pickle: bool = False,
+    on_tensor: Callable[[], object] | None = None,
+    on_uuid_or_enum: Callable[[], object] = lambda: None,
+) -> bytes:
     """`value` as one msgpack document. Raises `EncodeError`.
 
     Not every format that holds values can hold torch tensors. Given `on_tensor`, they are stored, and it is told so.
+    UUIDs and enum members are pickled if that is allowed, which every release can read. Otherwise they have tags of
+    their own, and `on_uuid_or_enum` is told so.
 
     >>> decode(encode({"pair": (1, 2**70)}))
     {'pair': (1, 1180591620717411303424)}
     """
-    return _Encoder(allow_pickle, None, on_tensor).pack(value)
+    return _Encoder(allow_pickle, None, on_tensor, on_uuid_or_enum).pack(value)
 
 
 def decode(data: Buffer, *, allow_pickle: bool = False) -> Any:
@@ -67,7 +78,7 @@ def decode(data: Buffer, *, allow_pickle: bool = False) -> Any:
 def encode_parts(value: Any, *, allow_pickle: bool = False) -> list[Buffer]:
     """A document, then the bytes of each large array in `value`. Those are views: use them before the arrays change."""
     views: list[Buffer] = []
-    return [_Encoder(allow_pickle, views, None).pack(value), *views]
+    return [_Encoder(allow_pickle, views, None, lambda: None).pack(value), *views]
 
 
 def decode_parts(parts: Sequence[Buffer], *, allow_pickle: bool = False, aligned: bool = True) -> Any:
@@ -88,7 +99,7 @@ def decode_parts(parts: Sequence[Buffer], *, allow_pickle: bool = False, aligned
 
 
 def may_need_classes(document: Buffer) -> bool:
-    """Whether a document may hold a record or a pickle, which a reader that lacks their classes cannot decode.
+    """Whether a document may hold a record, an enum member or a pickle, whose classes a reader may lack.
 
     It only searches for the bytes of their tags, so it can say yes wrongly, but never no.
     """
@@ -114,7 +125,14 @@ class _Wrapped:
 class _Encoder:
     """Packs one value, on one thread. Given a list of `views`, large arrays go there and not into the bytes."""
 
-    def __init__(self, allow_pickle: bool, views: list[Buffer] | None, on_tensor: Callable[[], object] | None) -> None:
+    def __init__(
+        self,
+        allow_pickle: bool,
+        views: list[Buffer] | None,
+        on_tensor: Callable[[], object] | None,
+        on_uuid_or_enum: Callable[[], object],
+    ) -> None:
+        self._on_uuid_or_enum = on_uuid_or_enum
         self._on_tensor = on_tensor
         self._allow_pickle = allow_pickle
         self._views = views
@@ -177,6 +195,11 @@ class _Encoder:
         if self._on_tensor is not None and (parts := arrays.describe_tensor(value)):
             self._on_tensor()
             return [_TAGS[_TENSOR], *parts]
+        if not self._allow_pickle and (scalars.is_uuid(value) or isinstance(value, enum.Enum)):
+            self._on_uuid_or_enum()
+            if isinstance(value, enum.Enum):
+                return [_TAGS[_ENUM], *records.describe_member(value)]
+            return [_TAGS[_UUID], value.bytes]
         if cls not in self._layouts:
             self._layouts[cls] = records.layout_of(cls)
         if layout := self._layouts[cls]:
@@ -349,5 +372,7 @@ _DECODED_TAGS = {
     _RECORD: _Tag(_Decoder.build_record),
     _PICKLE: _Tag(_Decoder.unpickle),
     _TENSOR: _tag_calling(arrays.rebuild_tensor),
+    _UUID: _tag_calling(scalars.build_uuid),
+    _ENUM: _tag_calling(records.find_member),
     **{scalar.tag: _tag_calling(scalar.from_parts) for scalar in scalars.TYPES.values()},
 }

@@ -1,9 +1,14 @@
-"""Records (named tuples and dataclasses) for the codec: stored by name, and rebuilt without running their code."""
+"""Records (named tuples and dataclasses) and enum members, which the codec stores by the names of their classes.
+
+They are rebuilt without running their code.
+"""
 
 import contextlib
+import enum
 import sys
 import types
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 # Classes that cannot be reached by their names, such as those defined in a function. The key is the module, the name
@@ -85,13 +90,43 @@ def find_layout(module: str, name: str, field_names: str) -> Layout:
     imported = find_imported(module, name)
     if isinstance(imported, type) and _record_fields(imported) == fields:
         return Layout(imported, fields)
-    cls = _local_classes.get((module, name, fields)) or _search_all_classes(module, name, fields)
+    cls = _local_classes.get((module, name, fields)) or _search_all_classes(
+        module, name, lambda cls: _record_fields(cls) == fields
+    )
     if cls is not None:
         _local_classes[module, name, fields] = cls
         return Layout(cls, fields)
     if imported is None:
         raise LookupError(f"it holds a {module}.{name}, and that class is not imported; import it first")
     raise LookupError(f"it holds a {module}.{name} with the fields {fields}, which is not what that name means now")
+
+
+def describe_member(member: enum.Enum) -> list[Any]:
+    """The module and the name of its class, and its own name. A flag, which may be a combination, has its number."""
+    cls = type(member)
+    if find_imported(str(cls.__module__), cls.__qualname__) is not cls:
+        _local_classes[str(cls.__module__), cls.__qualname__, ()] = cls
+    return [str(cls.__module__), cls.__qualname__, member._value_ if isinstance(member, enum.Flag) else member._name_]
+
+
+def find_member(module: str, name: str, member: str | int) -> enum.Enum:
+    """The inverse of `describe_member`, among the classes that exist already. Raises LookupError."""
+    cls = find_imported(module, name)
+    if not isinstance(cls, enum.EnumType):
+        cls = _local_classes.get((module, name, ())) or _search_all_classes(
+            module, name, lambda cls: isinstance(cls, enum.EnumType)
+        )
+        if not isinstance(cls, enum.EnumType):
+            raise LookupError(f"it holds a {module}.{name}, and that enum is not imported; import it first")
+        _local_classes[module, name, ()] = cls
+    found: Any = cls
+    if type(member) is int and issubclass(found, enum.Flag):
+        flag: enum.Flag = found(member)
+        return flag
+    if member not in found.__members__:
+        raise LookupError(f"it holds {module}.{name}.{member}, and that enum has no such member now")
+    named: enum.Enum = found.__members__[member]
+    return named
 
 
 def find_imported(module: str, name: str) -> object:
@@ -108,13 +143,13 @@ def find_imported(module: str, name: str) -> object:
     return found
 
 
-def _search_all_classes(module: str, name: str, fields: tuple[str, ...]) -> type | None:
+def _search_all_classes(module: str, name: str, fits: Callable[[type], bool]) -> type | None:
     """The most recently defined class that matches, among all the classes in the process."""
     found = None
     seen: set[int] = set()
     classes: list[type] = [object]
     for cls in classes:  # The list grows as the loop runs.
-        if cls.__qualname__ == name and cls.__module__ == module and _record_fields(cls) == fields:
+        if cls.__qualname__ == name and cls.__module__ == module and fits(cls):
             found = cls
         subclasses: list[type] = type.__subclasses__(cls)
         unseen = [subclass for subclass in subclasses if id(subclass) not in seen]

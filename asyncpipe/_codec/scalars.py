@@ -27,6 +27,17 @@ def has_storable_zone(value: datetime.datetime | datetime.time) -> bool:
     return type(zone) is getattr(sys.modules.get("zoneinfo"), "ZoneInfo", None) and zone.key in _zone_names()
 
 
+def is_uuid(value: Any) -> bool:
+    """Subclasses count, as database drivers give those. This never imports `uuid`, which is slow."""
+    return isinstance(value, getattr(sys.modules.get("uuid"), "UUID", ()))
+
+
+def build_uuid(data: Any) -> Any:
+    import uuid
+
+    return _only_from(bytes, lambda data: uuid.UUID(bytes=data))(data)
+
+
 @functools.cache
 def _zone_names() -> set[str]:
     import zoneinfo  # It is slow to import, and rarely needed.

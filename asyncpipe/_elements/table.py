@@ -38,18 +38,18 @@ class _Form:
         self.paths: list[FieldPath] = []
         self._classes: list[type] = []
         self._skeleton = self._without_data(structure, ())
-        self._is_flat_dict = self._classes == [dict]
+        self.is_flat_dict = self._classes == [dict]
         self.as_python = [len(path) == 1 and path[0] in python_keys for path in self.paths]
         self.key = tuple(self.paths), tuple(self._classes), tuple(self.as_python)
 
     def build(self, leaves: Sequence[Any]) -> Any:
         """The structure with one of `leaves` in the place of each column."""
-        if self._is_flat_dict:
+        if self.is_flat_dict:
             return dict(zip(self._skeleton, leaves, strict=True))
         return _filled(self._skeleton, iter(leaves))
 
     def build_rows(self, columns: list[list[Any]]) -> list[Any]:
-        if self._is_flat_dict:
+        if self.is_flat_dict:
             return dict_rows(self._skeleton, columns)
         return Rows(self.build(columns)).at(range(len(columns[0])))
 
@@ -186,6 +186,16 @@ class Table:
                 values = list(selected if selected.ndim == 1 else map(np.ndarray.copy, selected))
             columns.append(values)
         return self._form.build_rows(columns)
+
+    def named_columns(self, index: Index) -> dict[Any, Any] | None:
+        """If its rows are flat dicts of plain columns: by key, an array of their numbers or a list of their values."""
+        if not self._form.is_flat_dict or any(map(is_tensor, self.columns)):
+            return None
+        columns = {}
+        for column, (dtype, _, (key,)) in zip(self.columns, self._stacking, strict=True):
+            values = indexing.select(column, index)
+            columns[key] = list(values) if dtype is None else values.astype(dtype, copy=False)
+        return columns
 
     def objects(self, index: Index) -> list[tuple[Any, ...]]:
         """For each row, what the columns of objects hold. It is empty if there are no such columns."""

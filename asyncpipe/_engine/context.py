@@ -354,6 +354,10 @@ class Context:
             task.cancel()
         return task
 
+    def part(self) -> Context:
+        """A context for some of the stage's tasks, which can be closed before the stage is."""
+        return Context(self.session, self.name, self.group, self.env, self)
+
     async def together(self, reads: Iterable[Callable[[], Awaitable[T]]]) -> list[T]:
         """The results of reads from different inputs, each made in a task of its own. The first error is raised."""
         results: dict[int, T] = {}

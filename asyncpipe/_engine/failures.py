@@ -5,6 +5,8 @@ import copy
 from collections.abc import Awaitable, Iterable
 from typing import Any, TypeVar
 
+from asyncpipe.errors import DataError
+
 T = TypeVar("T")
 
 # Raised as they are, these would end the consumer's loop or look like a cancellation of its task.
@@ -16,6 +18,10 @@ _ELEMENT = ", element "
 def describe_location(stage: str, position: int, file: str | None = None) -> str:
     """The note for an element that failed in `stage`."""
     return f"{_IN_STAGE}{stage}{_ELEMENT}{position}" + (f", from {file}" if file else "")
+
+
+class Vanished(DataError):
+    """An element that a restore had to read again has left its source. By itself it is dropped, and not raised."""
 
 
 class Failure:
@@ -56,6 +62,18 @@ class Failure:
         """The name of the stage that failed. An inner dataset's failure counts as that of the stage that opened it."""
         return self.opener or self.location.removeprefix(_IN_STAGE).partition(_ELEMENT)[0]
 
+    @property
+    def place(self) -> tuple[str, int | None]:
+        """The stage and the position that its note names."""
+        stage, _, rest = self.location.removeprefix(_IN_STAGE).partition(_ELEMENT)
+        number = rest.partition(",")[0]
+        return stage, int(number) if number.isdecimal() else None
+
+    @property
+    def is_gap(self) -> bool:
+        """Whether it stands for nothing but one element that has vanished."""
+        return type(self.error) is Vanished and self.covers == 1
+
     def truncates(self, source: str) -> "Failure":
         """Declare that `source` ends here, though it had more to give. Returns this failure."""
         self.truncation = source
@@ -64,6 +82,8 @@ class Failure:
 
     def absorb(self, others: Iterable["Failure"]) -> None:
         """Only this error will be raised for a group, so it takes over what must not be lost of the others."""
+        if type(self.error) is Vanished:
+            self.error = DataError(*self.error.args)
         for other in others:
             if other is not self:
                 self.uncertain |= other.uncertain

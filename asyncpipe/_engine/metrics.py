@@ -16,6 +16,8 @@ SATURATED = 2  # All the calls that it may make are under way.
 FULL = 4  # It has no room to read more.
 _COMBINATIONS = 8
 
+SERVER = "the server"  # Among the limits that calls wait for, it stands for the pauses and the rate that one asks for.
+
 
 @dataclass(frozen=True)
 class StageStats:
@@ -30,6 +32,7 @@ class StageStats:
         parallelism: The limit on calls at once. This and the rest are None where they do not apply.
         buffer_size: The limit on buffered elements; for `interleave`, in each slot.
         buffered: Elements in the buffer now, and `buffered_bytes` their estimated payload.
+        retries: Further attempts that a map has made at calls which had failed.
 
     >>> with ap.range(10).batch(4).open() as it:
     ...     _ = list(it)
@@ -48,6 +51,7 @@ class StageStats:
     buffered: int | None
     buffered_bytes: int | None
     executor: str | None
+    retries: int = 0
 
 
 class StageMetrics:
@@ -61,6 +65,7 @@ class StageMetrics:
         self.ended_stages = 0  # Those that were read to their end.
         self.elements = 0
         self.errors = 0
+        self.retries = 0
         self.bytes = 0
         self.total_time = 0.0  # Seconds that readers have spent in calls to the stages.
         self.wait_time = 0.0  # Seconds that the stages have spent in calls to their inputs.
@@ -72,6 +77,8 @@ class StageMetrics:
         self.buffered: int | None = None
         self.buffer_usage: BufferUsage | None = None
         self.utilizations: dict[str, Utilization] = {}
+        self.limit_waits: dict[str, float] = {}  # Seconds for which a map's next call has waited, by the limit's name.
+        self.learnt_rate: float | None = None  # The calls a second that its server seems to take.
 
     @property
     def self_time(self) -> float:

@@ -138,6 +138,16 @@ class Node:
         """Whether its elements keep their input's positions, so that the input's mark serves as its own."""
         return False
 
+    @property
+    def skips_by_count(self) -> bool:
+        """Whether a restore needs only the inputs of the elements that it has yet to give, and counts the others."""
+        return self.transparent
+
+    @property
+    def reads_to_end(self) -> bool:
+        """Whether it has used all of its inputs when it ends."""
+        return len(self.inputs) == 1 and not self.stops_early
+
     def state_schema(self) -> Schema:
         """The schema of its marks' `state`, which is part of the state format."""
         raise NotImplementedError(f"{type(self).__name__} must declare state_schema(), or be transparent")
@@ -222,6 +232,10 @@ class Node:
         """Whether it is a source whose elements look like the paths of files."""
         return False
 
+    def makes_parallel_calls(self) -> bool:
+        """Whether it is a one-to-one map that works ahead of its reader."""
+        return False
+
     def parallel_inputs(self) -> int:
         """How many inner datasets it reads side by side, if it reads them in parallel."""
         return 0
@@ -230,7 +244,9 @@ class Node:
 
     def info(self) -> StageInfo:
         traits = self.hidden, self.random, self.maps, self.only_buffers, self.opens_datasets, self.stores_elements
-        return StageInfo(self.name, self.kind, self.serial, *traits, self.limits_rate)
+        return StageInfo(
+            self.name, self.kind, self.serial, *traits, self.limits_rate, self.skips_by_count, self.reads_to_end
+        )
 
     def walk(self) -> Iterator[Node]:
         """The whole tree, with every node after its inputs."""

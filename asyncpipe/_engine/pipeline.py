@@ -7,8 +7,9 @@ from asyncpipe._checkpoint.replay_log import LogUsage
 from asyncpipe._engine.context import Access, Context, Environment, ReadMode
 from asyncpipe._engine.failures import not_the_end
 from asyncpipe._engine.node import Node
-from asyncpipe._engine.port import Port
+from asyncpipe._engine.port import ColumnPort, Port
 from asyncpipe._engine.randomness import Scope
+from asyncpipe._engine.runs import ColumnUse
 from asyncpipe._engine.session import Session
 from asyncpipe._engine.stage_group import StageGroup
 
@@ -47,17 +48,21 @@ class Pipeline:
         access: Access = Access.ON_DEMAND,
         scope: Scope | None = None,
         log_usage: LogUsage | None = None,
+        takes_columns: bool = False,
     ) -> None:
         """Open `root` at `mark`, with its groups under `consumer`.
 
         `scope` is that of a later round, if the reader repeats the pipeline. `log_usage` is set once a stage logs a
-        decision.
+        decision. If it `takes_columns`, the elements of a run may be a `ColumnRun`.
         """
         self.request = ReadRequest(session.max_run_length)
         self.context = Context(session, consumer.name, consumer, env)
         if scope is not None:
             env = env._replace(scope=scope)
-        self.port = Port(self.context, root, mark, access=access, env=env, log_usage=log_usage)
+        if takes_columns:
+            self.context.column_use = ColumnUse.STACKED
+        port_class: Any = ColumnPort if takes_columns else Port
+        self.port: Port = port_class(self.context, root, mark, access=access, env=env, log_usage=log_usage)
 
     @property
     def closed(self) -> bool:

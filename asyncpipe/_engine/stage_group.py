@@ -42,6 +42,8 @@ class StageInfo(NamedTuple):
     opens_datasets: bool = False
     stores_elements: bool = False
     limits_rate: bool = False
+    skips_by_count: bool = False
+    reads_to_end: bool = False
 
 
 class StageSettings:
@@ -187,6 +189,7 @@ class StageGroup:
             buffered=metrics.buffered,
             buffered_bytes=buffered_bytes,
             executor=metrics.executor,
+            retries=metrics.retries,
         )
 
 
@@ -207,6 +210,7 @@ class GroupTotals(NamedTuple):
     bytes: int = 0
     self_time: float = 0.0
     wait_time: float = 0.0
+    retries: int = 0
 
 
 def totals_beneath(parent: StageGroup) -> Iterator[GroupTotals]:
@@ -217,7 +221,8 @@ def totals_beneath(parent: StageGroup) -> Iterator[GroupTotals]:
             paths[group] = (*paths[reader], key)
             metrics = group.metrics
             counts = metrics.elements, metrics.errors, metrics.bytes
-            yield GroupTotals(paths[group], group.info, metrics.executor, *counts, metrics.self_time, metrics.wait_time)
+            times = metrics.self_time, metrics.wait_time
+            yield GroupTotals(paths[group], group.info, metrics.executor, *counts, *times, metrics.retries)
 
 
 class TotalsImporter:
@@ -250,6 +255,7 @@ class TotalsImporter:
         metrics.is_remote = True
         metrics.elements += now.elements - before.elements
         metrics.errors += now.errors - before.errors
+        metrics.retries += now.retries - before.retries
         metrics.bytes += now.bytes - before.bytes
         metrics.wait_time += now.wait_time - before.wait_time
         metrics.add_busy_time(now.self_time - before.self_time)

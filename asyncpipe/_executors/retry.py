@@ -3,9 +3,11 @@
 import asyncio
 from collections.abc import Callable, Container
 from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
 
 from asyncpipe import _checks as checks
-from asyncpipe._util.backoff import Backoff
+from asyncpipe._engine.calls import is_async
+from asyncpipe._util.backoff import Backoff, retry_after_in_error
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,10 @@ class Retry:
             `WorkerError`, and an attempt that took too long a `TimeoutError`.
         backoff: Seconds before the first further attempt.
         max_backoff: The longest pause.
+        when: Narrows `on`: a plain function that says of an error whether it is worth another attempt.
+        delay: A plain function that gives the seconds for which an error pauses all of the stage's calls, or None for
+            the usual pause of that element alone. By default those are the seconds of a `Retry-After` in the error's
+            `headers` or `response.headers`. Neither `max_backoff` nor chance shortens them.
 
     >>> attempts = []
     >>> def flaky(x):
@@ -34,12 +40,24 @@ class Retry:
     on: type[BaseException] | tuple[type[BaseException], ...] = Exception
     backoff: float = 0.1
     max_backoff: float = 10.0
+    when: Callable[[Any], object] | None = None
+    delay: Callable[[Any], float | None] | None = None
 
     def __post_init__(self) -> None:
         checks.integer("retries", self.retries, 0)
         checks.exception_types("on", self.on if isinstance(self.on, tuple) else (self.on,))
         checks.seconds("backoff", self.backoff, zero=True)
         checks.seconds("max_backoff", self.max_backoff, zero=True)
+        for name, fn in ("when", self.when), ("delay", self.delay):
+            if fn is not None and is_async(checks.arity(name, checks.function(name, fn), "error")):
+                raise TypeError(f"{name} must be a plain function")
+
+
+class Verdict(NamedTuple):
+    """The immutable answer to one failure."""
+
+    will_retry: bool = False
+    pause: float = 0.0  # The seconds for which all the stage's calls must wait.
 
 
 class Retrier:
@@ -55,16 +73,25 @@ class Retrier:
         self._resubmit = resubmit
         self._failure_counts: dict[int, int] = {}
 
-    def try_again(self, index: int, error: BaseException | None) -> bool:
-        """A call has failed with `error`. Returns True if it will be resubmitted."""
+    def judge(self, index: int, error: BaseException | None) -> Verdict:
+        """A call has failed with `error`. This raises whatever the user's `when` or `delay` does."""
         failures = self.failure_count(index) + 1
         self._failure_counts[index] = failures
         retry = self._retry
-        if retry is None or failures > retry.retries or not isinstance(error, retry.on):
-            return False
-        pause = Backoff(retry.backoff, retry.max_backoff).pause(failures)
-        self.waiting[index] = asyncio.get_running_loop().call_later(pause, self._end_pause, index)
-        return True
+        if retry is None or not isinstance(error, retry.on) or (retry.when is not None and not retry.when(error)):
+            return Verdict()
+        backoff = Backoff(retry.backoff, retry.max_backoff)
+        if retry.delay is None:
+            asked = retry_after_in_error(error)
+            own = backoff.pause(failures, at_least=asked)
+        elif (seconds := retry.delay(error)) is None:
+            asked = 0.0
+            own = backoff.pause(failures)
+        else:
+            own = asked = checks.seconds("the result of delay", seconds, zero=True)
+        if failures <= retry.retries:
+            self.waiting[index] = asyncio.get_running_loop().call_later(own, self._end_pause, index)
+        return Verdict(failures <= retry.retries, asked)
 
     def failure_count(self, index: int) -> int:
         return self._failure_counts.get(index, 0)

@@ -7,7 +7,7 @@ because its calls run and its results arrive while nobody is pulling it.
 import math
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -19,6 +19,8 @@ from asyncpipe._engine.limits import AUTOTUNE, Autotune, Limit, Placement, Reser
 from asyncpipe._engine.metrics import Probe
 from asyncpipe._engine.session import Options
 from asyncpipe._engine.stage_group import PARALLELISM
+from asyncpipe._executors.gate import Rules, checked_limits
+from asyncpipe._executors.pace import Attempt, Pace
 from asyncpipe._executors.process.lazy_pool import LazyProcessPool
 from asyncpipe._executors.retry import Retry
 from asyncpipe._executors.tasks import TaskWorkers
@@ -47,7 +49,7 @@ _MIN_CALL_SECONDS = 1e-7  # A coarse clock may measure a call as taking no time.
 
 @dataclass(frozen=True)
 class Settings:
-    """How a map's calls are made, as `Dataset.map` documents it. It is immutable, and changes no element."""
+    """How a map's calls are made, as `Dataset.map` documents it. It is immutable. Only `fallback` changes elements."""
 
     parallelism: int | Autotune | None = None  # With None, calls are made one at a time and only on demand.
     executor: AnyExecutor | None = None
@@ -56,12 +58,19 @@ class Settings:
     timeout: float | None = None
     keyed: bool = False  # Whether the arguments are the (element, key) pairs of `random_map`.
     group_size: int = 1  # The most elements in one call, which is the `batch_size` of `map_batches`.
+    rules: Rules | None = None
+    fallback: Callable[[Any, Any], Any] | None = None
 
     @property
     def needs_scheduler(self) -> bool:
         """Whether more is asked than plain calls on the loop, one after another."""
         is_plain = self.parallelism is None and self.retry is None and self.timeout is None
-        return not is_plain or isinstance(self.executor, WorkersFactory)
+        has_more = self.rules is not None or self.fallback is not None
+        return not is_plain or has_more or isinstance(self.executor, WorkersFactory)
+
+    def functions(self) -> dict[str, Any]:
+        """What it adds to `Node.functions`."""
+        return {} if self.fallback is None else {"fallback": self.fallback}
 
     def element_of(self, argument: Any) -> Any:
         """The user's element in a call's argument. That is what `on_error` must get."""
@@ -90,6 +99,23 @@ def checked_settings(
     if parallelism is None and executor is not None and (executor != "inline" or is_async(fn)):
         parallelism = AUTOTUNE
     return Settings(parallelism, executor, buffer_size, retries if retries.retries else None, timeout)
+
+
+def with_service_settings(settings: Settings, limits: Any, fallback: Any, key: Any, per_key: Any) -> Settings:
+    """`settings` with the other arguments of `Dataset.map`, which it checks likewise."""
+    rules = Rules(checked_limits(limits), key, checks.integer("per_key", per_key, 1))
+    if key is None and per_key != 1:
+        raise ValueError("per_key needs key=, the function that gives each element's key")
+    if key is not None and is_async(checks.arity("key", checks.function("key", key), "element")):
+        raise TypeError("key must be a plain function; work out what has to be awaited in an earlier map")
+    if fallback is not None:
+        settings = replace(
+            settings, fallback=checks.arity("fallback", checks.function("fallback", fallback), "error", "element")
+        )
+    if key is None and not rules.limits:
+        return settings
+    # "auto" may make a call again in another place, which no limit would count.
+    return replace(settings, rules=rules, executor=None if settings.executor == "auto" else settings.executor)
 
 
 def first_executor(context: Context, fn: Callable[[Any], Any], settings: Settings) -> AnyExecutor:
@@ -262,7 +288,9 @@ class CallMeter:
         self.seconds_each = 0.0  # A moving average of the time of a call, or 0 until one has finished.
         self._metrics = context.group.metrics
         self._executors = executors
+        self._is_tuned = executors.parallelism.tunable and context.session.options.autotune is not None
         self._probe: Probe | None = None
+        self._began = 0.0
         # The queue's totals, as far as they have been counted.
         self._call_count = 0
         self._call_time = 0.0
@@ -271,10 +299,21 @@ class CallMeter:
     def report_to(self, probe: Probe) -> None:
         """The stage has begun to work ahead, so the tuner needs to hear of its calls."""
         self._probe = probe
+        self._began = probe.since
 
     def note_failure(self) -> None:
         if self._probe is not None:
             self._probe.call_failed()
+
+    def note_retry(self) -> None:
+        self._metrics.retries += 1
+
+    def note_refusal(self, pace: Pace, now: float, attempt: Attempt | None, started: int) -> bool:
+        """`Pace.refuse`, if the tuner sets the parallelism. `started` is how many calls the stage has begun."""
+        if self._probe is None or not self._is_tuned:
+            return False
+        started = max(started, self._metrics.utilization().started)
+        return pace.refuse(now, attempt, began=self._began, started=started, latency=self.seconds_each)
 
     def note_calls(self, finished: int, runnable: int) -> None:
         """`finished` calls have just ended, and `runnable` ones are now under way or waiting for a worker."""

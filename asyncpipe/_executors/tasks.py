@@ -80,7 +80,7 @@ class TaskWorkers:
 
     def wake(self) -> None:
         queue = self._queue
-        if self._retired:
+        if self._retired or queue.is_halted:
             return
         wanted = min(queue.limit.value - self._active_count, len(queue.todo) + len(self._adopted))
         count = min(wanted, len(self._idle_waiters) + _MAX_NEW_TASKS_PER_TURN)
@@ -118,7 +118,7 @@ class TaskWorkers:
         result: Any
         while not self._context.closed:
             now = perf_counter()
-            while (todo or adopted) and self._active_count <= limit.value and not self._retired:
+            while (todo or adopted) and self._active_count <= limit.value and not (self._retired or queue.is_halted):
                 started = now
                 blocking_since = stopwatch() if may_block else 0.0
                 try:
@@ -142,6 +142,7 @@ class TaskWorkers:
                         result = await self._await_with_timeout(result)
                 except BaseException as error:
                     result = self._context.as_failure(error, argument)
+                    queue.halt_if_asked(error)
                 now = perf_counter()
                 queue.call_time += now - started
                 queue.cpu_time += self._cpu_seconds_each

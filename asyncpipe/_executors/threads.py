@@ -114,7 +114,7 @@ class ThreadWorkers:
         with self._lock:
             if self._thread_starting or self._state is not _OPEN:
                 return
-            if not queue.todo or self._active_count >= queue.limit.value:
+            if not queue.todo or queue.is_halted or self._active_count >= queue.limit.value:
                 return
             self._active_count += 1
             self._thread_starting = True
@@ -150,6 +150,7 @@ class ThreadWorkers:
                 result = queue.fn(argument)
             except BaseException as error:
                 result = Failure(error, argument)
+                queue.halt_if_asked(error)
             seconds = perf_counter() - started
             cpu_now = thread_time()
 
@@ -157,6 +158,8 @@ class ThreadWorkers:
                 # The attempt is compared, since a retry of a call that timed out runs under the same index.
                 if self._running.get(index) is not attempt:
                     discard(result)
+                    if queue.is_halted:
+                        queue.notify_threadsafe()
                     return
                 del self._running[index]
                 queue.call_count += 1
@@ -179,7 +182,7 @@ class ThreadWorkers:
     def _take_call(self) -> tuple[int, _Attempt] | None:
         """Register and return the next call. None means that this thread has been deactivated and must stop."""
         with self._lock:
-            if self._state is _OPEN and self._active_count <= self._queue.limit.value:
+            if self._state is _OPEN and self._active_count <= self._queue.limit.value and not self._queue.is_halted:
                 try:
                     index, argument = self._queue.todo.popleft()
                 except IndexError:

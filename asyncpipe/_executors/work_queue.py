@@ -5,6 +5,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -81,6 +82,10 @@ class WorkQueue:
         self.window_size = 1  # how many calls and unread results the stage allows at once
         self.input_ended = False  # no new calls will be added, except for retries
         self.wake_threshold = 1  # a thread need not notify the loop until `done` holds this many results
+        # Says on any thread whether an error may hold other calls back. A task or a thread that meets one calls
+        # `halt_if_asked`, and then none takes a call until the stage has seen that error.
+        self.may_pause: Callable[[BaseException], bool] | None = None
+        self.is_halted = False
 
         # Written by the workers, and before they post the results concerned. The stage may add to the totals for calls
         # that it makes itself, and may clear `fatal_error` once it has dealt with it.
@@ -109,6 +114,12 @@ class WorkQueue:
         # The flag is cleared first, so that a result that a thread posts during the callback notifies again.
         self._notification_pending = False
         self._on_results()
+
+    def halt_if_asked(self, error: BaseException) -> None:
+        """A call has raised `error`. Call this before posting its failure."""
+        with contextlib.suppress(Exception):  # Looking at the error may run the user's code.
+            if self.may_pause is not None and self.may_pause(error):
+                self.is_halted = True
 
     def timeout_error(self) -> TimeoutError:
         """The error for a call that took longer than `timeout`."""

@@ -21,7 +21,7 @@ from asyncpipe._io.byte_reader import ByteReader
 
 # Python's parser is recursive, and the depth at which it gives up differs between versions. A lower limit of our own
 # makes the same lines fail everywhere.
-_MAX_NESTING = 500
+MAX_NESTING = 500
 # msgspec is given values up to this depth. Each further level doubles the time that it takes to make the decoder.
 _MAX_FAST_NESTING = 8
 
@@ -169,7 +169,7 @@ def _parse_at_once(lines: list[str]) -> list[Any] | None:
     """The values, or None unless each line is exactly one valid value with no spaces around it."""
     if type(lines) is RunWithFailures:
         return None
-    if max(map(len, lines)) > _MAX_NESTING and any(map(_is_too_deep, lines)):
+    if max(map(len, lines)) > MAX_NESTING and any(map(is_too_deep, lines)):
         return None
     try:
         values, ends = zip(*map(_raw_decode, lines), strict=True)
@@ -190,11 +190,11 @@ def _parse_one_by_one(lines: list[Any], reader: LineReader) -> Iterator[Any]:
         # Files that were concatenated have a byte-order mark wherever one of them began.
         line = line.removeprefix("\ufeff")
         try:
-            if _is_too_deep(line):
+            if is_too_deep(line):
                 raise RecursionError
             value = json.loads(line)
         except RecursionError:
-            value = Failure(reader.error_at(number, f"the value is nested more than {_MAX_NESTING} deep; flatten it"))
+            value = Failure(reader.error_at(number, f"the value is nested more than {MAX_NESTING} deep; flatten it"))
         except json.JSONDecodeError as error:
             problem = f"not valid JSON ({error.msg}: column {error.colno}); each line must hold one whole value"
             value = Failure(reader.error_at(number, problem))
@@ -203,13 +203,13 @@ def _parse_one_by_one(lines: list[Any], reader: LineReader) -> Iterator[Any]:
         yield value
 
 
-def _is_too_deep(line: str) -> bool:
+def is_too_deep(line: str) -> bool:
     """True if the brackets outside strings nest deeper than the limit. It has no Python loop, as lines may be long."""
-    if len(line) <= _MAX_NESTING:
+    if len(line) <= MAX_NESTING:
         return False
     if line.find("[") < 0 and line.find("{", 1) < 0:  # a flat object, which is found faster than brackets are counted
         return False
-    if line.count("[") + line.count("{") <= _MAX_NESTING:
+    if line.count("[") + line.count("{") <= MAX_NESTING:
         return False
     # Without the escaped backslashes and quotes, each remaining quote opens or closes a string.
     unescaped = line.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
@@ -217,4 +217,4 @@ def _is_too_deep(line: str) -> bool:
     # Most strings are empty by now, and removing them first leaves far less to split.
     outside_strings = structure.replace(b'""', b"").split(b'"')[::2]
     depths = itertools.accumulate(memoryview(b"".join(outside_strings)).cast("b"))
-    return any(map(_MAX_NESTING.__lt__, depths))
+    return any(map(MAX_NESTING.__lt__, depths))

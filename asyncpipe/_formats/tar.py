@@ -122,7 +122,7 @@ class Tar(IndexableFormat):
                 # Most members are plain files that continue a good sample or begin the next. The rest of the outer loop
                 # can handle any member, and takes over for one wherever this stops.
                 for name, data, next_offset in buffered_files(stream):
-                    member_key, extension = _split_name(name)
+                    member_key, extension = split_name(name)
                     size = len(data)
                     if extension is None or extension == "__key__" or size > max_bytes:
                         break
@@ -167,7 +167,7 @@ class Tar(IndexableFormat):
             member = read_member(stream)
             data_end = stream.offset + member.size
             next_offset = stream.offset + padded(member.size)
-            member_key, extension = ("", None) if member.type is MemberType.OTHER else _split_name(member.name)
+            member_key, extension = ("", None) if member.type is MemberType.OTHER else split_name(member.name)
             if extension is not None:
                 if member.type is MemberType.SYMBOLIC_LINK:
                     warner.report_symbolic_link(member.name)
@@ -237,7 +237,7 @@ def _take_data(stream: ByteReader, size: int) -> bytes:
     return b"".join(pieces)
 
 
-def _split_name(name: str) -> tuple[str, str | None]:
+def split_name(name: str) -> tuple[str, str | None]:
     """A file's key and extension. The extension is None if the file belongs to no sample."""
     folder, slash, file_name = name.rpartition("/")
     stem, dot, extension = file_name.partition(".")

@@ -14,7 +14,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -75,8 +75,19 @@ class _Wanted(NamedTuple):
 class Builder:
     """Finds or makes the entries of some files of one reader. It serves once, and works on several threads."""
 
-    def __init__(self, reader: Reader, storage: Storage, rejected: Collection[str] = ()) -> None:
-        """The packs with the `rejected` names have turned out to be wrong, and are replaced."""
+    def __init__(
+        self,
+        reader: Reader,
+        storage: Storage,
+        rejected: Collection[str] = (),
+        *,
+        copies: Mapping[str, str] | None = None,
+    ) -> None:
+        """The packs with the `rejected` names have turned out to be wrong, and are replaced.
+
+        A writer gives `copies`: the paths of local files to read in the place of some. It gets no progress bar.
+        """
+        self._copies = copies
         self._reader = reader
         self._rejected = rejected
         self._storage = storage
@@ -176,8 +187,12 @@ class Builder:
 
     def _sample(self, file: File) -> int:
         if file.path not in self._samples:
-            self._samples[file.path] = sample_of(file, self._reader.format, self._storage)
+            self._samples[file.path] = sample_of(self._readable(file), self._reader.format, self._storage)
         return self._samples[file.path]
+
+    def _readable(self, file: File) -> File:
+        copy = None if self._copies is None else self._copies.get(file.path)
+        return (None if copy is None else self._storage.look_up_local(copy)) or file
 
     # Making entries.
 
@@ -190,7 +205,7 @@ class Builder:
                     shares.append((folder, (first + offset) % _SHARES, share))
         random.Random().shuffle(shares)  # Machines that share no lock then seldom begin with the same.
         stop = CancelToken()  # The first error stops the other threads.
-        with self._storage.cancel_token.on_cancel(stop.set), _progress_bar(missing) as progress:
+        with self._storage.cancel_token.on_cancel(stop.set), _progress_bar(missing, self._copies is None) as progress:
             storage = Storage(self._storage.session, self._storage.options, stop)
             try:
                 while shares:
@@ -230,7 +245,8 @@ class Builder:
                 file, blank, _ = item
                 if self._place is not None or file.version is None:
                     blank = replace(blank, sample=self._sample(file))
-                FileScan(file, self._reader, storage, functools.partial(progress.reach, file)).run(blank, pack)
+                on_progress = functools.partial(progress.reach, file)
+                FileScan(self._readable(file), self._reader, storage, on_progress).run(blank, pack)
                 progress.reach(file, blank.size)
                 done.append(file.path)
                 if time.monotonic() > deadline:
@@ -270,9 +286,9 @@ class _Progress:
 
 
 @contextlib.contextmanager
-def _progress_bar(missing: list[_Wanted]) -> Iterator[_Progress]:
+def _progress_bar(missing: list[_Wanted], is_wanted: bool) -> Iterator[_Progress]:
     files = [item.file for item in missing]
-    if sys.stderr is None or not sys.stderr.isatty():
+    if not is_wanted or sys.stderr is None or not sys.stderr.isatty():
         yield _Progress(files, None)
         return
     from tqdm import tqdm

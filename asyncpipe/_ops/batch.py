@@ -78,6 +78,7 @@ class Batch(Batching):
     """The immutable node of `batch`. Its boundaries follow from arithmetic, and a failed element fails its batch."""
 
     kind = "batch"
+    skips_by_count = True
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _BatchStage(self, context, mark)

@@ -20,6 +20,8 @@ class Concatenate(Combination):
     """The immutable node of `concatenate`."""
 
     kind = "concatenate"
+    skips_by_count = True
+    reads_to_end = True
 
     @classmethod
     def of(cls, first: Node, others: list[Node]) -> "Concatenate":

@@ -35,6 +35,7 @@ class IgnoreErrors(Unary):
     """The immutable node of `ignore_errors`. A state records what was dropped, so its arguments may change."""
 
     kind = "ignore_errors"
+    skips_by_count = True
     selects = True
 
     types: tuple[type[BaseException], ...]

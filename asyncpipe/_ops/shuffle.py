@@ -67,6 +67,7 @@ class ShuffleBase(Unary):
     """What the two immutable nodes of `shuffle` share. The input decides which is used, so they have one kind."""
 
     kind = "shuffle"
+    skips_by_count = True
     selects = True
     ignores_values = True
 

@@ -18,6 +18,7 @@ class Skip(Unary):
     """The immutable node of `skip`. A failed element counts as one of the `count`."""
 
     kind = "skip"
+    skips_by_count = True
     selects = True
     ignores_values = True
 

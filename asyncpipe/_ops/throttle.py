@@ -7,10 +7,11 @@ from weakref import WeakKeyDictionary
 
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._engine.context import Context
-from asyncpipe._engine.node import OneToOne
+from asyncpipe._engine.node import Node, OneToOne, Unary
 from asyncpipe._engine.port import PassThrough
 from asyncpipe._engine.runs import AnyRun
 from asyncpipe._engine.stage import Stage
+from asyncpipe._executors.rate_limit import Bucket
 
 # A timer that fires late by up to so many seconds is made up for. Timers are about a millisecond coarse, so no rate
 # above a thousand a second could be reached otherwise.
@@ -77,6 +78,31 @@ class _Buckets:
 
     def of(self, node: Throttle) -> _TokenBucket:
         return self._by_node.setdefault(node, _TokenBucket(node.rate, node.burst))
+
+
+class _CallBuckets:
+    """The buckets by which the maps of one stage group pace their calls, one for each node. It is used on the loop."""
+
+    def __init__(self) -> None:
+        self._by_node: WeakKeyDictionary[Throttle, Bucket] = WeakKeyDictionary()
+
+    def of(self, node: Throttle) -> Bucket:
+        return self._by_node.setdefault(node, Bucket(node.rate, 1.0, node.burst, is_strict=False))
+
+
+def throttles_before(node: Node, context: Context) -> list[tuple[str, Bucket]]:
+    """For a parallel map whose input is `node`: the name and a bucket of each throttle that stands before it.
+
+    Elements that have passed a throttle pile up in the map while its calls stall, so the map must pace them again.
+    """
+    found = []
+    while isinstance(node, Unary) and (isinstance(node, OneToOne) or node.selects):
+        if node.stores_elements or node.makes_parallel_calls():
+            break
+        if isinstance(node, Throttle):
+            found.append((node.name, context.shared(_CallBuckets).of(node)))
+        node = node.input
+    return found
 
 
 class _ThrottleStage(PassThrough[AnyRun]):

@@ -22,6 +22,7 @@ class TimedBatch(Batching):
     """The immutable node of `batch(timeout=)`. It is not a `Batch`, whose boundaries follow from arithmetic."""
 
     kind = "timed batch"
+    skips_by_count = True
 
     timeout: float
 

@@ -4,12 +4,13 @@ import math
 from typing import NamedTuple
 
 from asyncpipe._engine.limits import Limit
+from asyncpipe._engine.metrics import SERVER
 from asyncpipe._engine.stage_group import BUFFER_SIZE, INPUTS_AHEAD, PARALLELISM, StageGroup
 from asyncpipe._report.bottleneck import Bottleneck, Cause, PassProfile
 from asyncpipe._tuner.description import Range
 from asyncpipe._tuner.modelling import PipelineModel
 from asyncpipe._tuner.planner import MARGIN
-from asyncpipe._util.units import show_bytes, show_seconds
+from asyncpipe._util.units import show_bytes, show_number, show_seconds
 
 _MOST_FACTOR = 8  # Advice multiplies a setting by at most this, since measurements say little about values further off.
 _WORTHWHILE_GAIN = 1.05
@@ -17,6 +18,7 @@ _NEGLIGIBLE_WAIT = 0.05  # A consumer that waits for a smaller share of the time
 _COMPUTING_SHARE = 0.5  # A stage computes, and does not mostly wait, if it uses a core for this share of its time.
 _TOO_SHORT_TO_SEND = 20e-6  # Seconds of one call.
 _MOST_LOST_TO_GIL = 1.2  # A pass that is slower still than its model has other reasons, such as a slow start.
+_LIMITED_SHARE = 0.5  # Limits bind if calls wait for them for this share of the time.
 _ADVISED_PREFETCH = Range(2, 1, 1024)
 
 # Whether something outside the pipeline blocks its loop. The shares are of the pass's time.
@@ -60,7 +62,7 @@ class Adviser:
         profile = self._profile
         if not profile.seconds:
             return Diagnosis(profile.consumer, "consumer", "Nothing has been read yet, so there is nothing to measure.")
-        if diagnosis := self._blocked_loop():
+        if diagnosis := self._binding_limit() or self._blocked_loop():
             return diagnosis
         if self._group is profile.consumer:
             return self._slow_consumer()
@@ -85,6 +87,23 @@ class Adviser:
     def _gain_with(self, name: str, value: int, group: StageGroup | None = None) -> float:
         """The gain if a limit of the bottleneck, or of `group`, were fixed at `value`."""
         return self._profile.gain(self._description.with_limits(group or self._group, {name: Range.fixed(value)}))
+
+    def _binding_limit(self) -> Diagnosis | None:
+        """Whether a map's calls mostly wait for its limits or its server, of which the model knows nothing."""
+        profile = self._profile
+        waits = {group: dict(group.metrics.limit_waits) for group in profile.groups}
+        group = max(waits, key=lambda group: sum(waits[group].values()))
+        if profile.share(sum(waits[group].values())) < _LIMITED_SHARE:
+            return None
+        limit = max(waits[group], key=waits[group].__getitem__)
+        share = min(1.0, profile.share(waits[group][limit]))
+        if limit != SERVER:
+            finding = f"{group.name} waits for {limit}, {share:.0%} of the time."
+            return Diagnosis(group, "fixed setting", finding, "Only a higher limit, or cheaper calls, would help")
+        rate = group.metrics.learnt_rate
+        asked = "asks for pauses" if rate is None else f"refuses more than about {show_number(rate)} calls a second"
+        finding = f"{group.name} waits for its server's rate limit {share:.0%} of the time: the server {asked}."
+        return Diagnosis(group, "waiting", finding, "If you know the quota, pass it as a RateLimit in limits=")
 
     # The consumer and the loop.
 

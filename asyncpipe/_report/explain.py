@@ -73,6 +73,7 @@ def _row(profile: PassProfile, group: StageGroup, depth: int, *, is_bottleneck: 
         executor=stats.executor,
         settings=list(_settings(profile, group)),
         is_bottleneck=is_bottleneck,
+        retries=stats.retries,
     )
 
 

@@ -34,6 +34,7 @@ class StageRow(NamedTuple):
     executor: str | None
     settings: list[Setting]
     is_bottleneck: bool
+    retries: int = 0
 
 
 class Series(NamedTuple):
@@ -83,6 +84,8 @@ def _figures(row: StageRow) -> list[str]:
         if row.buffered_bytes:
             buffered += f" ({show_bytes(row.buffered_bytes)})"
     errors = f"{row.errors:,}" if row.errors else ""
+    if row.retries:
+        errors = f"{row.errors:,} (retries: {row.retries:,})"
     return [f"{row.elements:,}", errors, show_seconds(row.call_time), f"{row.busy:.0%}", buffered]
 
 

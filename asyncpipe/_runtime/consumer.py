@@ -67,10 +67,13 @@ class Place(NamedTuple):
     done: bool
 
     def save(self, caches: bool) -> bytes:
+        return self.dump(SaveOptions(caches, self.session.options.allow_pickle))
+
+    def dump(self, saving: SaveOptions) -> bytes:
         session = self.session
         drawn = [session.drawn.get(seeding, 0) for seeding in drawn_seedings(self.root)]
         now = Checkpoint(session.epoch, session.seed, drawn, self.done, self.mark)
-        return checkpoint.dump(self.root, now, SaveOptions(caches, session.options.allow_pickle))
+        return checkpoint.dump(self.root, now, saving)
 
 
 def first_checkpoint(root: Node, epoch: int) -> Checkpoint:
@@ -186,8 +189,9 @@ class Consumer:
             raise failure.release()
         if last:
             return Status.END
-        self._position = _Position(position.delivery._replace(run=[], before=mark))
-        run.reverse()
+        self._position = _Position(position.delivery._replace(run=[]))
+        if isinstance(run, list):
+            run.reverse()
         return Run(run, mark)
 
     def ask(self, request: ReadRequest | None = None, *, own_thread: bool) -> None:
@@ -221,6 +225,15 @@ class Consumer:
         position = self._position
         return Place(self.root, self.session, position.mark(), position.done)
 
+    def place_in_run(self, left: int) -> Place:
+        """After `take_run`: the place before the last `left` elements of that run."""
+        delivery = self._position.delivery
+        return self.place()._replace(mark=delivery.before.at(delivery.mark.position - left)) if left else self.place()
+
+    def ask_ahead(self, request: ReadRequest) -> None:
+        """After `take_run`: have the next run made while the reader works on that one."""
+        self.driver.ask(self._position.delivery.number, request, own_thread=self.session.options.background)
+
     def stats(self) -> list[StageStats]:
         last = self.last_stage
         stats = {group: group.stats() for group in last.walk() if not group.info.hidden}
@@ -244,6 +257,9 @@ class Consumer:
             except Exception as error:
                 run[-1] = Failure(error)
         if type(run[-1]) is Failure:
+            if run[-1].is_gap:
+                run[-1].error = None
+                return
             raise run[-1].release()
         count = len(run) if self.hand_over is None else 1
         if type(run) is RunWithFailures:

@@ -38,13 +38,15 @@ class PassSetup(NamedTuple):
     scope: Scope | None = None
     log_usage: LogUsage | None = None
     hides_elements: bool = False  # See `Options`.
+    takes_columns: bool = False
+    commits: bool = False  # Whether a sink reads it.
 
 
 class Delivery(NamedTuple):
     """A run for the consumer, or the failure or the end of the pass. Once posted, it belongs to the consumer."""
 
     number: int  # Counted from 1.
-    run: list[Any]  # In reverse, so that the consumer takes elements off its end.
+    run: list[Any]  # In reverse, so that the consumer takes elements off its end. Columns are not reversed.
     # Before the run. It is not the previous delivery's mark if the stages have been opened again in between, and only
     # this one leads to their logs.
     before: Mark
@@ -149,8 +151,19 @@ class Driver:
     def _open(self, mark: Mark | None) -> Pipeline:
         session = self.session
         env = Environment(Scope(derive(session.epoch)), session.seed)
-        access, scope, log_usage, _ = self._setup
-        return Pipeline(self._root, mark, session, self.group, env, access=access, scope=scope, log_usage=log_usage)
+        setup = self._setup
+        session.acknowledgers = {} if setup.commits else None
+        return Pipeline(
+            self._root,
+            mark,
+            session,
+            self.group,
+            env,
+            access=setup.access,
+            scope=setup.scope,
+            log_usage=setup.log_usage,
+            takes_columns=setup.takes_columns,
+        )
 
     def _loop_has_stopped(self) -> bool:
         return self.thread is None and self.loop is not None and not self.loop.is_running()
@@ -217,7 +230,8 @@ class Driver:
             self._request = None
             self._failed_restores = 0
             self._borrowed = len(run)
-            run.reverse()
+            if isinstance(run, list):
+                run.reverse()
             self._post(run, before)
             before = mark
             del run  # Or it would keep its elements alive until the next one comes.

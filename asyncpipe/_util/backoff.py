@@ -3,13 +3,15 @@
 import contextlib
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 # A float overflows after about 1,000 doublings, and any useful pause has reached its cap long before 64.
 _MAX_DOUBLINGS = 64
 # Libraries wrap each other's errors, so the one that carries the response may be a few causes down.
 _MAX_CAUSES = 4
+_STATUS_NAMES = ("status", "status_code")
+_TOO_MANY_REQUESTS = 429
 
 
 class Backoff(NamedTuple):
@@ -63,12 +65,9 @@ def retry_after(headers: object) -> float:
 
 def retry_after_in_error(error: BaseException | None) -> float:
     """`retry_after` for the response that `error`, or one of its causes, carries; 0 if there is none."""
-    for _ in range(_MAX_CAUSES):
-        if error is None:
-            break
-        if seconds := max(map(retry_after, _header_collections(error))):
+    for cause in _causes(error):
+        if seconds := max(map(retry_after, _header_collections(cause))):
             return seconds
-        error = error.__cause__ or error.__context__
     return 0.0
 
 
@@ -82,3 +81,23 @@ def _header_collections(error: BaseException) -> list[object]:
     if isinstance(response, Mapping):  # botocore
         found.append(response.get("ResponseMetadata", {}).get("HTTPHeaders"))
     return found
+
+
+def is_too_many_requests(error: BaseException | None) -> bool:
+    """Whether `error`, or one of its causes, has the status 429, or has none and asks for a wait."""
+    for cause in _causes(error):
+        response = getattr(cause, "response", None)
+        found = [getattr(holder, name, None) for holder in (cause, response) for name in _STATUS_NAMES]
+        if isinstance(response, Mapping):  # botocore
+            found.append(response.get("ResponseMetadata", {}).get("HTTPStatusCode"))
+        if statuses := [status for status in found if isinstance(status, int)]:
+            return _TOO_MANY_REQUESTS in statuses
+    return retry_after_in_error(error) > 0
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    for _ in range(_MAX_CAUSES):
+        if error is None:
+            return
+        yield error
+        error = error.__cause__ or error.__context__

@@ -50,7 +50,7 @@ def atomic_write(
         else:
             _link_unless_present(temporary, path)
         if durable:
-            _sync_folder(path.parent)
+            sync_folder(path.parent)
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
@@ -67,7 +67,16 @@ def _link_unless_present(temporary: Path, path: Path) -> None:
             os.replace(temporary, path)
 
 
-def _sync_folder(folder: Path) -> None:
+def make_folder(folder: Path) -> None:
+    """Make the folder and its parents, so that they outlast a loss of power."""
+    missing = [each for each in (folder, *folder.parents) if not each.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for each in missing:
+        sync_folder(each.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Flush the names in the folder to the disk."""
     if sys.platform == "win32":  # Windows cannot open a folder.
         return
     descriptor = os.open(folder, os.O_RDONLY)

@@ -1,21 +1,15 @@
 """`stream_response`: a dataset as lines of JSON or as server-sent events."""
 
 import asyncio
-import base64
-import dataclasses
-import datetime
-import decimal
 import functools
 import json
 import math
-import os
-import uuid
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
 from aiohttp import web
 
 from asyncpipe import _checks as checks
+from asyncpipe._codec.json_form import json_form
 from asyncpipe._codec.wire import error_text
 from asyncpipe._engine.failures import Failure
 from asyncpipe._runtime.consumer import first_checkpoint
@@ -108,7 +102,7 @@ def _to_json(value: Any) -> str:
     try:
         return _ENCODER.encode(value)
     except (TypeError, ValueError):
-        # The encoder is quick, but it never calls `_convert` for a NaN, an infinity or a key, and so refuses those.
+        # The encoder is quick, but it never calls `json_form` for a NaN, an infinity or a key, and so refuses those.
         return _ENCODER.encode(_convert_deeply(value))
 
 
@@ -122,28 +116,7 @@ def _convert_deeply(value: Any) -> Any:
         return list(map(_convert_deeply, value))
     if value is None or isinstance(value, (str, int)):
         return value
-    return _convert_deeply(_convert(value))
+    return _convert_deeply(json_form(value))
 
 
-def _convert(value: Any) -> Any:
-    """`value`, whose type JSON lacks, as one that it has. What is inside may need converting in turn."""
-    if isinstance(value, (np.ndarray, np.generic)):
-        if value.dtype.kind == "M":  # `tolist` would give integers for the finest units of time.
-            return np.asarray(value).astype(str).tolist()
-        if value.dtype.kind == "f":  # `tolist` would leave a long double as it is.
-            return value.astype(float).tolist()
-        return value.tolist()
-    if isinstance(value, (bytes, bytearray, memoryview)):
-        return base64.b64encode(value).decode()
-    if isinstance(value, (set, frozenset)):
-        return list(value)
-    if isinstance(value, (datetime.date, datetime.time)):
-        return value.isoformat()
-    if isinstance(value, (decimal.Decimal, os.PathLike, uuid.UUID)):
-        return str(value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    raise TypeError(f"a value of type {type(value).__name__} has no JSON form; convert it in a map")
-
-
-_ENCODER = json.JSONEncoder(allow_nan=False, default=_convert)
+_ENCODER = json.JSONEncoder(allow_nan=False, default=json_form)

@@ -24,6 +24,7 @@ _METRICS = {
     "bytes_total": (_COUNTER, "Bytes sent."),
     "stage_elements_total": (_COUNTER, "Elements that a stage has given."),
     "stage_seconds_total": (_COUNTER, "Seconds of a stage's own work."),
+    "stage_retries_total": (_COUNTER, "Further attempts that a stage has made at failed calls."),
     "stage_buffered_bytes": (_GAUGE, "Bytes in a stage's buffers now."),
 }
 _DATASET_METRICS = ("streams", "streams_started_total", "elements_total", "errors_total", "bytes_total")
@@ -74,6 +75,7 @@ class _OpenStream:
             name = "shard" if stage.name.startswith("shard(") else stage.name
             yield _series("stage_elements_total", dataset=dataset, stage=name), stage.elements
             yield _series("stage_seconds_total", dataset=dataset, stage=name), stage.self_time
+            yield _series("stage_retries_total", dataset=dataset, stage=name), stage.retries
             if stage.buffered_bytes is not None:
                 yield _series("stage_buffered_bytes", dataset=dataset, stage=name), stage.buffered_bytes
 

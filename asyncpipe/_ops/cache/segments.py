@@ -1,4 +1,4 @@
-"""One file of a cache. Its name says which elements it holds, and which segment it follows.
+"""One file of a cache, or of a job's journal. Its name says which elements it holds, and which segment it follows.
 
 The file has frames of elements, then a frame with their index and the segment's metadata, and last that frame's offset.
 A frame of elements has one document, which is a list of runs, and then their large arrays.
@@ -21,6 +21,7 @@ import xxhash
 from asyncpipe._codec import codec, frames
 from asyncpipe._codec.codec import Buffer
 from asyncpipe._util import recycling
+from asyncpipe._util.files import sync_folder
 
 ROOT = "0" * 16  # The parent of a pass's first segment.
 _NAME = re.compile(r"(\d{12,18})-([1-9]\d{0,17})-([0-9a-f]{16})-([0-9a-f]{16})\.segment", re.ASCII)
@@ -141,15 +142,19 @@ class SegmentWriter:
             self._file = open(self._path, "xb", buffering=0)  # noqa: SIM115
         frames.write_buffers(self._file, buffers)
 
-    def commit(self, metadata: bytes) -> Segment:
-        """Finish the file and give it its name, in one step."""
+    def commit(self, metadata: bytes, *, durable: bool = False) -> Segment:
+        """Finish the file and give it its name, in one step. If `durable`, that outlasts a loss of power."""
         if self._documents:
             self._finish_frame()
         index = frames.pack([msgpack.packb(self._index), metadata], checksum_seed(self.segment.name, self.bytes))
         self.write([*self.take(), *index, _TRAILER.pack(self.bytes)])
         assert self._file is not None
+        if durable:
+            os.fsync(self._file.fileno())
         self._file.close()
         os.replace(self._path, self._path.with_name(self.segment.name))
+        if durable:
+            sync_folder(self._path.parent)
         return self.segment
 
     def discard(self) -> None:

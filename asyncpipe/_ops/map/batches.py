@@ -39,7 +39,7 @@ class MapBatches(Map):
         return _group_window(self, context, port, self.moved_selections)
 
     def functions(self) -> dict[str, Any]:
-        return {"fn": self.fn, "collate": self.collate}
+        return {"fn": self.fn, "collate": self.collate, **self.settings.functions()}
 
 
 @dataclass(eq=False, repr=False)
@@ -54,7 +54,7 @@ class SloppyMapBatches(SloppyMap):
         return _group_window(self, context, port, depth=0)
 
     def functions(self) -> dict[str, Any]:
-        return {"fn": self.fn, "collate": self.collate}
+        return {"fn": self.fn, "collate": self.collate, **self.settings.functions()}
 
 
 def reading_ahead(settings: Settings) -> Settings:
@@ -70,7 +70,9 @@ def reading_ahead(settings: Settings) -> Settings:
 def _group_window(node: MapBatches | SloppyMapBatches, context: Context, port: Port, depth: int) -> GroupWindow:
     call = _with_collation(node.fn, stack_fields if node.collate is None else node.collate)
     is_live = not isinstance(node.cardinality(), int)
-    return GroupWindow(context, port, call, node.settings, depth, is_live=is_live, is_stacked=node.collate is None)
+    return GroupWindow(
+        context, port, node.input, call, node.settings, depth, is_live=is_live, is_stacked=node.collate is None
+    )
 
 
 def _with_collation(fn: Callable[[Any], Any], collate: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:

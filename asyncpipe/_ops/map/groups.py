@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure, RunWithFailures
+from asyncpipe._engine.node import Node
 from asyncpipe._engine.port import Port
 from asyncpipe._executors.process.worker.exceptions import copy_exception
 from asyncpipe._executors.switch import Settings
@@ -47,6 +48,7 @@ class GroupWindow(ResultWindow):
         self,
         context: Context,
         port: Port,
+        source: Node,
         fn: Callable[[Any], Any],
         settings: Settings,
         depth: int,
@@ -55,7 +57,7 @@ class GroupWindow(ResultWindow):
         is_stacked: bool,
     ) -> None:
         """`fn` takes a list of elements, and stacks them if `is_stacked`. A live input may pause for long."""
-        super().__init__(context, port, fn, settings, depth)
+        super().__init__(context, port, source, fn, settings, depth)
         self._is_live = is_live
         self._is_stacked = is_stacked
         self._open = _Group([], [])
@@ -74,19 +76,21 @@ class GroupWindow(ResultWindow):
             location=lambda position: "",  # Each element gets its own, before whatever the scheduler adds.
             on_outcomes=self._collect,
             on_switch=self.wake_reader,
+            throttles=self._throttles,
             convert=self._take_apart,
         )
 
     @property
     def held(self) -> int:
-        return len(self._open.positions) + self._pending_elements + len(self._results)
+        return len(self._open.positions) + self._pending_elements + len(self._recovering) + len(self._results)
 
     @property
     def has_open_group(self) -> bool:
         return self._open_span > 0
 
     def positions(self) -> Iterator[int]:
-        return chain(self._open.positions, *[group.positions for group in self._pending.values()], self._results)
+        pending = [group.positions for group in self._pending.values()]
+        return chain(self._open.positions, *pending, self._recovering, self._results)
 
     def close(self) -> None:
         self._new_group()

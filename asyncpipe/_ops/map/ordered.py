@@ -25,6 +25,7 @@ _MAX_QUEUED_BYTES = 128 << 20  # Of the calls that are queued only to keep the w
 # The most calls to queue for each element that has been given, so that a peek computes little.
 _QUEUE_GROWTH = 2
 _BATCHED_QUEUE_GROWTH = 6
+_MAX_WAITING_FOR_KEYS = 16_384
 _PIECES = 8  # A replay gathers its inputs in about so many pieces, if they come from parallel calls.
 _MAX_NARROW_GATHERS = 2  # A replay is read ahead of, once it has so often moved on too little to keep all calls busy.
 
@@ -47,10 +48,13 @@ class Map(OneToOne):
         return ScheduledStage(self, context, mark)
 
     def new_window(self, context: Context, port: Port) -> ResultWindow:
-        return ResultWindow(context, port, self.fn, self.settings, self.moved_selections)
+        return ResultWindow(context, port, self.input, self.fn, self.settings, self.moved_selections)
 
     def functions(self) -> dict[str, Any]:
-        return {"fn": self.fn}
+        return {"fn": self.fn, **self.settings.functions()}
+
+    def makes_parallel_calls(self) -> bool:
+        return self.settings.parallelism is not None
 
 
 class _MapStage(Stage):
@@ -394,6 +398,8 @@ class ReadAhead:
         buffer_size = self._buffer_size.value
         if self._buffer_size.tunable:
             buffer_size = max(buffer_size, min(self._queue_length(), self._buffer_size.most))
+            # Elements that wait for their keys must not keep those with other keys from being read.
+            buffer_size += min(self._scheduler.waiting_for_keys * self._group_size, _MAX_WAITING_FOR_KEYS)
         buffered_calls = math.ceil(buffer_size / self._group_size)
         return self._window.reserve((self._scheduler.parallelism.value + buffered_calls) * self._group_size)
 

@@ -42,6 +42,7 @@ class SloppyMap(Unary):
 
     kind = "map(sloppy=True)"
     maps = True
+    skips_by_count = True
 
     fn: Callable[[Any], Any]
     settings: Settings
@@ -50,7 +51,7 @@ class SloppyMap(Unary):
         return _SloppyStage(self, context, mark)
 
     def new_window(self, context: Context, port: Port) -> ResultWindow:
-        return ResultWindow(context, port, self.fn, self.settings, depth=0)
+        return ResultWindow(context, port, self.input, self.fn, self.settings, depth=0)
 
     def state_schema(self) -> Schema:
         return MarkOf(self.input), count, Many(list, count), log_of(_are_offsets)
@@ -67,7 +68,7 @@ class SloppyMap(Unary):
         return overtaken.issuperset(filter(horizon.__gt__, order))
 
     def functions(self) -> dict[str, Any]:
-        return {"fn": self.fn}
+        return {"fn": self.fn, **self.settings.functions()}
 
     def depends_on_timing(self) -> bool:
         return True

@@ -1,5 +1,6 @@
 """Where a map's elements stay between being read and being given. Each is known by the position of its input."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
@@ -8,10 +9,12 @@ from asyncpipe._engine.calls import input_location
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure, RunWithFailures, as_run
 from asyncpipe._engine.metrics import FULL, STARVED, Probe
+from asyncpipe._engine.node import Node
 from asyncpipe._engine.port import Port
 from asyncpipe._executors.switch import ResultMeter, Settings
 from asyncpipe._executors.work_queue import Call
 from asyncpipe._ops.map.scheduler import CallScheduler
+from asyncpipe._ops.throttle import throttles_before
 from asyncpipe._util.tasks import Wakeup
 
 
@@ -22,8 +25,13 @@ class ResultWindow:
     loop by two tasks: the stage's reader waits for results, and a `ReadAhead`, if there is one, waits for room.
     """
 
-    def __init__(self, context: Context, port: Port, fn: Callable[[Any], Any], settings: Settings, depth: int) -> None:
-        """`port` is the stage's input, and `depth` its node's `moved_selections`."""
+    def __init__(
+        self, context: Context, port: Port, source: Node, fn: Callable[[Any], Any], settings: Settings, depth: int
+    ) -> None:
+        """`port` is the stage's input and `source` the node of that. `depth` is the map's `moved_selections`."""
+        self._throttles = throttles_before(source, context) if settings.parallelism is not None else []
+        self._fallback = settings.fallback
+        self._recovering: set[int] = set()  # The positions at which the fallback is at work.
         self._context = context
         self._port = port
         self._depth = depth
@@ -40,7 +48,13 @@ class ResultWindow:
 
     def _new_scheduler(self, fn: Callable[[Any], Any], settings: Settings) -> CallScheduler:
         return CallScheduler(
-            self._context, fn, settings, location=self._location, on_outcomes=self._collect, on_switch=self.wake_reader
+            self._context,
+            fn,
+            settings,
+            location=self._location,
+            on_outcomes=self._collect,
+            on_switch=self.wake_reader,
+            throttles=self._throttles,
         )
 
     def _location(self, position: int) -> str:
@@ -49,11 +63,11 @@ class ResultWindow:
     @property
     def held(self) -> int:
         """How many pending calls and results it has."""
-        return len(self.scheduler.pending) + len(self._results)
+        return len(self.scheduler.pending) + len(self._recovering) + len(self._results)
 
     def positions(self) -> Iterator[int]:
         """Those of the pending calls and the results."""
-        return chain(self.scheduler.pending, self._results)
+        return chain(self.scheduler.pending, self._recovering, self._results)
 
     def close(self) -> None:
         self.scheduler.close()
@@ -113,7 +127,7 @@ class ResultWindow:
     def set_full(self, full: bool) -> None:
         """Tell the tuner whether reading ahead has stopped for lack of room."""
         if self._probe is not None:
-            self._probe.set(FULL, full)
+            self._probe.set(FULL, full and not self.scheduler.is_limited)
 
     async def wait_for_room(self) -> None:
         """Wait until there may be more room."""
@@ -167,7 +181,7 @@ class ResultWindow:
     async def compute(self, positions: Sequence[int], run: list[Any]) -> list[Any]:
         """For a stage that is not reading ahead: the results for just these inputs, which are made in parallel."""
         self.begin_computing(positions, run)
-        while self.scheduler.pending:
+        while self.scheduler.pending or self._recovering:
             await self.wait_for_results()
         return self.take(positions)
 
@@ -182,12 +196,44 @@ class ResultWindow:
             return
         count_before = len(self._results)
         self._add_outcomes()
+        if self._fallback is not None and self.scheduler.has_failed:
+            self._start_fallbacks(self._fallback, len(self._results) - count_before)
+        if self.scheduler.is_limited and self._probe is not None:  # More room would not help.
+            self._probe.set(FULL, False)
         if len(self._results) > count_before:
             self._book_newest(len(self._results) - count_before)
         self._arrived.set()
 
     def _add_outcomes(self) -> None:
         self.scheduler.collect(self._results, self._wanted_size)
+
+    def _start_fallbacks(self, fallback: Callable[[Any, Any], Any], count: int) -> None:
+        """Take the failures among the `count` newest results out, until `fallback` has dealt with them."""
+        for position in reversed(list(islice(reversed(self._results), count))):
+            failure = self._results[position]
+            if type(failure) is Failure and isinstance(failure.error, Exception):
+                self._recovering.add(position)
+                self._context.spawn(self._fall_back(fallback, position, self._results.pop(position)))
+
+    async def _fall_back(self, fallback: Callable[[Any, Any], Any], position: int, failure: Failure) -> None:
+        context = self._context
+        element = failure.argument
+        cause = failure.release()
+        try:
+            started = context.session.stopwatch()
+            result = fallback(cause, element)
+            context.warn_if_blocking(started, "make its fallback async")
+            if inspect.isawaitable(result):
+                result = await result
+        except BaseException as error:
+            if error is not cause:
+                error.__context__ = error.__context__ or cause
+            result = context.as_failure(error, element, failure.location)
+        if not context.closed:
+            self._recovering.remove(position)
+            self._results[position] = result
+            self._book_newest(1)
+            self._arrived.set()
 
     def _book_newest(self, count: int) -> None:
         """Book `count` new results against the budget, and react if they are not of the size that was expected."""

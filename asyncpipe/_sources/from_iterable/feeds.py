@@ -118,9 +118,10 @@ class TruncationLog:
 class InlineFeed:
     """A `Feed` that reads a sync iterator on the loop, for about a time slice in each call."""
 
-    def __init__(self, context: Context, iterator: OpenIterator) -> None:
+    def __init__(self, context: Context, iterator: OpenIterator, remedy: str = _BLOCKING_REMEDY) -> None:
         self._context = context
         self._iterator = iterator
+        self._remedy = remedy
         self._timer = context.shared(CallTimer)
         self._ended = False
         iterator.between_runs()
@@ -139,7 +140,7 @@ class InlineFeed:
                 self._ended = True
             if perf_counter() >= started + SLICE:
                 break
-        self._context.warn_if_blocking(blocking_since, _BLOCKING_REMEDY)
+        self._context.warn_if_blocking(blocking_since, self._remedy)
         self._timer.learn(len(run), started)
         if not self._ended:
             self._iterator.between_runs()

@@ -1,0 +1,31 @@
+"""How a source learns that a sink has committed its elements.
+
+Only the state knows which elements are safe: a restore begins at the earliest mark of the source that it holds. So each
+such mark reports its cursor when it is saved.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from asyncpipe._checkpoint.marks import SaveOptions
+
+Reached = tuple[int, Any]  # A position in a source, and the cursor of the element before it.
+
+
+class Acknowledger:
+    """Stands for one open source towards a sink. The source's stage sets `end` and `is_closed`, and the sink `told`."""
+
+    def __init__(self, on_commit: Callable[[Any], object], start: Reached) -> None:
+        """`start` is where the source was opened, which an earlier commit has made safe."""
+        self.on_commit = on_commit
+        self.start = start
+        self.told = 0  # The position that `on_commit` last heard of.
+        # Set once the source has given all its elements, unless some may have been dropped unread. All are then safe as
+        # soon as a state has no mark of the source.
+        self.end: Reached | None = None
+        self.is_closed = False
+
+    def note_mark(self, saving: SaveOptions, reached: Reached) -> None:
+        """A mark of the source is being saved. It works on any thread."""
+        if self not in saving.cursors or reached[0] < saving.cursors[self][0]:
+            saving.cursors[self] = reached

@@ -1,0 +1,7 @@
+"""Elements to bytes: the inverses of `asyncpipe._formats`. A value is refused unless it would read back as it was.
+
+- `base`: what a job asks of a format, and compression in members.
+- `lines`: text and JSON lines, and the lines of failures.
+- `archives`: tar and TFRecord.
+- `parquet` and `arrow`: Parquet files, and Python's values as Arrow's arrays.
+"""
