@@ -20,13 +20,13 @@ class Draft:
     def __init__(self, path: Path, format: OutputFormat) -> None:
         self.path = path
         self._format = format
-        self._thread = SerialThread()
+        self._thread: SerialThread | None = SerialThread()  # It ends once the draft is dropped.
         self._writer: FileWriter | None = None
         self._queued: deque[tuple[concurrent.futures.Future[None], int]] = deque()
         self._queued_bytes = 0
-        self._is_dropped = False
 
     def add(self, block: Block) -> None:
+        assert self._thread is not None
         self._queued.append((self._thread.submit(self._add, block), block.size))
         self._queued_bytes += block.size
         while self._queued and (self._queued_bytes > _MAX_QUEUED_BYTES or self._queued[0][0].done()):
@@ -41,7 +41,7 @@ class Draft:
         return self.path.stat().st_size
 
     def drop(self) -> None:
-        self._is_dropped = True
+        self._thread = None
         concurrent.futures.wait([future for future, _ in self._queued])
         self._queued.clear()
         with contextlib.suppress(OSError):
@@ -51,7 +51,7 @@ class Draft:
             self.path.unlink()
 
     def _add(self, block: Block) -> None:
-        if not self._is_dropped:
+        if self._thread is not None:
             self._writer = self._writer or self._format.open(self.path)
             self._writer.add(block)
 
