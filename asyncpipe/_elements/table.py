@@ -194,7 +194,10 @@ class Table:
         columns = {}
         for column, (dtype, _, (key,)) in zip(self.columns, self._stacking, strict=True):
             values = indexing.select(column, index)
-            columns[key] = list(values) if dtype is None else values.astype(dtype, copy=False)
+            if dtype is not None:
+                columns[key] = values.astype(dtype, copy=False)
+            else:
+                columns[key] = values.tolist() if _holds_objects(column) else list(values)
         return columns
 
     def objects(self, index: Index) -> list[tuple[Any, ...]]:

@@ -2,13 +2,16 @@
 
 import concurrent.futures
 import contextlib
+import os
 from collections import deque
 from pathlib import Path
 
 from asyncpipe._sinks.formats.base import Block, FileWriter, OutputFormat
+from asyncpipe._util import threads
 from asyncpipe._util.threads import SerialThread
 
 _MAX_QUEUED_BYTES = 32 << 20
+_SYNC_BYTES = 16 << 20
 
 
 class Draft:
@@ -17,7 +20,11 @@ class Draft:
     The methods block, and belong to the job's thread. An error in writing comes from a later call.
     """
 
-    def __init__(self, path: Path, format: OutputFormat) -> None:
+    def __init__(self, path: Path, format: OutputFormat, *, syncs: bool) -> None:
+        """If it `syncs`, a third thread flushes it to the disk as it grows, which leaves little for the end."""
+        self._syncs = syncs
+        self._syncing: concurrent.futures.Future[None] | None = None
+        self._unsynced_bytes = 0
         self.path = path
         self._format = format
         self._thread: SerialThread | None = SerialThread()  # It ends once the draft is dropped.
@@ -38,12 +45,15 @@ class Draft:
             self._wait_for_oldest()
         assert self._writer is not None
         self._writer.finish()
+        self._wait_for_sync()
         return self.path.stat().st_size
 
     def drop(self) -> None:
         self._thread = None
         concurrent.futures.wait([future for future, _ in self._queued])
         self._queued.clear()
+        with contextlib.suppress(OSError):
+            self._wait_for_sync()
         with contextlib.suppress(OSError):
             if self._writer is not None:
                 self._writer.close()
@@ -54,6 +64,19 @@ class Draft:
         if self._thread is not None:
             self._writer = self._writer or self._format.open(self.path)
             self._writer.add(block)
+            self._unsynced_bytes += block.size
+            if self._syncs and self._unsynced_bytes > _SYNC_BYTES and (self._syncing is None or self._syncing.done()):
+                self._unsynced_bytes = 0
+                self._wait_for_sync()
+                self._syncing = threads.submit(self._sync)
+
+    def _sync(self) -> None:
+        with contextlib.suppress(FileNotFoundError), open(self.path, "rb+") as file:  # A writer may make it late.
+            os.fsync(file.fileno())
+
+    def _wait_for_sync(self) -> None:
+        if self._syncing is not None:
+            self._syncing.result()
 
     def _wait_for_oldest(self) -> None:
         future, size = self._queued.popleft()

@@ -21,7 +21,7 @@ from asyncpipe._util import threads
 
 T = TypeVar("T")
 
-_COMMIT_SECONDS = 0.5  # So that each commit is over within a second of the one before.
+_COMMIT_SECONDS = 0.75  # So that each commit is over within a second of the one before.
 
 
 async def write_files(
@@ -74,7 +74,7 @@ class _FileSink:
     async def run(self) -> WriteSummary:
         try:
             state = await self._call(self._output.open)
-            if self._output.is_finished:
+            if self._output.is_finished and state is None:
                 await self.commit(state, is_last=True, is_finished=True)
             else:
                 await Job(self._root, self, state).run()

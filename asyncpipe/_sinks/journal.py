@@ -115,7 +115,7 @@ class Journal:
     def _add_entry(self, parts: list[Buffer]) -> None:
         writer = self._writer
         assert writer is not None
-        writer.add(parts, 1)
+        writer.add(parts, 1, may_change=False)
         if self._entries is not None:
             self._entries.append(parts)
         if writer.write_is_due:

@@ -41,7 +41,10 @@ class Part:
         self.is_full = False
         self._format = format
         self._formats = {OUTPUT: format, FAILURES: JsonLinesOutput(None)}
-        self.drafts = {kind: Draft(Path(f"{path}-{kind}.draft"), each) for kind, each in self._formats.items()}
+        self.drafts = {
+            kind: Draft(Path(f"{path}-{kind}.draft"), each, syncs=journal is not None)
+            for kind, each in self._formats.items()
+        }
         self._journal = journal
         self._max_bytes = max_bytes
         self._takes_failures = takes_failures

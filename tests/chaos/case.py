@@ -13,6 +13,7 @@ from unittest import mock
 
 import asyncpipe as ap
 from tests.chaos.consumer import Consumer
+from tests.chaos.jobs import check_job
 from tests.chaos.plans import planned
 from tests.chaos.speeds import Wild
 from tests.ops.grouping.support import early_stragglers
@@ -23,6 +24,7 @@ from tests.support.properties import EXPECTED_WARNINGS, check_same
 
 # The share of cases that get each of these. They are the slow ones.
 RARE = {"process": 0.05, "deaths": 0.012, "auto": 0.04, "thread pool": 0.08, "process pool": 0.02, "new process": 0.004}
+RARE["job"] = 0.15
 
 
 class Case:
@@ -43,6 +45,8 @@ class Case:
             with _silence_expected(elsewhere=bool(self.rare & {"process", "deaths", "process pool"})):
                 with early_stragglers(self.where[0]):
                     self._check_chain()
+                    if "job" in self.rare:
+                        check_job(self.dice, self.plan, self._built)
                 self.lab.check_nothing_is_left()
         finally:
             shutil.rmtree(self.dice.folder, ignore_errors=True)

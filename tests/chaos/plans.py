@@ -90,6 +90,18 @@ def add_ignore_one_stage(rnd, plan, depth):
     return plan.then(f"map({text}).ignore_errors(stage)", step, expected, shardable=False)
 
 
+def add_fallback(rnd, plan, depth):
+    """It replaces its own function's failures, and not those that were there before."""
+    fn, text = failing(rnd, lambda x: x + 1)
+    expected = [x if y == ERROR else y for x, y in zip(plan.expected, each(fn, plan.expected), strict=True)]
+    sloppy = rnd.random() < 0.3
+
+    def step(ds, speed):
+        return ds.map(**speed.calls(fn), fallback=speed.function(lambda error, x: x), sloppy=sloppy)
+
+    return plan.then(f"map({text}, fallback{', sloppy' * sloppy})", step, expected, SLOPPY * sloppy)
+
+
 class Dice(random.Random):
     """What `draw` takes: the choices, and where their files go."""
 
@@ -99,7 +111,7 @@ class Dice(random.Random):
         self.longest = 400 if self.random() < 0.04 else LONGEST
         self.served = served_plans()
         self.sources = [pipelines.source] * 10 + [sources.files] * 6 + [sources.generated] * 3 + [sources.columns] * 3
-        self.sources += [sources.indexed] * 5 + [sources.partitions] * 2
+        self.sources += [sources.indexed] * 5 + [sources.partitions] * 2 + [sources.cursored] * 4
         self.sources += [
             sources.sliced,
             sources.indexable,
@@ -112,7 +124,7 @@ class Dice(random.Random):
         ]
         self.operators = pipelines.ORDER_FREE * 2 + GROUPING + [add_cache] * 4
         self.operators += [add_unseeded_shuffle, add_random_map, add_arrays, add_arrays, pipelines.add_map]
-        self.operators += [add_assert_cardinality, add_ignore_one_stage, add_map_batches, add_map_batches]
+        self.operators += [add_assert_cardinality, add_ignore_one_stage, add_map_batches, add_map_batches, add_fallback]
         self._folders = 0
 
     def new_folder(self, kind="files"):

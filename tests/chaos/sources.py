@@ -1,5 +1,7 @@
 """The sources of random pipelines, beyond the simplest. Files are written into the case's folder as they are drawn."""
 
+import asyncio
+import contextlib
 import json
 from functools import partial
 from operator import itemgetter
@@ -89,6 +91,31 @@ def _generated(speed, values, breaks):
 
     source, executor = speed.random.choice([(plain, None), (plain, "thread"), (asynchronous, None)])
     return ap.from_iterable(source, replayable=True, executor=executor)
+
+
+def cursored(rnd):
+    """Its cursors are the positions. It may break after its last element."""
+    values, breaks = numbers(rnd), rnd.random() < 0.3
+
+    def plain(after):
+        STARTED.append(None)
+        try:
+            yield from list(enumerate(values))[0 if after is None else after + 1 :]
+            if breaks:
+                raise Boom
+        finally:
+            FINISHED.append(None)
+
+    async def asynchronous(after):
+        with contextlib.closing(plain(after)) as pairs:
+            for pair in pairs:
+                await asyncio.sleep(0)
+                yield pair
+
+    def build(speed):
+        return ap.from_cursor(speed.random.choice([plain, asynchronous]), on_commit=speed.random.choice([None, int]))
+
+    return Plan(f"from_cursor{values}{' breaks' * breaks}", build, values + [ERROR] * breaks)
 
 
 class Stateful:

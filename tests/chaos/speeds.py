@@ -57,9 +57,14 @@ class Wild(Speed):
             if executor == "process" and self.deadly:
                 calls["fn"] = self._fatal(fn)
         elif chance > 0.92:
-            calls |= {"fn": self._flaky(calls["fn"]), "retries": ap.Retry(1, on=Hiccup, backoff=1e-5)}
+            delay = self.random.choice([None, lambda _: 1e-4])
+            calls |= {"fn": self._flaky(calls["fn"]), "retries": ap.Retry(1, on=Hiccup, backoff=1e-5, delay=delay)}
         elif chance > 0.87:
             calls["timeout"] = 600
+        if self.random.random() < 0.1:
+            calls["limits"] = [ap.RateLimit(20_000, burst=2)]
+        if self.random.random() < 0.1:
+            calls |= {"key": lambda x: number(x) % 3, "per_key": self.random.randint(1, 2)}
         return calls
 
     def readers(self, cycle_length, may_leave=True):

@@ -5,8 +5,10 @@ import contextlib
 import dataclasses
 import datetime
 import decimal
+import enum
 import os
 import shutil
+import uuid
 from collections.abc import Callable
 from operator import itemgetter
 from pathlib import Path, PurePosixPath, PureWindowsPath
@@ -67,6 +69,24 @@ class Pages:
         if type(state) is not dict or type(state.get("page")) is not int:
             raise Boom("another state")
         self.page = state["page"]
+
+
+class Side(enum.Enum):
+    LEFT = "left"
+
+
+class Access(enum.Flag):
+    READ = 1
+    WRITE = 2
+
+
+def after_number(after):
+    return [(10 * n, n) for n in range(12) if after is None or 10 * n > after]
+
+
+def after_uuid(after):
+    pairs = [((uuid.UUID(int=n), Side.LEFT, Access.READ | Access.WRITE), n) for n in range(12)]
+    return pairs[0 if after is None else [cursor for cursor, _ in pairs].index(after) + 1 :]
 
 
 def pages_with_a_tensor(_):
@@ -228,6 +248,9 @@ STATES = {
     "from_iterable-broken": Case(
         lambda _: ap.from_iterable(breaking, replayable=True).concatenate(letters()).shuffle(6, seed=0)
     ),
+    "from_cursor": Case(lambda _: ap.from_cursor(after_number).map(late, 3, sloppy=True).prefetch(4), sloppy=True),
+    "from_cursor-values": Case(lambda _: ap.from_cursor(after_number).filter(bool).shuffle(4, seed=0)),
+    "from_cursor-uuid-enum": Case(lambda _: ap.from_cursor(after_uuid).shuffle(4, seed=0)),
     "from_iterable-tensor": Case(pages_with_a_tensor),
     "from_iterable-witness": Case(lambda _: ap.from_iterable(Pages).shuffle(4, seed=0)),
     "list_folder": Case(lambda at: list_folder(at.data / "images").map(itemgetter("label")), after=3),
@@ -337,6 +360,38 @@ STATES = {
         lambda _: ap.range(20).shuffle(4).cache().repeat(2).with_options(max_run_length=1), caches=True
     ),
 }
+
+# Each job stopped at element 25, with some files whole and some elements in its journal.
+JOBS = {
+    "jsonl": lambda n: n,
+    "text": str,
+    "parquet": lambda n: {"n": n, "late": None if n < 2 else "a"},
+    "tar": lambda n: {"__key__": str(n), "n": b"%d" % n},
+    "tfrecord": lambda n: b"%d" % n,
+}
+
+
+async def run_job(kind, folder, stop=None):
+    """It writes the numbers below 40 in a shuffled order, and fails on the multiples of 6."""
+    calls = []
+
+    def make(pair):
+        calls.append(pair[1])
+        if pair[0] == stop:
+            raise SystemExit
+        return JOBS[kind](fail_on(*range(0, 40, 6))(pair[1]))
+
+    write = getattr(ap.range(40).shuffle(5, seed=0).enumerate().map(make), f"write_{kind}")
+    compression = "snappy" if kind == "parquet" else "gzip"
+    with contextlib.suppress(SystemExit):
+        await write(
+            folder / "out",
+            failures=folder / "failed",
+            compression=compression,
+            max_file_bytes=12_000 if kind == "tar" else 200,
+        )
+    return calls
+
 
 # An object, and the pages of it that the stored copy has.
 COPIED = File("s3://bucket/folder/object", 10_000, '"tag"'), bytes(n % 251 for n in range(10_000)), (0, 2)

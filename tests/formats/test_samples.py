@@ -15,12 +15,14 @@ from asyncpipe._index import layout, scan
 from asyncpipe._io.remote import downloads
 from asyncpipe._ops.cache import folder
 from asyncpipe._runtime import checkpoint
+from asyncpipe._sinks import record
 from tests.formats import write
 from tests.formats.cases import (
     CACHES,
     COPIED,
     EVERY_TYPE,
     HERE,
+    JOBS,
     STATES,
     Site,
     all_indexed,
@@ -29,8 +31,10 @@ from tests.formats.cases import (
     plain,
     read,
     recorded,
+    run_job,
     site_in,
 )
+from tests.sinks.support import lines_in
 from tests.support.sample_files import outcomes, with_error_messages
 
 SAVED = sorted(HERE.glob("states-v*/*.state"))
@@ -60,6 +64,7 @@ async def site(tmp_path):
 def test_every_source_and_operator_and_every_version_has_a_sample():
     sources = {name for name in ap.__all__ if inspect.isfunction(getattr(ap, name))} | {"list_folder"}
     operators = {name for name in vars(ap.Dataset) if not name.startswith("_")} - WITHOUT_A_STAGE
+    operators -= {"write", *(f"write_{kind}" for kind in JOBS)}  # A sink of the user's stores states.
     assert sources | operators == {name.partition("-")[0] for name in STATES}
     advice = "run python -m tests.formats.write"
     assert {path.stem for path in SAVED} == set(STATES), advice
@@ -102,6 +107,17 @@ async def test_a_cache_is_read_whole_and_only_what_it_lacks_is_computed(path, tm
         assert len(os.listdir(site.cache)) == 1
 
 
+@pytest.mark.parametrize("kind", JOBS)
+@pytest.mark.parametrize("version", range(1, record.VERSION + 1))
+async def test_a_job_goes_on_from_its_record_and_its_journal(version, kind, tmp_path):
+    stored = shutil.copytree(HERE / f"jobs-v{version}" / kind, tmp_path / "job")
+    assert list(stored.glob("out/part-*")) and list(stored.rglob("*.segment"))
+    order = await ap.range(40).shuffle(5, seed=0).to_list()
+    assert await run_job(kind, stored) == order[25:]
+    assert await getattr(ap, f"read_{kind}")(stored / "out/*").to_list() == [JOBS[kind](n) for n in order if n % 6]
+    assert [line["input"][1] for line in lines_in(stored / "failed")] == [n for n in order if n % 6 == 0]
+
+
 @pytest.mark.parametrize("version", range(1, layout.VERSION + 1))
 def test_an_index_serves_its_files_without_a_scan(version, tmp_path, monkeypatch):
     site = Site(shutil.copytree(HERE / "data", tmp_path / "data"), tmp_path / "new")
@@ -130,7 +146,9 @@ async def test_the_writer_writes_a_new_version_with_no_path_in_it_and_never_over
     monkeypatch.setattr(state, "VERSION", state.VERSION + 1)
     monkeypatch.setattr(checkpoint, "seal", lambda contents, _: state.seal(contents, state.VERSION))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    assert len(await write.write_missing(tmp_path)) == len(some) + len(CACHES) + 2  # and an index and a copy
+    assert (
+        len(await write.write_missing(tmp_path)) == len(some) + len(CACHES) + len(JOBS) + 2
+    )  # and an index and a copy
     assert {path.stem for path in tmp_path.glob(f"states-v{state.VERSION}/*")} == set(some)
     written = files(tmp_path)
     for path, data in written.items():

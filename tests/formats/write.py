@@ -14,9 +14,24 @@ import msgpack
 
 import asyncpipe as ap
 from asyncpipe._index import layout
+from asyncpipe._index.folder import BESIDE_DATA
 from asyncpipe._io.remote import downloads
 from asyncpipe._ops.cache import folder
-from tests.formats.cases import CACHES, COPIED, HERE, STATES, Site, all_indexed, as_indexed, read, recorded, site_in
+from asyncpipe._sinks import record
+from tests.formats.cases import (
+    CACHES,
+    COPIED,
+    HERE,
+    JOBS,
+    STATES,
+    Site,
+    all_indexed,
+    as_indexed,
+    read,
+    recorded,
+    run_job,
+    site_in,
+)
 from tests.support.sample_files import parquet, tar, tfrecords
 
 
@@ -98,6 +113,14 @@ async def write_cache(case, site, root, name):
     return path
 
 
+async def write_job(root, kind):
+    if (path := root / f"jobs-v{record.VERSION}" / kind).exists():
+        return None
+    await run_job(kind, path, stop=25)
+    shutil.rmtree(path / "out" / BESIDE_DATA, ignore_errors=True)
+    return path
+
+
 def write_index(root):
     if (path := root / f"index-v{layout.VERSION}").exists():
         return None
@@ -134,6 +157,7 @@ async def write_missing(root):
             with tempfile.TemporaryDirectory() as scratch:
                 async with site_in(Path(scratch)) as site:
                     written += filter(None, [await write(case, site, root, name)])
+    written += filter(None, [await write_job(root, kind) for kind in JOBS])
     return written + list(filter(None, [write_index(root), write_copy(root)]))
 
 

@@ -57,8 +57,10 @@ async def test_local_files_read_back_equal_and_need_no_scan(kind, compression, t
     assert kind == "parquet" or max(path.stat().st_size for path in files) <= limit
     assert await reader(kind)(tmp_path / "*").to_list() == elements
     assert [x for path in files for x in read_elsewhere(kind, path.read_bytes(), compression)] == elements
+    with reader(kind)(files, index=tmp_path / ".scanned").skip(390).open() as scanned:
+        state = scanned.save() if next(scanned) == elements[390] else None
     monkeypatch.setattr(scan.FileScan, "run", None)
-    assert await reader(kind)(tmp_path / "*", index=True).skip(390).to_list() == elements[390:]
+    assert list(reader(kind)(tmp_path / "*", index=True).skip(390).open(state=state)) == elements[391:]
 
 
 @pytest.mark.keeps_resources

@@ -100,13 +100,13 @@ class SegmentWriter:
         self._document_bytes = 0
         self._array_bytes = 0
 
-    def add(self, parts: Sequence[Buffer], count: int) -> None:
+    def add(self, parts: Sequence[Buffer], count: int, *, may_change: bool = True) -> None:
         """Add a run of `count` elements, as `codec.encode_parts` gave it.
 
-        Its arrays are copied, so that the next run can be made while this one is being written.
+        Arrays that `may_change` are copied, so that the next run can be made while this one is being written.
         """
         document, *arrays = parts
-        self._arrays += map(_copied, arrays)
+        self._arrays += map(_copied, arrays) if may_change else arrays
         self._array_bytes += sum(map(len, arrays))
         self._documents.append(document)
         self._elements += count

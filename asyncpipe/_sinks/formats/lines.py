@@ -5,6 +5,7 @@ import gc
 import json
 import math
 import reprlib
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec.json
@@ -12,9 +13,10 @@ import msgspec.json
 from asyncpipe._codec.json_form import json_form
 from asyncpipe._elements.structure import FieldPath, describe_field
 from asyncpipe._engine.runs import AnyRun, as_rows
-from asyncpipe._formats.base import Format
+from asyncpipe._formats.base import Extents, Format
 from asyncpipe._formats.jsonl import MAX_NESTING, JsonLines, is_too_deep
 from asyncpipe._formats.text import Text
+from asyncpipe._io.byte_reader import ByteReader
 from asyncpipe._sinks.formats.base import MAX_RECORD_BYTES, Block, StreamFormat, Unwritable, kind_of
 
 _CONTAINERS = frozenset({dict, list, tuple})
@@ -52,6 +54,13 @@ class TextOutput(StreamFormat):
         return Text("auto", MAX_RECORD_BYTES), "auto"
 
 
+class _WrittenJsonLines(JsonLines):
+    """The immutable format by which a job indexes its own file. Each line is known to be a value, so none is parsed."""
+
+    def extents(self, stream: ByteReader) -> Iterator[Extents]:
+        return Text(self.encoding, self.max_record_bytes).extents(stream)
+
+
 class JsonLinesOutput(StreamFormat):
     """The immutable format of `write_jsonl`, and of failures. msgspec encodes plain values, and `json` all others."""
 
@@ -70,7 +79,7 @@ class JsonLinesOutput(StreamFormat):
         return Block(data, len(data))
 
     def reader(self) -> tuple[Format, str | None]:
-        return JsonLines("auto", MAX_RECORD_BYTES), "auto"
+        return _WrittenJsonLines("auto", MAX_RECORD_BYTES), "auto"
 
 
 def failure_line(error: BaseException, stage: str, position: int | None, argument: Any) -> bytes:

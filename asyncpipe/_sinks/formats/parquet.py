@@ -19,6 +19,7 @@ from asyncpipe._sinks.formats.base import MAX_RECORD_BYTES, Block, FileWriter, O
 
 _COMPRESSIONS = (None, "snappy", "zstd", "gzip", "brotli", "lz4")
 _ROW_GROUP_BYTES = 16 << 20  # In memory.
+_SAMPLE_BYTES = 1 << 19
 _ROW_GROUP_BLOCKS = 1024  # The tiny blocks of a slow job are joined once there are so many.
 _EXTREME_FIELDS = b"extreme_fields"  # The key of a layout's metadata. See `Converter`.
 
@@ -106,6 +107,20 @@ def _conformed(table: Any, schema: Any) -> Any:
     return pa.table(columns, names=schema.names).cast(schema)
 
 
+def _repeating_leaves(table: Any) -> list[str]:
+    """The paths of the columns that a dictionary makes smaller, by a trial. On others it would waste half the time."""
+    sample = table.slice(0, 1 + len(table) * _SAMPLE_BYTES // max(table.nbytes, 1))
+    trials = []
+    for use_dictionary in True, False:
+        footers: list[Any] = []
+        options = {"compression": "none", "use_dictionary": use_dictionary, "metadata_collector": footers}
+        pq.write_table(sample, pa.MockOutputStream(), **options)
+        group = footers[0].row_group(0)
+        trials.append(list(map(group.column, range(group.num_columns))))
+    pairs = zip(*trials, strict=True)
+    return [plain.path_in_schema for coded, plain in pairs if coded.total_compressed_size < plain.total_compressed_size]
+
+
 class _ParquetWriter:
     """The `FileWriter` of Parquet. If a block has a wider schema, the row groups so far are written again with that."""
 
@@ -146,31 +161,24 @@ class _ParquetWriter:
         self._tables = []
         self._bytes = 0
         if self._writer is None:
-            self._begin(table.schema)
+            self._begin(table)
         elif self._writer.schema != table.schema:
-            self._widen(table.schema)
+            self._widen(table)
         self._writer.write_table(table, row_group_size=len(table))
 
-    def _begin(self, schema: Any) -> None:
-        # Floats seldom repeat, and trying a dictionary on each row group takes most of their time.
-        repeating = [field.name for field in schema if not pa.types.is_floating(field.type)]
-        is_flat = not any(pa.types.is_nested(field.type) for field in schema)
+    def _begin(self, table: Any) -> None:
         self._file = pa.OSFile(os.fsencode(self._path), "wb")
         self._writer = pq.ParquetWriter(
-            self._file,
-            schema,
-            compression=self._compression or "none",
-            use_dictionary=repeating if is_flat else True,
-            write_page_checksum=True,
+            self._file, table.schema, compression=self._compression or "none", use_dictionary=_repeating_leaves(table)
         )
 
-    def _widen(self, schema: Any) -> None:
+    def _widen(self, wider: Any) -> None:
         self._writer.close()
         self._file.close()
         narrow = self._path.replace(self._path.with_suffix(".narrow"))
-        self._begin(schema)
+        self._begin(wider)
         with pq.ParquetFile(narrow) as earlier:
             for group in range(earlier.num_row_groups):
-                table = _conformed(earlier.read_row_group(group, use_threads=False), schema)
+                table = _conformed(earlier.read_row_group(group, use_threads=False), wider.schema)
                 self._writer.write_table(table, row_group_size=len(table))
         narrow.unlink()

@@ -64,6 +64,9 @@ class _FromCursorStage(Stage):
         self._log = context.replay_log(
             None if saved_log is None else log.prepare_restored(saved_log, self._acknowledger)
         )
+        if self._acknowledger is not None and self._is_read_to_end and ENDED in self._log.cursor:
+            cursors = [self._after, *log.logged_cursors(self._log.cursor)]
+            self._acknowledger.end = self._acknowledger.start[0] + len(cursors) - 1, cursors[-1]
         self._query: Query | None = None
         self._finder: Finder | None = None
 
@@ -77,7 +80,7 @@ class _FromCursorStage(Stage):
         if (finder := self._finder) is not None:
             self._finder = None
             await finder.query.aclose()
-        if self._after is None and self.position:
+        if self._query is None and self._after is None and self.position:
             return self._end()
         self._query = self._query or Query(self.context, self._fn, self._after)
         pairs = await self._query.take(n)
