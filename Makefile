@@ -4,13 +4,13 @@ DEV_ENV := .venv
 TRAINERS_ENV := .venv-trainers
 BENCH_ENV := .venv-bench
 # The tests that need long runs: the tuner on simulated machines, a cluster, very large pipelines, an interrupt at every
-# line, kills, random pipelines, fuzzing, earlier releases, JAX, a loader's workers, and the examples.
+# line, kills, databases, random pipelines, fuzzing, earlier releases, JAX, a loader's workers, and the examples.
 SCALE_TESTS := tests/tuner tests/report/test_explain.py tests/test_dask.py tests/ops/test_long_chains.py \
 	tests/ops/mixing/test_base.py tests/ops/grouping/test_stragglers.py tests/io/test_cancelled_listings.py \
 	tests/runtime/test_parallel_restore.py tests/runtime/test_interrupts.py tests/ops/cache/test_processes.py \
 	tests/test_properties.py tests/test_columns.py tests/test_jax.py tests/ops/test_operator_properties.py tests/engine/test_fusion.py \
 	tests/index/test_processes.py tests/torch/test_like_dataloader.py tests/torch/test_sources.py tests/torch/test_workers.py \
-	tests/fuzz tests/release tests/examples
+	tests/sinks/test_kills.py tests/sinks/test_databases.py tests/fuzz tests/release tests/examples
 # The tests that need Lightning, Hugging Face's libraries or Keras.
 TRAINER_TESTS := tests/trainers asyncpipe/lightning.py asyncpipe/huggingface
 
@@ -28,6 +28,7 @@ test: $(DEV_ENV)/.installed docs
 	OMP_NUM_THREADS=1 $(DEV_ENV)/bin/pytest -q -rs -n 3 --dist loadfile $(addprefix --ignore=,$(SCALE_TESTS)) $(ARGS)
 
 test-scale: $(DEV_ENV)/.installed
+	@tests/install-databases
 	OMP_NUM_THREADS=1 $(DEV_ENV)/bin/pytest -q -rs -n 2 --dist loadfile $(SCALE_TESTS) $(ARGS)
 
 test-trainers: $(TRAINERS_ENV)/.installed

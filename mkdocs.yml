@@ -15,6 +15,9 @@ nav:
       - tuning.md
       - resuming.md
       - caching.md
+      - writing.md
+      - databases.md
+      - apis.md
       - training.md
       - trainers.md
       - shards.md

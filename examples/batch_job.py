@@ -1,17 +1,15 @@
-"""A batch job against a flaky HTTP API: rate-limited, with retries and a file of failures. Needs aiohttp.
+"""A batch job against a flaky HTTP API: rate-limited, with retries and a folder of failures. Needs aiohttp.
 
     python examples/batch_job.py FOLDER
 
 It has each line of FOLDER/inputs.txt (made up if missing) factorised by an API that it starts on 127.0.0.1. Kill it at
-any moment and run it again: in the end, each input is exactly once in results.jsonl or in failures.jsonl. Calls since
-the last checkpoint are made again, so an API with side effects needs an idempotency key, such as the line's number.
+any moment and run it again: in the end, each input is exactly once in FOLDER/results or in FOLDER/failures. Calls since
+the last commit are made again, so an API with side effects needs an idempotency key, such as the line's number.
 """
 
 import argparse
 import asyncio
 import contextlib
-import json
-import os
 import random
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -21,7 +19,6 @@ from aiohttp import web
 
 import asyncpipe as ap
 
-SAVE_EVERY = 25  # results
 TIMEOUT = 2.0  # seconds for one attempt
 
 
@@ -29,40 +26,7 @@ class RefusedError(Exception):
     """The API will never take this input, so trying again is of no use."""
 
 
-class Ledger:
-    """The two output files and the pipeline's state, which are committed together.
-
-    A checkpoint holds the state and the files' sizes. Whatever was written after it is cut off on the next start,
-    because the pipeline will give that again.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        self._checkpoint = folder / "checkpoint.json"
-        saved = json.loads(self._checkpoint.read_text()) if self._checkpoint.exists() else {}
-        self.state = bytes.fromhex(saved["state"]) if saved else None
-        self._files = {name: (folder / f"{name}.jsonl").open("ab", buffering=0) for name in ("results", "failures")}
-        for name, file in self._files.items():
-            file.truncate(saved.get(name, 0))
-
-    def write(self, name: str, record: dict) -> None:
-        self._files[name].write(json.dumps(record).encode() + b"\n")
-
-    def commit(self, state: bytes) -> None:
-        for file in self._files.values():
-            os.fsync(file.fileno())
-        sizes = {name: os.fstat(file.fileno()).st_size for name, file in self._files.items()}
-        with (draft := self._checkpoint.with_suffix(".draft")).open("w") as file:
-            json.dump({"state": state.hex(), **sizes}, file)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(self._checkpoint)
-
-    def close(self) -> None:
-        for file in self._files.values():
-            file.close()
-
-
-async def run_job(inputs: Path, ledger: Ledger, session: aiohttp.ClientSession, rate: float) -> None:
+async def run_job(folder: Path, session: aiohttp.ClientSession, rate: float) -> ap.WriteSummary:
     async def call(item: tuple[int, str]) -> dict:
         line, text = item
         async with session.post("/factors", data=text) as response:
@@ -71,27 +35,13 @@ async def run_job(inputs: Path, ledger: Ledger, session: aiohttp.ClientSession, 
             response.raise_for_status()
             return {"line": line, "input": text, "factors": await response.json()}
 
-    def note_failure(error: BaseException, item: tuple[int, str]) -> None:
-        ledger.write("failures", {"line": item[0], "input": item[1], "error": f"{type(error).__name__}: {error}"})
-
-    passing = (aiohttp.ClientError, TimeoutError)
-    results = (
-        ap.read_text(inputs)
+    retries = ap.Retry(5, on=(aiohttp.ClientError, TimeoutError), backoff=0.02)
+    return await (
+        ap.read_text(folder / "inputs.txt")
         .enumerate(1)
-        .throttle(rate)
-        .map(call, 32, sloppy=True, timeout=TIMEOUT, retries=ap.Retry(5, on=passing, backoff=0.02))
-        .ignore_errors(RefusedError, *passing, on_error=note_failure)
-        # ignore_errors then never reads ahead of the loop below, so the failures on file are those in the state.
-        .with_options(max_run_length=1)
+        .map(call, ap.AUTOTUNE, sloppy=True, limits=[ap.RateLimit(rate)], timeout=TIMEOUT, retries=retries)
+        .write_jsonl(folder / "results", failures=folder / "failures")
     )
-    async with results.open(state=ledger.state) as iterator:
-        count = 0
-        async for result in iterator:
-            ledger.write("results", result)
-            count += 1
-            if count % SAVE_EVERY == 0:
-                await asyncio.to_thread(ledger.commit, iterator.save())
-        await asyncio.to_thread(ledger.commit, iterator.save())
 
 
 async def factorise(request: web.Request) -> web.Response:
@@ -135,18 +85,15 @@ async def main(folder: Path, rate: float) -> None:
         lines = ["n/a" if number % 40 == 0 else str(number) for number in range(1001, 1601)]
         (draft := inputs.with_suffix(".draft")).write_text("\n".join(lines) + "\n")
         draft.replace(inputs)
-    with contextlib.closing(Ledger(folder)) as ledger:
-        print("resuming" if ledger.state else "starting", flush=True)
-        async with flaky_api() as url, aiohttp.ClientSession(url) as session:
-            await run_job(inputs, ledger, session, rate)
-    for name in ("results", "failures"):
-        print(f"{name}.jsonl: {(folder / f'{name}.jsonl').read_bytes().count(10)} lines")
+    async with flaky_api() as url, aiohttp.ClientSession(url) as session:
+        summary = await run_job(folder, session, rate)
+    print(f"{summary.elements} results and {summary.failures} failures")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("folder", type=Path, help="holds the inputs, the outputs and the checkpoint")
-    parser.add_argument("--rate", type=float, default=100, help="new inputs a second (default: %(default)s)")
+    parser.add_argument("folder", type=Path, help="holds the inputs, the results and the failures")
+    parser.add_argument("--rate", type=float, default=100, help="calls a second (default: %(default)s)")
     arguments = parser.parse_args()
     try:
         asyncio.run(main(arguments.folder, arguments.rate))

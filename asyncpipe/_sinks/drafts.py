@@ -27,7 +27,7 @@ class Draft:
         self._unsynced_bytes = 0
         self.path = path
         self._format = format
-        self._thread: SerialThread | None = SerialThread()  # It ends once the draft is dropped.
+        self._thread: SerialThread | None = SerialThread()  # It ends once the draft is finished or dropped.
         self._writer: FileWriter | None = None
         self._queued: deque[tuple[concurrent.futures.Future[None], int]] = deque()
         self._queued_bytes = 0
@@ -44,6 +44,7 @@ class Draft:
         while self._queued:
             self._wait_for_oldest()
         assert self._writer is not None
+        self._thread = None
         self._writer.finish()
         self._wait_for_sync()
         return self.path.stat().st_size

@@ -97,12 +97,14 @@ class _FileSink:
         return future.result()
 
     async def _close(self) -> None:
-        """A call that outlasts the wait goes on by itself, and the prefix stays taken until it has ended."""
         is_interrupted = self._pending is not None
-        if is_interrupted:
-            self._cancel_token.set()
         self._pending = None
         closing = self._thread.submit(self._output.close)
         closing.add_done_callback(lambda _: self._session.end())
         del self._thread
-        await threads.finished(closing, self._session.options.close_timeout if is_interrupted else None)
+        try:
+            if not is_interrupted:
+                await threads.finished(closing)
+        finally:  # A call that outlasts this wait goes on by itself, and the prefix stays taken until it has ended.
+            self._cancel_token.set()
+            await threads.finished(closing, self._session.options.close_timeout)
