@@ -6,6 +6,9 @@ The rate of the episode's last calls is one that it does not take. The next esti
 
 Calls are then spaced a little below the estimate, and speed up, slowly at first, until the next refusal. If the very
 first call of an episode is refused, the server is still closed. That brings a longer pause, and no lower rate.
+
+A server that counts in windows loses the allowance of a long pause, so there the sure rate is too low. Its first burst
+and pause are about one window, however, and it refuses again just above their rate. The estimate is then that rate.
 """
 
 import math
@@ -26,17 +29,19 @@ _SEARCH_SECONDS = 0.5
 _SEARCH_LATENCIES = 2
 _ENOUGH_CALLS = 8  # To measure a rate by.
 _IDLE_SHARE = 0.3  # An episode that began with no calls for this share of its time may have wasted allowance.
-_WIDEST_GAP = (
-    4  # Then the estimate goes halfway to the rate that was too high, which counts for at most so many times it.
-)
+# Then the estimate goes halfway to the rate that was too high, which counts for at most so many times it.
+_WIDEST_GAP = 4
+_NEAR_GUESS = 1.25  # A rate of up to so many times the first guess bears that out.
 _CLOSED_SHARE = 0.5  # A server that is still closed is left alone for this share of the time that it has been,
 _LONGEST_HOLD = 2.0  # and for at most so many seconds.
 _MOST_NOTES = 256  # Of the times at which an episode's calls started.
 _LATENESS = 0.01  # A timer that is late by up to so many seconds is made up for.
-# If so many short episodes follow each other, the refusals have another cause than the rate. Then learning rests,
-# until so many more calls have been refused than accepted.
-_MOST_SHORT_EPISODES = 12
-_MOST_EXCESS = 8
+# If so many more episodes end below a sure rate than above it, the refusals have another cause. Then learning rests,
+# until a share of the calls is refused that is some times the share so far, and within two bounds.
+_MOST_SURPRISES = 5
+_RISE = 2.5
+_LEAST_SHARE, _MOST_SHARE = 0.2, 0.75
+_MOST_EXCESS = 8  # Of refusals beyond that share.
 
 
 @dataclass(eq=False)
@@ -111,7 +116,10 @@ class Pace:
         self._calm_calls = 0.0  # It is 0 if the estimate is a guess.
         self._calm_growth = _BELOW  # By how much the rate grows in those calls.
         self._search_calls = 0.0
-        self._short_episodes = 0
+        self._is_sure = False  # Whether the server has been seen to take the estimate.
+        self._window_rate = 0.0  # That of the first burst, if a long pause followed it.
+        self._surprises = 0
+        self._share_after_rest = _MOST_SHARE
         self._rest: tuple[float, int] | None = None  # When calls were last mostly accepted, and how many had started.
         self._refused_in_rest = 0  # Since then.
 
@@ -135,14 +143,17 @@ class Pace:
     def pause(self, until: float) -> None:
         self._paused_until = max(self._paused_until, until)
 
-    def refuse(self, now: float, attempt: Attempt | None, *, began: float, started: int, latency: float) -> bool:
+    def refuse(
+        self, now: float, attempt: Attempt | None, *, began: float, started: int, at_once: int, latency: float
+    ) -> bool:
         """A call was refused for coming too soon. Returns whether a lower rate may be the remedy.
 
-        The group has `started` so many calls since it `began`, and one takes `latency` seconds. Call `pause` first.
+        The group has `started` so many calls since it `began`, and may make so many `at_once`. One takes `latency`
+        seconds. Call `pause` first.
         """
         present = self._episode
         if present is None:
-            if self._rest is not None and not self._ends_rest(now, started):
+            if self._rest is not None and not self._ends_rest(now, started, at_once):
                 return False
             began, started_before = self._rest or (began, 0)
             self._unspaced = _Episode(began, started=started - started_before, refused=self._refused_in_rest)
@@ -155,8 +166,11 @@ class Pace:
                     _CLOSED_SHARE * (now - present.began) + 1 / self._rate(present), _LONGEST_HOLD
                 )
                 return True
-            self._short_episodes = self._short_episodes + 1 if present.started < _CALM_CALLS else 0
-            if self._short_episodes >= _MOST_SHORT_EPISODES:
+            if present.started >= self._calm_calls > 0:
+                self._surprises = max(0, self._surprises - 1)
+            elif self._is_sure or present.started < _CALM_CALLS:
+                self._surprises += 1
+            if self._surprises >= _MOST_SURPRISES:
                 self._begin_rest(now, started)
                 return False
             self._end(present, now)
@@ -186,15 +200,22 @@ class Pace:
         is_guess = last is self._unspaced
         if is_guess:  # What it accepted may have been all burst.
             estimate = max(last.accepted, 1) / max(last.active_seconds + pause, _SEARCH_SECONDS)
+            self._window_rate = estimate if pause >= _SEARCH_SECONDS else 0.0
+            self._is_sure = False
         else:
             too_high = last.last_rate(max(self._unspaced.accepted, _ENOUGH_CALLS))
             sure = max(self._recent_rate(), last.rate_beyond(self._unspaced))
             estimate = min(sure, too_high)
             self._calm_growth = _BELOW
-            if last.is_search or last.active_seconds < (1 - _IDLE_SHARE) * (last.ended - last.began):
+            self._is_sure = False
+            if last.accepted >= self._unspaced.accepted * (1 - _BELOW) and too_high <= _NEAR_GUESS * self._window_rate:
+                estimate = max(estimate, too_high * (1 - _BELOW / 2))
+            elif last.is_search or last.active_seconds < (1 - _IDLE_SHARE) * (last.ended - last.began):
                 gap = math.sqrt(min(too_high / estimate, _WIDEST_GAP))
                 estimate *= gap
                 self._calm_growth = max(_BELOW, gap - 1)
+            else:
+                self._is_sure = True
         self.estimate = estimate
         self._search_calls = max(_SEARCH_CALLS, estimate * max(_SEARCH_SECONDS, _SEARCH_LATENCIES * latency))
         calm_seconds = max(_CALM_PAUSES * pause, _CALM_LATENCIES * latency)
@@ -213,16 +234,19 @@ class Pace:
 
     def _begin_rest(self, now: float, started: int) -> None:
         self._rest = now, started
-        self._refused_in_rest = self._short_episodes = 0
+        self._refused_in_rest = self._surprises = 0
+        recent = list(self._ended)[1 - _MOST_SURPRISES :]
+        share = sum(episode.refused for episode in recent) / sum(episode.started for episode in recent)
+        self._share_after_rest = min(max(_RISE * share, _LEAST_SHARE), _MOST_SHARE)
         self.estimate = self._episode = None
         self._ended.clear()
         self._next_start = -math.inf
 
-    def _ends_rest(self, now: float, started: int) -> bool:
+    def _ends_rest(self, now: float, started: int, at_once: int) -> bool:
         assert self._rest is not None
         self._refused_in_rest += 1
-        excess = 2 * self._refused_in_rest - (started - self._rest[1])
+        excess = self._refused_in_rest - self._share_after_rest * (started - self._rest[1])
         if excess < 0:
             self._rest = now, started
             self._refused_in_rest = 0
-        return excess >= _MOST_EXCESS
+        return excess >= _MOST_EXCESS + self._share_after_rest * at_once  # Those under way had started before.

@@ -313,7 +313,8 @@ class CallMeter:
         if self._probe is None or not self._is_tuned:
             return False
         started = max(started, self._metrics.utilization().started)
-        return pace.refuse(now, attempt, began=self._began, started=started, latency=self.seconds_each)
+        at_once = self._executors.parallelism.value
+        return pace.refuse(now, attempt, began=self._began, started=started, at_once=at_once, latency=self.seconds_each)
 
     def note_calls(self, finished: int, runnable: int) -> None:
         """`finished` calls have just ended, and `runnable` ones are now under way or waiting for a worker."""

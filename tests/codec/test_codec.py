@@ -10,6 +10,7 @@ import threading
 import tracemalloc
 import types
 import typing
+import uuid
 import zoneinfo
 
 import msgpack
@@ -62,6 +63,11 @@ class Colour(enum.IntEnum):
     RED = 1
 
 
+class Access(enum.Flag):
+    READ = 1
+    WRITE = 2
+
+
 class Zone(dt.tzinfo):
     def utcoffset(self, when):
         return dt.timedelta(0)
@@ -104,6 +110,7 @@ VALUES = [
     *(np.array(3), np.zeros((0, 3)), np.arange(6, dtype=">i4").reshape(2, 3).T, np.ones(3, PADDED), np.zeros(2, [])),
     *(np.array(["a", "bcd"]), np.array([b"x"]), np.arange(3).astype("M8[ns]"), np.broadcast_to(1.0, (3000, 2))),
     *(np.arange(9000)[::-2], np.arange(4000).astype(">m8[s]"), np.frombuffer(bytes(20_000), np.uint8)),
+    *(uuid.UUID(int=5), Colour.RED, Access.READ | Access.WRITE, Access(0), {Colour.RED: uuid.UUID(int=0)}),
     *(Point(1, (2, Point(3, 4))), Slotted("a", [Point(1, 2)]), Slotted("b", bytearray(b"x")), {Slotted("k"): 1}),
 ]
 
@@ -156,7 +163,6 @@ def test_large_arrays_are_not_copied_into_or_out_of_parts():
     ("value", "name"),
     [
         (Opaque(), "Opaque"),
-        (Colour.RED, "Colour"),
         (collections.OrderedDict(a=1), "OrderedDict"),
         (np.array([None]), "dtype object"),
         (np.zeros(1, [("a", "O")]), "'O'"),
@@ -174,6 +180,25 @@ def test_other_types_need_allow_pickle(value, name):
     with pytest.raises(DecodeError, match="allow_pickle"):
         decode(data)
     assert type(decode(data, allow_pickle=True)["boxes"][1].payload) is type(value)
+
+
+def test_an_enum_member_is_found_by_its_name_and_one_that_has_gone_is_named(monkeypatch):
+    def define(members):
+        module = types.ModuleType("stored_enums")
+        module.Mood = enum.Enum("Mood", members, module=module.__name__)
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+        return module.Mood
+
+    data = encode(define(["GLAD", "SAD"]).SAD)
+    renumbered = define(["SAD", "GLAD"])
+    assert decode(data) is renumbered.SAD
+    define(["GLAD"])
+    with pytest.raises(DecodeError, match=r"Mood\.SAD, and that enum has no such member"):
+        decode(data)
+    with pytest.raises(DecodeError, match=r"absent_enums\.Mood, and that enum is not imported"):
+        decode(data.replace(b"stored_enums", b"absent_enums"))
+    local = enum.Enum("Local", ["ONE"])
+    assert decode(encode(local.ONE)) is local.ONE
 
 
 def test_what_cannot_be_pickled_is_named():

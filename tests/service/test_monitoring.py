@@ -59,6 +59,13 @@ async def test_metrics_count_closed_and_open_streams(serve):
     assert await metric(service, "stage_elements_total", dataset="data", stage="shard") == 10
 
 
+async def test_metrics_count_retries(serve):
+    patient = ap.Retry(3, backoff=0.001)
+    service = await serve({"data": ap.range(4).map(lambda x: 1 / x, retries=patient, name="invert")})
+    await read(ap.read_remote(service.url))
+    assert await metric(service, "stage_retries_total", dataset="data", stage="invert") == 3
+
+
 async def test_the_status_describes_an_open_stream(serve):
     made = []
     service = await serve(ap.count().map(lambda i: made.append(i) or bytes(1 << 20), name="make"))

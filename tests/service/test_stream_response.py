@@ -4,10 +4,13 @@ import asyncio
 import dataclasses
 import datetime
 import decimal
+import enum
 import json
+import uuid
 from pathlib import PurePosixPath
 
 import numpy as np
+import pydantic
 import pytest
 from aiohttp import test_utils, web
 
@@ -20,6 +23,15 @@ from tests.service.harness import until, until_blocked
 @dataclasses.dataclass
 class Box:
     corner: np.ndarray
+
+
+class Mood(enum.Enum):
+    GLAD = "glad"
+
+
+class Answer(pydantic.BaseModel):
+    mood: Mood
+    day: datetime.date
 
 
 @pytest.fixture
@@ -53,6 +65,8 @@ async def test_each_line_is_strict_json(get):
         (Box(np.arange(2)), {"corner": [0, 1]}),
         ([datetime.date(2020, 1, 2), np.datetime64("2020-01-02")], ["2020-01-02", "2020-01-02"]),
         ([decimal.Decimal("0.10"), PurePosixPath("a/b")], ["0.10", "a/b"]),
+        ([Mood.GLAD, uuid.UUID(int=1)], ["glad", "00000000-0000-0000-0000-000000000001"]),
+        (Answer(mood="glad", day="2020-01-02"), {"mood": "glad", "day": "2020-01-02"}),
     ]
     reply = await get(ap.from_items([value for value, _ in pairs]))
     assert reply.content_type == "application/x-ndjson"

@@ -70,8 +70,10 @@ class TestSideStream:
         restarted.load_state_dict(loader.state_dict())
         assert torch.cat(list(restarted)).tolist() == list(range(1, 9))
 
-    @pytest.mark.keeps_resources
-    @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+
+@pytest.mark.keeps_resources
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+class TestRealGpu:
     @pytest.mark.parametrize("pin_memory", [False, True])
     def test_a_slow_step_on_a_real_gpu_sees_its_own_batch(self, pin_memory):
         batches = ap.range(50).map(lambda number: np.full(1 << 20, number, np.int32))
@@ -80,3 +82,41 @@ class TestSideStream:
             torch.cuda._sleep(10_000_000)  # so that the batch is dropped while its kernel is still queued
             sums.append(batch.sum())
         assert torch.stack(sums).tolist() == [number << 20 for number in range(50)]
+
+    @pytest.mark.parametrize("pin_memory", [False, True])
+    @pytest.mark.parametrize("workers", [0, 2])
+    def test_a_torch_dataset_arrives_whole_and_resumes(self, workers, pin_memory):
+        samples = [{"x": torch.full((64, 64), float(n)), "pair": (n, np.float16(n)), "name": str(n)} for n in range(40)]
+
+        def make():
+            return Loader(samples, batch_size=4, num_workers=workers, device="cuda", pin_memory=pin_memory)
+
+        first, second = make(), make()
+        batches = [next(iter(first))]
+        second.load_state_dict(first.state_dict())
+        batches += list(second)
+        for batch, expected in zip(batches, torch.utils.data.DataLoader(samples, batch_size=4), strict=True):
+            assert batch.pop("name") == expected.pop("name")
+            assert {tensor.device.type for tensor in (batch["x"], *batch["pair"])} == {"cuda"}
+            torch.testing.assert_close(batch, expected, check_device=False)
+
+    def test_a_step_on_a_stream_of_its_own_sees_its_own_batch(self):
+        batches = ap.range(50).map(lambda number: np.full(1 << 20, number, np.int32))
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            sums = []
+            for batch in Loader(batches, device="cuda", pin_memory=True):
+                torch.cuda._sleep(10_000_000)
+                sums.append(batch.sum())
+        stream.synchronize()
+        assert torch.stack(sums).tolist() == [number << 20 for number in range(50)]
+
+    def test_a_sparse_tensor_is_moved(self):
+        moved = only(torch.eye(2).to_sparse(), device="cuda", pin_memory=True)
+        assert moved.is_cuda and moved.to_dense().tolist() == [[1, 0], [0, 1]]
+
+    async def test_tensors_on_the_gpu_are_written(self, tmp_path):
+        rows = ap.range(3).map(lambda n: {"x": torch.full((2,), n, dtype=torch.bfloat16, device="cuda")})
+        await rows.write_jsonl(tmp_path / "lines")
+        await rows.write_parquet(tmp_path / "table")
+        expected = [{"x": [n, n]} for n in range(3)]
+        assert list(ap.read_jsonl(tmp_path / "lines" / "*")) == list(ap.read_parquet(tmp_path / "table")) == expected

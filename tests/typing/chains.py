@@ -101,6 +101,26 @@ async def reading(words: ap.Dataset[str]) -> None:
         assert_type(plain.stats(), list[ap.StageStats])
 
 
+class Lines:
+    def write(self, elements: list[str]) -> None: ...
+
+    async def commit(self, state: bytes | None) -> None: ...
+
+    def restore(self) -> bytes | None: ...
+
+
+async def rows(after: int | None) -> AsyncIterator[tuple[int, str]]:
+    yield 1, "one"
+
+
+async def jobs(numbers: ap.Dataset[int]) -> None:
+    assert_type(ap.from_cursor(rows), ap.Dataset[str])
+    assert_type(numbers.map(fetch, limits=[ap.RateLimit(5)], key=abs, fallback=lambda *_: b""), ap.Dataset[bytes])
+    assert_type(await numbers.write_jsonl("folder"), ap.WriteSummary)
+    await ap.from_cursor(rows).write(Lines())
+    await numbers.write(Lines())  # type: ignore[arg-type]
+
+
 def covariance(flags: ap.Dataset[bool]) -> ap.Dataset[int]:
     return flags
 
