@@ -31,17 +31,21 @@ _ENOUGH_CALLS = 8  # To measure a rate by.
 _IDLE_SHARE = 0.3  # An episode that began with no calls for this share of its time may have wasted allowance.
 # Then the estimate goes halfway to the rate that was too high, which counts for at most so many times it.
 _WIDEST_GAP = 4
-_NEAR_GUESS = 1.25  # A rate of up to so many times the first guess bears that out.
+_NEAR_GUESS = 1.25  # A rate within this factor of the first guess bears that out.
 _CLOSED_SHARE = 0.5  # A server that is still closed is left alone for this share of the time that it has been,
 _LONGEST_HOLD = 2.0  # and for at most so many seconds.
 _MOST_NOTES = 256  # Of the times at which an episode's calls started.
 _LATENESS = 0.01  # A timer that is late by up to so many seconds is made up for.
-# If so many more episodes end below a sure rate than above it, the refusals have another cause. Then learning rests,
-# until a share of the calls is refused that is some times the share so far, and within two bounds.
+# If so many more episodes end below a sure rate than above it, the refusals may have another cause, and learning rests.
 _MOST_SURPRISES = 5
+_SURPRISE_SECONDS = 0.25  # Those that are closer together count as one, since the server may just be closed.
+# A rest ends when the share of refused calls is so many times what it was, within two bounds.
 _RISE = 2.5
 _LEAST_SHARE, _MOST_SHARE = 0.2, 0.75
 _MOST_EXCESS = 8  # Of refusals beyond that share.
+# It also ends unless, in its first seconds or latencies, so many times as many calls are accepted as before.
+_TRIAL_SECONDS = 3.0
+_LEAST_GAIN = 1.5
 
 
 @dataclass(eq=False)
@@ -93,6 +97,33 @@ class _Episode:
         return max(rates, default=0.0)
 
 
+class _Rest:
+    """A time in which calls are not spaced, to see whether the refusals grow with the rate. It is used on the loop."""
+
+    def __init__(self, now: float, started: int, before: list[_Episode]) -> None:
+        accepted, refused = sum(each.accepted for each in before), sum(each.refused for each in before)
+        self._rate_before = max(accepted, 1) / max(before[-1].ended - before[0].began, _SURPRISE_SECONDS)
+        self._share = min(max(_RISE * refused / max(accepted + refused, 1), _LEAST_SHARE), _MOST_SHARE)
+        self._began = now
+        self._is_on_trial = True
+        self._started = self._started_before = started
+        self._refused = 0
+        self._excess = 0.0
+
+    def accepted_rate(self, now: float) -> float:
+        return (self._started - self._started_before - self._refused) / max(now - self._began, _TRIAL_SECONDS)
+
+    def is_ended_by_refusal(self, now: float, started: int, at_once: int, latency: float) -> bool:
+        self._refused += 1
+        self._excess = max(0.0, self._excess + 1 - self._share * (started - self._started))
+        self._started = started
+        if self._is_on_trial and now - self._began > max(_TRIAL_SECONDS, _CALM_LATENCIES * latency):
+            self._is_on_trial = False
+            if self.accepted_rate(now) < _LEAST_GAIN * self._rate_before:
+                return True
+        return self._excess >= _MOST_EXCESS + self._share * at_once  # Those under way had started before.
+
+
 class Attempt(NamedTuple):
     """The immutable place of a call among those that were spaced."""
 
@@ -116,12 +147,11 @@ class Pace:
         self._calm_calls = 0.0  # It is 0 if the estimate is a guess.
         self._calm_growth = _BELOW  # By how much the rate grows in those calls.
         self._search_calls = 0.0
-        self._is_sure = False  # Whether the server has been seen to take the estimate.
+        self._sure_calls = 0.0  # A refusal among so many first calls of an episode is a surprise.
         self._window_rate = 0.0  # That of the first burst, if a long pause followed it.
         self._surprises = 0
-        self._share_after_rest = _MOST_SHARE
-        self._rest: tuple[float, int] | None = None  # When calls were last mostly accepted, and how many had started.
-        self._refused_in_rest = 0  # Since then.
+        self._surprised_at = -math.inf
+        self._rest: _Rest | None = None
 
     def holds_calls(self, now: float) -> bool:
         return self._episode is not None or now < self._paused_until
@@ -152,11 +182,15 @@ class Pace:
         seconds. Call `pause` first.
         """
         present = self._episode
-        if present is None:
-            if self._rest is not None and not self._ends_rest(now, started, at_once):
+        if self._rest is not None:
+            if not self._rest.is_ended_by_refusal(now, started, at_once, latency):
                 return False
-            began, started_before = self._rest or (began, 0)
-            self._unspaced = _Episode(began, started=started - started_before, refused=self._refused_in_rest)
+            self.estimate = max(self.estimate or 0.0, self._rest.accepted_rate(now))
+            self._rest = None
+            self._episode = _Episode(now)
+            return True
+        if present is None:
+            self._unspaced = _Episode(began, started=started)
             self._end(self._unspaced, now)
             attempt = None
         elif attempt is not None and attempt.episode is present:
@@ -166,12 +200,10 @@ class Pace:
                     _CLOSED_SHARE * (now - present.began) + 1 / self._rate(present), _LONGEST_HOLD
                 )
                 return True
-            if present.started >= self._calm_calls > 0:
-                self._surprises = max(0, self._surprises - 1)
-            elif self._is_sure or present.started < _CALM_CALLS:
-                self._surprises += 1
-            if self._surprises >= _MOST_SURPRISES:
-                self._begin_rest(now, started)
+            if self._has_too_many_surprises(present, now):
+                self._rest = _Rest(now, started, list(self._ended)[1 - _MOST_SURPRISES :])
+                self._episode = None
+                self._next_start = -math.inf
                 return False
             self._end(present, now)
         episode = self._unspaced if attempt is None else attempt.episode
@@ -198,28 +230,30 @@ class Pace:
         assert self._unspaced is not None
         pause = max(0.0, self._paused_until - last.ended)
         is_guess = last is self._unspaced
+        sure_calls: float = _CALM_CALLS
         if is_guess:  # What it accepted may have been all burst.
             estimate = max(last.accepted, 1) / max(last.active_seconds + pause, _SEARCH_SECONDS)
             self._window_rate = estimate if pause >= _SEARCH_SECONDS else 0.0
-            self._is_sure = False
         else:
             too_high = last.last_rate(max(self._unspaced.accepted, _ENOUGH_CALLS))
             sure = max(self._recent_rate(), last.rate_beyond(self._unspaced))
             estimate = min(sure, too_high)
             self._calm_growth = _BELOW
-            self._is_sure = False
-            if last.accepted >= self._unspaced.accepted * (1 - _BELOW) and too_high <= _NEAR_GUESS * self._window_rate:
+            is_near_guess = self._window_rate / _NEAR_GUESS <= too_high <= self._window_rate * _NEAR_GUESS
+            if is_near_guess and last.accepted >= self._unspaced.accepted * (1 - _BELOW):
+                sure_calls = 0
                 estimate = max(estimate, too_high * (1 - _BELOW / 2))
             elif last.is_search or last.active_seconds < (1 - _IDLE_SHARE) * (last.ended - last.began):
                 gap = math.sqrt(min(too_high / estimate, _WIDEST_GAP))
                 estimate *= gap
                 self._calm_growth = max(_BELOW, gap - 1)
             else:
-                self._is_sure = True
+                sure_calls = math.inf
         self.estimate = estimate
         self._search_calls = max(_SEARCH_CALLS, estimate * max(_SEARCH_SECONDS, _SEARCH_LATENCIES * latency))
         calm_seconds = max(_CALM_PAUSES * pause, _CALM_LATENCIES * latency)
         self._calm_calls = 0.0 if is_guess else max(_CALM_CALLS, estimate * calm_seconds)
+        self._sure_calls = min(sure_calls, self._calm_calls)
         self._next_start = last.ended + 1 / estimate
 
     def _recent_rate(self) -> float:
@@ -232,21 +266,13 @@ class Pace:
                 break
         return max(accepted, 1) / max(spaced[-1].ended - earliest.began, 1e-6)
 
-    def _begin_rest(self, now: float, started: int) -> None:
-        self._rest = now, started
-        self._refused_in_rest = self._surprises = 0
-        recent = list(self._ended)[1 - _MOST_SURPRISES :]
-        share = sum(episode.refused for episode in recent) / sum(episode.started for episode in recent)
-        self._share_after_rest = min(max(_RISE * share, _LEAST_SHARE), _MOST_SHARE)
-        self.estimate = self._episode = None
-        self._ended.clear()
-        self._next_start = -math.inf
-
-    def _ends_rest(self, now: float, started: int, at_once: int) -> bool:
-        assert self._rest is not None
-        self._refused_in_rest += 1
-        excess = self._refused_in_rest - self._share_after_rest * (started - self._rest[1])
-        if excess < 0:
-            self._rest = now, started
-            self._refused_in_rest = 0
-        return excess >= _MOST_EXCESS + self._share_after_rest * at_once  # Those under way had started before.
+    def _has_too_many_surprises(self, ending: _Episode, now: float) -> bool:
+        if ending.started >= self._calm_calls > 0:
+            self._surprises = max(0, self._surprises - 1)
+        elif ending.started < self._sure_calls and now > self._surprised_at + _SURPRISE_SECONDS:
+            self._surprises += 1
+            self._surprised_at = now
+        if self._surprises < _MOST_SURPRISES:
+            return False
+        self._surprises = 0
+        return True
