@@ -21,6 +21,11 @@ def is_model(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("pydantic.main"), "BaseModel", ()))
 
 
+def is_missing(value: Any) -> bool:
+    """Whether `value` is one of pandas' two stand-ins for None. This never imports pandas."""
+    return any(value is getattr(sys.modules.get("pandas"), name, None) for name in ("NA", "NaT"))
+
+
 def json_form(value: Any) -> Any:
     """`value`, whose type JSON lacks, as one that it has. What is inside may need converting in turn.
 
@@ -33,6 +38,8 @@ def json_form(value: Any) -> Any:
         if value.dtype.kind == "f":  # `tolist` would leave a long double as it is.
             return value.astype(float).tolist()
         return value.tolist()
+    if is_missing(value):
+        return None
     if isinstance(value, (bytes, bytearray, memoryview)):
         return base64.b64encode(value).decode()
     if isinstance(value, (set, frozenset)):

@@ -39,9 +39,20 @@ class Failure:
         truncation: The file or the iterable that it has ended early, if any.
         masked_truncation: The same, of another failure in its batch.
         opener: The stage whose inner dataset it comes from, if any.
+        is_misuse: Whether the error is not the call's, but that of a function among the map's other arguments.
     """
 
-    __slots__ = ("argument", "covers", "error", "location", "masked_truncation", "opener", "truncation", "uncertain")
+    __slots__ = (
+        "argument",
+        "covers",
+        "error",
+        "is_misuse",
+        "location",
+        "masked_truncation",
+        "opener",
+        "truncation",
+        "uncertain",
+    )
 
     def __init__(self, error: BaseException, argument: Any = None, location: str = "") -> None:
         if isinstance(error, _CONTROL_FLOW):
@@ -56,6 +67,7 @@ class Failure:
         self.truncation = ""
         self.masked_truncation = ""
         self.opener = ""
+        self.is_misuse = False
 
     @property
     def stage(self) -> str:

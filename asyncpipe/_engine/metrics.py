@@ -17,6 +17,7 @@ FULL = 4  # It has no room to read more.
 _COMBINATIONS = 8
 
 SERVER = "the server"  # Among the limits that calls wait for, it stands for the pauses and the rate that one asks for.
+KEYS = "its keys"  # And this for the other calls with an equal key.
 
 
 @dataclass(frozen=True)

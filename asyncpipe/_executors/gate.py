@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure
 from asyncpipe._engine.limits import Limit
-from asyncpipe._engine.metrics import SERVER
+from asyncpipe._engine.metrics import KEYS, SERVER
 from asyncpipe._executors import rate_limit
 from asyncpipe._executors.pace import Attempt, Pace
 from asyncpipe._executors.rate_limit import Bucket, RateLimit
@@ -143,7 +143,7 @@ class Gate:
     @property
     def is_limited(self) -> bool:
         """Whether a limit or the server, and not the stage's own settings, holds the next call back."""
-        return self._waiting is not None
+        return self._waiting is not None and self._waiting[0] != KEYS  # Further elements may have other keys.
 
     def has_started(self, position: int) -> bool:
         return position in self._running
@@ -161,7 +161,7 @@ class Gate:
         self._costs[position] = costs
         if is_ready:
             self._ready.append(ticket)
-            self._changed.set()
+        self._changed.set()
         return None
 
     def add_running(self, positions: Iterable[int]) -> None:
@@ -227,7 +227,7 @@ class Gate:
         """The seconds until the next call may start. If there are none, its costs are taken, unless `only_ask`."""
         most = self._parallelism.value if self.room is None else min(self._parallelism.value, self.room)
         if not self._ready or len(self._running) >= most:
-            self._note_wait(None)
+            self._note_wait(KEYS if self._keys.waiting_count and len(self._running) < most else None)
             return math.inf
         now = self._loop.time()
         pace = self._pace

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, Protocol
 
 from asyncpipe import _checks as checks
 from asyncpipe._engine.calls import is_async
+from asyncpipe._engine.session import warn_user
+from asyncpipe._util.tasks import loop_time
 
 _DEFAULT_BURST_SHARE = 0.01
 _LATENESS = 0.01  # A taker that wakes late by up to so many seconds loses none of the rate.
@@ -31,7 +33,7 @@ class RateLimit:
         rate: The units, such as requests or tokens.
         per: The seconds.
         burst: The most units that are used at once after a pause. It is a hundredth of `rate` by default, and always
-            at least the element's cost.
+            at least the element's cost. One above `rate` comes on top of that.
         cost: A plain function that gives an element's units. By default each call costs 1.
 
     >>> requests = ap.RateLimit(60_000, per=60)
@@ -55,6 +57,7 @@ class RateLimit:
             raise TypeError("cost must be a plain function; work out what has to be awaited in an earlier map")
         self._cost = cost
         self._bucket = Bucket(self._rate, self._per, self._burst)
+        self._is_copy = False
 
     def refund(self, units: float) -> None:
         """Give back what an element's estimated cost had too much. A negative number charges more.
@@ -67,6 +70,11 @@ class RateLimit:
         >>> list(ap.from_items(["hello"]).map(ask, limits=[tokens]))
         ['HELLO']
         """
+        if self._is_copy and not self._bucket.has_given:
+            warn_user(
+                f"refund was called on a copy of {self!r} that no map uses, as in a worker process, so it has no "
+                "effect; return the true cost, and refund in a later map"
+            )
         self._bucket.refund(checks.finite("units", units))
 
     def __repr__(self) -> str:
@@ -79,6 +87,7 @@ class RateLimit:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         RateLimit.__init__(self, **state)
+        self._is_copy = True
 
 
 class Taker(Protocol):
@@ -103,6 +112,7 @@ class Bucket:
     """
 
     def __init__(self, rate: float, per: float, burst: float, *, is_strict: bool = True) -> None:
+        self.has_given = False
         self._speed = rate / per
         self._per = per
         self._burst = burst
@@ -115,10 +125,12 @@ class Bucket:
 
     def refund(self, units: float) -> None:
         with _lock:
+            now = loop_time()
+            self._refill(now, max(self._burst, sum(claim.units for claim in self._claims.values())))
             self._tokens += units
             if not self._claims:  # Otherwise it is used at once, and is no burst.
                 self._tokens = min(self._tokens, max(self._burst, self._tokens - units))
-            self._correct_window(units)
+            self._correct_window(units, now)
             takers = list(self._claims)
         for taker in takers:
             taker.wake_threadsafe()
@@ -127,18 +139,27 @@ class Bucket:
         with _lock:
             self._claims.pop(taker, None)
 
-    def _correct_window(self, refunded: float) -> None:
-        """Which take was wrong is not known. So a refund goes to the oldest and a charge to the newest, to be safe."""
-        if refunded < 0 and self._window:
-            self._window[-1][1] -= refunded
-            self._in_window -= refunded
+    def _correct_window(self, refunded: float, now: float) -> None:
+        """Which take was wrong is not known. The newest are the nearest to it, and the oldest are about to expire."""
+        if refunded < 0:
+            self._add_to_window(now, -refunded)
         while refunded > 0 and self._window:
-            part = min(refunded, self._window[0][1])
-            self._window[0][1] -= part
+            part = min(refunded, self._window[-1][1])
+            self._window[-1][1] -= part
             self._in_window -= part
             refunded -= part
-            if not self._window[0][1]:
-                self._window.popleft()
+            if not self._window[-1][1]:
+                self._window.pop()
+
+    def _add_to_window(self, now: float, units: float) -> None:
+        if self._most_in_window < math.inf:
+            self._window.append([now, units])
+            self._in_window += units
+
+    def _refill(self, now: float, room: float) -> None:
+        refilled = self._tokens + (now - self._counted_at) * self._speed
+        self._tokens = max(self._tokens, min(refilled, room))
+        self._counted_at = now
 
     def _wait(self, taker: Taker, units: float, now: float) -> float:
         """The seconds until `taker` may have `units`."""
@@ -164,12 +185,10 @@ class Bucket:
     def _take(self, taker: Taker, units: float, now: float) -> None:
         claimed = sum(claim.units for other, claim in self._claims.items() if other is not taker)
         room = max(self._burst, units + claimed) + (_LATENESS * self._speed if taker in self._claims else 0)
-        refilled = self._tokens + (now - self._counted_at) * self._speed
-        self._tokens = max(self._tokens, min(refilled, room)) - units
-        self._counted_at = now
-        if self._most_in_window < math.inf:
-            self._window.append([now, units])
-            self._in_window += units
+        self._refill(now, room)
+        self.has_given = True
+        self._tokens -= units
+        self._add_to_window(now, units)
 
 
 class Shortage(NamedTuple):
@@ -180,7 +199,11 @@ class Shortage(NamedTuple):
 
 
 def take(taker: Taker, costs: Sequence[tuple[Bucket, float]], now: float, *, only_ask: bool = False) -> Shortage | None:
-    """Take the units from every bucket, or else from none. The taker then has a claim on the one that lacks most."""
+    """Take the units from every bucket, or else from none.
+
+    The taker then has a claim on the one that lacks most, and keeps those that it had, or busy ones could take turns
+    in keeping it waiting.
+    """
     with _lock:
         waits = [Shortage(bucket._wait(taker, units, now), bucket) for bucket, units in costs]
         longest = max(waits, key=lambda wait: wait.seconds, default=None)
@@ -190,7 +213,7 @@ def take(taker: Taker, costs: Sequence[tuple[Bucket, float]], now: float, *, onl
         for bucket, units in costs:
             if shortage is None:
                 bucket._take(taker, units, now)
-            if shortage is not None and bucket is shortage.bucket:
+            if shortage is not None and (bucket is shortage.bucket or taker in bucket._claims):
                 bucket._claims[taker] = _Claim(units, now + shortage.seconds + _CLAIM_SECONDS)
             else:
                 bucket._claims.pop(taker, None)

@@ -63,7 +63,8 @@ class _TakeWhileStage(Stage):
         return self._before_end(inputs, answers)
 
     def mark(self) -> Mark:
-        return Mark(self.position, (self._input.mark(), self._failures.cursor, self._ending.state))
+        """At its end too, the input's mark stands after the last element that was given."""
+        return Mark(self.position, (self._input.tracked.at(self.position), self._failures.cursor, self._ending.state))
 
     def close(self) -> None:
         self._input.close()

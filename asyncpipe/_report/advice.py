@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from asyncpipe._engine.limits import Limit
-from asyncpipe._engine.metrics import SERVER
+from asyncpipe._engine.metrics import KEYS, SERVER
 from asyncpipe._engine.stage_group import BUFFER_SIZE, INPUTS_AHEAD, PARALLELISM, StageGroup
 from asyncpipe._report.bottleneck import Bottleneck, Cause, PassProfile
 from asyncpipe._tuner.description import Range
@@ -99,7 +99,8 @@ class Adviser:
         share = min(1.0, profile.share(waits[group][limit]))
         if limit != SERVER:
             finding = f"{group.name} waits for {limit}, {share:.0%} of the time."
-            return Diagnosis(group, "fixed setting", finding, "Only a higher limit, or cheaper calls, would help")
+            higher = "per_key, or more different keys close together," if limit == KEYS else "limit, or cheaper calls,"
+            return Diagnosis(group, "fixed setting", finding, f"Only a higher {higher} would help")
         rate = group.metrics.learnt_rate
         asked = "asks for pauses" if rate is None else f"refuses more than about {show_number(rate)} calls a second"
         finding = f"{group.name} waits for its server's rate limit {share:.0%} of the time: the server {asked}."

@@ -70,6 +70,7 @@ class Job:
         self._loop = asyncio.get_running_loop()
         self._committed_at = self._loop.time()
         self._has_uncommitted = False
+        self._first_position = self.position
 
     @property
     def session(self) -> Session:
@@ -86,7 +87,8 @@ class Job:
     async def run(self) -> None:
         """Write the rest of the pass. After an element's error or a cancellation, what came before is committed."""
         async with contextlib.aclosing(self._runs):
-            await self._acknowledge({each: each.start for each in self.session.acknowledgers or ()})
+            if not self.is_done:
+                await self._acknowledge({each: each.start for each in self.session.acknowledgers or ()})
             while run := await self._next_run():
                 await self._write(run)
                 del run
@@ -179,11 +181,13 @@ class Job:
     async def _commit(self, left: int = 0, *, is_last: bool = False) -> None:
         """Commit all but the last `left` elements of the present run."""
         self._committed_at = self._loop.time()
-        acknowledgers = self.session.acknowledgers or {}
+        place = self._consumer.place_in_run(left)
+        # The first mark may be older than the stages, so a source that has no mark in it may still be needed.
+        has_moved = place.done or place.mark.position > self._first_position
+        acknowledgers = (has_moved and self.session.acknowledgers) or {}
         ends = {each: each.end for each in list(acknowledgers) if each.end is not None}
         closed = [each for each in list(acknowledgers) if each.is_closed]
         saving = SaveOptions(allow_pickle=self.session.options.allow_pickle)
-        place = self._consumer.place_in_run(left)
         try:
             state = place.dump(saving)
         except CheckpointError as error:

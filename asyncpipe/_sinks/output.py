@@ -256,6 +256,11 @@ class Output:
                 f"{self._name}: the pipeline reads {redact(min(own).path)}, which overwrite=True would remove; write "
                 "to another folder or prefix"
             )
+        if own and not job.is_finished:
+            raise ValueError(
+                f"{self._name}: the pipeline would now read {redact(min(own).path)}, which this job has written; to go "
+                "on, give the reader a pattern that matches only the input"
+            )
         files = [file for file in files if file not in own]
         token = self._storage.cancel_token
         if not job.is_finished:

@@ -1,6 +1,7 @@
 """How long to wait before another attempt: exponential back-off, and the wait that a server asks for."""
 
 import contextlib
+import datetime
 import math
 import time
 from collections.abc import Iterator, Mapping
@@ -49,7 +50,7 @@ def retry_after(headers: object) -> float:
     (7.0, 0.0, 0.0)
     """
     pairs = headers.items() if hasattr(headers, "items") else ()
-    value = next((str(value) for name, value in pairs if str(name).lower() == "retry-after"), None)
+    value = next((_text(value) for name, value in pairs if _text(name).lower() == "retry-after"), None)
     if value is None:
         return 0.0
     with contextlib.suppress(ValueError):
@@ -58,9 +59,14 @@ def retry_after(headers: object) -> float:
 
     import email.utils  # Imported late, because it would slow down `import asyncpipe`.
 
-    with contextlib.suppress(ValueError):
-        return max(0.0, email.utils.parsedate_to_datetime(value).timestamp() - time.time())
+    with contextlib.suppress(ValueError, OverflowError):
+        date = email.utils.parsedate_to_datetime(value)
+        return max(0.0, date.replace(tzinfo=date.tzinfo or datetime.UTC).timestamp() - time.time())
     return 0.0
+
+
+def _text(value: object) -> str:
+    return value.decode("latin-1") if isinstance(value, bytes) else str(value)
 
 
 def retry_after_in_error(error: BaseException | None) -> float:

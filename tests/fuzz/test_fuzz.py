@@ -4,7 +4,7 @@ import pytest
 
 from tests.fuzz import supervisor
 
-CASES = {"states": 1500, "values": 10_000, "caches": 120, "replies": 400, "records": 250, "indexes": 500}
+CASES = {"states": 1500, "values": 10_000, "caches": 120, "replies": 400, "records": 250, "indexes": 500, "jobs": 150}
 
 
 @pytest.mark.parametrize("target", supervisor.TARGETS)

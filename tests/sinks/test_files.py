@@ -444,3 +444,29 @@ class TestOnS3:
         with pytest.raises(FileNotFoundError, match="s3://nowhere"):
             await numbers(calls=calls).write_jsonl("s3://nowhere/a", **options)
         assert calls == []
+
+
+async def test_a_failures_input_loses_only_what_has_no_json_form(tmp_path):
+    row = {"vector": [0.5] * 20 + [float("nan")], **dict.fromkeys("abcde", "x" * 2000), (1, 2): range(2), "id": 7}
+    await ap.from_items([row]).write_jsonl(tmp_path / "out", failures=tmp_path / "failed")
+    kept = {key: row[key] for key in (*"abcde", "id")}
+    assert lines_in(tmp_path / "failed")[0]["input"] == {
+        "vector": [0.5] * 20 + ["nan"],
+        "(1, 2)": "range(0, 2)",
+        **kept,
+    }
+
+
+async def test_a_job_that_would_read_its_own_output_says_so_and_can_go_on(tmp_path, write):
+    write("".join(f"{n}\n" for n in range(50)), "input.jsonl")
+
+    def copy(pattern, *failing):
+        rows = ap.read_jsonl(tmp_path / pattern).map(fail_on(*failing), name="check")
+        return rows.write_jsonl(tmp_path, max_file_bytes=30)
+
+    with pytest.raises(Boom):
+        await copy("*.jsonl", 40)
+    with pytest.raises(ValueError, match=r"would now read .*part-00000.jsonl, which this job has written"):
+        await copy("*.jsonl")
+    await copy("input.jsonl")
+    assert lines_in(tmp_path, "part") == list(range(50))

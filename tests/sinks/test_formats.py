@@ -156,6 +156,7 @@ REFUSED = [
     ("jsonl", CYCLE, "contains itself"),
     *[("text", line, "line end") for line in ("a\nb", "a\r", "\n", b"a\nb")],
     ("text", "\ufeffa", "byte-order mark"),
+    ("text", b"\xff\xfea", "byte-order mark"),
     ("text", "a\ud800", "UTF-8 cannot hold"),
     ("text", 7, "type int"),
     ("tfrecord", {"a": 1}, "encode_example"),
@@ -166,7 +167,7 @@ REFUSED = [
     ],
     *[
         ("tar", {"__key__": "a", field: b""}, f'field "{field}"')
-        for field in ("JPG", "x/../../y", "", "__url__", 3, "x/y.z")
+        for field in ("JPG", "x/../../y", "", "__own__", 3, "x/y.z")
     ],
     ("tar", {"__key__": "a", "cls": 3}, 'field "cls" is a value of type int'),
     ("tar", {"__key__": "a"}, "no field but"),
@@ -214,3 +215,8 @@ async def test_keys_of_a_tar_stay_names_inside_it(tmp_path):
 async def test_lines_may_be_bytes(tmp_path):
     await ap.from_items([b"\xff", "é", b""]).write_text(tmp_path)
     assert await ap.read_text(tmp_path / "*", encoding="bytes").to_list() == [b"\xff", "é".encode(), b""]
+
+
+async def test_a_sample_from_webdataset_is_written_without_its_origin(tmp_path):
+    await ap.from_items([{"__key__": "a", "__url__": "old.tar", "txt": b"x"}]).write_tar(tmp_path)
+    assert await ap.read_tar(tmp_path / "*.tar").to_list() == [{"__key__": "a", "txt": b"x"}]

@@ -4,18 +4,20 @@ import dataclasses
 import datetime as dt
 import decimal
 import enum
+import pathlib
 import uuid
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pydantic
 import pytest
 
 import asyncpipe as ap
 from asyncpipe._elements.table import Table
 from asyncpipe._sinks.formats import parquet
-from tests.sinks.support import shown
+from tests.sinks.support import lines_in, shown
 from tests.support.helpers import Boom, fail_on
 
 D = decimal.Decimal
@@ -219,3 +221,48 @@ async def test_columns_are_written_without_making_rows_and_as_rows_would_be(arra
     assert sum(made) < count // 50
     for suffix in "", " again":
         assert pq.read_table(tmp_path / f"columns{suffix}") == pq.read_table(tmp_path / f"rows{suffix}")
+
+
+@pytest.mark.parametrize(
+    ("value", "kind"),
+    [({"a": 1, "b": 2}, pa.struct({"a": pa.int64()})), (NOON, pa.date32()), (0.1, pa.string()), (300, pa.int8())],
+)
+async def test_a_schema_that_is_added_later_cuts_no_committed_row(value, kind, tmp_path):
+    def rows(*failing):
+        return ap.range(4).map(fail_on(*failing), name="check").map(lambda _: {"x": value})
+
+    with pytest.raises(Boom):
+        await rows(3).write_parquet(tmp_path)
+    with pytest.raises(ValueError, match='has committed do not fit schema=: field "x'):
+        await rows().write_parquet(tmp_path, schema=pa.schema({"x": kind}))
+    await rows().write_parquet(tmp_path)
+    assert values_in(tmp_path) == [value] * 4
+
+
+class Account(pydantic.BaseModel):
+    name: str
+    secret: str = pydantic.Field(exclude=True)
+
+    @pydantic.computed_field
+    def length(self) -> int:
+        return len(self.name)
+
+
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
+@pytest.mark.parametrize(
+    ("make", "stored", "spelt"),
+    [
+        (lambda: [Account(name="ab", secret="c")], [{"name": "ab", "length": 2}], None),
+        (lambda: [pydantic.RootModel[list[int]]([1])], [[1]], None),
+        (lambda: [pd.NaT, pd.Timestamp(NOON)], [None, NOON], [None, NOON.isoformat()]),
+        (lambda: [1, pd.NA], [1, None], None),
+        (lambda: [np.datetime64("2020-01-02"), None], [NOON.date(), None], ["2020-01-02", None]),
+        (lambda: [np.matrix([[1, 2]])], [[[1, 2]]], None),
+        (lambda: [pathlib.PurePosixPath("a/b")], ["a/b"], None),
+    ],
+)
+async def test_other_libraries_values_mean_the_same_in_parquet_and_json(make, stored, spelt, tmp_path):
+    await column(*make()).write_parquet(tmp_path / "table")
+    await column(*make()).write_jsonl(tmp_path / "lines")
+    assert values_in(tmp_path / "table") == stored
+    assert [row["x"] for row in lines_in(tmp_path / "lines")] == (spelt or stored)

@@ -1,6 +1,7 @@
 """`from_cursor`: rows that leave and come between runs, and what `on_commit` is told."""
 
 import asyncio
+import contextlib
 import itertools
 import random
 import uuid
@@ -272,6 +273,7 @@ async def test_an_idle_stream_is_acknowledged_to_its_end():
 async def test_what_take_has_dropped_is_not_acknowledged():
     table = Table(range(20))
     await table.rows().prefetch(50).take(5).concatenate(ap.range(3)).write(Memory())
+    await table.rows().take_while(lambda n: n < 5).concatenate(ap.range(3)).write(Memory())
     await table.rows().prefetch(50).zip(ap.range(5)).write(Memory())
     assert max(table.told) <= 5
 
@@ -286,3 +288,90 @@ def test_bad_arguments_are_named():
         ap.from_cursor(lambda: 0)
     with pytest.raises(TypeError, match="on_commit"):
         ap.from_cursor(list, on_commit=3)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        lambda rows: rows.take_while(lambda n: n < 10),
+        lambda rows: rows.prefetch(50).take_while(lambda n: n < 10).prefetch(3),
+        lambda rows: rows.zip(ap.range(99).filter(lambda n: n < 10)).map(lambda pair: pair[0]),
+        lambda rows: ap.choose_from_datasets([rows], ap.from_items([0] * 10)),
+        lambda rows: ap.sample_from_datasets([rows, ap.from_items([-1] * 9)], seed=0, stop_on_empty_dataset=True),
+        lambda rows: rows.flat_map(lambda n: [n]).take(10),
+        lambda rows: rows.batch(3, collate=list).unbatch().take(10),
+    ],
+)
+async def test_what_was_read_past_an_early_end_is_not_acknowledged(shape):
+    table, sink = Table(range(1000)), Memory()
+    await shape(table.rows()).write(sink)
+    assert max(sink.rows) - 3 <= table.told[-1] <= max(sink.rows)
+
+
+AFTER_A_MAP = {
+    "batch": lambda rows: rows.batch(5, collate=list).unbatch(),
+    "filter": lambda rows: rows.filter(lambda n: True).batch(2, collate=list).unbatch(),
+    "unique": lambda rows: rows.unique(),
+    "shuffle": lambda rows: rows.shuffle(4, seed=0),
+}
+
+
+@pytest.mark.parametrize("good_calls", range(8))
+@pytest.mark.parametrize("shape", AFTER_A_MAP)
+async def test_a_restore_that_fails_or_starts_over_acknowledges_nothing_more(shape, good_calls):
+    table, sink = Table(range(20)), Memory()
+
+    def acknowledge(cursor):
+        assert set(sink.rows) >= set(range(cursor + 1))
+
+    async def run(fails):
+        calls = itertools.count()
+
+        async def call(n):
+            if fails(n, next(calls)):
+                raise Boom
+            return await jitter(n)
+
+        await AFTER_A_MAP[shape](ap.from_cursor(table.query, on_commit=acknowledge).map(call, 3)).write(sink)
+
+    for fails in lambda n, _: n == 16, lambda n, count: n == 16 or count >= good_calls:
+        with pytest.raises(Boom):
+            await run(fails)
+    await run(lambda *_: False)
+    assert sorted(sink.rows) == list(range(20))
+
+
+@pytest.mark.parametrize("sloppy", [False, True])
+async def test_inner_sources_that_were_opened_ahead_wait_for_their_commits(sloppy):
+    sink, told = Memory(), {}
+
+    def queue(number):
+        def acknowledge(cursor):
+            assert set(sink.rows) >= set(range(10 * number, cursor + 1))
+            told[number] = cursor
+
+        rows = [(n, n) for n in range(10 * number, 10 * number + 4)]
+        return ap.from_cursor(lambda after: [row for row in rows if row[0] > (after or -1)], on_commit=acknowledge)
+
+    rows = ap.range(1, 13).interleave(queue, cycle_length=2, num_parallel_calls=ap.AUTOTUNE, sloppy=sloppy)
+    dataset = rows.map(jitter, 4).prefetch(9).with_options(max_run_length=2)
+    for crash_at in 4, 9, 13, None:
+        sink.crash_at = crash_at
+        with contextlib.suppress(Crash):
+            await dataset.write(sink, commit_interval=0)
+    assert (len(sink.rows), told) == (48, {number: 10 * number + 3 for number in range(1, 13)})
+
+
+async def test_a_finished_job_repeats_only_its_last_acknowledgement():
+    table, sink = Table(range(20)), Memory()
+    for _ in range(2):
+        table.told.clear()
+        await table.rows().shuffle(9).write(sink)
+    assert table.told == [19]
+
+
+async def test_nothing_is_acknowledged_before_a_cache():
+    table = Table(range(20))
+    with pytest.warns(ap.PipelineWarning, match="on_commit is never called before a cache"):
+        assert (await table.rows().cache().shuffle(5).write(Memory())).elements == 20
+    assert table.told == []

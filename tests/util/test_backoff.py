@@ -57,3 +57,14 @@ def test_retry_after_is_found_in_an_error_or_its_cause(attributes):
     assert retry_after_in_error(wrapper) == 0
     wrapper.__cause__ = cause
     assert retry_after_in_error(cause) == retry_after_in_error(wrapper) == 7
+
+
+def test_retry_after_may_be_bytes_or_a_date_with_no_zone(monkeypatch):
+    assert retry_after({b"retry-after": b"7"}) == 7
+    assert retry_after({"Retry-After": "Wed, 21 Oct 99999999999999999999 07:28:00 GMT"}) == 0
+    with monkeypatch.context() as patch:
+        patch.setenv("TZ", "JST-9")
+        time.tzset()
+        seconds = retry_after({"Retry-After": time.asctime(time.gmtime(time.time() + 3600))})
+    time.tzset()
+    assert 3000 < seconds <= 3600

@@ -230,6 +230,7 @@ class GroupWindow(ResultWindow):
                 with contextlib.suppress(Exception):  # A class of exception may defeat the copying.
                     error = copy_exception(error)
             self._results[position] = Failure(error, element, self._location(position) + remark)
+            self._results[position].is_misuse = failure.is_misuse
         # The traceback may hold this failure, a cycle that would keep the whole group in memory.
         failure.error = None
         failure.argument = None

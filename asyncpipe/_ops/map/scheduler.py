@@ -306,6 +306,7 @@ class CallScheduler:
         follower = self._follower
         if position in self._unmade:
             self._unmade.remove(position)
+            outcome.is_misuse = True
             self._give_up(position, argument, outcome)
         elif follower is not None and follower.repeat_on_thread(queue, position, argument, outcome):
             return False
@@ -333,6 +334,7 @@ class CallScheduler:
             if error is not failure.error:
                 error.__context__ = error.__context__ or failure.error
             failure.error = self._context.as_failure(error).error
+            failure.is_misuse = True
             return False
         if verdict.pause:
             self._pace.pause(now + verdict.pause)

@@ -1,6 +1,7 @@
 """Where a map's elements stay between being read and being given. Each is known by the position of its input."""
 
 import inspect
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
@@ -31,7 +32,9 @@ class ResultWindow:
         """`port` is the stage's input and `source` the node of that. `depth` is the map's `moved_selections`."""
         self._throttles = throttles_before(source, context) if settings.parallelism is not None else []
         self._fallback = settings.fallback
-        self._recovering: set[int] = set()  # The positions at which the fallback is at work.
+        self._recovering: set[int] = set()  # The positions at which the fallback is at work, or is to be.
+        self._failed: deque[tuple[int, Failure]] = deque()  # The latter.
+        self._fallback_tasks = 0
         self._context = context
         self._port = port
         self._depth = depth
@@ -71,6 +74,7 @@ class ResultWindow:
 
     def close(self) -> None:
         self.scheduler.close()
+        self._failed.clear()
         if self._probe is not None:
             self._probe.close()
         self._meter.close()
@@ -211,9 +215,18 @@ class ResultWindow:
         """Take the failures among the `count` newest results out, until `fallback` has dealt with them."""
         for position in reversed(list(islice(reversed(self._results), count))):
             failure = self._results[position]
-            if type(failure) is Failure and isinstance(failure.error, Exception):
+            if type(failure) is Failure and isinstance(failure.error, Exception) and not failure.is_misuse:
                 self._recovering.add(position)
-                self._context.spawn(self._fall_back(fallback, position, self._results.pop(position)))
+                self._failed.append((position, self._results.pop(position)))
+                if self._fallback_tasks < self.scheduler.parallelism.value:
+                    self._fallback_tasks += 1
+                    self._context.spawn(self._run_fallbacks(fallback))
+
+    async def _run_fallbacks(self, fallback: Callable[[Any, Any], Any]) -> None:
+        while self._failed and not self._context.closed:
+            await self._fall_back(fallback, *self._failed.popleft())
+            await self._context.session.slicer.maybe_yield()
+        self._fallback_tasks -= 1
 
     async def _fall_back(self, fallback: Callable[[Any, Any], Any], position: int, failure: Failure) -> None:
         context = self._context

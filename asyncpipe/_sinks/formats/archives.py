@@ -13,6 +13,7 @@ from asyncpipe._sinks.formats.base import MAX_RECORD_BYTES, Block, StreamFormat,
 
 _BYTES = (bytes, bytearray, memoryview)
 _KEY = "__key__"
+_NO_MEMBERS = {_KEY, "__url__", "__local_path__"}  # WebDataset adds the last two, to say where a sample was read.
 
 
 class TFRecordOutput(StreamFormat):
@@ -77,14 +78,14 @@ def _checked_key(sample: Any) -> str:
             f'field "{_KEY}" is {key!r:.200}, which would not read back; its last part must have no dot, and its '
             'first must not begin and end with "__"'
         )
-    if len(sample) == 1:
+    if sample.keys() <= _NO_MEMBERS:
         raise Unwritable(f'it has no field but "{_KEY}", so it would not be in the archive at all')
     return key
 
 
 def _members(key: str, sample: Mapping[Any, Any]) -> Iterator[bytes]:
     for field, value in sample.items():
-        if field == _KEY:
+        if field in _NO_MEMBERS:
             continue
         is_name = isinstance(field, str) and field and not field.startswith("__") and set(field).isdisjoint("\\\0")
         if not is_name or split_name(f"{key}.{field}") != (key, field):

@@ -10,6 +10,7 @@ import decimal
 import enum
 import functools
 import itertools
+import os
 import uuid
 from collections.abc import Mapping
 from typing import Any
@@ -18,7 +19,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from asyncpipe._codec.json_form import is_model
+from asyncpipe._codec.json_form import is_missing, is_model
 from asyncpipe._elements.structure import FieldPath, describe_field, is_jax_array, is_tensor
 from asyncpipe._sinks.formats.base import Unwritable, kind_of
 
@@ -198,6 +199,8 @@ class Converter:
         try:
             if family == "UUID":
                 return pa.array([value and value.bytes for value in values], pa.uuid())
+            if family == "NumPy time" and len(units := {value.dtype for value in present}) == 1:
+                return pa.array(np.array(values, *units))  # Only in an array does pyarrow know days.
             if family == "time" and any(value.tzinfo for value in present):
                 raise ValueError("it is a time of day with a zone")
             if family == "datetime" and len({value.utcoffset() is None for value in present}) > 1:
@@ -275,6 +278,8 @@ class Converter:
 
 @functools.lru_cache(256)
 def _family(cls: type) -> str:
+    if cls.__name__ == "NaTType" or cls is np.matrix:  # They only pass for a datetime and for a list.
+        return "other"
     return next((name for base, name in _FAMILIES if issubclass(cls, base)), "other")
 
 
@@ -303,8 +308,16 @@ def _plain(value: Any) -> Any:
         return _plain(value.value)
     if isinstance(value, tuple):
         return value._asdict() if hasattr(value, "_asdict") else list(value)
-    if isinstance(value, Mapping) or is_model(value):
+    if is_missing(value):
+        return None
+    if isinstance(value, Mapping):
         return dict(value)
+    if is_model(value):
+        return _plain(value.model_dump())
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.matrix):  # Its rows are matrices again.
+        return np.asarray(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if is_tensor(value):

@@ -1,5 +1,6 @@
 """Text and JSON lines."""
 
+import codecs
 import contextlib
 import gc
 import json
@@ -21,6 +22,7 @@ from asyncpipe._sinks.formats.base import MAX_RECORD_BYTES, Block, StreamFormat,
 
 _CONTAINERS = frozenset({dict, list, tuple})
 _PLAIN = frozenset({type(None), bool, int, float, str, *_CONTAINERS})
+_MARKS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
 _KEYS = (str, int, float, type(None))  # `json` spells these itself.
 
 _encode_plain_lines = msgspec.json.Encoder().encode_lines
@@ -45,8 +47,7 @@ class TextOutput(StreamFormat):
             raise Unwritable(f"UTF-8 cannot hold its character {error.object[error.start]!r}") from None
         if data.count(b"\n") != len(lines) or b"\r" in data:
             raise Unwritable("it has a line end, so it would read back as several elements; use write_jsonl")
-        mark = "\ufeff".encode()
-        if data.startswith(mark) or b"\n" + mark in data:
+        if data.startswith(_MARKS) or any(b"\n" + mark in data for mark in _MARKS):
             raise Unwritable("it begins with U+FEFF, which readers take for a byte-order mark; strip that")
         return Block(data, len(data))
 
@@ -83,14 +84,14 @@ class JsonLinesOutput(StreamFormat):
 
 
 def failure_line(error: BaseException, stage: str, position: int | None, argument: Any) -> bytes:
-    """The line for a failed element. An input that has no JSON form is given as its `repr`."""
+    """The line for a failed element. Whatever has no JSON form in its input is given as its `repr`."""
     message = f"<{type(error).__name__} has no text>"
     with contextlib.suppress(Exception):
         message = str(error)
     fields = {"error": type(error).__name__, "message": message, "stage": stage, "position": position}
     try:
-        return _line({**fields, "input": argument})
-    except Unwritable:
+        return _line({**fields, "input": _converted(argument, (), is_lenient=True)})
+    except (Unwritable, RecursionError):
         return _line({**fields, "input": _shorten.repr(argument)})
 
 
@@ -121,29 +122,34 @@ def _line(value: Any) -> bytes:
     return text.encode(errors="backslashreplace") + b"\n"  # That spells a lone surrogate as JSON does.
 
 
-def _converted(value: Any, path: FieldPath) -> Any:
-    """A copy of `value` in JSON's own types, keys included. Raises `Unwritable`."""
+def _converted(value: Any, path: FieldPath, *, is_lenient: bool = False) -> Any:
+    """A copy of `value` in JSON's own types, keys included. Raises `Unwritable`, or if lenient, puts a `repr` there."""
     if isinstance(value, float) and not math.isfinite(value):
+        if is_lenient:
+            return repr(float(value))
         raise Unwritable(f"{describe_field(path)} is {value}, which JSON cannot hold; make it None or a string")
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, list | tuple):
-        return [_converted(item, (*path, index)) for index, item in enumerate(value)]
+        return [_converted(item, (*path, index), is_lenient=is_lenient) for index, item in enumerate(value)]
     if isinstance(value, dict):
         converted = {}
         for key, item in value.items():
-            name = _converted(key, (*path, key))
+            name = _converted(key, (*path, key), is_lenient=is_lenient)
             if not isinstance(name, _KEYS) or name in converted:
-                raise Unwritable(
-                    f"{describe_field(path)} has the key {key!r:.100}, which JSON cannot hold; use a string"
-                )
-            converted[name] = _converted(item, (*path, key))
+                if not is_lenient:
+                    where = describe_field(path)
+                    raise Unwritable(f"{where} has the key {key!r:.100}, which JSON cannot hold; use a string")
+                name = repr(key)
+            converted[name] = _converted(item, (*path, key), is_lenient=is_lenient)
         return converted
     try:
         form = json_form(value)
     except Exception as error:  # A model's serializer may raise anything.
+        if is_lenient:
+            return _shorten.repr(value)
         cause = "" if type(error) is TypeError else f" ({error})"
         raise Unwritable(
             f"{describe_field(path)} is {kind_of(value)}, which has no JSON form{cause}; convert it"
         ) from None
-    return _converted(form, path)
+    return _converted(form, path, is_lenient=is_lenient)

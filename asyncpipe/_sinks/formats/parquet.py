@@ -15,7 +15,7 @@ from asyncpipe._engine.runs import AnyRun, as_rows
 from asyncpipe._formats.base import Format
 from asyncpipe._formats.parquet import Parquet
 from asyncpipe._sinks.formats.arrow import Converter, Rule
-from asyncpipe._sinks.formats.base import MAX_RECORD_BYTES, Block, FileWriter, OutputFormat
+from asyncpipe._sinks.formats.base import MAX_RECORD_BYTES, Block, FileWriter, OutputFormat, Unwritable
 
 _COMPRESSIONS = (None, "snappy", "zstd", "gzip", "brotli", "lz4")
 _ROW_GROUP_BYTES = 16 << 20  # In memory.
@@ -78,8 +78,9 @@ class ParquetOutput(OutputFormat):
         table = pa.ipc.open_stream(pa.py_buffer(data)).read_all()
         schema = self._schema or pa.schema(_parse(layout)[0])
         try:
-            return Block(_conformed(table, schema), table.nbytes, layout)
-        except (pa.ArrowException, ValueError) as error:
+            fitted = _conformed(table, schema) if self._schema is None else _converted(table, schema)
+            return Block(fitted, table.nbytes, layout)
+        except (pa.ArrowException, ValueError, Unwritable) as error:
             raise ValueError(f"the rows that this job has committed do not fit schema=: {error}") from None
 
 
@@ -105,6 +106,16 @@ def _conformed(table: Any, schema: Any) -> Any:
     names = table.schema.names
     columns = [table[field.name] if field.name in names else pa.nulls(len(table)) for field in schema]
     return pa.table(columns, names=schema.names).cast(schema)
+
+
+def _converted(table: Any, schema: Any) -> Any:
+    """`table` with the user's schema, under the rules for new rows. A cast would drop fields and cut times."""
+    converter = Converter(Rule.DECLARED, frozenset())
+    for field in schema:
+        if (index := table.schema.get_field_index(field.name)) >= 0 and table.field(index).type != field.type:
+            column = converter.array(table[index].to_pylist(), field.type, (field.name,))
+            table = table.set_column(index, field.name, column)
+    return _conformed(table, schema)
 
 
 def _repeating_leaves(table: Any) -> list[str]:

@@ -59,8 +59,11 @@ class _FromCursorStage(Stage):
         self._is_read_to_end = all(each.reads_to_end for each in readers)
         self._acknowledger: Acknowledger | None = None
         if node.on_commit is not None and context.session.acknowledgers is not None:
-            self._acknowledger = Acknowledger(node.on_commit, (0 if mark is None else mark.base, self._after))
-            context.session.acknowledgers[self._acknowledger] = None
+            if any(each.stores_elements for each in readers):  # It keeps marks to itself, so they cannot report.
+                context.session.warn(f"{context.name}: on_commit is never called before a cache; leave the cache out")
+            else:
+                self._acknowledger = Acknowledger(node.on_commit, (0 if mark is None else mark.base, self._after))
+                context.session.acknowledgers[self._acknowledger] = None
         self._log = context.replay_log(
             None if saved_log is None else log.prepare_restored(saved_log, self._acknowledger)
         )

@@ -12,6 +12,7 @@ import httpx
 import pytest
 
 import asyncpipe as ap
+from asyncpipe._util.backoff import retry_after_in_error
 from asyncpipe.testing import assert_resumable
 from tests.ops.timelines import now
 from tests.support.helpers import ERROR, Boom, fail_on, outcomes, until
@@ -362,3 +363,84 @@ async def test_a_cache_notices_another_fallback(tmp_path):
 def test_bad_arguments_are_named(build, error, name):
     with pytest.raises(error, match=name):
         build()
+
+
+@virtual
+@pytest.mark.parametrize(("true_cost", "latency"), [(250, 2), (500, 5), (1000, 2)])
+async def test_refunds_let_a_long_job_use_its_whole_quota(true_cost, latency):
+    tokens, calls = ap.RateLimit(30_000, per=60, cost=lambda _: 1000), Calls(latency)
+
+    async def call(x):
+        await calls(x)
+        tokens.refund(1000 - true_cost)
+
+    await ap.range(400).map(call, 64, sloppy=True, limits=[tokens]).to_list()
+    held = latency / 60 * (1000 / true_cost - 1)  # The share of the quota that the calls under way have yet to refund.
+    assert 0.98 / (1 + held) < 199 * true_cost / (calls.starts[-1] - calls.starts[200]) / 500 < 1.01
+    assert busiest(calls.starts, 60) * true_cost <= 30_000 + 1000
+
+
+@virtual
+async def test_a_charge_on_an_idle_limit_counts():
+    limit, calls = ap.RateLimit(100), Calls()
+    limit.refund(-200)
+    await ap.range(1).map(calls, limits=[limit]).to_list()
+    assert calls.starts == [pytest.approx(2, abs=0.02)]
+
+
+def test_a_refund_to_a_copy_that_nothing_uses_warns():
+    with pytest.warns(ap.PipelineWarning, match="as in a worker process"):
+        pickle.loads(pickle.dumps(ap.RateLimit(5))).refund(1)
+
+
+@virtual
+async def test_a_stage_that_needs_two_busy_limits_gets_its_turns():
+    first, second = ap.RateLimit(50), ap.RateLimit(37)
+    counters = [(Calls(), limits) for limits in ([first], [second], [first, second])]
+    passes = [asyncio.ensure_future(ap.range(999).map(calls, 4, limits=limits).to_list()) for calls, limits in counters]
+    await asyncio.sleep(8)
+    for each in passes:
+        each.cancel()
+    await asyncio.wait(passes)
+    alone, other, both = (len(calls.starts) for calls, _ in counters)
+    assert both > 60 and 380 < alone + both <= 401 and 280 < other + both <= 297
+
+
+@pytest.mark.parametrize("is_batched", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [{"key": lambda x: x.host}, {"limits": [ap.RateLimit(9, cost=len)]}, {"retries": ap.Retry(when=lambda e: e.code)}],
+)
+async def test_a_fallback_hides_no_mistake_in_the_maps_other_functions(options, is_batched):
+    def fail(_):
+        raise Boom
+
+    options = {**options, "fallback": lambda error, x: None}
+    dataset = ap.range(3).map_batches(fail, 2, **options) if is_batched else ap.range(3).map(fail, **options)
+    assert await outcomes(dataset, (AttributeError, TypeError)) == [ERROR] * 3
+
+
+@virtual
+async def test_no_more_fallbacks_than_calls_run_at_once():
+    calls = Calls(1)
+    dataset = ap.range(30).map(
+        fail_on(*range(30)), 2, executor="inline", buffer_size=50, fallback=lambda _, x: calls(x)
+    )
+    assert (await dataset.to_list(), calls.most[None]) == (list(range(30)), 2)
+
+
+async def test_explain_names_the_keys_if_they_bind():
+    async with ap.range(30).map(Calls(0.02), 8, key=lambda _: 0).open() as it:
+        assert len([x async for x in it]) == 30
+    assert "waits for its keys" in str(it.explain()) and any("per_key" in advice for advice in it.explain().advice)
+
+
+def test_aiohttps_retry_after_comes_back_from_a_worker_process():
+    def refuse(_):
+        import multidict
+
+        headers = multidict.CIMultiDictProxy(multidict.CIMultiDict({"Retry-After": "7"}))
+        raise aiohttp.ClientResponseError(None, (), status=429, headers=headers)
+
+    seconds = ap.range(1).map(refuse, executor="process", fallback=lambda error, _: retry_after_in_error(error))
+    assert list(seconds) == [7]

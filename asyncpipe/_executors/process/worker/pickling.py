@@ -24,7 +24,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -263,6 +263,8 @@ class WorkerPickler(cloudpickle.Pickler):  # type: ignore[misc]
         try:
             pickle.loads(WorkerPickler(peer=self._peer, trust_hooks=self._trust_hooks).dumps(value))
         except Exception:
+            if isinstance(value, Mapping) and all(isinstance(each, str) for pair in value.items() for each in pair):
+                return {str(key): str(item) for key, item in value.items()}  # aiohttp's headers, with a Retry-After
             return repr(value)
         return value
 
