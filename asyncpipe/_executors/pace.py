@@ -102,7 +102,8 @@ class _Rest:
 
     def __init__(self, now: float, started: int, before: list[_Episode]) -> None:
         accepted, refused = sum(each.accepted for each in before), sum(each.refused for each in before)
-        self._rate_before = max(accepted, 1) / max(before[-1].ended - before[0].began, _SURPRISE_SECONDS)
+        seconds = sum(each.ended - each.began for each in before)
+        self._rate_before = max(accepted, 1) / max(seconds, _SURPRISE_SECONDS)
         self._share = min(max(_RISE * refused / max(accepted + refused, 1), _LEAST_SHARE), _MOST_SHARE)
         self._began = now
         self._is_on_trial = True
@@ -258,13 +259,12 @@ class Pace:
 
     def _recent_rate(self) -> float:
         """The accepted calls a second, in as many of the last episodes as it takes to tell."""
-        spaced = [episode for episode in self._ended if episode is not self._unspaced]
-        accepted = 0
-        for earliest in reversed(spaced):
-            accepted += earliest.accepted
-            if accepted >= _ENOUGH_CALLS:
-                break
-        return max(accepted, 1) / max(spaced[-1].ended - earliest.began, 1e-6)
+        accepted, seconds = 0, 0.0
+        for episode in reversed(self._ended):
+            if accepted < _ENOUGH_CALLS and episode is not self._unspaced:
+                accepted += episode.accepted
+                seconds += episode.ended - episode.began
+        return max(accepted, 1) / max(seconds, 1e-6)
 
     def _has_too_many_surprises(self, ending: _Episode, now: float) -> bool:
         if ending.started >= self._calm_calls > 0:

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from asyncpipe import _checks as checks
 from asyncpipe._engine.calls import is_async
+from asyncpipe._fingerprint.stable_names import HasIdentityState
 from asyncpipe._util.backoff import Backoff, retry_after_in_error
 
 
 @dataclass(frozen=True)
-class Retry:
+class Retry(HasIdentityState):
     """How `map` tries a failed element again: with pauses that double, each shortened at random by up to half.
 
     Args:
@@ -51,6 +52,9 @@ class Retry:
         for name, fn in ("when", self.when), ("delay", self.delay):
             if fn is not None and is_async(checks.arity(name, checks.function(name, fn), "error")):
                 raise TypeError(f"{name} must be a plain function")
+
+    def _identity_state(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
 
 
 class Verdict(NamedTuple):

@@ -97,6 +97,9 @@ class Adviser:
             return None
         limit = max(waits[group], key=waits[group].__getitem__)
         share = min(1.0, profile.share(waits[group][limit]))
+        if throttle := next((each for each in group.walk() if each.info.limits_rate and each.name == limit), None):
+            finding = f"{throttle.name} holds the calls of {group.name} back {share:.0%} of the time."
+            return Diagnosis(throttle, "fixed setting", finding, "Raise its rate")
         if limit != SERVER:
             finding = f"{group.name} waits for {limit}, {share:.0%} of the time."
             higher = "per_key, or more different keys close together," if limit == KEYS else "limit, or cheaper calls,"

@@ -29,7 +29,7 @@ def check_job(dice, plan, build):
     kind = dice.choice([*FORMS, "sink"])
     target = _OwnSink(dice) if kind == "sink" else _Files(dice, kind)
     with warnings.catch_warnings(), mock.patch.object(file_sink, "_COMMIT_SECONDS", 0):
-        warnings.filterwarnings("ignore", ".*failed together", ap.PipelineWarning)
+        warnings.filterwarnings("ignore", ".*(failed together|never called before a cache)", ap.PipelineWarning)
         try:
             for _ in range(_UPSET_RUNS):
                 with contextlib.suppress(Crash, TimeoutError):

@@ -225,7 +225,6 @@ class ResultWindow:
     async def _run_fallbacks(self, fallback: Callable[[Any, Any], Any]) -> None:
         while self._failed and not self._context.closed:
             await self._fall_back(fallback, *self._failed.popleft())
-            await self._context.session.slicer.maybe_yield()
         self._fallback_tasks -= 1
 
     async def _fall_back(self, fallback: Callable[[Any, Any], Any], position: int, failure: Failure) -> None:
