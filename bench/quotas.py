@@ -139,7 +139,6 @@ KILLED_CALLS = 32
 
 async def killed_job(url, folder, name):
     options = {"num_parallel_calls": KILLED_CALLS, "limits": [ap.RateLimit(REQUESTS)], **KILLED[name]}
-    print(flush=True)
     return await run_job(url, KILLED_COUNT, folder, stalls=True, **options)
 
 
@@ -200,5 +199,8 @@ if __name__ == "__main__":
         parser.error(f"there is no part {min(unknown)!r}")
     if args.serve:
         asyncio.run(serve(*args.serve))
+    elif args.job:
+        print("started", flush=True)
+        asyncio.run(killed_job(*args.job))
     else:
-        asyncio.run(killed_job(*args.job) if args.job else main(args.parts or PARTS, args.seconds))
+        asyncio.run(main(args.parts or PARTS, args.seconds))
