@@ -70,6 +70,14 @@ class Series:
             self.place.move(self.staged_name(job, count - 1), self.name(count - 1))
         self.remove_staged(job.job)
 
+    def claim(self, job: Record) -> None:
+        """Note whose files these are, in a place that has no record."""
+        self.place.make(self.own_folder)
+        self.place.write(f"{self.own_folder}/owner", job.job.encode())
+
+    def is_claimed_by_another(self, job: Record) -> bool:
+        return self.place.read(f"{self.own_folder}/owner") not in (None, job.job.encode())
+
     def remove_staged(self, job: str) -> None:
         for name in self.place.sizes(self.own_folder):
             if name.startswith(job) and name.endswith(_STAGED):
@@ -120,8 +128,9 @@ class Folders:
         """All that `job` has published, and what it has yet to remove."""
         found = [Removal(None, job.job, tuple(map(self.output(job.extension).name, range(len(job.sizes)))))]
         if job.failures_place is not None:
-            series = Series(self.place, self._prefix, _FAILURES_EXTENSION)
-            found.append(Removal(job.failures_place, job.job, tuple(map(series.name, range(len(job.failure_sizes))))))
+            series = self.failures(self.whole_form(job.failures_place))
+            count = 0 if series.is_claimed_by_another(job) else len(job.failure_sizes)
+            found.append(Removal(job.failures_place, job.job, tuple(map(series.name, range(count)))))
         return (*job.removals, *found)
 
     def remove(self, removal: Removal) -> None:

@@ -317,6 +317,8 @@ class Output:
         staged: list[tuple[Series, int]] = []
         if part.progress.open_failure_bytes:
             assert self._failure_files is not None
+            if not job.failure_sizes:
+                self._failure_files.claim(job)
             staged.append((self._failure_files, len(job.failure_sizes)))
             job = replace(job, failure_sizes=(*job.failure_sizes, self._stage(part, FAILURES, job, *staged[-1])))
         if part.progress.open_bytes:

@@ -74,7 +74,7 @@ class Job:
         assert len(read(f"{self.folder}/out/part-*", index=True, storage_options=self.options)) == len(good)
         fs, path = fsspec.url_to_fs(self.folder, **self.options)
         own = {os.path.basename(path) for path in fs.find(path) if ".asyncpipe-jobs" in path}
-        assert own <= {"lock", "record"}, own
+        assert own <= {"lock", "record", "owner"}, own
 
 
 def was_killed(work, after=None):

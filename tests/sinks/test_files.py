@@ -470,3 +470,14 @@ async def test_a_job_that_would_read_its_own_output_says_so_and_can_go_on(tmp_pa
         await copy("*.jsonl")
     await copy("input.jsonl")
     assert lines_in(tmp_path, "part") == list(range(50))
+
+
+async def test_overwrite_leaves_the_failures_of_a_job_that_has_taken_their_folder_over(tmp_path):
+    failed = tmp_path / "failed"
+    await numbers(9, 1).write_jsonl(tmp_path / "first", failures=failed)
+    shutil.rmtree(failed)
+    await numbers(9, 2).write_jsonl(tmp_path / "second", failures=failed)
+    with pytest.raises(FileExistsError, match="this job did not write it"):
+        await numbers(9, 1).write_jsonl(tmp_path / "first", failures=failed, overwrite=True)
+    await numbers(9).write_jsonl(tmp_path / "first", overwrite=True)
+    assert [line["input"] for line in lines_in(failed)] == [2]
