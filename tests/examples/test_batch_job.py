@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,9 @@ def stop_after_a_commit(folder, how):
         return set(folder.glob("results/.asyncpipe-jobs/part/v1-*/*.segment"))
 
     before = commits()
-    with subprocess.Popen([sys.executable, SCRIPT, folder, f"--rate={SLOW}"], stdout=subprocess.DEVNULL) as job:
+    command = [sys.executable, SCRIPT, folder, f"--rate={SLOW}"]
+    heed_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A shell's background job ignores them.
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, preexec_fn=heed_interrupts) as job:
         try:
             while commits() <= before:
                 assert job.poll() is None
