@@ -7,12 +7,12 @@ import decimal
 import enum
 import os
 import sys
-import uuid
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from asyncpipe._codec.scalars import is_uuid
 from asyncpipe._elements.structure import is_jax_array, is_tensor
 
 
@@ -46,7 +46,7 @@ def json_form(value: Any) -> Any:
         return list(value)
     if isinstance(value, (datetime.date, datetime.time)):
         return value.isoformat()
-    if isinstance(value, (decimal.Decimal, os.PathLike, uuid.UUID)):
+    if isinstance(value, (decimal.Decimal, os.PathLike)) or is_uuid(value):
         return str(value)
     if isinstance(value, enum.Enum):
         return value.value

@@ -72,7 +72,7 @@ class Failure:
     @property
     def stage(self) -> str:
         """The name of the stage that failed. An inner dataset's failure counts as that of the stage that opened it."""
-        return self.opener or self.location.removeprefix(_IN_STAGE).partition(_ELEMENT)[0]
+        return self.opener or self.place[0]
 
     @property
     def place(self) -> tuple[str, int | None]:

@@ -201,8 +201,6 @@ class Driver:
     async def _run(self) -> None:
         try:
             if self._context.closed and not self._stop_requested:  # A restore has failed, and this is the next attempt.
-                if self.session.acknowledgers:
-                    self.session.acknowledgers.clear()
                 self._pipeline = self._open(copy_mark(self.mark))
                 self._context = self._pipeline.context
             self.session.abort = self._abort

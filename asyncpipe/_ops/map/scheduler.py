@@ -67,7 +67,6 @@ class CallScheduler:
         self._throttles = throttles
         self._pace = context.shared(Pace)
         self._gate: Gate | None = None
-        self._unmade: set[int] = set()  # The calls that have failed at the gate.
         self._attempt_count = 0  # Of those whose outcomes have been collected.
 
         executor = first_executor(context, fn, settings)
@@ -291,7 +290,7 @@ class CallScheduler:
     def _add_to_gate(self, queue: WorkQueue, gate: Gate, calls: list[Call]) -> None:
         for call in calls:
             if failure := gate.add(call):
-                self._unmade.add(call[0])
+                failure.is_misuse = True
                 queue.done.append((call[0], failure))
                 queue.notify()
 
@@ -304,9 +303,7 @@ class CallScheduler:
         """Deal with an outcome that may be a failure or an awaitable. Returns True if it is final."""
         argument = self.pending[position]
         follower = self._follower
-        if position in self._unmade:
-            self._unmade.remove(position)
-            outcome.is_misuse = True
+        if type(outcome) is Failure and outcome.is_misuse:  # It has failed at the gate, so no attempt was made.
             self._give_up(position, argument, outcome)
         elif follower is not None and follower.repeat_on_thread(queue, position, argument, outcome):
             return False
