@@ -44,8 +44,8 @@ class Producer:
 
     def __init__(self, context: Context, work: Callable[[], Awaitable[None]]) -> None:
         self._context = context
-        self._work = work
-        self._task: asyncio.Task[None] | None = None
+        self._work = [work]  # It refers to its owner, so it is not kept once it has begun.
+        self._has_task = False
         self._ready: list[Any] = []
         self._wanted = 0
         self._deadline = 0.0
@@ -59,12 +59,14 @@ class Producer:
             self._wanted = 1 if self._context.env.stepwise else n
             self._deadline = 0.0
             self._demand.set()
-            if self._task is None:
-                self._task = self._context.spawn(self._run())
+            if not self._has_task:
+                self._has_task = True
+                self._context.spawn(self._run())
             await asyncio.sleep(0)  # The task now runs until it suspends.
             self._wanted = 0 if self._ready else 1
             while not self._ready and not self._ended:
                 await self._supply.wait()
+                self._context.note_resumed()
         run = self._ready[:n]
         self._ready = self._ready[n:]
         return run
@@ -87,7 +89,7 @@ class Producer:
 
     async def _run(self) -> None:
         try:
-            await self._work()
+            await self._work.pop()()
         except asyncio.CancelledError:
             self._ready = []
             raise

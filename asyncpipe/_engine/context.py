@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextvars
 import enum
 import sys
 import warnings
@@ -256,6 +257,12 @@ class Context:
         """How many stages of the group are open now."""
         return self.group.metrics.open_stages
 
+    def allow_first_run(self, length: int) -> None:
+        """The stage's elements are in memory anyway, so a run may have `length` of them before their size is known."""
+        sizer = self.group.sizer
+        if not sizer.element_bytes and not sizer.precise:
+            sizer.stride.length = min(length, self.session.max_run_length)
+
     def shared(self, cls: type[T]) -> T:
         """The group's one instance of `cls`, in which a stage leaves what it has learnt for the next ones."""
         return self.group.shared(cls)
@@ -272,6 +279,10 @@ class Context:
     def probe(self, activity: str = "work") -> Probe:
         """For a stage that starts to work ahead. The stage must close it."""
         return Probe(self.group.metrics, self.session, activity)
+
+    def add_busy_time(self, seconds: float) -> None:
+        """For a stage without a probe: it has worked so long while nobody was calling it."""
+        self.group.metrics.add_busy_time(seconds)
 
     def totals_importer(self) -> TotalsImporter:
         """For a stage whose inputs run in a worker."""
@@ -345,14 +356,23 @@ class Context:
 
     # Tasks and closing.
 
-    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Start a task that is cancelled and awaited when the stage closes. If it raises, the pass ends."""
-        task = start_task(work, self.name)
+    def spawn(
+        self, work: Coroutine[Any, Any, None], variables: contextvars.Context | None = None
+    ) -> asyncio.Task[None]:
+        """Start a task that is cancelled and awaited when the stage closes. If it raises, the pass ends.
+
+        It gets a copy of `variables`, or else of the caller's context variables.
+        """
+        task = start_task(work, self.name, variables)
         self._tasks.add(task)
         task.add_done_callback(self._on_task_done)
         if self.closed:
             task.cancel()
         return task
+
+    def note_resumed(self) -> None:
+        """The calling task has just waited, so the port need not give the loop another turn straight away."""
+        self.session.slicer.note_resumed()
 
     def part(self) -> Context:
         """A context for some of the stage's tasks, which can be closed before the stage is."""

@@ -23,6 +23,7 @@ T = TypeVar("T")
 Cardinality = int | float | None  # A count, `math.inf`, or None if it is unknown.
 
 MAX_NESTING = 32  # The most nodes or stages in a chain that call each other. Any more could overflow Python's stack.
+_DEFAULT_OPTIONS = Options()
 _RECURSIVE_METHODS = "cardinality", "endless", "rows"
 _answers: contextvars.ContextVar[dict[tuple[Node, str], Any] | None] = contextvars.ContextVar("answers", default=None)
 _counts: contextvars.ContextVar[dict[Node, int] | None] = contextvars.ContextVar("counts", default=None)
@@ -224,6 +225,10 @@ class Node:
         """Whether its stage has `size`, and takes positions in any order in `gather`."""
         return False
 
+    def is_in_memory(self) -> bool:
+        """Whether it is a source that gives any run at once, and runs no code of the user's for it."""
+        return False
+
     def rows(self) -> int | None:
         """How many rows every element has, if that is known."""
         return None
@@ -330,10 +335,9 @@ def _dataset_of(cls: type[DatasetBase], nodes: list[Node]) -> DatasetBase:
 def options_of(root: Node) -> Options:
     """The options of a pipeline. Where two calls name one option, the later wins."""
     settings: dict[str, Any] = {}
-    for node in sorted(root.walk(), key=lambda node: node.serial):
-        if isinstance(node, WithOptions):
-            settings.update(node.settings)
-    return Options(**settings)
+    for node in sorted([node for node in root.walk() if isinstance(node, WithOptions)], key=lambda node: node.serial):
+        settings.update(node.settings)
+    return Options(**settings) if settings else _DEFAULT_OPTIONS
 
 
 def cardinality_with_indexes(root: Node, *, warns: bool) -> Cardinality:

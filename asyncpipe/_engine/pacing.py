@@ -17,8 +17,9 @@ from typing import Any
 import numpy as np
 
 from asyncpipe._elements import footprint
-from asyncpipe._elements.sizes import size_of
+from asyncpipe._elements.sizes import SCALAR_BYTES, SCALARS, size_of
 from asyncpipe._engine.runs import AnyRun
+from asyncpipe._util.tasks import loop_turn
 
 SLICE = 0.001  # Seconds of work in a run, and between two turns of the loop.
 MAX_RUN_LENGTH = 8192
@@ -57,8 +58,8 @@ class Stride:
 
     __slots__ = ("length",)
 
-    def __init__(self) -> None:
-        self.length = 1
+    def __init__(self, length: int = 1) -> None:
+        self.length = length
 
     def adapt(self, used: int, fits: int) -> int:
         """Learn from a run of `used` elements, which showed that `fits` would be the most. Returns the new length."""
@@ -131,7 +132,7 @@ class RunSizer:
         self.precise = precise  # Whether the user has set a budget, so that a wrong estimate would break a promise.
         self.element_bytes = 0  # Of a recent element.
         self.stride = Stride()
-        self._sightings = footprint.Sightings()
+        self._sightings: footprint.Sightings | None = None
         self._was_misled = False
         self._full_runs: float = 0  # How many more are to be measured in full.
         self._peak_bytes = 0.0  # The largest recent `element_bytes`.
@@ -142,6 +143,13 @@ class RunSizer:
             spacing = 1 if self.precise else 1 + (len(run) - 1) // _SIZE_SAMPLES
             objects = run[::spacing].objects()
             return run.array_bytes + (self.mean_size(objects) if objects else 0)
+        if (
+            type(run[-1]) in SCALARS
+            and len(run) <= _SIZE_SAMPLES
+            and SCALARS.issuperset(map(type, run))
+            and not self.precise
+        ):
+            return SCALAR_BYTES
         if self._full_runs:
             self._full_runs -= 1
             return self._measure(run, footprint.MOST_SAMPLES).bytes // len(run)
@@ -171,6 +179,7 @@ class RunSizer:
         return found.bytes // len(run)
 
     def _measure(self, run: list[Any], samples: int) -> footprint.Footprint:
+        self._sightings = self._sightings or footprint.Sightings()
         return footprint.measure(run, samples, self._sightings, strict=self.precise)
 
     def learn(self, length: int, element_bytes: int, max_run_length: int) -> None:
@@ -199,9 +208,17 @@ class TimeSlicer:
 
     def __init__(self) -> None:
         self.deadline = 0.0  # The end of the current slice, by `perf_counter`.
+        self._turn = -1  # The `loop_turn` in which the slice began.
         self._collections = _full_collections()
         self._resuming = False
         self._waiting: deque[asyncio.Future[None]] = deque()
+
+    def note_resumed(self) -> None:
+        """The calling task has just waited for something. If the loop has turned meanwhile, a new slice begins."""
+        turn = loop_turn()
+        if turn != self._turn and not self._resuming:
+            self._turn = turn
+            self.deadline = perf_counter() + SLICE
 
     async def maybe_yield(self) -> None:
         """Let other tasks run, if the slice is used up."""
@@ -216,12 +233,14 @@ class TimeSlicer:
             self._resuming = True
             loop.call_soon(self._resume_next)
             await asyncio.sleep(0)
+        self._turn = loop_turn()
         self.deadline = perf_counter() + SLICE
         self._collections = _full_collections()
 
     def collector_has_run(self) -> bool:
-        """Whether the garbage collector has gone through the whole heap during this slice."""
-        return self._collections != _full_collections()
+        """Whether the garbage collector has gone through the whole heap since the pass last yielded, or asked this."""
+        before, self._collections = self._collections, _full_collections()
+        return before != self._collections
 
     def _resume_next(self) -> None:
         while self._waiting:

@@ -1,5 +1,6 @@
 """What all the stages of one pass share."""
 
+import contextvars
 import os
 import sys
 import warnings
@@ -167,6 +168,7 @@ class Session:
         self.seed = seed  # For the stages that were given none.
         self.drawn = drawn  # Likewise, for those that keep their order from pass to pass.
         self.folder = folder or _working_folder()  # Relative paths start here, whatever the program does later.
+        self.variables = contextvars.copy_context()  # The opener's. User code gets only copies of them.
         self.shares_loop = shares_loop  # Whether anybody else suffers if a stage blocks the loop.
         self.max_run_length = options.max_run_length or MAX_RUN_LENGTH
         self.budget = DEFAULT_BUDGET if options.ram_budget is None else MemoryBudget(options.ram_budget)

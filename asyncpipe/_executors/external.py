@@ -6,7 +6,6 @@ called makes its calls in this process, and one that is pickled turns into a chu
 
 import asyncio
 import contextlib
-import contextvars
 import math
 import threading
 from collections.abc import Callable
@@ -114,7 +113,6 @@ class ExternalWorkers:
         self._executor = executor
         self._worker_for = worker_for
         self._chunker = Chunker(queue)
-        self._context_variables = contextvars.copy_context()
         self._executor_size = _worker_count(executor)
         self._timeout_timer: asyncio.TimerHandle | None = None
         self._pending_error: WorkerError | None = None  # becomes the queue's `fatal_error` once no task is under way
@@ -257,7 +255,7 @@ class ExternalWorkers:
                     continue
                 self._tasks.pop(task).cancel()
                 calls = task.calls
-                task.calls = []  # this tells `_make_calls` to drop the result
+                task.calls = []  # this tells `run_task` to drop the result
                 for index, _ in calls:
                     self._chunker.post(index, Failure(queue.timeout_error()))
         if stuck:
@@ -269,9 +267,6 @@ class ExternalWorkers:
 
     def run_task(self, task: _Task) -> None:
         """Make the task's calls, and then more from the queue. Each result is posted as soon as it is ready."""
-        self._context_variables.copy().run(self._make_calls, task)
-
-    def _make_calls(self, task: _Task) -> None:
         queue = self._queue
         deadline = monotonic() + _MAX_TASK_SECONDS
         while True:
@@ -284,7 +279,7 @@ class ExternalWorkers:
                 self._last_progress = started
             cpu_started = thread_time()
             try:
-                result = queue.fn(argument)
+                result = queue.variables.copy().run(queue.fn, argument)
             except BaseException as error:
                 result = Failure(error, argument)
             with self._lock:

@@ -106,6 +106,7 @@ class Retrier:
             self._failure_counts = {index: n for index, n in self._failure_counts.items() if index in unfinished}
 
     def close(self) -> None:
+        self._resubmit = lambda index: None  # It refers to its owner.
         for timer in self.waiting.values():
             timer.cancel()
 

@@ -31,6 +31,8 @@ from asyncpipe._util.machine import default_cpu_budget, usable_cores
 
 AnyExecutor = str | Executor | WorkersFactory
 
+_NO_RETRY = Retry(0)
+
 # The bounds on a tuned parallelism.
 _FIRST_TASKS = 16  # Few, since a server may be on the other end.
 _UNTUNED_TASKS = 64  # With the tuner off, the first value has to serve for the whole pass.
@@ -68,6 +70,12 @@ class Settings:
         has_more = self.rules is not None or self.fallback is not None
         return not is_plain or has_more or isinstance(self.executor, WorkersFactory)
 
+    @property
+    def is_only_parallel(self) -> bool:
+        """Whether a fixed number of calls at once is all that is asked."""
+        others = self.executor, self.buffer_size, self.retry, self.timeout, self.rules, self.fallback
+        return isinstance(self.parallelism, int) and all(setting is None for setting in others)
+
     def functions(self) -> dict[str, Any]:
         """What it adds to `Node.functions`."""
         return {} if self.fallback is None else {"fallback": self.fallback}
@@ -86,7 +94,8 @@ def checked_settings(
     if timeout is not None:
         timeout = checks.seconds("timeout", timeout)
     if not isinstance(retries, Retry):
-        retries = Retry(checks.integer("retries", retries, 0, "a count or a Retry"))
+        count = checks.integer("retries", retries, 0, "a count or a Retry")
+        retries = Retry(count) if count else _NO_RETRY
     if not isinstance(executor, Executor):
         if executor is not None and not isinstance(executor, str):
             raise TypeError(f"executor must be a name or a concurrent.futures.Executor, not {executor!r}")
@@ -239,6 +248,8 @@ class ExecutorSwitch:
         context = self._context
         if settings.parallelism is None:
             return Limit(1)
+        if settings.parallelism is not AUTOTUNE:
+            return context.limit(PARALLELISM, settings.parallelism, 1)
         first, maximum = _parallelism_range(self.executor, context.session.options)
         if (
             self.executor == "thread"

@@ -1,6 +1,7 @@
 """Makes the calls of a `WorkQueue` in tasks on the pipeline's event loop."""
 
 import asyncio
+import contextvars
 from collections import deque
 from collections.abc import Awaitable, Coroutine, Generator
 from time import perf_counter, thread_time
@@ -19,6 +20,14 @@ _MAX_NEW_TASKS_PER_TURN = 256  # starting thousands in one turn of the loop woul
 _TIMED_CALL_SPACING = 7
 _TIMED_CALL_INTERVAL = 0.005
 _TIMED_CALL_WEIGHT = 0.1  # In the moving average, once there are enough of them.
+
+
+def has_set_variables(original: contextvars.Context) -> bool:
+    """Whether the task's context variables differ from the `original` that they were copied from."""
+    try:
+        return contextvars.copy_context() != original  # If none was set, this compares no values.
+    except Exception:  # Two values could not be compared, as with arrays.
+        return True
 
 
 class _TimedCoroutine(Generator[Any, Any, Any]):
@@ -52,6 +61,7 @@ class TaskWorkers:
     """`Workers` that call the function on the loop, and await what it returns if that is awaitable.
 
     Each worker is a long-lived task that makes one call after another, which costs far less than a task for each call.
+    It gives way to a new one after a call that has set a context variable, which the next call must not see.
     A task is either active, and counts against the limit, or waits in `_idle_waiters`. The tasks belong to the stage's
     context, which cancels them when the stage closes. Everything here runs on the loop.
     """
@@ -91,7 +101,7 @@ class TaskWorkers:
                 if not waiter.done():  # it is cancelled if the stage is closing
                     waiter.set_result(None)
             else:
-                self._context.spawn(self._work())
+                self._context.spawn(self._work(), queue.variables)
         if count < wanted:
             queue.loop.call_soon(self.wake)
 
@@ -157,11 +167,17 @@ class TaskWorkers:
                     # The loop has not turned during this call, nor for a whole time slice, so the calls never suspend.
                     await asyncio.sleep(0)
                     now = perf_counter()
+                if has_set_variables(queue.variables):
+                    self._active_count -= 1
+                    self.wake()
+                    return
 
             # An idle task must not keep its last element alive.
             argument = None
             result = None
             self._active_count -= 1
+            if queue.input_ended and not queue.todo:  # A retry would start a new task.
+                return
             if not self._context.closed:
                 waiter = queue.loop.create_future()
                 self._idle_waiters.append(waiter)

@@ -2,7 +2,6 @@
 
 import asyncio
 import concurrent.futures
-import contextvars
 import enum
 import math
 import threading
@@ -47,8 +46,7 @@ class ThreadWorkers:
     """`Workers` on threads, which take calls straight from the queue and so keep working while the loop is busy.
 
     A thread runs for as long as it finds calls and the limit allows. A thread cannot be stopped, so one whose call
-    times out is abandoned: it no longer counts against the limit, and its result is dropped. Calls see the context
-    variables of the task that created this object.
+    times out is abandoned: it no longer counts against the limit, and its result is dropped.
 
     The public methods run on the loop, and `_work` runs on the threads. `_lock` is never held during a call.
     """
@@ -57,7 +55,6 @@ class ThreadWorkers:
 
     def __init__(self, queue: WorkQueue) -> None:
         self._queue = queue
-        self._context_variables = contextvars.copy_context()
         self._timeout_timer: asyncio.TimerHandle | None = None
 
         self.releases_gil = False  # whether the calls have lately kept more than one core busy
@@ -119,7 +116,7 @@ class ThreadWorkers:
             self._active_count += 1
             self._thread_starting = True
         try:
-            threads.start(lambda: self._context_variables.copy().run(self._work))
+            threads.start(self._work)
         except RuntimeError as error:  # the system has no more threads
             with self._lock:
                 self._thread_starting = False
@@ -147,7 +144,7 @@ class ThreadWorkers:
             cpu_started = cpu_now
             started = perf_counter()
             try:
-                result = queue.fn(argument)
+                result = queue.variables.copy().run(queue.fn, argument)
             except BaseException as error:
                 result = Failure(error, argument)
                 queue.halt_if_asked(error)

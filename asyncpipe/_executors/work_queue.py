@@ -6,6 +6,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import contextvars
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -61,6 +62,7 @@ class WorkQueue:
         *,
         max_chunk_length: int = 4096,
         batch_layout: BatchLayout | None = None,
+        variables: contextvars.Context | None = None,
         done: deque[tuple[int, Any]] | None = None,
     ) -> None:
         """Pass another queue's `done` to have the results of both arrive in one deque."""
@@ -70,6 +72,8 @@ class WorkQueue:
         self.limit = limit  # on concurrent calls; its value may change at any time
         self.timeout = timeout  # seconds for one call, counted from when it starts to run
         self.owner = owner
+        # Each call in this process starts from a copy of these context variables.
+        self.variables = contextvars.copy_context() if variables is None else variables
         self.loop = asyncio.get_running_loop()
         self.max_chunk_length = max_chunk_length  # the most calls to send to another process in one message
         self.batch_layout = batch_layout  # None unless the results go straight into batches
@@ -120,6 +124,11 @@ class WorkQueue:
         with contextlib.suppress(Exception):  # Looking at the error may run the user's code.
             if self.may_pause is not None and self.may_pause(error):
                 self.is_halted = True
+
+    def close(self) -> None:
+        """For the stage, after it has closed the workers: drop the calls, and let go of the stage."""
+        self.todo.clear()
+        self._on_results = lambda: None
 
     def timeout_error(self) -> TimeoutError:
         """The error for a call that took longer than `timeout`."""

@@ -36,6 +36,8 @@ FileIndex = tuple[int, int]
 
 _OTHER_FILE = "another size or name"  # How a file differs from its summary, unless the caller summarizes other things.
 
+_FIRST_BLOCK_BYTES = 1 << 13
+
 
 class ReadOptions(NamedTuple):
     """How the files of one reader are read. Immutable."""
@@ -43,6 +45,7 @@ class ReadOptions(NamedTuple):
     format: Format
     compression: str | None  # "auto", the name of a compression, or None for none
     block_bytes: int
+    starts_short: bool = False  # Whether a local file's first blocks are short, since few records may be wanted.
 
 
 class FileBlock(NamedTuple):
@@ -245,6 +248,8 @@ def read_file(
         raise not_a_file_error(file.path, storage) or error from None
     try:
         stream = ByteReader(raw, name, options.block_bytes, storage.cancel_token, storage.session.warn)
+        if options.starts_short and not is_url(file.path):
+            stream.ramp_bytes = _FIRST_BLOCK_BYTES
         saved_size, compression, format_cursor = cursor or (None, options.compression, None)
         if format_cursor is not None and compression is None:
             # Asking for the size starts a download, so seek first to make it start at the right byte.

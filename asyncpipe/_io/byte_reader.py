@@ -18,6 +18,9 @@ T = TypeVar("T")
 
 _DISCARD_BYTES = 1 << 20  # The most that is held at a time while skipping forward in a pipe.
 
+_NO_RAMP = 1 << 62
+_RAMP_GROWTH = 4
+
 
 class ReadCancelled(Exception):
     """Raised on a worker thread to unwind work whose result is no longer wanted."""
@@ -178,6 +181,7 @@ class ByteReader:
         raw: The source.
         name: The file's name for messages, with no credentials.
         block_bytes: How much to ask the source for at a time.
+        ramp_bytes: A bound on that amount, which grows with each read. Lower it to make the first blocks short.
         warn: Queues a warning for the consumer.
         data, start: The buffer. Its unread bytes are `data[start:]`.
         offset: The position in the source of the next unread byte.
@@ -196,6 +200,7 @@ class ByteReader:
         self.raw = raw
         self.name = name
         self.block_bytes = block_bytes
+        self.ramp_bytes = _NO_RAMP
         self.cancel_token = cancel_token
         self.warn = warn
         self.data = b""
@@ -226,7 +231,8 @@ class ByteReader:
         try:
             while missing > 0:
                 self.cancel_token.check()
-                piece = self.raw.read(max(missing, self.block_bytes))
+                piece = self.raw.read(max(missing, min(self.block_bytes, self.ramp_bytes)))
+                self.ramp_bytes = min(_RAMP_GROWTH * self.ramp_bytes, _NO_RAMP)
                 if not piece:
                     return False
                 pieces.append(piece)

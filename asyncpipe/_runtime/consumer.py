@@ -97,7 +97,9 @@ class Consumer:
         self, root: Node, state: bytes | Checkpoint | None, epoch: int | None, setup: PassSetup = _FOR_ELEMENTS
     ) -> None:
         """Open `root` at `state`, or else at the start of `epoch`. Nothing is read until `ask` is called."""
-        options = replace(options_of(root), hides_elements=setup.hides_elements)
+        options = options_of(root)
+        if setup.hides_elements:
+            options = replace(options, hides_elements=True)
         if state is None:
             start = first_checkpoint(root, epoch or 0)
         elif isinstance(state, Checkpoint):
@@ -125,7 +127,7 @@ class Consumer:
         self._position = _Position(Delivery(0, [], self.driver.mark, self.driver.mark), start.done)
         self._closed = False
         self._has_default_epoch = state is None and epoch is None
-        self._stride = Stride()
+        self._stride = Stride(self.driver.first_run_length)
         self._last_length = 0
         self._taken_at = 0.0
         self._asked_at = 0.0
@@ -273,6 +275,8 @@ class Consumer:
         self._ready_count = _NOTHING
 
     def _adapt_stride(self, now: float) -> None:
+        if not self._last_length:
+            return
         fits = fitting_slice(self._last_length, now - self._taken_at)
         self._stride.adapt(self._last_length, min(fits, self.session.max_run_length))
 

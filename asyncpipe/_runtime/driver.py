@@ -84,6 +84,7 @@ class Driver:
         self._pipeline = self._open(mark)
         self._context = self._pipeline.context  # It outlives the pipeline, and says whether that has closed.
         self.mark = self._pipeline.mark()  # After the latest delivery.
+        self.first_run_length = self._pipeline.port.context.group.sizer.stride.length
         self._task: asyncio.Task[None] | None = None
         self._request: ReadRequest | None = None
         self._demand = Wakeup()
@@ -204,6 +205,7 @@ class Driver:
                 self._pipeline = self._open(copy_mark(self.mark))
                 self._context = self._pipeline.context
             self.session.abort = self._abort
+            self.session.slicer.note_resumed()
             await self._tuning.begin(self._context, own_loop=self.thread is not None)
             with recycling.during_a_pass():
                 await self._deliver_runs(self._pipeline)
@@ -245,6 +247,7 @@ class Driver:
             if self._context.closed:
                 raise asyncio.CancelledError
             await self._demand.wait()
+            self.session.slicer.note_resumed()
         return self._request
 
     def _abort(self, error: BaseException) -> None:

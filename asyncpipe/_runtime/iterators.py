@@ -21,7 +21,7 @@ from asyncpipe._report.report import Report
 from asyncpipe._runtime.consumer import Consumer, Status
 from asyncpipe._runtime.loop_thread import wait_briefly
 from asyncpipe._util import threads
-from asyncpipe._util.tasks import call_unless_closed
+from asyncpipe._util.tasks import call_unless_closed, loop_turn
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -93,7 +93,7 @@ class AsyncIterator(_Pass, Generic[T_co]):
 
     # A consumer that never awaits anything else must still let the loop turn once in each time slice.
     _next_yield = 0.0
-    _same_turn: list[None] | None = None  # The loop empties it when it turns, and no yield is needed then.
+    _turn = -1  # The `loop_turn` in which the slice began. No yield is needed once that is over.
 
     def __aiter__(self) -> Self:
         return self
@@ -108,11 +108,10 @@ class AsyncIterator(_Pass, Generic[T_co]):
                 await _wait_for_delivery(consumer)
             elif perf_counter() <= self._next_yield:
                 return await _next_element(consumer)  # type: ignore[no-any-return]
-            elif self._same_turn:
+            elif self._turn == loop_turn():
                 await asyncio.sleep(0)
             self._next_yield = perf_counter() + SLICE
-            self._same_turn = [None]
-            asyncio.get_running_loop().call_soon(self._same_turn.clear)
+            self._turn = loop_turn()
             return await _next_element(consumer)  # type: ignore[no-any-return]
         except BaseException:
             del self  # The traceback holds this frame, and must not keep the iterator alive.
@@ -175,8 +174,9 @@ async def _wait_for_delivery(consumer: Consumer, request: ReadRequest | None = N
         if consumer.must_wait:
             await arrived
     finally:
-        with contextlib.suppress(ValueError):  # The driver has called it, and so removed it.
-            driver.listeners.remove(wake)
+        if wake in driver.listeners:  # Usually the driver has called it, and so removed it.
+            with contextlib.suppress(ValueError):
+                driver.listeners.remove(wake)
 
 
 def _wake(arrived: asyncio.Future[None]) -> None:

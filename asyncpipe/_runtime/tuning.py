@@ -8,27 +8,39 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from asyncpipe._engine.context import Context
+from asyncpipe._engine.metrics import SATURATED
 from asyncpipe._engine.node import Node
 from asyncpipe._engine.session import Session
-from asyncpipe._engine.stage_group import StageGroup
+from asyncpipe._engine.stage_group import PARALLELISM, StageGroup
 from asyncpipe._util import threads
 
 if TYPE_CHECKING:
     from asyncpipe._tuner.model_store import ModelStore
     from asyncpipe._tuner.tuner import Tuner
 
-_START_DELAY = 0.01  # A pass that is over sooner does not pay for a tuner.
+# A tuner's first steps cost as much as a few hundred quick calls, so a pass gets one only once it has finished so many
+# calls or reads, or has lasted so long. Both are multiplied by the number of passes that are open in the process, since
+# a server with a request for each has no time to spare.
+_ENOUGH_CALLS = 16
+_ENOUGH_SECONDS = 0.25
+_MAX_CROWD = 256
+_FEW_PASSES = 4  # Among no more than these, a pass also gets one as soon as it is short of calls.
+_START_DELAY = 0.01  # Between two looks at whether it is time, likewise multiplied.
 _TUNER_MODULE = "asyncpipe._tuner.tuner"
 
 # For each dataset, the settings that its last pass ended with.
 _last_settings: weakref.WeakKeyDictionary[Node, dict[str, Any]] = weakref.WeakKeyDictionary()
+_open_passes: "weakref.WeakSet[Tuning]" = weakref.WeakSet()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_open_passes.clear)
 
 
 class Tuning:
     """Starts and stops the tuner of one pass, and writes the pass's model and trace. The driver calls it on the loop.
 
-    The tuner is imported and started only once a stage has worked ahead for a moment. A fault in here costs speed or a
-    file, and gives a warning. It never touches the data.
+    The tuner is imported and started only once the pass has done enough work to need it. A fault in here costs speed or
+    a file, and gives a warning. It never touches the data.
     """
 
     def __init__(self, root: Node, consumer: StageGroup, session: Session) -> None:
@@ -36,6 +48,7 @@ class Tuning:
         self._consumer = consumer
         self._session = session
         self._context: Context | None = None  # Set from `begin` until the tuner's task is started in it, or `end`.
+        self._timer: asyncio.TimerHandle | None = None  # Set once a stage works ahead.
         self._tuner: Tuner | None = None
         self._store: ModelStore | None = None
         self._files_are_due = False
@@ -47,11 +60,12 @@ class Tuning:
         session = self._session
         options = session.options
         session.clock = asyncio.get_running_loop().time
-        session.start_tuner = self._start
+        session.start_tuner = self._watch
         session.timeline.own_loop = own_loop
         session.timeline.begin(session.clock())
         self._context = context
         self._files_are_due = True
+        _open_passes.add(self)
         if options.model_dir is not None and options.autotune and self._store is None:
             from asyncpipe._tuner.model_store import ModelStore  # It brings the model, which is slow to import.
 
@@ -65,6 +79,10 @@ class Tuning:
         session.timeline.end(session.clock())
         session.start_tuner = lambda: None
         self._context = None
+        _open_passes.discard(self)
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
         if self._tuner is not None:
             self._tuner.close()
             _last_settings[self._root] = self._consumer.tuned_settings()
@@ -88,14 +106,37 @@ class Tuning:
             except Exception as error:
                 session.warn(f"the trace could not be written to {session.options.trace}: {error}")
 
-    def _start(self) -> None:
+    def _watch(self) -> None:
+        if self._timer is None and self._context is not None:
+            delay = _START_DELAY * (1 if self._has_few_neighbours() else _crowd())
+            self._timer = asyncio.get_running_loop().call_later(delay, self._start_if_needed)
+
+    def _start_if_needed(self) -> None:
         context = self._context
-        self._context = None
-        if context is not None:
+        self._timer = None
+        if context is not None and self._is_needed():
+            self._context = None
             context.spawn(self._tune(context))
+        else:
+            self._watch()
+
+    def _has_few_neighbours(self) -> bool:
+        return len(_open_passes) <= _FEW_PASSES
+
+    def _is_needed(self) -> bool:
+        session = self._session
+        began = session.timeline.began
+        if self.has_files() or began is None or session.clock() - began.loop >= _ENOUGH_SECONDS * _crowd():
+            return True
+        groups = self._consumer.breadth_first()
+        if (
+            sum(each.finished for group in groups for each in group.metrics.utilizations.values())
+            >= _ENOUGH_CALLS * _crowd()
+        ):
+            return True
+        return self._has_few_neighbours() and any(map(_is_short_of_calls, groups))
 
     async def _tune(self, context: Context) -> None:
-        await asyncio.sleep(_START_DELAY)
         try:
             if not hasattr(sys.modules.get(_TUNER_MODULE), "Tuner"):  # Importing it would block the loop.
                 loading = threads.submit(importlib.import_module, _TUNER_MODULE)
@@ -107,3 +148,15 @@ class Tuning:
             await self._tuner.run()
         except Exception as error:
             self._session.warn(f"the tuner has stopped, so the settings stay as they are: {error!r}")
+
+
+def _crowd() -> int:
+    return min(len(_open_passes), _MAX_CROWD)
+
+
+def _is_short_of_calls(group: StageGroup) -> bool:
+    """Whether its stages are making all the calls that they may, and the tuner could allow more."""
+    limit = group.settings.limits.get(PARALLELISM)
+    if limit is None or not limit.tunable:
+        return False
+    return any(probe.state & SATURATED for each in group.metrics.utilizations.values() for probe in each.probes)

@@ -17,6 +17,8 @@ from asyncpipe._engine.pacing import MAX_RUN_BYTES
 from asyncpipe._engine.stage import Stage, existing_positions
 from asyncpipe._sources.getitems import RunFetcher, fetches_runs
 
+_FIRST_RUN_LENGTH = 16  # A short pass then needs few runs.
+
 
 @dataclass(eq=False, repr=False)
 class Indexed(Node):
@@ -52,6 +54,8 @@ class IndexedStage(Stage):
         super().__init__(context)
         self._node = node
         self._length = node.length()
+        if node.is_in_memory():
+            context.allow_first_run(_FIRST_RUN_LENGTH)
 
     async def pull(self, n: int) -> list[Any]:
         return self._node.at(range(self.position, self.position + self._available(n)))
@@ -96,6 +100,9 @@ class Range(Indexed):
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _RangeStage(self, context)
 
+    def is_in_memory(self) -> bool:
+        return True
+
     def at(self, positions: Sequence[int]) -> list[Any]:
         return list(self.values(positions))
 
@@ -139,9 +146,12 @@ class Items(Indexed):
         return [self.sequence[position] for position in positions]
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
-        if type(self.sequence) in (list, tuple):
+        if self.is_in_memory():
             return IndexedStage(self, context)
         return _GetItemsStage(self, context) if fetches_runs(self.sequence) else _GetItemStage(self, context)
+
+    def is_in_memory(self) -> bool:
+        return type(self.sequence) in (list, tuple)
 
     def fingerprint_inputs(self) -> dict[str, Any]:
         return {"contents": self.sequence}

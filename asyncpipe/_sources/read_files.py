@@ -43,6 +43,8 @@ _TOTAL_BLOCK_BYTES = 8 << 20  # The open files of an interleave share this.
 _MIN_BLOCK_BYTES = 1 << 14
 _MAX_EXPECTED_FILES = 64  # A long cycle may have few inputs, so at most so many are counted before they are open.
 
+_PEEK_LENGTH = 256
+
 _MAX_SIZE_ENTRIES_AT_ONCE = 64
 _ELEMENTS_PER_SIZE_ENTRY = 1000
 
@@ -167,9 +169,13 @@ class _ReadFilesStage(Stage):
 
     def _advance(self, n: int) -> None:
         """Move over up to `n` records of the current block."""
-        if self._taken == 0:
-            self._read_ahead()
         self._taken += min(n, len(self._records) - self._taken, self._records_until_truncation() or n)
+        if not self._may_be_a_peek() or 2 * self._taken >= len(self._records):
+            self._read_ahead()
+
+    def _may_be_a_peek(self) -> bool:
+        """Whether so few records have been given that reading much more may well be wasted."""
+        return self.context.elements_given < _PEEK_LENGTH
 
     def _read_ahead(self) -> None:
         """Have a thread read the next block while the loop gives this one, unless it may never be wanted."""
@@ -268,7 +274,8 @@ class _ReadFilesStage(Stage):
         node = self._node
         cancel_token = CancelToken()
         storage = Storage(self.context.session, node.storage_options, cancel_token)
-        scanner = FileScanner(node.name, node.patterns, ReadOptions(node.format, node.compression, self._block_bytes()))
+        options = ReadOptions(node.format, node.compression, self._block_bytes(), starts_short=self._may_be_a_peek())
+        scanner = FileScanner(node.name, node.patterns, options)
         blocks = scanner.blocks(self._file_index, self._cursor, self._summary, storage)
         return Fetcher(blocks, cancel_token, attrgetter("final"))
 

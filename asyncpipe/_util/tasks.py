@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import contextvars
+import threading
 from collections.abc import Callable, Coroutine
 from time import monotonic
 from typing import Any
@@ -31,6 +33,30 @@ class Wakeup:
             waiter.set_result(None)
 
 
+class _Turns(threading.local):
+    """Counts the turns of each thread's loop, with one callback in a turn however many pipelines ask."""
+
+    number = 0
+    loop: asyncio.AbstractEventLoop | None = None  # The one that is due to call `advance`.
+
+    def advance(self) -> None:
+        self.number += 1
+        self.loop = None
+
+
+_TURNS = _Turns()
+
+
+def loop_turn() -> int:
+    """A number that differs from an earlier one only if the running loop has had a turn since."""
+    turns = _TURNS
+    loop = asyncio.get_running_loop()
+    if turns.loop is not loop:
+        turns.loop = loop
+        loop.call_soon(turns.advance)
+    return turns.number
+
+
 def loop_time() -> float:
     """The time by the running loop's clock, which a test may have made virtual. Off a loop, the monotonic time."""
     loop = asyncio._get_running_loop()
@@ -43,9 +69,12 @@ def call_unless_closed(loop: asyncio.AbstractEventLoop, callback: Callable[..., 
         loop.call_soon_threadsafe(callback, *arguments)
 
 
-def start_task(work: Coroutine[Any, Any, None], name: str) -> asyncio.Task[None]:
-    """Start a task that is named as ours."""
-    task = asyncio.get_running_loop().create_task(work, name=f"asyncpipe {name}")
+def start_task(
+    work: Coroutine[Any, Any, None], name: str, variables: contextvars.Context | None = None
+) -> asyncio.Task[None]:
+    """Start a task that is named as ours. It gets a copy of `variables`, or else of the caller's context variables."""
+    context = None if variables is None else variables.copy()
+    task = asyncio.get_running_loop().create_task(work, name=f"asyncpipe {name}", context=context)
     # A program may close its loop under an open pipeline, and asyncio would then log every one of our tasks.
     task._log_destroy_pending = False  # type: ignore[attr-defined]
     return task

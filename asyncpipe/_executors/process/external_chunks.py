@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextvars import copy_context
 from typing import Any, NamedTuple
 
 from asyncpipe._engine.failures import Failure
@@ -178,7 +179,7 @@ def _reply_pickler(function: LoadedFunction) -> WorkerPickler:
 
 def _call(fn: Callable[[Any], Any], argument: Any, pickler: WorkerPickler) -> Any:
     try:
-        result = fn(argument)
+        result = copy_context().run(fn, argument)
     except BaseException as error:
         return outcomes.encode_error(pickler, error)
     return outcomes.encode_result(pickler, result)

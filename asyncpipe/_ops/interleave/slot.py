@@ -3,6 +3,8 @@
 import asyncio
 import contextvars
 import enum
+import functools
+import inspect
 import os
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
@@ -39,6 +41,14 @@ _QUICK_CALL_SECONDS = 0.005
 _SIZE_SAMPLE = 32
 _LONGEST_PATH = 200  # In an error's note.
 _BLOCKING_REMEDY = "use interleave with num_parallel_calls=, or make the function async"
+
+_loaded_readers: set[str] = set()  # Those that have imported what they need, and so no longer block when called.
+
+
+def _own_reader(fn: Any) -> str | None:
+    """The name of `fn`, if it is a reader of ours such as `read_text`, which only builds a dataset."""
+    inner = fn.func if type(fn) is functools.partial else fn
+    return inner.__name__ if inspect.isfunction(inner) and inner.__module__ == "asyncpipe.readers" else None
 
 
 def is_saved_dataset(saved: Any) -> bool:
@@ -93,7 +103,7 @@ class Opener:
     def __init__(self, context: Context, fn: Callable[[Any], Any], inner_marks: InnerMarkLog, plan: InputPlan) -> None:
         self.context = context
         self.inner_marks = inner_marks
-        self.calls_inline = not plan.use_threads or is_async(fn)
+        self.calls_inline = not plan.use_threads or is_async(fn) or _own_reader(fn) in _loaded_readers
         self.calls_wait = is_async(fn)  # Whether opening an input is known to take time off the loop.
         self._fn = fn
         self._plan = plan
@@ -188,6 +198,8 @@ class Opener:
                 future.add_done_callback(lambda done: discard(done.result()))
             raise
         result = future.result()
+        if isinstance(result, DatasetBase) and (reader := _own_reader(self._fn)):
+            _loaded_readers.add(reader)
         is_awaitable = hasattr(type(result), "__await__")
         if is_awaitable or (hasattr(type(result), "__aiter__") and not isinstance(result, DatasetBase)):
             self.calls_inline = True  # The function has turned out to be async.

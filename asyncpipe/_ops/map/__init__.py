@@ -10,6 +10,7 @@ The others each add one feature.
 
     sloppy     `sloppy=True`: a stage that gives the results as they finish
     auto       `executor="auto"`: following the tuner from one executor to another
+    brief      a stage for a handful of coroutines, which needs no window
     keyed      `random_map`
     batches    `map_batches`: its nodes and stages, which use the window of `groups`
     groups     a window that makes one call for a group of elements

@@ -90,7 +90,14 @@ class _ThreadFallback:
     def __init__(self, main: WorkQueue) -> None:
         self.positions: set[int] = set()  # Of the calls whose outcome has not been claimed.
         self._queue = WorkQueue(
-            main.name, main.fn, main.limit, main.timeout, main.owner, main.notify_now, done=main.done
+            main.name,
+            main.fn,
+            main.limit,
+            main.timeout,
+            main.owner,
+            main.notify_now,
+            variables=main.variables,
+            done=main.done,
         )
         self._workers = ThreadWorkers(self._queue)
 

@@ -19,6 +19,7 @@ from asyncpipe._engine.stage import Stage
 from asyncpipe._engine.stage_group import BUFFER_SIZE
 from asyncpipe._executors.switch import Settings
 from asyncpipe._executors.work_queue import BatchLayout
+from asyncpipe._ops.map.brief import BriefStage, is_brief
 from asyncpipe._ops.map.window import ResultWindow
 
 _MAX_QUEUED_BYTES = 128 << 20  # Of the calls that are queued only to keep the workers busy.
@@ -43,6 +44,8 @@ class Map(OneToOne):
     def open(self, context: Context, mark: Mark | None) -> Stage:
         if not self.settings.needs_scheduler:
             return _InlineStage(self, context, mark)
+        if mark is None and is_brief(self.input, self.fn, self.settings, context):
+            return BriefStage(self, self.fn, self.settings.parallelism, context)
         if self.settings.executor == "auto":
             return _AutoStage(self, context, mark)
         return ScheduledStage(self, context, mark)
@@ -214,6 +217,8 @@ class ScheduledStage(_MapStage):
 
     def close(self) -> None:
         self._window.close()
+        if self._read_ahead is not None:
+            self._read_ahead.close()
 
     async def _take_next(self, n: int) -> list[Any]:
         """Up to `n` of the next results, from a window that a task fills."""
@@ -380,6 +385,9 @@ class ReadAhead:
         self._window.begin_read_ahead()
         self._context.spawn(self._fill())
 
+    def close(self) -> None:
+        self._may_read = lambda: False  # It refers to the stage.
+
     def should_gather(self, span: int) -> bool:
         """Whether to compute just what is asked for among the next `span` elements, or else all of them, ahead."""
         if self._context.may_speculate and span < self._scheduler.parallelism.value:
@@ -418,6 +426,7 @@ class ReadAhead:
     async def _fill(self) -> None:
         tracked = self._tracked
         window = self._window
+        self._context.note_resumed()
         while not tracked.ended:
             size = self.window_size()
             room = max(window.room(size) if self._may_read() else 0, self._reach - tracked.position)

@@ -227,8 +227,11 @@ class CallScheduler:
             self._follower.close()
         self._parked.clear()
         self.pending.clear()
+        # Without these cycles, a closed stage is freed at once, and a busy server's collector has little to do.
+        self._location = str
+        self._on_outcomes = lambda: None
         if self._queue is not None:
-            self._queue.todo.clear()
+            self._queue.close()
             while self._queue.done:
                 _, outcome = self._queue.done.pop()
                 discard(outcome)
@@ -244,6 +247,7 @@ class CallScheduler:
             self._on_outcomes,
             max_chunk_length=context.session.max_run_length,
             batch_layout=self.batch_layout,
+            variables=context.session.variables,
         )
         if self._settings.retry is not None or self.parallelism.tunable:
             self._queue.may_pause = partial(_may_pause, self._settings.retry)

@@ -175,6 +175,8 @@ class _SloppyStage(Stage):
     def close(self) -> None:
         self._unsubmitted = {}
         self._window.close()
+        if self._read_ahead is not None:
+            self._read_ahead.close()
 
     def _start(self, read_ahead: ReadAhead) -> None:
         self._window.submit(self._unsubmitted, as_run(list(self._unsubmitted.values())), read_ahead.window_size())

@@ -136,6 +136,7 @@ class ResultWindow:
     async def wait_for_room(self) -> None:
         """Wait until there may be more room."""
         await self._freed.wait()
+        self._context.note_resumed()
 
     def wake_read_ahead(self) -> None:
         self._freed.set()
@@ -178,6 +179,7 @@ class ResultWindow:
         if self._probe is not None:
             self._probe.set(STARVED, True)
         await self._arrived.wait()
+        self._context.note_resumed()
 
     def wake_reader(self) -> None:
         self._arrived.set()
@@ -220,12 +222,16 @@ class ResultWindow:
                 self._failed.append((position, self._results.pop(position)))
                 if self._fallback_tasks < self.scheduler.parallelism.value:
                     self._fallback_tasks += 1
-                    self._context.spawn(self._run_fallbacks(fallback))
+                    self._context.spawn(self._run_fallback(fallback), self._context.session.variables)
 
-    async def _run_fallbacks(self, fallback: Callable[[Any, Any], Any]) -> None:
-        while self._failed and not self._context.closed:
+    async def _run_fallback(self, fallback: Callable[[Any, Any], Any]) -> None:
+        """Each has a task of its own, and so its own context variables. It hands its turn on to the next."""
+        if self._failed:
             await self._fall_back(fallback, *self._failed.popleft())
-        self._fallback_tasks -= 1
+        if self._failed and not self._context.closed:
+            self._context.spawn(self._run_fallback(fallback), self._context.session.variables)
+        else:
+            self._fallback_tasks -= 1
 
     async def _fall_back(self, fallback: Callable[[Any, Any], Any], position: int, failure: Failure) -> None:
         context = self._context

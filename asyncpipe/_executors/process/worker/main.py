@@ -16,6 +16,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextvars import copy_context
 from typing import Any, NoReturn
 
 from asyncpipe._executors.process.worker import ipc, outcomes
@@ -125,7 +126,7 @@ class ChunkRunner:
                 outcome = load_failure
             else:
                 try:
-                    outcome = fn(arguments.pop())
+                    outcome = copy_context().run(fn, arguments.pop())  # What a call sets stays with it.
                 except BaseException as error:
                     outcome = outcomes.encode_error(pickler, error)
                     unsent_bytes += len(outcome[1])

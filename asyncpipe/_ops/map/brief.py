@@ -1,0 +1,112 @@
+"""A parallel map of coroutines over a handful of elements in memory, as a server's handler makes for each request.
+
+Building and feeding a window, a scheduler and their meters would cost several times as much as those few calls, and
+the pass is over before the tuner could use what they measure.
+"""
+
+import asyncio
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from asyncpipe._checkpoint.marks import Mark
+from asyncpipe._engine.buffers import declare_buffer
+from asyncpipe._engine.calls import is_async
+from asyncpipe._engine.context import Context
+from asyncpipe._engine.failures import as_run
+from asyncpipe._engine.node import Node, OneToOne
+from asyncpipe._engine.pacing import SLICE
+from asyncpipe._engine.port import Port
+from asyncpipe._engine.stage import Stage
+from asyncpipe._engine.stage_group import BUFFER_SIZE, PARALLELISM
+from asyncpipe._executors.switch import Settings
+from asyncpipe._executors.tasks import has_set_variables
+from asyncpipe._executors.work_queue import Call
+from asyncpipe._util.tasks import Wakeup, loop_turn
+
+MAX_LENGTH = 16
+
+
+def is_brief(source: Node, fn: Callable[[Any], Any], settings: Settings, context: Context) -> bool:
+    """Whether a `BriefStage` can do the map's work. A group that has given elements before has enough to be tuned."""
+    options = context.session.options
+    if not source.is_in_memory() or context.elements_given or options.ram_budget or options.max_run_length:
+        return False
+    length = source.cardinality()
+    return settings.is_only_parallel and length is not None and length <= MAX_LENGTH and is_async(fn)
+
+
+class BriefStage(Stage):
+    """Gives what a `ScheduledStage` would, with as many calls at once. It runs on the loop.
+
+    It takes all of its input at the first `pull`, and its buffer has room for all the results.
+    """
+
+    executor = "coroutine"
+    lazy = True
+
+    def __init__(self, node: OneToOne, fn: Callable[[Any], Any], calls: Any, context: Context) -> None:
+        super().__init__(context)
+        self._input = Port(context, node.input, None)
+        self._first_mark = self._input.mark()
+        self._fn = fn
+        self._parallelism = context.limit(PARALLELISM, calls, calls).value
+        self._todo: list[Call] = []  # The next is last.
+        self._results: dict[int, Any] = {}  # By position.
+        self._arrived = Wakeup()
+        context.limit(BUFFER_SIZE, MAX_LENGTH, MAX_LENGTH)  # Only for the statistics.
+        context.allow_first_run(MAX_LENGTH)
+        declare_buffer(context)
+
+    async def pull(self, n: int) -> list[Any]:
+        results = self._results
+        position = self.position
+        if self.lazy:
+            self.lazy = False
+            self._todo = list(enumerate(await self._input.pull(MAX_LENGTH), position))[::-1]
+            for _ in self._todo[: self._parallelism]:
+                self._start_task()
+        if position == self._input.position:
+            return []
+        while position not in results:
+            await self._arrived.wait()
+            self.context.note_resumed()
+        run: list[Any] = []
+        while position in results and len(run) < n:
+            run.append(results.pop(position))
+            position += 1
+        self.held = len(results)
+        return as_run(run)
+
+    def mark(self) -> Mark:
+        return self._first_mark.at(self.position)
+
+    async def skip(self, n: int) -> int | None:
+        return await self._input.skip(n) if self.lazy else None
+
+    def close(self) -> None:
+        self._todo.clear()
+        self._results.clear()
+
+    def _start_task(self) -> None:
+        self.context.spawn(self._work(), self.context.session.variables)
+
+    async def _work(self) -> None:
+        """Make one call after another. After one that has set a context variable, a new task takes over."""
+        context = self.context
+        while self._todo:
+            if has_set_variables(context.session.variables):
+                self._start_task()
+                return
+            position, argument = self._todo.pop()
+            turn = loop_turn()
+            started = perf_counter()
+            try:
+                self._results[position] = await self._fn(argument)
+            except BaseException as error:
+                self._results[position] = context.as_failure(error, argument, context.location(position))
+            seconds = perf_counter() - started
+            context.add_busy_time(seconds)
+            self._arrived.set()
+            if seconds > SLICE and turn == loop_turn():  # The call has held the loop.
+                await asyncio.sleep(0)
