@@ -10,9 +10,11 @@ from asyncpipe._engine.limits import AUTOTUNE, Autotune
 from asyncpipe._engine.metrics import StageStats
 from asyncpipe._executors.rate_limit import RateLimit
 from asyncpipe._executors.retry import Retry
+from asyncpipe._ops.operator import Operator
 from asyncpipe._report.report import Report
 from asyncpipe._runtime.iterators import AsyncIterator, Iterator
 from asyncpipe._sinks.summary import WriteSummary
+from asyncpipe.batcher import Batcher
 from asyncpipe.constructors import (
     choose_from_datasets,
     count,
@@ -20,10 +22,13 @@ from asyncpipe.constructors import (
     from_items,
     from_iterable,
     from_partitions,
+    from_queue,
     from_slices,
+    merge,
     merge_states,
     range,
     sample_from_datasets,
+    using,
 )
 from asyncpipe.dataset import Dataset
 from asyncpipe.errors import CheckpointError, DataError, PipelineError, PipelineWarning, WorkerError
@@ -50,10 +55,12 @@ __all__ = [
     "AUTOTUNE",
     "AsyncIterator",
     "Autotune",
+    "Batcher",
     "CheckpointError",
     "DataError",
     "Dataset",
     "Iterator",
+    "Operator",
     "PipelineError",
     "PipelineWarning",
     "RateLimit",
@@ -68,8 +75,10 @@ __all__ = [
     "from_items",
     "from_iterable",
     "from_partitions",
+    "from_queue",
     "from_slices",
     "list_files",
+    "merge",
     "merge_states",
     "range",
     "read_csv",
@@ -81,4 +90,5 @@ __all__ = [
     "read_text",
     "read_tfrecord",
     "sample_from_datasets",
+    "using",
 ]

@@ -203,7 +203,9 @@ def _option(name: str, value: Any) -> Any:
 
 _USE_OPEN = "get the iterator with `async with dataset.open() as it:` or `with dataset.open() as it:`, and use `it.{}`"
 
-ITERATOR_HINTS = {name: _USE_OPEN.format(name) for name in ("aclose", "close", "epoch", "explain", "save", "stats")}
+ITERATOR_HINTS = {
+    name: _USE_OPEN.format(name) for name in ("aclose", "close", "drain", "epoch", "explain", "save", "stats")
+}
 DATASET_HINTS = ITERATOR_HINTS | {
     "as_numpy_iterator": "loop over the dataset itself",
     "counter": "use asyncpipe.count",
@@ -214,7 +216,7 @@ DATASET_HINTS = ITERATOR_HINTS | {
 }
 DATASET_HINTS |= {
     name: f"sources are functions of the package: use asyncpipe.{name}"
-    for name in ("choose_from_datasets", "from_partitions", "list_files", "range", "sample_from_datasets")
+    for name in ("choose_from_datasets", "from_partitions", "list_files", "merge", "range", "sample_from_datasets")
 }
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping, Set, Sized
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar, overload
 
 from asyncpipe import _checks as checks
@@ -13,6 +14,7 @@ from asyncpipe._engine.node import Node, ShardId, seeding_after
 from asyncpipe.dataset import Dataset, ExecutorChoice, Opener, Tunable, nodes_of
 from asyncpipe.errors import CheckpointError
 
+R = TypeVar("R")
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
@@ -24,6 +26,28 @@ class _Indexable(Protocol[T_co]):
 
     def __len__(self) -> int: ...
     def __getitem__(self, index: int, /) -> T_co: ...
+
+
+class _Queue(Protocol[T_co]):
+    """A queue of asyncio or of threads, to a type checker."""
+
+    def get_nowait(self) -> T_co: ...
+
+
+class _ReceiveStream(Protocol[T_co]):
+    """A receive stream of anyio, to a type checker."""
+
+    async def receive(self) -> T_co: ...
+
+
+class _NoSentinel:
+    """The immutable default of `from_queue`'s sentinel, since None may be one."""
+
+    def __repr__(self) -> str:
+        return "<none>"
+
+
+_NO_SENTINEL = _NoSentinel()
 
 
 @overload
@@ -123,9 +147,10 @@ def from_iterable(
     >>> list(ap.from_iterable(ticks))
     ['tick', 'tock']
     """
-    from asyncpipe._sources.from_iterable.opening import is_iterable
+    from asyncpipe._sources.from_iterable.opening import is_iterable, refuse_queue
     from asyncpipe._sources.from_iterable.stage import FromIterable
 
+    refuse_queue(source)
     if is_iterable(source):
         name = checks.named(name, "from_iterable")
         asynchronous = hasattr(type(source), "__aiter__") and not hasattr(type(source), "__iter__")
@@ -137,6 +162,80 @@ def from_iterable(
     if checks.choice("executor", executor, ("inline", "thread", None)) == "thread" and asynchronous:
         raise TypeError('executor="thread" is for a blocking iterable, and source is async; leave executor out')
     return Dataset(FromIterable(source, checks.flag("replayable", replayable), executor, name=name))
+
+
+def from_queue(queue: _Queue[T] | _ReceiveStream[T], *, sentinel: object = _NO_SENTINEL) -> Dataset[T]:
+    """The elements of an `asyncio.Queue`, a `queue.Queue` or an anyio receive stream, as they come.
+
+    It ends at the sentinel, or when the queue is shut down or the stream closed. It cannot be saved, and closing a pass
+    drops what that has taken, so stop with `drain()`. It never calls `task_done`, and never closes the stream.
+
+    Args:
+        queue: Several passes may read one queue, and each element then goes to one of them.
+        sentinel: The element that ends the pass which takes it. By default there is none, and None is an element.
+
+    >>> import queue
+    >>> jobs = queue.Queue()
+    >>> for job in "a", "b", None:
+    ...     jobs.put(job)
+    >>> list(ap.from_queue(jobs, sentinel=None))
+    ['a', 'b']
+    """
+    from asyncpipe._sources.from_queue import FromQueue, checked_queue
+
+    return Dataset(FromQueue(checked_queue(queue), () if sentinel is _NO_SENTINEL else (sentinel,), name="from_queue"))
+
+
+@overload
+def using(
+    resource: Callable[[], AbstractAsyncContextManager[R] | Awaitable[AbstractAsyncContextManager[R]]],
+    fn: Callable[[R], Dataset[T] | Awaitable[Dataset[T]]],
+) -> Dataset[T]: ...
+@overload
+def using(
+    resource: Callable[[], AbstractContextManager[R]], fn: Callable[[R], Dataset[T] | Awaitable[Dataset[T]]]
+) -> Dataset[T]: ...
+def using(resource: Callable[[], Any], fn: Callable[[Any], Any]) -> Dataset[Any]:
+    """A dataset that owns a resource, such as a session or a pool.
+
+    Each pass enters the resource on the pipeline's loop when it first needs an element. It leaves it once the dataset
+    has ended or the pass is closed, after the dataset's last call has ended. So use it only in the stages that `fn`
+    adds. It is left as by a block that raised nothing, and an error in entering or leaving it ends the pass.
+
+    Args:
+        resource: A function of no arguments that returns a sync or async context manager.
+        fn: Gets the context manager's value, and returns the dataset. It may be async.
+
+    >>> import sqlite3
+    >>> from contextlib import closing
+    >>> def squares(db):
+    ...     return ap.range(3).map(lambda x: db.execute("select ? * ?", (x, x)).fetchone()[0])
+    >>> list(ap.using(lambda: closing(sqlite3.connect(":memory:")), squares))
+    [0, 1, 4]
+    """
+    from asyncpipe._sources.using import Using
+
+    if not isinstance(resource, type) and (hasattr(resource, "__aenter__") or hasattr(resource, "__enter__")):
+        raise TypeError(
+            f"resource must be a function that makes a context manager for each pass, not a {type(resource).__name__}; "
+            "pass its class, or a lambda"
+        )
+    checks.arity("resource", checks.function("resource", resource))
+    checks.arity("fn", checks.function("fn", fn), "value")
+    return Dataset(Using(resource, fn, name=checks.stage_name(None, "using", resource)))
+
+
+def merge(*datasets: Dataset[T]) -> Dataset[T]:
+    """The elements of all the datasets, as they come. Each keeps its own order, and none starves the others.
+
+    >>> sorted(ap.merge(ap.range(2), ap.range(10, 12)))
+    [0, 1, 10, 11]
+    """
+    from asyncpipe._ops.merge import Merge
+
+    if len(datasets) == 1 and isinstance(datasets[0], list | tuple):
+        raise TypeError("merge takes the datasets one by one; for a list of them, write merge(*datasets)")
+    return Dataset(Merge(_parts(datasets), name="merge"))
 
 
 def from_cursor(

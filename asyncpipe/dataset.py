@@ -9,10 +9,11 @@ import math
 from collections.abc import AsyncIterable, Awaitable, Callable, Hashable, Iterable, Mapping, Sequence
 from collections.abc import AsyncIterator as AsyncIteratorLike
 from concurrent.futures import Executor
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeAlias, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, Protocol, TypeAlias, TypeGuard, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,11 +32,17 @@ from asyncpipe._engine.node import (
 )
 from asyncpipe._executors.rate_limit import RateLimit
 from asyncpipe._executors.retry import Retry
+from asyncpipe._ops.operator import Operator
 from asyncpipe._runtime import folds
 from asyncpipe._runtime.consumer import Consumer
 from asyncpipe._runtime.iterators import AsyncIterator, Iterator, Opening
 from asyncpipe._sinks.summary import WriteSummary
 from asyncpipe._util import extras
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
+
+    from asyncpipe._ops.grouping.base import Grouping
 
 T_co = TypeVar("T_co", covariant=True)
 U = TypeVar("U")
@@ -137,6 +144,31 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         saved = None if state is None else checks.data("state", state)
         epoch = checks.optional_integer("epoch", epoch, 0)
         return Opening(lambda: Consumer(node, saved, epoch))
+
+    def tee(
+        self, count: int = 2, *, buffer_size: int = 1024, state: bytes | None = None
+    ) -> AbstractAsyncContextManager[tuple[AsyncIterator[T_co], ...]]:
+        """For `async with`: `count` iterators over one pass, which computes each element once.
+
+        All get the same objects, so none may change them, and each gets every error. A branch's `save()` gives a state
+        of this dataset, from which that branch alone goes on. One that is closed with `aclose()` holds nobody up.
+
+        Args:
+            count: The number of branches.
+            buffer_size: The most elements by which the fastest leads. So read the branches in tasks of their own.
+            state: As for `open`. All the branches start from there.
+
+        >>> async def main():
+        ...     async with ap.range(3).tee() as (left, right):
+        ...         return await anext(left), [x async for x in right], await anext(left)
+        >>> asyncio.run(main())
+        (0, [0, 1, 2], 1)
+        """
+        from asyncpipe._runtime.tee import open_branches
+
+        count = checks.integer("count", count, 1)
+        buffer_size = checks.integer("buffer_size", buffer_size, 1)
+        return open_branches(self._node, count, buffer_size, None if state is None else checks.data("state", state))
 
     async def to_list(self) -> list[T_co]:
         """All the elements. An endless dataset is refused.
@@ -598,7 +630,13 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         )
         return mapped.batch(batch_size, drop_remainder=drop_remainder)
 
-    def filter(self, fn: Callable[[T_co], object], *, name: str | None = None) -> Dataset[T_co]:
+    @overload
+    def filter(self, fn: Callable[[T_co], TypeGuard[U]], *, name: str | None = None) -> Dataset[U]: ...
+    @overload
+    def filter(self, fn: Callable[[T_co], TypeIs[U]], *, name: str | None = None) -> Dataset[U]: ...
+    @overload
+    def filter(self, fn: Callable[[T_co], object], *, name: str | None = None) -> Dataset[T_co]: ...
+    def filter(self, fn: Callable[[Any], object], *, name: str | None = None) -> Dataset[Any]:
         """Keep the elements for which `fn`, which may be async, is true.
 
         >>> list(ap.range(5).filter(lambda x: x % 2))
@@ -643,7 +681,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
     def pipe(self, fn: Callable[[AsyncIteratorLike[T_co]], AsyncIterable[U]], *, name: str | None = None) -> Dataset[U]:
         """Your own operator: an async generator function from an async iterator to elements.
 
-        A failed element goes around it to the consumer. A restore runs it again from its start.
+        A failed element goes around it to the consumer. A restore runs it again from its start, unlike a `transform`.
 
         >>> async def twice(elements):
         ...     async for element in elements:
@@ -656,6 +694,28 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
 
         name = checks.stage_name(name, "pipe", fn)
         return Dataset(Pipe(self._node, checks.async_generator_function("fn", fn), name=name))
+
+    def transform(self, factory: Callable[[], Operator[T_co, U]], *, name: str | None = None) -> Dataset[U]:
+        """Your own resumable operator: `factory`, usually a class, makes an `Operator` for each pass.
+
+        A failed element goes around it to the consumer.
+
+        >>> class Twice:
+        ...     def process(self, element):
+        ...         return [element, element]
+        >>> list(ap.range(2).transform(Twice))
+        [0, 0, 1, 1]
+        """
+        from asyncpipe._ops.transform import Transform
+
+        if not isinstance(factory, type) and hasattr(factory, "process"):
+            raise TypeError(
+                f"factory must make an operator for each pass, and this {type(factory).__name__} is one; "
+                "pass its class, or a lambda"
+            )
+        return Dataset(
+            Transform(self._node, factory, name=checks.stage_name(name, "transform", checks.arity("factory", factory)))
+        )
 
     def apply(self, fn: Callable[[Dataset[T_co]], U]) -> U:
         """`fn(self)`, to keep a reusable part of a pipeline in the chain.
@@ -812,6 +872,16 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         batch_size: int,
         *,
         drop_remainder: bool = False,
+        collate: type[list[Any]],
+        timeout: float | None = None,
+        name: str | None = None,
+    ) -> Dataset[list[T_co]]: ...
+    @overload
+    def batch(
+        self,
+        batch_size: int,
+        *,
+        drop_remainder: bool = False,
         collate: Callable[[list[T_co]], Awaitable[U]],
         timeout: float | None = None,
         name: str | None = None,
@@ -873,7 +943,13 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         return Dataset(TimedBatch(self._node, size, drop_remainder, collate, seconds, name=name))
 
     def padded_batch(
-        self, batch_size: int, *, padded_shapes: Any = None, padding_values: Any = 0, drop_remainder: bool = False
+        self,
+        batch_size: int,
+        *,
+        padded_shapes: Any = None,
+        padding_values: Any = 0,
+        drop_remainder: bool = False,
+        timeout: float | None = None,
     ) -> Dataset[Any]:
         """Like `batch`, but arrays, tensors and lists of numbers are first padded at their ends to one shape.
 
@@ -883,19 +959,28 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
                 dataclasses, one for each field. An element that exceeds it fails its batch.
             padding_values: One value for all fields, or one for each. A dict may leave fields out, in both.
             drop_remainder: Leave out a short last batch.
+            timeout: As for `batch`.
 
         >>> [batch.tolist() for batch in ap.from_items([[1], [2, 3], [4]]).padded_batch(2, padding_values=-1)]
         [[[1, -1], [2, 3]], [[4]]]
         """
         from asyncpipe._elements import padding
-        from asyncpipe._ops.padded_batch import PaddedBatch
+        from asyncpipe._ops.padded_batch import PaddedBatch, TimedPaddedBatch
 
         size = checks.integer("batch_size", batch_size, 1)
         drop = checks.flag("drop_remainder", drop_remainder)
         shapes = padding.checked_shapes(padded_shapes)
         values = padding.checked_values(padding_values)
-        return Dataset(PaddedBatch(self._node, size, drop, None, shapes, values, name=f"padded_batch({size})"))
+        name = f"padded_batch({size})"
+        if timeout is None:
+            return Dataset(PaddedBatch(self._node, size, drop, None, shapes, values, name=name))
+        seconds = checks.seconds("timeout", timeout)
+        return Dataset(TimedPaddedBatch(self._node, size, drop, None, seconds, shapes, values, name=name))
 
+    @overload
+    def unbatch(self: Dataset[list[U]]) -> Dataset[U]: ...
+    @overload
+    def unbatch(self) -> Dataset[Any]: ...
     def unbatch(self) -> Dataset[Any]:
         """Split each element, an array or a list or a structure of those, into its rows.
 
@@ -944,11 +1029,12 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
     # Grouping. These pass a failed element on at once, and the groups that are open stay open.
 
     def group_by_window(
-        self, key: Callable[[T_co], object], window_size: int, *, name: str | None = None
+        self, key: Callable[[T_co], object], window_size: int, *, timeout: float | None = None, name: str | None = None
     ) -> Dataset[list[T_co]]:
         """Lists of `window_size` elements with one `key(element)`, which may be async, each as soon as it is full.
 
-        The short ones come at the end, in the order of their keys.
+        The short ones come at the end, in the order of their keys. With a `timeout`, a group is also given so many
+        seconds after its first element.
 
         >>> list(ap.range(7).group_by_window(lambda x: x % 2, 3))
         [[0, 2, 4], [1, 3, 5], [6]]
@@ -956,7 +1042,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         from asyncpipe._ops.grouping.by_key import GroupByWindow
 
         name = checks.stage_name(name, "group_by_window", checks.function("key", key))
-        return Dataset(GroupByWindow(self._node, key, checks.integer("window_size", window_size, 1), name=name))
+        return _timed(GroupByWindow(self._node, key, checks.integer("window_size", window_size, 1), name=name), timeout)
 
     def bucket_by_sequence_length(
         self,
@@ -965,6 +1051,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         *,
         length: Callable[[T_co], int | Awaitable[int]] = _LEN,
         padding_values: Any = 0,
+        timeout: float | None = None,
         name: str | None = None,
     ) -> Dataset[Any]:
         """Padded batches of elements of like length, so that little is padding.
@@ -974,6 +1061,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
             bucket_batch_sizes: One for each bucket, so one more than there are boundaries.
             length: Gives an element's length. It may be async.
             padding_values: As for `padded_batch`.
+            timeout: Give a bucket's short batch so many seconds after its first element.
             name: For statistics and errors.
 
         >>> sentences = ap.from_items([[1], [2, 2, 2], [3, 3], [4, 4, 4, 4]])
@@ -986,11 +1074,17 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         name = checks.stage_name(name, "bucket_by_sequence_length", checks.function("length", length))
         boundaries, sizes = checked_buckets(bucket_boundaries, bucket_batch_sizes)
         values = padding.checked_values(padding_values)
-        return Dataset(BucketByLength(self._node, length, boundaries, sizes, values, name=name))
+        return _timed(BucketByLength(self._node, length, boundaries, sizes, values, name=name), timeout)
 
     @overload
     def batch_by_size(
-        self, max_size: float, *, size: Size[T_co] = _LEN, name: str | None = None
+        self,
+        max_size: float,
+        *,
+        size: Size[T_co] = _LEN,
+        collate: type[list[Any]] = list,
+        timeout: float | None = None,
+        name: str | None = None,
     ) -> Dataset[list[T_co]]: ...
     @overload
     def batch_by_size(
@@ -999,15 +1093,28 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         *,
         size: Size[T_co] = _LEN,
         collate: Callable[[list[T_co]], Awaitable[U]],
+        timeout: float | None = None,
         name: str | None = None,
     ) -> Dataset[U]: ...
     @overload
     def batch_by_size(
-        self, max_size: float, *, size: Size[T_co] = _LEN, collate: Callable[[list[T_co]], U], name: str | None = None
+        self,
+        max_size: float,
+        *,
+        size: Size[T_co] = _LEN,
+        collate: Callable[[list[T_co]], U],
+        timeout: float | None = None,
+        name: str | None = None,
     ) -> Dataset[U]: ...
     @overload
     def batch_by_size(
-        self, max_size: float, *, size: Size[T_co] = _LEN, collate: Literal["pad"] | None, name: str | None = None
+        self,
+        max_size: float,
+        *,
+        size: Size[T_co] = _LEN,
+        collate: Literal["pad"] | None,
+        timeout: float | None = None,
+        name: str | None = None,
     ) -> Dataset[Any]: ...
     def batch_by_size(
         self,
@@ -1015,6 +1122,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         *,
         size: Size[Any] = len,
         collate: Callable[[list[Any]], Any] | Literal["pad"] | None = list,
+        timeout: float | None = None,
         name: str | None = None,
     ) -> Dataset[Any]:
         """Batches of consecutive elements, up to a total of tokens or bytes.
@@ -1024,6 +1132,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
             size: Gives an element's size. It may be async.
             collate: Makes the batch from the list of elements. With None, they are stacked as by `batch`, and with
                 `"pad"` as by `padded_batch`, with zeros.
+            timeout: Give a short batch so many seconds after its first element.
             name: For statistics and errors.
 
         >>> list(ap.from_items(["ab", "c", "def", "g"]).batch_by_size(4))
@@ -1036,7 +1145,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
             checks.choice("collate", collate, ("pad",))
         elif collate is not None:
             checks.function("collate", collate)
-        return Dataset(BatchBySize(self._node, size, checks.positive("max_size", max_size), collate, name=name))
+        return _timed(BatchBySize(self._node, size, checks.positive("max_size", max_size), collate, name=name), timeout)
 
     def pack(
         self,
@@ -1494,6 +1603,14 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         from asyncpipe._sinks.user_sink import write_to
 
         return await write_to(self._node, sink, commit_interval)
+
+
+def _timed(grouping: Grouping, timeout: float | None) -> Dataset[Any]:
+    from asyncpipe._ops.grouping.timed import TimedGrouping
+
+    if timeout is None:
+        return Dataset(grouping)
+    return Dataset(TimedGrouping(grouping.input, grouping, checks.seconds("timeout", timeout), name=grouping.name))
 
 
 def _sliced(node: Node, start: int, count: int | None, name: str) -> Node:

@@ -9,7 +9,7 @@ import xxhash
 from asyncpipe._codec import codec
 from asyncpipe.errors import CheckpointError
 
-VERSION = 7  # the newest. A state has the lowest that can hold it, so that earlier releases open what they can
+VERSION = 8  # the newest. A state has the lowest that can hold it, so that earlier releases open what they can
 _NAME = "asyncpipe"
 _OPENING = b"\x94" + msgpack.packb(_NAME)
 # Only a cache's contents make a state this large, and deflating those is slow for little gain. Part of the format: so

@@ -6,6 +6,7 @@ from typing import Any, Generic, cast
 
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._engine.context import Context
+from asyncpipe._engine.draining import Drained
 from asyncpipe._engine.limits import Limit, Reservation
 from asyncpipe._engine.metrics import FULL, STARVED, Probe
 from asyncpipe._engine.port import Port
@@ -31,6 +32,11 @@ class TrackedInput(Generic[R]):
     def position(self) -> int:
         """The position of the next element to be read."""
         return self._marks[-1].position
+
+    @property
+    def is_drained(self) -> bool:
+        """Whether it is a drain that has ended it, and `finish` has yet to say so."""
+        return self.ended and (self.port.reader.is_cut_off or any(type(error) is Drained for error in self._errors))
 
     def at(self, position: int) -> Mark:
         """The input's mark at `position`. This also calls `forget_before`."""

@@ -13,9 +13,14 @@ from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure, RunWithFailures, as_run, same_run_type
 from asyncpipe._engine.pacing import SLICE, CallTimer
 from asyncpipe._engine.port import Port
-from asyncpipe._util.tasks import Wakeup
+from asyncpipe._util.tasks import Wakeup, stop_task
 
 INLINE_REMEDY = "do the slow part in a map with num_parallel_calls= or executor=, or make the function async"
+_NO_LOOP_TEXTS = "no current event loop", "no running event loop"
+_NO_LOOP_REMEDY = (
+    "a plain function is called off the event loop here, so it cannot use asyncio.gather, create_task or shield; "
+    "make it an `async def` that awaits them"
+)
 
 
 def is_async(fn: Callable[..., Any]) -> bool:
@@ -26,6 +31,12 @@ def discard(awaitable: Any) -> None:
     """Drop an awaitable that will never be awaited, without Python's warning."""
     if inspect.iscoroutine(awaitable):
         awaitable.close()
+
+
+def note_missing_loop(error: BaseException | None) -> None:
+    """For the error of a plain function that was called off the loop. If it looked for one, say what to write."""
+    if type(error) is RuntimeError and any(text in str(error) for text in _NO_LOOP_TEXTS):
+        error.add_note(_NO_LOOP_REMEDY)
 
 
 def input_location(context: Context, port: Port, position: int, depth: int = 0) -> str:
@@ -45,7 +56,9 @@ class Producer:
     def __init__(self, context: Context, work: Callable[[], Awaitable[None]]) -> None:
         self._context = context
         self._work = [work]  # It refers to its owner, so it is not kept once it has begun.
-        self._has_task = False
+        self._task: asyncio.Task[None] | None = None
+        self._is_stepping = False
+        self._was_interrupted = False
         self._ready: list[Any] = []
         self._wanted = 0
         self._deadline = 0.0
@@ -59,9 +72,8 @@ class Producer:
             self._wanted = 1 if self._context.env.stepwise else n
             self._deadline = 0.0
             self._demand.set()
-            if not self._has_task:
-                self._has_task = True
-                self._context.spawn(self._run())
+            if self._task is None and self._work:
+                self._task = self._context.spawn(self._run())
             await asyncio.sleep(0)  # The task now runs until it suspends.
             self._wanted = 0 if self._ready else 1
             while not self._ready and not self._ended:
@@ -76,7 +88,9 @@ class Producer:
         while self._wanted <= 0 or self._context.closed:
             if self._context.closed:  # The user's code swallowed the cancellation.
                 raise asyncio.CancelledError
+            self._is_stepping = False
             await self._demand.wait()
+        self._is_stepping = True
         self._deadline = perf_counter() + SLICE
 
     def put(self, result: Any) -> bool:
@@ -87,12 +101,32 @@ class Producer:
         self._wanted = self._wanted - 1 if perf_counter() < self._deadline else 0
         return self._wanted > 0 and not self._context.closed
 
+    def put_last(self, result: Any) -> None:
+        """Hand over a result, after which there is nothing to do until the next `take`."""
+        self.put(result)
+        self._wanted = 0
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it has a result that has not been taken, or a step under way."""
+        return bool(self._ready) or self._is_stepping
+
+    def interrupt(self) -> None:
+        """Cancel the step that is under way, if any. `take` then gives what is ready, and ends."""
+        if self._is_stepping and self._task is not None:
+            self._was_interrupted = True
+            stop_task(self._task)
+
     async def _run(self) -> None:
         try:
             await self._work.pop()()
         except asyncio.CancelledError:
-            self._ready = []
-            raise
+            if self._context.closed or not self._was_interrupted:
+                self._ready = []
+                raise
+        finally:
+            self._task = None
+        self._is_stepping = False
         self._ended = True
         self._supply.set()
 

@@ -22,7 +22,7 @@ from asyncpipe._engine.runs import AnyRun, ColumnUse
 from asyncpipe._engine.session import Session
 from asyncpipe._engine.stage_group import PARALLELISM, StageGroup, StageInfo, TotalsImporter
 from asyncpipe._util import threads
-from asyncpipe._util.tasks import is_aimed_at_task, start_task, stop_task
+from asyncpipe._util.tasks import is_aimed_at_task, mark_error_as_read, start_task, stop_task
 from asyncpipe.errors import PipelineWarning
 
 T = TypeVar("T")
@@ -78,9 +78,16 @@ class InputUser(Protocol):
 
     def input_needed(self, stop: int) -> int: ...
 
+    def begin_drain(self) -> None: ...
+
+    def needs_rest_of(self, input: Any) -> bool: ...
+
 
 class StageOwner(Protocol):
     """What a context needs of the port that holds its stage. It is called on the loop, or after the loop has ended."""
+
+    node: Any
+    role: int
 
     @property
     def stage(self) -> InputUser: ...
@@ -96,6 +103,11 @@ class Context:
     Contexts form a tree like that of the stages. Closing one closes its stage, its tasks and all that is upstream.
     Each task is cancelled once and then awaited, so that a user's `finally` block may await until `close_timeout`.
     """
+
+    # The defaults of what few stages use are on the class, since a pass makes many contexts.
+    is_live = False  # Whether a source that cannot be read again is, or was, in its subtree.
+    is_cut_off = False  # Whether a drain has ended one of its inputs.
+    _outlasting: tuple[asyncio.Task[None], ...] = ()
 
     def __init__(
         self,
@@ -126,7 +138,7 @@ class Context:
         self.unused_doubts: set[object] = set()  # The speculators that hold elements in doubt.
         self.is_speculative = False  # Whether its reader is making a speculative read.
         self._mode = ReadMode.FREE
-        self._owner: StageOwner | None = None
+        self.owner: StageOwner | None = None
         self._children: dict[Context, None] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         # Clean-ups that run off the loop, and whether each stops itself after `close_timeout`.
@@ -154,9 +166,9 @@ class Context:
         """In an exact read, a position before which the stages downstream want every element, unless the pass stops."""
         stop = sys.maxsize
         for reader in reversed(list(self.ancestors())):
-            if reader._owner is None:
+            if reader.owner is None:
                 continue
-            stage = reader._owner.stage
+            stage = reader.owner.stage
             if stage.leaves_gaps:
                 return 0
             if not reader.exact:  # What a free reader is asked for sets no bound.
@@ -206,6 +218,17 @@ class Context:
         for context in contexts:
             yield context
             contexts += context._children
+
+    def declare_live(self) -> None:
+        """The stage is a source that cannot be read again. It works on any thread."""
+        for context in self, *self.ancestors():
+            context.is_live = True
+
+    def begin_drain(self) -> None:
+        """Tell this stage and all those upstream."""
+        for context in list(self.subtree()):
+            if context.owner is not None and not context.closed:
+                context.owner.stage.begin_drain()
 
     # Replay logs and randomness.
 
@@ -370,6 +393,32 @@ class Context:
             task.cancel()
         return task
 
+    def spawn_outlasting(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Like `spawn`, for a task that the stage ends itself. It gets a further `close_timeout` for that."""
+        task = start_task(work, self.name)
+        self._outlasting += (task,)
+        task.add_done_callback(self._on_task_done)
+        self.session.closing_rounds = 2
+        return task
+
+    def start(self, read: Callable[..., Awaitable[T]], *arguments: Any) -> asyncio.Future[T]:
+        """Have a task of the stage await `read(*arguments)`. The future gets the result or the exception."""
+        outcome: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        outcome.add_done_callback(mark_error_as_read)
+
+        async def finish() -> None:
+            try:
+                result = await read(*arguments)
+            except Exception as error:
+                if not outcome.done():
+                    outcome.set_exception(error)
+            else:
+                if not outcome.done():
+                    outcome.set_result(result)
+
+        self.spawn(finish())
+        return outcome
+
     def note_resumed(self) -> None:
         """The calling task has just waited, so the port need not give the loop another turn straight away."""
         self.session.slicer.note_resumed()
@@ -412,7 +461,7 @@ class Context:
 
     def attach(self, owner: StageOwner) -> None:
         """For the port: its stage has been built, and must be closed with this context."""
-        self._owner = owner
+        self.owner = owner
 
     async def confirm(self) -> None:
         """A replay is over. Have this stage and all those upstream check what they gave for it."""
@@ -420,8 +469,8 @@ class Context:
         for context in contexts:
             context.is_confirmed = True
         for context in contexts:
-            if context._owner is not None and not context.closed:
-                await context._owner.confirm_stage()
+            if context.owner is not None and not context.closed:
+                await context.owner.confirm_stage()
 
     def close(self) -> None:
         """Stop this stage and all those upstream, without waiting. It also works after the loop has closed."""
@@ -438,11 +487,14 @@ class Context:
         tasks = {task: context.name for context in contexts for task in context._tasks if not task.done()}
         if tasks or any(context._cleanups for context in contexts):
             await self._wait_for_cleanup(contexts, tasks)
+        if outlasting := {task: context.name for context in contexts for task in context._outlasting}:
+            await self._wait_for_cleanup([], outlasting)
         # Only now do we leave the parent. Had the wait been cancelled, whoever closes the parent would take it over.
         if self.parent is not None:
             self.parent._children.pop(self, None)
         for context in contexts:  # Break the reference cycles, so that buffers are freed at once.
-            context._owner = None
+            context.owner = None
+            context._outlasting = ()
             context._children.clear()
             context._listeners.clear()
             context.at_replay_end.clear()
@@ -453,9 +505,9 @@ class Context:
             limit.listeners.discard(listener)
         for task in list(self._tasks):
             stop_task(task)
-        if self._owner is not None:
+        if self.owner is not None:
             try:
-                self._owner.close_stage()
+                self.owner.close_stage()
             except Exception as error:
                 self.closing_failed(error)
 

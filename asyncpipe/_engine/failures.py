@@ -132,6 +132,8 @@ class Failure:
         assert self.error is not None
         try:
             error = copy.copy(self.error).with_traceback(self.error.__traceback__)
+            error.args = self.error.args  # Copying calls the class with them, and that may build others from them.
+            error.__cause__ = self.error.__cause__
         except Exception:
             error = self.error
         copied = Failure(error, self.argument)

@@ -11,13 +11,14 @@ from asyncpipe._checkpoint.marks import Mark, state_mismatch
 from asyncpipe._checkpoint.replay_log import LogUsage
 from asyncpipe._elements.sizes import has_fixed_size, size_of
 from asyncpipe._engine.context import Access, Context, Environment, ReadMode
+from asyncpipe._engine.draining import Drained, ends_input, stop_if_due
 from asyncpipe._engine.failures import Failure, RunWithFailures, not_the_end
 from asyncpipe._engine.node import MAX_NESTING, Node, OneToOne, Unary
 from asyncpipe._engine.orders import IndexView, Order, Schedule
 from asyncpipe._engine.pacing import MAX_COLUMN_RUN_LENGTH, MAX_RUN_LENGTH
 from asyncpipe._engine.relay import Relay
 from asyncpipe._engine.runs import AnyRun, R, RunBuilder, join, pick, suits_columns
-from asyncpipe._engine.stage import AGAIN, Stage
+from asyncpipe._engine.stage import AGAIN, MaybeAgain, Stage
 
 _SHORT_GAP = 256  # Reading through so many cheap elements is quicker than a call to skip them.
 # A restore asks for so many elements at a time, from so long a stretch, so that no stage holds the loop with them.
@@ -63,6 +64,8 @@ class Port(Generic[R]):
         self.context = Context(reader.session, node.name, group, env or reader.env, reader, access, log_usage)
         if self.takes_columns and suits_columns(reader.session.max_run_length):
             self.context.column_use = reader.column_use
+        self.node = node
+        self.role = role
         self.ended = False
         self._has_random_access = node.random_access
         self.doubts = 0  # How many calls were in doubt, as `speculation` describes.
@@ -144,7 +147,7 @@ class Port(Generic[R]):
             run = []
         # Looking positions up would pass by what a log says of them, such as that a listing failed.
         elif not self._has_random_access or all(log.peek() is None for log in self.context.saved_logs):
-            run = await self.stage.gather(positions)
+            run = await self._gather(positions)
         if run is None:
             run = await self._gather_by_reading(positions)
         elif len(run) < len(positions):
@@ -206,7 +209,8 @@ class Port(Generic[R]):
     @property
     def may_bypass(self) -> bool:
         """Whether the stage needs no restoring, and an element has been measured, which `end_bypass` relies on."""
-        return not self.ended and self._unrestored is None and self.element_bytes > 0
+        is_open = not self.ended and not self.context.session.is_draining
+        return is_open and self._unrestored is None and self.element_bytes > 0
 
     def begin_bypass(self, n: int) -> int:
         """Begin a call as `pull(n)` would, and say how many elements the run may have."""
@@ -269,14 +273,54 @@ class Port(Generic[R]):
         if not stage.gives_any_length:
             n = min(n, context.group.sizer.stride.length)
         read = stage.replay if context.replaying else stage.pull
-        while (run := await read(n)) is AGAIN:
-            await context.session.slicer.maybe_yield()
+        try:
+            if context.session.is_draining:
+                self._stop_if_due()
+            while (run := await read(n)) is AGAIN:
+                await context.session.slicer.maybe_yield()
+            if not run and context.is_cut_off:
+                raise Drained
+        except Drained:
+            self._end_early()
+            return []
         assert len(run) <= n, f"{context.name} gave {len(run)} elements when it was asked for {n} at most"
         stage.position += len(run)
         if not run:
             self.ended = True
             context.group.metrics.ended_stages += 1
         return run
+
+    async def _gather(self, positions: Sequence[int]) -> AnyRun | None:
+        try:
+            self._stop_if_due()
+            run = await self.stage.gather(positions)
+        except Drained:
+            self._end_early()
+            return []
+        if run is not None and len(run) < len(positions) and self.context.is_cut_off:
+            self._end_early()
+        return run
+
+    async def _skip_some(self, n: int) -> int | MaybeAgain:
+        try:
+            self._stop_if_due()
+            skipped = await self.stage.skip(n)
+            if skipped == 0 and self.context.is_cut_off:
+                raise Drained
+        except Drained:
+            self._end_early()
+            return 0
+        return skipped
+
+    def _stop_if_due(self) -> None:
+        if not self.node.stops_itself:
+            stop_if_due(self.context)
+
+    def _end_early(self) -> None:
+        """The stage has been drained. That is the end if the reader takes it so, and otherwise it is raised."""
+        if not ends_input(self.reader, self.stage.position):
+            raise Drained from None
+        self.ended = True
 
     async def _for_reader(self, run: AnyRun) -> AnyRun:
         """`run` in a form that the reader takes."""
@@ -301,7 +345,7 @@ class Port(Generic[R]):
     async def _skip(self, n: int) -> int:
         left = n
         while left and not self.ended:
-            skipped = await self.stage.skip(left)
+            skipped = await self._skip_some(left)
             if isinstance(skipped, list):  # It is `AGAIN`.
                 skipped = 0
             elif skipped is None:

@@ -102,6 +102,12 @@ class Relay(Stage):
     def input_needed(self, stop: int) -> int:
         return self._stage.input_needed(stop)
 
+    def begin_drain(self) -> None:
+        self._stage.begin_drain()
+
+    def needs_rest_of(self, input: Any) -> bool:
+        return self._stage.needs_rest_of(input)
+
     def expect_batches(self, size: int, start: int) -> None:
         self._stage.expect_batches(size, start)
 

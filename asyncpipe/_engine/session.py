@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from asyncpipe._checkpoint.acknowledging import Acknowledger
+from asyncpipe._checkpoint.marks import Unsaveable
 from asyncpipe._engine.limits import DEFAULT_BUDGET, MemoryBudget
 from asyncpipe._engine.pacing import MAX_RUN_LENGTH, TimeSlicer
 from asyncpipe._engine.randomness import Seeding
@@ -23,6 +24,8 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_ENTRIES = 512
 _MAX_SPANS = 200_000
 _MAX_OVERRUNS = 6  # After so many, a pass restores without speculating.
+
+Cuts = tuple[tuple[int, int] | Unsaveable, ...]  # Each is a stage's key and a position, as `draining.py` describes.
 
 
 @dataclass(frozen=True)
@@ -187,6 +190,10 @@ class Session:
         self.acknowledgers: dict[Acknowledger, None] | None = None
         self.warnings: deque[str] = deque()
         self.abandoned = False  # The iterator is gone, so nobody will issue the queued warnings.
+        self.has_own_loop = False  # Whether it runs on a private loop thread.
+        self.closing_rounds = 1  # How many times `close_timeout` its closing may take.
+        self.is_draining = False  # Any thread may set it.
+        self.cuts: Cuts = ()
         self._warned: set[object] = set()
         self._on_end: set[Callable[[], object]] | None = set()
 

@@ -19,6 +19,7 @@ from collections.abc import Hashable, Iterator
 from asyncpipe._checkpoint.marks import RestoreFailed
 from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.context import Context
+from asyncpipe._engine.draining import Drained
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.runs import R
 from asyncpipe._engine.session import Extent
@@ -96,6 +97,8 @@ class Speculator:
         self._extent.asked = start + n
         try:
             yield True
+        except Drained:
+            raise
         except Exception:
             raise Overrun from None
 

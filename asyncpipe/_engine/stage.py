@@ -69,6 +69,15 @@ class Stage:
         """A replay is over, and none of it has been handed on. Raise if the source no longer gives what it gave."""
         return None
 
+    # For `draining.py`.
+
+    def begin_drain(self) -> None:
+        """The pass is now being drained. A source that is waiting in a call must stop that. It must not block."""
+
+    def needs_rest_of(self, input: Any) -> bool:
+        """Whether the sources behind the port `input` must go on, or else a live element would be lost."""
+        return False
+
     # For not computing elements that nobody wants.
 
     async def skip(self, n: int) -> int | MaybeAgain:

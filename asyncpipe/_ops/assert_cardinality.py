@@ -22,6 +22,7 @@ class AssertCardinality(Unary):
     selects = True
     ignores_values = True
     declares_length = True
+    needs_whole_input = True
     transparent = True
 
     count: int | float  # The only float is `math.inf`.

@@ -16,6 +16,7 @@ from asyncpipe._elements.collate import claim_shared_batch, collate, stack_simpl
 from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.calls import Caller
 from asyncpipe._engine.context import Context
+from asyncpipe._engine.draining import Flushes
 from asyncpipe._engine.failure_log import earlier_failure
 from asyncpipe._engine.failures import Failure, RunWithFailures, join_runs, same_run_type
 from asyncpipe._engine.node import Cardinality, Node, Unary
@@ -78,6 +79,7 @@ class Batch(Batching):
     """The immutable node of `batch`. Its boundaries follow from arithmetic, and a failed element fails its batch."""
 
     kind = "batch"
+    flushes = True
     skips_by_count = True
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
@@ -128,6 +130,7 @@ class _BatchStage(Stage):
         self._input = TrackedInput(port)
         self._collator = Collator(context, collation)
         self._log = context.replay_log(cursor)
+        self._flushes = Flushes(context)
         self._shortfall: int = shortfall
         self._next_start = port.position  # The input position at which the next batch begins.
         self._groups: list[Any] = []  # A run of groups that are complete, but not yet collated.
@@ -139,9 +142,10 @@ class _BatchStage(Stage):
         self._input.forget_before(self._next_start)
         n = min(n, self._collator.stride)
         while not self._groups:
-            if run := await self._input.pull(n * self._size - len(self._partial)):
+            wanted = self._flushes.allow(self._input.position, n * self._size - len(self._partial))
+            if wanted and (run := await self._input.pull(wanted)):
                 self._add(run)
-            elif not self._group_remainder():
+            elif not self._group_remainder() and not self._flushes.go_on(self._input.position):
                 return []
         return await self._collate(n)
 
@@ -152,7 +156,7 @@ class _BatchStage(Stage):
         return self._next_start + (stop - self.position) * self._size
 
     async def skip(self, n: int) -> int | None:
-        if self._groups or self._partial:
+        if not self._is_regular():
             return None
         if self._node.drop_remainder and not self.context.replaying and (total := self._node.cardinality()) is not None:
             # Only reading the remainder shows whether it holds a failure, so the skip stops before it.
@@ -163,7 +167,7 @@ class _BatchStage(Stage):
 
     async def gather(self, positions: Sequence[int]) -> list[Any] | None:
         """Asks only for the wanted batches' elements, so that a parallel map does not run ahead into the others."""
-        if self._groups or self._partial:
+        if not self._is_regular():
             return None
         size = self._size
         step = max(1, _GATHERED_INPUTS // size)
@@ -188,6 +192,10 @@ class _BatchStage(Stage):
         self._groups = []
         self._partial = RunBuilder()
         self._collator.close()
+
+    def _is_regular(self) -> bool:
+        """Whether it holds nothing, and the bounds of the batches to come follow from arithmetic."""
+        return not (self._groups or self._partial or self._flushes.has_cut_ahead(self._input.position))
 
     def _pass_over(self, inputs: int) -> int:
         """So many inputs have been skipped, up to the end of a batch or of the input. Returns how many batches."""
@@ -220,7 +228,7 @@ class _BatchStage(Stage):
         """The input has ended. Make a last group of what is left, and say whether there is one."""
         remainder = self._partial.take()[:]
         failure = failure_in(remainder)
-        if self._node.drop_remainder:
+        if self._node.drop_remainder and not self._flushes.is_early(self._input.position):
             if failure is not None:
                 self.context.note_doubt()
             if not self._log.decide(_FAILED_REMAINDER, happens=failure is not None):
@@ -246,7 +254,8 @@ class _BatchStage(Stage):
         """So many batches have been given or skipped, of which the last may have been short."""
         nominal_start = self._next_start + batches * self._size
         self._next_start = min(nominal_start, self._input.position)
-        self._shortfall += nominal_start - self._next_start
+        if nominal_start > self._next_start and not self._flushes.is_early(self._next_start):
+            self._shortfall += nominal_start - self._next_start
 
 
 class Collator:

@@ -5,6 +5,7 @@ from typing import Any
 
 from asyncpipe._elements.padding import collate_padded
 from asyncpipe._ops.batch import Batch, Collation
+from asyncpipe._ops.timed_batch import TimedBatch
 
 
 @dataclass(eq=False, repr=False)
@@ -12,6 +13,22 @@ class PaddedBatch(Batch):
     """The immutable node of `padded_batch`. It has the stage and the state of a `Batch`, with another collation."""
 
     kind = "padded_batch"
+
+    padded_shapes: Any
+    padding_values: Any
+
+    def collation(self) -> Collation:
+        return padded_collation(self.padded_shapes, self.padding_values)
+
+    def fingerprint_inputs(self) -> dict[str, Any]:
+        return {"padded_shapes": self.padded_shapes, "padding_values": self.padding_values}
+
+
+@dataclass(eq=False, repr=False)
+class TimedPaddedBatch(TimedBatch):
+    """The immutable node of `padded_batch(timeout=)`, which is to a `TimedBatch` as the other is to a `Batch`."""
+
+    kind = "timed padded batch"
 
     padded_shapes: Any
     padding_values: Any

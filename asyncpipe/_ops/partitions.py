@@ -46,6 +46,9 @@ class Partitions(Node):
         numbers = _Numbers(self.numbers.start, self.numbers.stop, self.numbers.step, name=self.name)
         self.interleave = Interleave(numbers, self.fn, self.settings, name=self.name)
 
+    def needs_same_input(self, role: int) -> bool:
+        return True
+
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _PartitionsStage(self, context, mark)
 
@@ -151,6 +154,7 @@ class _PartitionsStage(InterleaveStage):
         self._turns = _Turns(len(node.numbers), mark)
         self._endings = context.replay_log(cursor)
         super().__init__(node.interleave, context, None if mark is None else mark._replace(state=state))
+        self._cycle.may_jump_in_drain = False  # `merge_states` works out the turns from the position.
         self._cycle.on_leave = lambda position, slot: self._note_ending(position, slot.position)
         if not node.numbers:
             context.warn(

@@ -8,6 +8,7 @@ from typing import Any, Self
 from asyncpipe._checkpoint.marks import Mark, state_of
 from asyncpipe._checkpoint.schemas import POSITION_LOG, MarkOf, Schema
 from asyncpipe._engine.context import Context
+from asyncpipe._engine.draining import Drained
 from asyncpipe._engine.failure_log import FailureLog
 from asyncpipe._engine.failures import Failure
 from asyncpipe._engine.node import Unary
@@ -111,6 +112,9 @@ class _InputElements:
         runs = port.runs(1 if context.exact else self._stride.length)
         try:
             run = self._failures.screen(start, await anext(runs, []))
+        except Drained:  # The generator must not take it for the end, since a restore runs it again without one.
+            self._feed.interrupt()
+            await asyncio.Event().wait()
         except Exception as error:
             # This must end the whole pass, so the generator may not catch it. The task waits to be cancelled instead.
             context.session.abort(Overrun() if context.may_be_overrun else error)

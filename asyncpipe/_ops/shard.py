@@ -52,6 +52,9 @@ class Shard(Unary):
     index: int
     remainder: str
 
+    def needs_same_input(self, role: int) -> bool:
+        return True
+
     def open(self, context: Context, mark: Mark | None) -> Stage:
         if self.indexed:
             return _IndexedShardStage(self, context, mark)

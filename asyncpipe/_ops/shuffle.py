@@ -39,6 +39,7 @@ from asyncpipe._checkpoint.replay_log import LogCursor
 from asyncpipe._checkpoint.schemas import POSITION_LOG, MarkOf, Schema, count, optional
 from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.context import Context
+from asyncpipe._engine.draining import Flushes
 from asyncpipe._engine.failures import Failure, RunWithFailures, as_run
 from asyncpipe._engine.node import Cardinality, Unary
 from asyncpipe._engine.pacing import CallTimer
@@ -102,6 +103,8 @@ class ShuffleBase(Unary):
 @dataclass(eq=False, repr=False)
 class Shuffle(ShuffleBase):
     """The immutable node of a `shuffle` through a buffer."""
+
+    flushes = True
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _ShuffleStage(self, context, mark)
@@ -381,7 +384,9 @@ class _ShuffleStage(Stage):
         # The first anchor is the latest one that is not past the oldest element in the buffer.
         self._anchors: deque[_Anchor] = deque([(self._input.port.mark(), anchor_step, self._bypasses.cursor)])
         size = min(node.buffer_size or _UNBOUNDED, _UNBOUNDED)
-        self._buffer = _Buffer(context.random_key(node.seeding), size, steps, drained)
+        self._key = context.random_key(node.seeding)
+        self._buffer = _Buffer(self._key, size, steps, drained)
+        self._flushes = Flushes(context)
         self._consumed: int = consumed  # How many inputs have taken a step or bypassed the buffer.
         self._unused: AnyRun = []  # Inputs that were read beyond those.
         self._pool: RowPool | None = None
@@ -398,7 +403,8 @@ class _ShuffleStage(Stage):
         n = min(n, max(self._timer.stride, _MIN_TIMED_RUN if self._pool is None else _MIN_COLUMN_RUN))
         given: AnyRun = []
         while not given and buffer.drained is None:
-            run = self._unused or await self._input.pull(self._inputs_needed(n))
+            wanted = self._flushes.allow(self._input.position, self._inputs_needed(n))
+            run = self._unused or (await self._input.pull(wanted) if wanted else [])
             if not run:
                 buffer.begin_drain()
                 break
@@ -409,7 +415,16 @@ class _ShuffleStage(Stage):
         if not given:
             given = self._from_buffer(buffer.drain(n))
         self.held = len(buffer)
+        if not given and self._flushes.go_on(self._consumed):
+            self._start_afresh()
+            return AGAIN
         return given
+
+    def _start_afresh(self) -> None:
+        """An earlier `drain()` has emptied the buffer here, and the input goes on."""
+        self._anchors = deque([(self._input.at(self._consumed), 0, self._bypasses.cursor)])
+        self._buffer = _Buffer(self._key, self._buffer.size, 0, None)
+        self._pool = None
 
     def mark(self) -> Mark:
         return Mark(self.position, (self._anchors[0], self._buffer.steps, self._consumed, self._buffer.drained))
@@ -453,7 +468,8 @@ class _ShuffleStage(Stage):
         if next_bypass is None:
             return needed
         # This is a replay, which must not read beyond a failure that may be its last element.
-        return min(needed, next_bypass - self._buffer.steps + 1)
+        # That failure may come after a fresh start, which counts the steps from 0.
+        return max(1, min(needed, next_bypass - self._buffer.steps + 1))
 
     def _for_buffer(self, run: AnyRun) -> Sequence[Any]:
         """What the buffer is to hold for the elements of `run`."""

@@ -24,6 +24,9 @@ class Skip(Unary):
 
     count: int
 
+    def needs_same_input(self, role: int) -> bool:
+        return True
+
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _SkipStage(self, context, mark)
 

@@ -65,6 +65,9 @@ class Split(Unary):
     high: float
     seed: int
 
+    def needs_same_input(self, role: int) -> bool:
+        return True
+
     def open(self, context: Context, mark: Mark | None) -> Stage:
         if self.input.indexed and not any(node.reads_in_lanes for node in self.input.walk()):
             return _IndexedSplitStage(self, context, mark)

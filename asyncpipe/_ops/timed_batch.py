@@ -133,7 +133,7 @@ class _TimedBatchStage(Stage):
         while len(self._group) < size and not self._input.ended and not self._timed_out:
             await self._supply.wait()
         group = self._group.take()
-        cut_by_end = self._input.ended and not self._timed_out
+        cut_by_end = self._input.ended and not self._timed_out and not self._input.is_drained
         self._clear_group()
         if len(group) == size:
             return group

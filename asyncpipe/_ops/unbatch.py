@@ -46,6 +46,7 @@ class _RowsOfBatch(Slices):
     """The immutable node of one long batch's rows."""
 
     hidden = True
+    outlasts_drain = True
 
 
 @dataclass(eq=False, repr=False)

@@ -22,6 +22,9 @@ class Zip(Combination):
 
     kind = "zip"
 
+    def needs_same_input(self, role: int) -> bool:
+        return True
+
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _ZipStage(self, context, mark)
 
@@ -64,6 +67,7 @@ class _ZipStage(Stage):
                 self._held[index] = await tracked.pull(n)
             n = min(n, len(self._held[index]))
             if not n:
+                self._warn_of_unpaired()
                 return []
         runs = self._held
         self._held = [same_run_type(run, run[n:]) for run in runs]
@@ -71,6 +75,14 @@ class _ZipStage(Stage):
 
     def mark(self) -> Mark:
         return Mark(self.position, tuple(tracked.at(self.position) for tracked in self._inputs))
+
+    def needs_rest_of(self, input: Port) -> bool:
+        return self.context.is_live and not input.context.is_live
+
+    def _warn_of_unpaired(self) -> None:
+        lost = sum(len(run) for run, each in zip(self._held, self._inputs, strict=True) if each.port.context.is_live)
+        if lost and self.context.is_cut_off:
+            self.context.warn(f"drain() has ended {self.context.name} with elements that had no partner yet", "drain")
 
     async def skip(self, n: int) -> int | None:
         if any(self._held):

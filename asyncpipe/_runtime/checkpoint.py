@@ -5,13 +5,18 @@ from asyncpipe._checkpoint.envelope import seal, unseal
 from asyncpipe._checkpoint.marks import SaveOptions
 from asyncpipe._checkpoint.signature import SignedMark, check_state
 from asyncpipe._engine.node import Node
-from asyncpipe._runtime.saved import MERGED_KEY, Checkpoint, check_seeds, parse, reading
+from asyncpipe._runtime.saved import MERGED_KEY, Checkpoint, check_seeds, parse, reading, refuse_cuts
+
+_CUTS_VERSION = 8  # The first version of the state format that has the cuts of a drain.
 
 
 def dump(root: Node, checkpoint: Checkpoint, saving: SaveOptions) -> bytes:
     """The state for `checkpoint`. The order of its parts is part of the state format."""
     signature, mark = SignedMark(root, checkpoint.mark).freeze(saving)
     contents = [signature, checkpoint.epoch, checkpoint.seed, checkpoint.drawn, checkpoint.done, freeze(mark, saving)]
+    if checkpoint.cuts:
+        contents.append(freeze(checkpoint.cuts, saving))
+        saving.versions.add(_CUTS_VERSION)
     return seal(contents, max(saving.versions))
 
 
@@ -32,6 +37,8 @@ def load(root: Node, state: bytes, allow_pickle: bool, max_bytes: int | None = N
     assert checkpoint.mark is not None
     with reading():
         mark = resharded(root, signature, checkpoint.mark)
+        if mark is not checkpoint.mark:
+            refuse_cuts(root, checkpoint)
         check_state(signature, mark, root)
         check_seeds(root, checkpoint)
     return checkpoint._replace(mark=mark)

@@ -18,7 +18,7 @@ from asyncpipe._engine.node import Node, drawn_seedings, options_of
 from asyncpipe._engine.pacing import Stride, fitting_slice
 from asyncpipe._engine.pipeline import ReadRequest, Run
 from asyncpipe._engine.randomness import fresh_seed
-from asyncpipe._engine.session import Session
+from asyncpipe._engine.session import Cuts, Session
 from asyncpipe._engine.stage_group import StageGroup
 from asyncpipe._report.report import Report
 from asyncpipe._runtime import checkpoint
@@ -65,6 +65,7 @@ class Place(NamedTuple):
     session: Session
     mark: Mark
     done: bool
+    cuts: Cuts
 
     def save(self, caches: bool) -> bytes:
         return self.dump(SaveOptions(caches, self.session.options.allow_pickle))
@@ -72,7 +73,7 @@ class Place(NamedTuple):
     def dump(self, saving: SaveOptions) -> bytes:
         session = self.session
         drawn = [session.drawn.get(seeding, 0) for seeding in drawn_seedings(self.root)]
-        now = Checkpoint(session.epoch, session.seed, drawn, self.done, self.mark)
+        now = Checkpoint(session.epoch, session.seed, drawn, self.done, self.mark, self.cuts)
         return checkpoint.dump(self.root, now, saving)
 
 
@@ -111,6 +112,7 @@ class Consumer:
         self.root = root
         drawn = dict(zip(drawn_seedings(root), start.drawn, strict=True))
         self.session = Session(options, start.epoch, start.seed, drawn)
+        self.session.cuts = start.cuts
         try:
             self.driver = Driver(root, self.session, start.mark, setup)
         except (TypeError, ValueError, LookupError, AttributeError) as error:
@@ -225,7 +227,7 @@ class Consumer:
 
     def place(self) -> Place:
         position = self._position
-        return Place(self.root, self.session, position.mark(), position.done)
+        return Place(self.root, self.session, position.mark(), position.done, self.session.cuts)
 
     def place_in_run(self, left: int) -> Place:
         """After `take_run`: the place before the last `left` elements of that run."""

@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import contextvars
 import os
+import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from asyncpipe._checkpoint.encoding import copy_mark
 from asyncpipe._checkpoint.marks import Mark, RestoreFailed
 from asyncpipe._checkpoint.replay_log import LogUsage
 from asyncpipe._engine.context import Access, Environment
+from asyncpipe._engine.draining import Drained
 from asyncpipe._engine.failures import Failure
 from asyncpipe._engine.node import Node
 from asyncpipe._engine.pipeline import Pipeline, ReadRequest
@@ -92,6 +94,8 @@ class Driver:
         self._borrowed = 0  # Posted elements that still have their room in the last stage's buffer.
         self._errors: list[BaseException] = []
         self._failed_restores = 0
+        self._was_drained = False
+        self._opener: object = _current_caller()  # None once the pass has its context variables.
         # Two flags and not one state, because different threads set them and neither may undo the other.
         self._stop_requested = False
         self._has_finished = False
@@ -104,6 +108,10 @@ class Driver:
 
     def ask(self, taken: int, request: ReadRequest, *, own_thread: bool) -> None:
         """Have a delivery made, unless there is one after number `taken`. The first call chooses the loop."""
+        if self._opener is not None:
+            if self._opener == _current_caller():  # What it has set since opening counts too.
+                self.session.variables = contextvars.copy_context()
+            self._opener = None
         if self.loop is None and own_thread and self.thread is None and not self._stop_requested:
             self.thread = LoopThread(self.stop, self.session.options.close_timeout)
         # Asked again, because a signal handler may have closed the pass before there was a thread for it to stop.
@@ -131,6 +139,12 @@ class Driver:
             self._call_on_loop(self.loop.call_later, _HEAD_START, self._accept_early, taken, length)
         else:
             self._call_on_loop(self._accept_early, taken, length)
+
+    def drain(self) -> None:
+        """Have the sources stop, so that the pass ends once all that they gave has been delivered."""
+        self.session.is_draining = True
+        if self.loop is not None and self._process == os.getpid():
+            call_unless_closed(self.loop, lambda: self._context.begin_drain())
 
     def abandon(self) -> None:
         """The iterator's finalizer, so it may be called in the middle of anything."""
@@ -192,7 +206,7 @@ class Driver:
             self._start_task()
 
     def _start_task(self) -> None:
-        self._task = start_task(self._run(), "driver")
+        self._task = start_task(self._run(), "driver", self.session.variables)
         self._task.add_done_callback(self._on_task_done)
 
     def _accept_early(self, taken: int, length: int) -> None:
@@ -209,6 +223,8 @@ class Driver:
             await self._tuning.begin(self._context, own_loop=self.thread is not None)
             with recycling.during_a_pass():
                 await self._deliver_runs(self._pipeline)
+        except Drained:
+            self._was_drained = True
         except Exception as error:
             self._errors.append(error)
         except asyncio.CancelledError:
@@ -285,7 +301,7 @@ class Driver:
                 self._request = None
                 self._post([], self.mark, Failure(error))  # The next read starts another attempt.
                 return
-        if error is None and not self.reached_end:
+        if error is None and not self.reached_end and not self._was_drained:
             error = _loop_ended()
         self._finish(error)
 
@@ -312,6 +328,12 @@ class Driver:
                 self.listeners.pop()()
         except IndexError:  # The consumer, on another thread, has just taken its listener back.
             pass
+
+
+def _current_caller() -> tuple[int, int]:
+    """What tells the calling thread and task from others, and keeps neither alive."""
+    loop = asyncio._get_running_loop()
+    return threading.get_ident(), id(None if loop is None else asyncio.current_task(loop))
 
 
 def _loop_ended() -> PipelineError:

@@ -61,6 +61,22 @@ class _Pass:
         """
         return self._consumer.save(checks.flag("caches", caches))
 
+    def drain(self) -> None:
+        """Take no more from the sources. All that they have given is still delivered, and then the pass ends.
+
+        Short batches are given too, whatever `drop_remainder` says. Keep reading until the end: this returns at once,
+        and works in a signal handler and on any thread. A state that is saved afterwards goes on with the rest.
+
+        >>> numbers = ap.range(1000).map(str, 2).batch(8, collate=list)
+        >>> with numbers.open() as it:
+        ...     first = next(it)
+        ...     it.drain()
+        ...     drained, state = list(it), it.save()
+        >>> sum([first, *drained, *numbers.open(state=state)], []) == list(map(str, range(1000)))
+        True
+        """
+        self._consumer.driver.drain()
+
     def stats(self) -> list[StageStats]:
         """What each stage has done so far, from source to sink. It stays valid after closing.
 
@@ -191,15 +207,19 @@ async def _wait_until_closed(consumer: Consumer) -> None:
     finished = driver.thread.finished if driver.thread else driver.finished
     if not finished.done() and not consumer.close_wait_is_over:
         try:
-            with _shielded():
-                async with asyncio.timeout(consumer.session.options.close_timeout + _SLACK):
+            with shielded():
+                async with asyncio.timeout(_closing_seconds(consumer)):
                     await threads.finished(finished)
         except TimeoutError:
             consumer.close_wait_is_over = True
     consumer.session.issue_warnings()
 
 
-def _shielded() -> contextlib.AbstractContextManager[object]:
+def _closing_seconds(consumer: Consumer) -> float:
+    return consumer.session.closing_rounds * consumer.session.options.close_timeout + _SLACK
+
+
+def shielded() -> contextlib.AbstractContextManager[object]:
     """Inside a cancelled anyio scope every `await` is cancelled, so `open()` would be left before its pass has closed.
 
     A program that has not loaded anyio's backend has no such scope, and need not pay for the import.
@@ -266,7 +286,7 @@ def _block_for_delivery(consumer: Consumer, arrived: queue.SimpleQueue[None]) ->
 
 def _block_until_closed(consumer: Consumer) -> None:
     if consumer.driver.thread is not None and not consumer.close_wait_is_over:
-        consumer.driver.thread.join(consumer.session.options.close_timeout + _SLACK)
+        consumer.driver.thread.join(_closing_seconds(consumer))
         consumer.close_wait_is_over = True
     consumer.session.issue_warnings()
 

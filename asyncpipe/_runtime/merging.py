@@ -18,7 +18,7 @@ from asyncpipe._ops.batch import Batch
 from asyncpipe._ops.partitions import Partitions
 from asyncpipe._ops.resharding import batch_mark, resharded_parts, rows_before
 from asyncpipe._ops.shard import Shard
-from asyncpipe._runtime.saved import MERGED_KEY, Checkpoint, Saved, check_seeds, parse, reading
+from asyncpipe._runtime.saved import MERGED_KEY, Checkpoint, Saved, check_seeds, parse, reading, refuse_cuts
 from asyncpipe.errors import CheckpointError
 
 _VERSION = 5  # The first version of the state format that has merged states.
@@ -116,6 +116,8 @@ def choose(root: Node, states: Any, allow_pickle: bool, max_bytes: int | None) -
     for rank in ranks:
         if rank.signature == own_signature:
             return rank
+    for rank in ranks:
+        refuse_cuts(root, rank.checkpoint)
     batch, base = resharded_parts(root)
     if [kind for kind, _ in ranks[0].signature] != [kind for kind, _ in own_signature]:
         return ranks[0]  # Opening it names the difference.

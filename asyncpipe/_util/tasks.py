@@ -104,7 +104,7 @@ def is_aimed_at_task(error: BaseException) -> bool:
     return task is None or bool(task.cancelling())
 
 
-def mark_error_as_read(task: asyncio.Task[Any]) -> None:
+def mark_error_as_read(task: asyncio.Future[Any]) -> None:
     """A done callback that keeps asyncio from logging the error of a task whose result may never be read."""
     if not task.cancelled():
         task.exception()

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import json
+import logging
 import math
 from typing import Any, Literal, NamedTuple
 
@@ -17,6 +18,7 @@ from asyncpipe.dataset import Dataset
 from asyncpipe.service.runs import STREAMING_HEADERS, ServedRuns, send_while_connected
 from asyncpipe.service.settings import SETTINGS
 
+_LOGGER = logging.getLogger("asyncpipe.service")
 _ELEMENTS_PER_WRITE = 256  # Encoding a whole run at once could hold the loop for long.
 
 
@@ -41,7 +43,8 @@ async def stream_response(
     """Stream `dataset` from any aiohttp handler, one JSON value for each line or event. Return the result.
 
     It runs only as fast as the client reads, and closes when the client leaves. Arrays become lists, bytes base64 text,
-    and NaN and infinities null. A failed element is `{"error": {"type": ..., "message": ...}}`, in its place.
+    and NaN and infinities null. A failed element is `{"error": {"type": ..., "message": ...}}`, in its place, and
+    the logger `asyncpipe.service` gets its traceback.
 
     >>> from aiohttp import test_utils, web
     >>> async def handler(request):
@@ -61,11 +64,11 @@ async def stream_response(
     response = web.StreamResponse(headers={"Content-Type": framing.content_type, **STREAMING_HEADERS})
     if request.method != "HEAD":
         runs = ServedRuns(dataset._node, first_checkpoint(dataset._node, epoch=0))
-        await send_while_connected(request, response, runs, functools.partial(_write_body, runs, framing))
+        await send_while_connected(request, response, runs, functools.partial(_write_body, runs, framing, request.path))
     return response
 
 
-async def _write_body(runs: ServedRuns, framing: _Framing, response: web.StreamResponse) -> None:
+async def _write_body(runs: ServedRuns, framing: _Framing, path: str, response: web.StreamResponse) -> None:
     while True:
         try:
             async with asyncio.timeout(SETTINGS.keep_alive if framing.keep_alive else None) as idle:
@@ -78,23 +81,25 @@ async def _write_body(runs: ServedRuns, framing: _Framing, response: web.StreamR
                 continue
             elements = [Failure(error)]  # The status has been sent, so an error of the whole pass goes in the body too.
         for start in range(0, len(elements), _ELEMENTS_PER_WRITE):
-            entries = [_entry(element, framing) for element in elements[start : start + _ELEMENTS_PER_WRITE]]
+            entries = [_entry(element, framing, path) for element in elements[start : start + _ELEMENTS_PER_WRITE]]
             await response.write("".join(entries).encode())
             await asyncio.sleep(0)  # A write gives the loop a turn only if the client is behind.
 
 
-def _entry(element: Any, framing: _Framing) -> str:
+def _entry(element: Any, framing: _Framing, path: str) -> str:
     """The line or the event for `element`. One that has no JSON form is sent as a failed one."""
     if type(element) is Failure:
         assert element.error is not None
-        return _error_entry(element.error, framing)
+        return _error_entry(element.error, framing, path, element.location)
     try:
         return framing.element.format(_to_json(element))
     except (TypeError, ValueError, RecursionError) as error:
-        return _error_entry(error, framing)
+        return _error_entry(error, framing, path, "in its conversion to JSON")
 
 
-def _error_entry(error: BaseException, framing: _Framing) -> str:
+def _error_entry(error: BaseException, framing: _Framing, path: str, location: str) -> str:
+    """The client gets no traceback, so the server's log does."""
+    _LOGGER.error("the stream for %r has sent an error %s", path, location or "of its whole pipeline", exc_info=error)
     return framing.error.format(_to_json({"error": {"type": type(error).__name__, "message": error_text(error)}}))
 
 

@@ -53,16 +53,28 @@ def _series(metric: str, **labels: str) -> _Series:
 
 @dataclass(frozen=True)
 class _OpenStream:
-    """An immutable record of a stream that is being sent. Its methods read the sender, on the server's loop."""
+    """A stream that is being sent. Its methods read the sender, on the server's loop."""
 
     number: int
     request: StreamRequest
     client: str | None  # Its address.
     sender: Sender
     began: float = field(default_factory=time.monotonic)
+    _highest: dict[_Series, float] = field(default_factory=dict)
 
-    def samples(self) -> Iterator[tuple[_Series, float]]:
-        """What it adds to each series."""
+    def samples(self) -> Iterable[tuple[_Series, float]]:
+        """What it adds to each series.
+
+        A counter has its highest value so far. A stage's own time is its calls less its waits, so it dips in a call.
+        """
+        values: dict[_Series, float] = {}
+        _add(values, self._readings())
+        for series, value in values.items():
+            if series.is_counter:
+                self._highest[series] = max(value, self._highest.get(series, 0))
+        return (values | self._highest).items()
+
+    def _readings(self) -> Iterator[tuple[_Series, float]]:
         sender = self.sender
         dataset = self.request.name
         yield _series("streams", dataset=dataset), 1

@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -25,6 +26,7 @@ from tests.support.properties import EXPECTED_WARNINGS, check_same
 # The share of cases that get each of these. They are the slow ones.
 RARE = {"process": 0.05, "deaths": 0.012, "auto": 0.04, "thread pool": 0.08, "process pool": 0.02, "new process": 0.004}
 RARE["job"] = 0.15
+REGROUPING = "batch|arrays|shuffle|group|buckets|pack|interleave|transform|columns|table|served|image"
 
 
 class Case:
@@ -39,6 +41,10 @@ class Case:
 
     def __str__(self):
         return f"{self.plan.text} with {sorted(self.rare)}"
+
+    @property
+    def _may_drain(self):
+        return self.dice.may_regroup or not re.search(REGROUPING, self.plan.text)
 
     def run(self):
         try:
@@ -76,7 +82,12 @@ class Case:
 
     def _leg(self, state, count, dataset=None):
         places = ["inline", "thread", "process"]
-        consumer = Consumer(self.dice.random(), may_move_to=places, kills="deaths" in self.rare)
+        consumer = Consumer(
+            self.dice.random(),
+            may_move_to=places,
+            kills="deaths" in self.rare,
+            may_drain=count is not None and self._may_drain,
+        )
         return consumer.run(self._built() if dataset is None else dataset, state, count)
 
     def _leg_elsewhere(self, state, count):

@@ -23,19 +23,24 @@ class Leg(NamedTuple):
 
 
 class Consumer:
-    def __init__(self, seed, *, may_move_to=("inline", "thread"), kills=False):
+    def __init__(self, seed, *, may_move_to=("inline", "thread"), kills=False, may_drain=False):
         self.random = random.Random(seed)
         self.places, self.kills = may_move_to, kills
         self.meddling = self.random.choice([0, 0.1, 0.5])
         self.cancelling = self.random.choice([0, 0.2, 0.7])
+        self.may_drain, self.drains_at = may_drain, None
         self.outcomes, self.ended, self.state = [], False, None
 
     def run(self, dataset, state, count):
         """Read `count` outcomes or one more, or all if it is None."""
         self.count = count
+        if count is not None and self.may_drain and self.random.random() < 0.7:  # It may stop in the middle, too.
+            self.drains_at, self.count = count, self.random.choice([None, None, count + self.random.randint(0, 4)])
         opening = dataset.open(state=state, epoch=0)
-        if self.random.random() < 0.15:
+        if (chance := self.random.random()) < 0.15:
             self._read_plainly(opening)
+        elif chance < 0.3 and state is not None:
+            asyncio.run(self._read_a_branch(dataset, state))
         else:
             complaints = []
             with asyncio.Runner() as runner:
@@ -103,6 +108,28 @@ class Consumer:
             self.state = self._save(iterator)
         return None
 
+    async def _read_a_branch(self, dataset, state):
+        """The outcomes are those of one branch of a `tee`. Two others must get the same, as far as they read."""
+
+        async def follow(branch, seen, most):
+            while len(seen) < most and (outcome := await self._impatiently(branch)) is not END:
+                seen += [] if outcome is CANCELLED else [outcome]
+            await branch.aclose()
+
+        others = [[], []]
+        async with dataset.tee(3, buffer_size=self.random.choice([1, 2, 7, 1024]), state=state) as (own, *rest):
+            lengths = self.random.randint(0, 9), 10_000
+            tasks = [asyncio.create_task(follow(*each)) for each in zip(rest, others, lengths, strict=True)]
+            while self._wants_more():
+                self._meddle(own)
+                self._note(await (self._impatiently if self.random.random() < self.cancelling else _next)(own))
+                await settle(self.random.choice([0, 0, 3, 30]))
+            self.state = self._save(own)
+        await asyncio.gather(*tasks)
+        assert not _tasks(), "closing left tasks behind"
+        for seen in others:
+            assert seen[: len(self.outcomes)] == self.outcomes[: len(seen)], "the branches differ"
+
     async def _impatiently(self, iterator):
         if self.random.random() < 0.7:
             return await _cancelled(_next(iterator), self.random.choice([1, 1, 2, 3, 5, 12]))
@@ -113,6 +140,8 @@ class Consumer:
             return CANCELLED
 
     def _meddle(self, iterator):
+        if self.drains_at is not None and len(self.outcomes) >= self.drains_at:
+            iterator.drain()
         if self.kills and self.random.random() < 0.3 and (busy := busy_workers()):
             self.kills = False
             self.random.choice(busy).kill()

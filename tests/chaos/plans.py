@@ -2,11 +2,13 @@
 
 import functools
 import random
+from dataclasses import replace
 
 import numpy as np
 
 from tests.chaos import sources
 from tests.chaos.grouping import GROUPING, each
+from tests.chaos.serving import SERVING
 from tests.support import pipelines
 from tests.support.helpers import ERROR
 from tests.support.pipelines import EXACT, LONGEST, SHUFFLED, SLOPPY, digest, draw, failing, with_tail
@@ -102,6 +104,10 @@ def add_fallback(rnd, plan, depth):
     return plan.then(f"map({text}, fallback{', sloppy' * sloppy})", step, expected, SLOPPY * sloppy)
 
 
+def _in_any_order(source, rnd):
+    return replace(source(rnd), order=SLOPPY)
+
+
 class Dice(random.Random):
     """What `draw` takes: the choices, and where their files go."""
 
@@ -125,6 +131,11 @@ class Dice(random.Random):
         self.operators = pipelines.ORDER_FREE * 2 + GROUPING + [add_cache] * 4
         self.operators += [add_unseeded_shuffle, add_random_map, add_arrays, add_arrays, pipelines.add_map]
         self.operators += [add_assert_cardinality, add_ignore_one_stage, add_map_batches, add_map_batches, add_fallback]
+        self.operators += SERVING * 2
+        # A drain may change groups and orders. With these sources, no stage is drawn whose outcomes depend on those.
+        self.may_regroup = self.random() < 0.25
+        if self.may_regroup:
+            self.sources = [functools.partial(_in_any_order, source) for source in self.sources]
         self._folders = 0
 
     def new_folder(self, kind="files"):

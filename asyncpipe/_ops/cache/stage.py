@@ -65,6 +65,7 @@ class Cache(Unary):
     kind = "cache"
     selects = True
     stores_elements = True
+    needs_whole_input = True
 
     path: Path | None
     version: Any

@@ -17,6 +17,7 @@ from typing import Any
 from asyncpipe._checkpoint.marks import Mark, state_mismatch, state_of
 from asyncpipe._checkpoint.schemas import POSITION_LOG, Either, Many, MarkOf, Schema, count
 from asyncpipe._engine.context import Context
+from asyncpipe._engine.draining import Flushes
 from asyncpipe._engine.failure_log import FailureLog
 from asyncpipe._engine.failures import Failure, as_run, same_run_type
 from asyncpipe._engine.node import Cardinality, Unary
@@ -34,6 +35,8 @@ _MAX_READY = 512  # The most groups that are made in one go, since one long elem
 @dataclass(eq=False, repr=False)
 class Grouping(Unary):
     """The base of the grouping operators' immutable nodes."""
+
+    flushes = True
 
     def answer_function(self) -> Callable[[Any], Any]:
         """Gives each element's answer. It may be a user's function, and async."""
@@ -56,7 +59,7 @@ class Grouping(Unary):
         return Either()
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
-        return _GroupingStage(self, context, mark)
+        return GroupingStage(self, context, mark)
 
     def state_schema(self) -> Schema:
         """A snapshot, which has five parts, and the records of its stragglers as a sixth if there are any.
@@ -77,7 +80,7 @@ class Grouping(Unary):
         return 0 if self.input.cardinality() == 0 else None
 
 
-class _GroupingStage(Stage):
+class GroupingStage(Stage):
     """Feeds a grouper, and collates the groups that it completes. It runs on the loop.
 
     A snapshot costs time for each element held, so the stage takes one only after it has read as many inputs as were
@@ -97,6 +100,8 @@ class _GroupingStage(Stage):
         self._port = Port(context, node.input, input_mark, log_usage=self._stragglers.input_decisions)
         self._input = self._answers(self._port)
         self._failures = FailureLog(context, cursor)
+        self._flushes = Flushes(context)
+        self._has_ended = False
         self._collator = None if collation is None else Collator(context, collation)
         self._grouper_timer = CallTimer()
         self._checked_misuse = False
@@ -151,9 +156,12 @@ class _GroupingStage(Stage):
     def mark(self) -> Mark:
         # A snapshot describes only open groups, so it can be taken only when all the complete ones have been given.
         is_due = self._input.position >= self._next_snapshot and self._grouper.is_settled
-        if is_due and not self._ready and self._completing is None:
+        if is_due and self._is_between_inputs():
             self._snapshot = self._take_snapshot()
         return self._snapshot.at(self.position)
+
+    def _is_between_inputs(self) -> bool:
+        return not self._ready and self._completing is None
 
     async def skip(self, n: int) -> int | None:
         """It spares only the collation, since the groups depend on every element."""
@@ -177,23 +185,37 @@ class _GroupingStage(Stage):
     async def _make_ready(self, n: int) -> None:
         """Read until a group is ready, or none is left. The reader wants `n` of them."""
         while not self._ready:
-            inputs: list[Any] = []
+            start = self._input.position
             if self._completing is None:
-                if self._input.tracked.ended:
+                if self._has_ended:
                     return
-                start = self._input.position
-                self._grouper.begin_run(self._input.mark())
-                inputs, answers = await self._input.next(self._inputs_for(n))
-                answers = self._failures.screen(start, answers)
-                if not self._checked_misuse:
-                    self._check_misuse(inputs)
-                self._completing = self._feed(start, inputs, answers) if inputs else iter(self._grouper.flush())
+                self._completing = await self._next_groups(n)
             started = perf_counter()
             self._ready = as_run(list(itertools.islice(self._completing, _MAX_READY)))
             if len(self._ready) < _MAX_READY:
                 self._completing = None
-            if inputs:
-                self._grouper_timer.learn(len(inputs), started)
+            if self._input.position > start:
+                self._grouper_timer.learn(self._input.position - start, started)
+
+    async def _next_groups(self, n: int) -> Iterator[Any]:
+        start = self._input.position
+        return self._groups_of(start, *await self._read_inputs(self._inputs_for(n)))
+
+    async def _read_inputs(self, count: int) -> tuple[list[Any], list[Any]]:
+        """Up to `count` inputs and their answers, or none if it is time to flush."""
+        self._grouper.begin_run(self._input.mark())
+        count = self._flushes.allow(self._input.position, count)
+        return await self._input.next(count) if count else ([], [])
+
+    def _groups_of(self, start: int, inputs: list[Any], answers: list[Any]) -> Iterator[Any]:
+        """The groups that these inputs complete, as they come, or else those that are left."""
+        if not inputs:
+            left = self._grouper.flush_early() if self._flushes.is_early(start) else self._grouper.flush()
+            self._has_ended = not self._flushes.go_on(start)
+            return iter(left)
+        if not self._checked_misuse:
+            self._check_misuse(inputs)
+        return self._feed(start, inputs, self._failures.screen(start, answers))
 
     def _inputs_for(self, n: int) -> int:
         """How many inputs to read for `n` groups, within what the grouper takes in a time slice."""

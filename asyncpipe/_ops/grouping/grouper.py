@@ -1,7 +1,7 @@
 """The open groups of a grouping operator, and the base of the rules that fill them."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark
@@ -10,9 +10,10 @@ from asyncpipe._checkpoint.marks import Mark
 class Group:
     """One open group. It belongs to its `Grouper`, on the loop."""
 
-    __slots__ = ("input_mark", "members", "positions", "total")
+    __slots__ = ("input_mark", "members", "opened_at", "positions", "total")
 
-    def __init__(self, input_mark: Mark) -> None:
+    def __init__(self, input_mark: Mark, opened_at: float) -> None:
+        self.opened_at = opened_at
         self.input_mark = input_mark  # From the position of the first member that is not sealed, or an earlier one.
         self.members: list[Any] = []
         self.positions: list[int] = []  # Of the members, in the input.
@@ -36,6 +37,7 @@ class Grouper:
     def __init__(self) -> None:
         self.groups: dict[Any, Group] = {}  # The open ones by their keys, oldest first.
         self.offset = 0  # For a rule that needs it in a state: how much of the oldest element is in earlier groups.
+        self.clock: Callable[[], float] = float  # A stage with a timeout sets one.
         self._input_mark = Mark(0)
 
     # The rule.
@@ -63,6 +65,10 @@ class Grouper:
         """The members of each group that is left when the input has ended."""
         return [self.finish_group(key) for key in list(self.groups)]
 
+    def flush_early(self) -> list[list[Any]]:
+        """The same for a drain, which drops nothing."""
+        return self.flush()
+
     # For a rule in which the first element that is added decides what `validate` accepts.
 
     @property
@@ -80,7 +86,7 @@ class Grouper:
     # For the rule.
 
     def open_group(self, key: Any) -> Group:
-        group = Group(self._input_mark)
+        group = Group(self._input_mark, self.clock())
         self.groups[key] = group
         return group
 

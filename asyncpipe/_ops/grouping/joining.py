@@ -19,6 +19,7 @@ from asyncpipe._elements.table import Table
 from asyncpipe._engine.buffers import TrackedInput
 from asyncpipe._engine.calls import input_location
 from asyncpipe._engine.context import Context
+from asyncpipe._engine.draining import Flushes
 from asyncpipe._engine.failure_log import FailureLog
 from asyncpipe._engine.failures import Failure, RunWithFailures, as_run
 from asyncpipe._engine.node import Node
@@ -125,6 +126,7 @@ class JoiningStage(Stage):
         self._padding_value = padding_value
         self._input = TrackedInput(Port(context, input, input_mark))
         self._failures = FailureLog(context, cursor)
+        self._flushes = Flushes(context)
         self._layout = Layout(context.name)
         if is_settled:
             self._layout.restore(keys)
@@ -191,7 +193,9 @@ class JoiningStage(Stage):
         """Read until the tape has a row, the input ends, or a failure is next, which is returned as a run."""
         while self._tape.size < self._length:
             if not self._parts and not await self._read(n):
-                break
+                if self._tape.size or not self._flushes.go_on(self._input.position):
+                    break
+                continue
             # A part is screened only now, so that a snapshot has the log's cursor of its own place.
             part = self._failures.screen(self._next_input, self._parts.popleft())
             if type(part[0]) is Failure:
@@ -205,7 +209,8 @@ class JoiningStage(Stage):
     async def _read(self, n: int) -> bool:
         """Read a run for `n` rows, and say whether there was one."""
         self._input.forget_before(self._next_input)
-        run = await self._input.pull(self._inputs_for(n))
+        count = self._flushes.allow(self._input.position, self._inputs_for(n))
+        run = await self._input.pull(count) if count else []
         if not run:
             return False
         started = perf_counter()

@@ -71,6 +71,9 @@ class _ByRows(Grouper):
         remainder = super().flush()
         return [] if self._drop_remainder else remainder
 
+    def flush_early(self) -> list[list[Any]]:
+        return super().flush()
+
 
 def _count_rows(batch: Any) -> int:
     return Rows(batch).count

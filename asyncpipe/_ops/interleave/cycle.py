@@ -9,6 +9,7 @@ from typing import Any
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._checkpoint.replay_log import ReplayLog
 from asyncpipe._checkpoint.schemas import Many, Schema, count, count_below, fits
+from asyncpipe._engine.draining import may_regroup
 from asyncpipe._engine.pacing import SLICE
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.runs import AnyRun, in_turns, join_all
@@ -47,6 +48,7 @@ class Cycle:
     def __init__(self, outer: Port, opener: Opener, jumps: ReplayLog, length: int, block_length: int) -> None:
         self.length = length
         self.on_leave: Callable[[int, Slot], None] | None = None  # It is told the stage's position when a slot leaves.
+        self.may_jump_in_drain = True
         self._outer = AheadInput(outer)
         self._opener = opener
         self._jumps = jumps
@@ -110,9 +112,9 @@ class Cycle:
         for slot in visited:
             slot.note_taken()
 
-    async def admit(self, n: int, *, ahead: bool = False) -> list[Slot]:
-        """Read up to `n` outer elements, and return their slots. With `ahead`, an exception waits for its turn."""
-        run = await (self._outer.pull_ahead(n) if ahead else self._outer.pull(n))
+    async def admit(self, n: int) -> list[Slot]:
+        """Read up to `n` outer elements, and return their slots. An exception waits for its turn."""
+        run = await self._outer.pull_ahead(n)
         opener = self._opener
         first = self._next_position + len(self._upcoming)
         slots = [Slot(opener, position, element) for position, element in enumerate(run, first)]
@@ -161,8 +163,9 @@ class Cycle:
                 if self._upcoming:
                     self._activate_next()
                 elif self._outer.ended and not in_hand:  # Those must come before the outer input's error.
-                    self._outer.finish()
-                    indexes.popleft()
+                    if not self._pass_turn(position):
+                        self._outer.finish()
+                        indexes.popleft()
                 elif self._outer.ended or not (may_jump and self._jump(position, in_hand, n)):
                     break
                 continue
@@ -183,6 +186,8 @@ class Cycle:
                     break
                 if slot.state is broken and in_hand:  # The elements in hand must come before its error.
                     break
+                if slot.state is broken and self._pass_turn(position):
+                    continue
                 slot.leave_cycle()
                 if self.on_leave is not None:
                     self.on_leave(position + in_hand, slot)
@@ -247,6 +252,22 @@ class Cycle:
             if slot is not None and slot.ready:
                 self._jumps.write([position + in_hand, self._changes, target])
                 self._give_turn_to(target)
+                return True
+        return False
+
+    def _pass_turn(self, position: int) -> bool:
+        """If a drain has stopped what has the turn, jump to the next index that may have more, and say if it did."""
+        context = self._opener.context
+        if not context.session.is_draining or context.is_cut_off or not self.may_jump_in_drain:
+            return False
+        current = self.current()
+        if not (self._outer.is_drained if current is None else current.is_drained) or not may_regroup(context):
+            return False
+        for index in self._indexes:
+            slot = self._active.get(index)
+            if self._upcoming if slot is None else not slot.is_drained:
+                self._jumps.write([position, self._changes, index])
+                self._give_turn_to(index)
                 return True
         return False
 

@@ -403,8 +403,8 @@ class ParallelFiller:
             await prefetcher.read_for_turn()
 
     async def _wait_for_any(self) -> None:
-        # No active slot is ready, so none has ended, and each has a prefetcher.
-        for_opening = any(self._prefetchers[slot].opens_late for slot in self._cycle.active_slots())
+        # No active slot is ready, so each that has not been drained has a prefetcher.
+        for_opening = any(self._prefetchers[slot].opens_late for slot in self._cycle.active_slots() if not slot.ended)
         self._monitor.set_waiting(True, for_opening=for_opening)
         arrivals = [prefetcher.arrived.wait() for prefetcher in self._prefetchers.values()]
         await asyncio.wait([*arrivals, self._slot_admitted.wait()], return_when=asyncio.FIRST_COMPLETED)
@@ -427,7 +427,7 @@ class ParallelFiller:
     async def _keep_admitting(self) -> None:
         while not self._cycle.outer_ended:
             if (wanted := self._slots_wanted()) > 0:
-                self._prefetch(await self._cycle.admit(min(wanted, _MAX_ADMITTED_AT_ONCE), ahead=True))
+                self._prefetch(await self._cycle.admit(min(wanted, _MAX_ADMITTED_AT_ONCE)))
                 self._slot_admitted.set()
             else:
                 await self._slot_wanted.wait()

@@ -16,6 +16,7 @@ from asyncpipe._engine.node import Cardinality, Unary, shard_salt
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.runs import AnyRun, ColumnUse, cut, suits_columns
 from asyncpipe._engine.stage import AGAIN, MaybeAgain, Stage
+from asyncpipe._engine.stage_group import INNER
 from asyncpipe._ops.interleave.cycle import Cycle, jump_schema, turns_schema
 from asyncpipe._ops.interleave.fillers import ParallelFiller, ParallelLimits, SequentialFiller
 from asyncpipe._ops.interleave.slot import SLOT_SCHEMA, InputPlan, Opener
@@ -110,6 +111,9 @@ class Interleave(Unary):
     def functions(self) -> dict[str, Any]:
         return {"fn": self.fn}
 
+    def needs_same_input(self, role: int) -> bool:
+        return role == INNER  # After a restore it may run in a worker, which knows no cuts.
+
     def depends_on_timing(self) -> bool:
         return self.settings.sloppy
 
@@ -149,8 +153,8 @@ class InterleaveStage(Stage):
         self._jumps = context.replay_log(jump_cursor)
         self._opener = self._make_opener(node)
         self.executor = self._opener.executor_name
-        outer = Port(context, node.input, outer_mark)
-        self._cycle = Cycle(outer, self._opener, self._jumps, settings.cycle_length, settings.block_length)
+        self._outer = Port(context, node.input, outer_mark)
+        self._cycle = Cycle(self._outer, self._opener, self._jumps, settings.cycle_length, settings.block_length)
         self._sequential = SequentialFiller(context, self._cycle)
         self._parallel: ParallelFiller | None = None
         self._limits: ParallelLimits | None = None
@@ -191,6 +195,10 @@ class InterleaveStage(Stage):
             self._parallel.close()
         for slot in self._cycle.slots():
             slot.close()
+
+    def needs_rest_of(self, input: Port) -> bool:
+        """An outer element that cannot be read again has been dealt with only at the end of its inner dataset."""
+        return input.role == INNER and self._outer.context.is_live and not input.node.endless()
 
     async def restore(self) -> None:
         await self._cycle.restore(self._saved_turns)

@@ -14,8 +14,9 @@ from asyncpipe._checkpoint.replay_log import InnerMarkLog, LogUsage
 from asyncpipe._checkpoint.schemas import SIGNED_MARK, Either, count
 from asyncpipe._checkpoint.signature import Signature, SignedMark, check_state
 from asyncpipe._elements.columns import ColumnRun
-from asyncpipe._engine.calls import discard, is_async
+from asyncpipe._engine.calls import discard, is_async, note_missing_loop
 from asyncpipe._engine.context import Access, Context, Environment
+from asyncpipe._engine.draining import Drained
 from asyncpipe._engine.failure_log import earlier_failure
 from asyncpipe._engine.failures import Failure, RunWithFailures
 from asyncpipe._engine.node import DatasetBase, Node
@@ -181,6 +182,7 @@ class Opener:
             try:
                 return self._fn(argument)
             except BaseException as error:
+                note_missing_loop(error)
                 return Failure(error, argument)
 
         future = None
@@ -259,7 +261,12 @@ class Slot:
     @property
     def ready(self) -> bool:
         """Whether its turn would need no waiting."""
-        return len(self._queue) > self._head or self.state in ENDED_STATES
+        return len(self._queue) > self._head or (self.state in ENDED_STATES and not self.is_drained)
+
+    @property
+    def is_drained(self) -> bool:
+        """Whether a drain has stopped its input, and it has given all that it had."""
+        return type(self._error) is Drained and not self.available
 
     # For the cycle.
 
@@ -488,7 +495,7 @@ class Slot:
         run: AnyRun
         try:
             run = [None] * await dataset.skip(n) if skipping and dataset.port.stage.lazy else await dataset.pull(n)
-        except (CheckpointError, RestoreFailed):
+        except (CheckpointError, RestoreFailed, Drained):
             raise
         except Exception as error:
             if self.has_had_turn or dataset.position:

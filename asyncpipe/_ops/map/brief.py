@@ -13,6 +13,7 @@ from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._engine.buffers import declare_buffer
 from asyncpipe._engine.calls import is_async
 from asyncpipe._engine.context import Context
+from asyncpipe._engine.draining import Drained, must_stop
 from asyncpipe._engine.failures import as_run
 from asyncpipe._engine.node import Node, OneToOne
 from asyncpipe._engine.pacing import SLICE
@@ -54,6 +55,7 @@ class BriefStage(Stage):
         self._todo: list[Call] = []  # The next is last.
         self._results: dict[int, Any] = {}  # By position.
         self._arrived = Wakeup()
+        self._drained_at: int | None = None
         context.limit(BUFFER_SIZE, MAX_LENGTH, MAX_LENGTH)  # Only for the statistics.
         context.allow_first_run(MAX_LENGTH)
         declare_buffer(context)
@@ -69,6 +71,8 @@ class BriefStage(Stage):
         if position == self._input.position:
             return []
         while position not in results:
+            if position == self._drained_at:
+                raise Drained
             await self._arrived.wait()
             self.context.note_resumed()
         run: list[Any] = []
@@ -83,6 +87,13 @@ class BriefStage(Stage):
 
     async def skip(self, n: int) -> int | None:
         return await self._input.skip(n) if self.lazy else None
+
+    def begin_drain(self) -> None:
+        """The inputs whose calls have not begun count as not taken."""
+        if self._todo and must_stop(self._input.context):
+            self._drained_at, _ = self._todo[-1]
+            self._todo.clear()
+            self._arrived.set()
 
     def close(self) -> None:
         self._todo.clear()

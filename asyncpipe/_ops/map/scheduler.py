@@ -7,7 +7,7 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from asyncpipe._engine.calls import discard
+from asyncpipe._engine.calls import discard, is_async, note_missing_loop
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure
 from asyncpipe._engine.metrics import Probe
@@ -350,6 +350,8 @@ class CallScheduler:
         self.has_failed = True
         failure.argument = self._settings.element_of(argument)
         failure.location = self._location(position)
+        if self._executors.executor != "inline" and not is_async(self._fn):
+            note_missing_loop(failure.error)
         attempts = self._retrier.failure_count(position)
         if attempts > 1:
             failure.location += f", after {attempts} attempts"

@@ -142,7 +142,15 @@ class _MixtureStage(Stage):
 
     async def pull(self, n: int) -> list[Any]:
         self._read_length = n // 2
-        return await self._next_run(self.position, n, skipping=False)
+        run = [] if self.context.is_cut_off else await self._next_run(self.position, n, skipping=False)
+        return await self._leftovers(n) if not run and self.context.is_cut_off else run
+
+    async def _leftovers(self, n: int) -> list[Any]:
+        """A drain has ended an input, and one is live. So give all that they have taken, whatever is picked."""
+        for held, tracked in zip(self._held, self._inputs, strict=True):
+            if run := [held.pop() for _ in range(min(n, len(held)))] or await tracked.pull(n):
+                return as_run(run)
+        return []
 
     def mark(self) -> Mark:
         if self._snapshot is None or self.position - self._snapshot.base >= self._survey_spacing:

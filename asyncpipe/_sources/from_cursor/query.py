@@ -12,6 +12,7 @@ from typing import Any
 from asyncpipe._checkpoint.marks import RestoreFailed
 from asyncpipe._codec import codec
 from asyncpipe._engine.context import Context
+from asyncpipe._engine.draining import must_stop, stop_if_due
 from asyncpipe._sources.from_iterable.feeds import AsyncFeed, Feed, InlineFeed, OpenIterator, Truncation
 
 Pair = tuple[Any, Any]  # A cursor and an element.
@@ -69,11 +70,16 @@ class Query:
     async def take(self, n: int) -> list[Any]:
         """As `Feed.take`."""
         if self._feed is None:
+            stop_if_due(self._context)
             try:
                 self._feed = await self._open()
             except BaseException as error:
                 return [Truncation(self._context.as_failure(error))]
         return await self._feed.take(n)
+
+    def begin_drain(self) -> None:
+        if self._feed is not None and must_stop(self._context):
+            self._feed.begin_drain()
 
     def close(self) -> None:
         if self._feed is not None:

@@ -25,6 +25,7 @@ class FromCursor(Node):
 
     kind = "from_cursor"
     reads_iterable = True
+    stops_itself = True
 
     fn: Callable[[Any], Any]
     on_commit: Callable[[Any], object] | None
@@ -134,6 +135,10 @@ class _FromCursorStage(Stage):
         reached = self.position, self._after
         state = CursorState.of(reached, self._log.cursor, self._has_broken, self.context.name, self._acknowledger)
         return Mark(self.position, state)
+
+    def begin_drain(self) -> None:
+        if self._query is not None:
+            self._query.begin_drain()
 
     def close(self) -> None:
         if self._acknowledger is not None:

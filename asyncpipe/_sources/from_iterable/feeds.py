@@ -14,6 +14,7 @@ from typing import Any, Protocol
 from asyncpipe._checkpoint.replay_log import LogCursor
 from asyncpipe._engine.calls import Producer
 from asyncpipe._engine.context import Context
+from asyncpipe._engine.draining import Drained, stop_if_due
 from asyncpipe._engine.failure_log import FailureLog
 from asyncpipe._engine.failures import Failure, RunWithFailures, as_run
 from asyncpipe._engine.pacing import SLICE, CallTimer
@@ -22,6 +23,7 @@ from asyncpipe._util.tasks import Wakeup, call_unless_closed
 
 _BLOCKING_REMEDY = 'read it with from_iterable(..., executor="thread"), or interleave with num_parallel_calls='
 _THREAD_PATIENCE = 2 * SLICE  # Seconds to wait for a thread's whole run, before taking the part that is ready.
+_DRAIN_PATIENCE = 0.5  # Seconds that a drain waits for an async iterator's step, before it cancels that.
 
 
 class OpenIterator:
@@ -62,7 +64,13 @@ class Feed(Protocol):
     """Reads one iterator for one stage, only when it is asked to. Its methods are called on the loop."""
 
     async def take(self, n: int) -> list[Any]:
-        """From 1 to `n` elements, or none at the end. If the iterator has raised, the last is a `Truncation`."""
+        """From 1 to `n` elements, or none at the end. If the iterator has raised, the last is a `Truncation`.
+
+        If its stage must stop for a drain, it gives what it has taken, and then raises `Drained`.
+        """
+
+    def begin_drain(self) -> None:
+        """Its stage must stop, so a step that is under way is not waited for without end."""
 
     def close(self) -> None:
         """Close the iterator, or have it closed soon. It does not need a loop."""
@@ -127,6 +135,8 @@ class InlineFeed:
         iterator.between_runs()
 
     async def take(self, n: int) -> list[Any]:
+        if not self._ended:
+            stop_if_due(self._context)
         run: list[Any] = []
         blocking_since = self._context.session.stopwatch()
         started = perf_counter()
@@ -146,6 +156,9 @@ class InlineFeed:
             self._iterator.between_runs()
         return run
 
+    def begin_drain(self) -> None:
+        """No step is ever under way."""
+
     def close(self) -> None:
         self._iterator.close()
 
@@ -161,9 +174,15 @@ class AsyncFeed:
         self._open_iterator = open_iterator
         self._producer = Producer(context, self._drive)
         self._may_hold_failures = False
+        self._was_interrupted = False
+        self._timer: asyncio.TimerHandle | None = None
 
     async def take(self, n: int) -> list[Any]:
+        if not self._producer.is_busy:
+            stop_if_due(self._context)
         run = await self._producer.take(n)
+        if not run and self._was_interrupted:
+            raise Drained
         return as_run(run) if self._may_hold_failures else run
 
     async def insert_failure(self, failure: Failure) -> None:
@@ -172,8 +191,19 @@ class AsyncFeed:
         if not self._producer.put(failure):
             await self._producer.demanded()
 
+    def begin_drain(self) -> None:
+        """A step may have taken its element already, or may be waiting for one. Only time tells the two apart."""
+        self._timer = self._timer or asyncio.get_running_loop().call_later(_DRAIN_PATIENCE, self.interrupt)
+
+    def interrupt(self) -> None:
+        """Cancel the step that is under way. `take` then raises `Drained` in place of the end."""
+        self._was_interrupted = True
+        self._producer.interrupt()
+
     def close(self) -> None:
         """Closing the stage cancels the task, which then closes the iterator."""
+        if self._timer is not None:
+            self._timer.cancel()
 
     async def _drive(self) -> None:
         producer = self._producer
@@ -240,19 +270,37 @@ class ThreadFeed:
         # Asks the thread to end its run after the next element. Only the loop writes it. As a further state, it could
         # overwrite the thread's own change of state.
         self._cut_run_short = False
+        self._is_given_up = False
+        self._timer: asyncio.TimerHandle | None = None
         context.wait_at_close(self._closed)
 
     async def take(self, n: int) -> list[Any]:
         ready = self._ready
         while not ready and self._state is not _ThreadState.ENDED:
             if self._state is _ThreadState.IDLE:
+                stop_if_due(self._context)
                 await self._request(n)
+            elif self._is_given_up:
+                message = "drain() gave up waiting for its iterator, so an element that it still gives is dropped"
+                self._context.warn(f"{self._context.name}: {message}; for a queue, use from_queue", "drain")
+                raise Drained
             else:
                 await self._progress.wait()
         return [ready.popleft() for _ in range(min(n, len(ready)))]
 
+    def begin_drain(self) -> None:
+        """A thread cannot be interrupted, so its step gets as long as closing would give it."""
+        self._cut_run_short = True
+        self._timer = self._timer or self._loop.call_later(self._context.session.options.close_timeout, self._give_up)
+
     def close(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
         self._submit(self._finish)
+
+    def _give_up(self) -> None:
+        self._is_given_up = True
+        self._progress.set()
 
     def _submit(self, fn: Callable[..., None], *args: Any) -> None:
         if (thread := self._thread) is not None:

@@ -36,6 +36,23 @@ def is_iterable(value: Any) -> bool:
     return any(hasattr(type(value), method) for method in ("__iter__", "__aiter__", "__getitem__"))
 
 
+def refuse_queue(source: Any) -> None:
+    """A queue's `get` would pass for a function that makes the iterable, and its first element for that iterable."""
+    if is_iterable(source):
+        return
+    is_method = getattr(source, "__name__", None) in ("get", "get_nowait", "receive", "receive_nowait")
+    owner = type(getattr(source, "__self__", None) if is_method else source)
+    if hasattr(owner, "get_nowait") or hasattr(owner, "receive_nowait"):
+        raise _takes_one_element("source")
+
+
+def _takes_one_element(what: str) -> TypeError:
+    return TypeError(
+        f"{what} gives one element at a time, and no iterable; read a queue or an anyio stream with "
+        "asyncpipe.from_queue, and anything else with an async generator that yields each element"
+    )
+
+
 def is_one_shot(value: Any) -> bool:
     """Whether reading `value` certainly uses it up."""
     return is_iterator(value) and not _may_rewind(value)
@@ -139,7 +156,16 @@ class Opener:
             return ThreadFeed(self._context, lambda: self._open_sync(self._make_iterable()), thread)
         iterable = self._make_iterable()
         if not is_iterable(iterable) and inspect.isawaitable(iterable):
+            if inspect.iscoroutine(iterable) and iterable.cr_code is asyncio.Queue.get.__code__:
+                iterable.close()
+                raise _takes_one_element(f"{self._context.name}: Queue.get")
             iterable = await iterable
+            if isinstance(iterable, str | bytes):
+                self._context.warn(
+                    f"{self._context.name} reads the one {type(iterable).__name__} that its function returned, piece by "
+                    "piece; if that is a message, write an async generator that yields each message",
+                    "message",
+                )
         if hasattr(type(iterable), "__aiter__"):
             return AsyncFeed(self._context, partial(self._open_async, iterable))
         return InlineFeed(self._context, self._open_sync(iterable))

@@ -271,6 +271,7 @@ class Checkpointer:
                 "or give the iterable state_dict() and load_state_dict()"
             )
             self._log.write(Unsaveable(reason))
+            self._context.declare_live()
 
     def load_into(self, source: Any) -> None:
         """Track `source`, and give it the restored snapshot, if there is one."""

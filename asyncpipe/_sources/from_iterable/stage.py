@@ -8,6 +8,7 @@ from typing import Any
 from asyncpipe._checkpoint.marks import Mark, Movable, RestoreFailed, UserValue, state_of
 from asyncpipe._checkpoint.schemas import POSITION_LOG, Schema, log_of, optional
 from asyncpipe._engine.context import Context
+from asyncpipe._engine.draining import must_stop, stop_if_due
 from asyncpipe._engine.node import Node
 from asyncpipe._engine.stage import AGAIN, MaybeAgain, Stage
 from asyncpipe._fingerprint.resolve import is_iterator
@@ -27,6 +28,7 @@ class FromIterable(Node):
 
     kind = "from_iterable"
     reads_iterable = True
+    stops_itself = True
 
     source: Any
     replayable: bool
@@ -64,6 +66,7 @@ class Returned(FromIterable):
     """
 
     hidden = True
+    outlasts_drain = True
 
     def repeatability(self) -> Repeatability:
         return Repeatability.ASSUMED
@@ -140,6 +143,10 @@ class _FromIterableStage(Stage):
         state = _State.of(history, (snapshot, self._truncations.cursor, self._checkpointer.cursor, truncated))
         return Mark(base, state, self.position - base)
 
+    def begin_drain(self) -> None:
+        if self._feed is not None and must_stop(self.context):
+            self._feed.begin_drain()
+
     def close(self) -> None:
         self._held = []
         if self._feed is not None:
@@ -156,6 +163,7 @@ class _FromIterableStage(Stage):
     async def _read_feed(self, n: int) -> list[Any]:
         """Like `Feed.take`, with the checks of what it gives."""
         if self._feed is None:
+            stop_if_due(self.context)
             self._opener.claim()
             try:
                 self._feed = await self._opener.open_feed(self.executor, self._thread)

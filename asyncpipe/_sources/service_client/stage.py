@@ -8,6 +8,7 @@ from asyncpipe._checkpoint.marks import Mark, state_mismatch, state_of
 from asyncpipe._checkpoint.schemas import Schema
 from asyncpipe._codec import wire
 from asyncpipe._engine.context import Context
+from asyncpipe._engine.draining import Drained, must_stop, stop_if_due
 from asyncpipe._engine.failure_log import earlier_failure
 from asyncpipe._engine.failures import Failure, RunWithFailures, same_run_type
 from asyncpipe._engine.node import Node, ShardId, Unary
@@ -25,6 +26,7 @@ class ReadRemote(Node):
     """The immutable node of `read_remote`."""
 
     kind = "read_remote"
+    stops_itself = True
 
     url: str
     token: str | None  # The access token.
@@ -86,6 +88,7 @@ class _ReadRemoteStage(Stage):
         self._connection = Connection(context, node.url, node.token)
         self._until: int | None = None  # Where the open connection stops, if it was opened for a replay.
         self._received: list[Any] = []  # The elements of the last message.
+        self._waiting: asyncio.Timeout | None = None  # A drain ends the wait for a message through this.
         self._given = 0  # How many of those have been handed on.
 
     async def pull(self, n: int) -> list[Any]:
@@ -97,8 +100,9 @@ class _ReadRemoteStage(Stage):
             return RunWithFailures([earlier_failure()]) if ending == BROKE else []
         if self._given == len(self._received):
             self._forget_received()  # First, or two messages would be in memory at once.
+            stop_if_due(self.context)
             try:
-                self._received = await self._receive_run(until)
+                self._received = await self._receive_unless_drained(until)
             except CheckpointError:
                 raise
             except (PipelineError, OSError, ValueError) as error:
@@ -117,6 +121,10 @@ class _ReadRemoteStage(Stage):
     def mark(self) -> Mark:
         return Mark(self.position, (self._log.interval, self._log.cursor, self._ended))
 
+    def begin_drain(self) -> None:
+        if self._waiting is not None and not self._waiting.expired() and must_stop(self.context):
+            self._waiting.reschedule(loop_time())
+
     def close(self) -> None:
         self._disconnect()
 
@@ -133,6 +141,18 @@ class _ReadRemoteStage(Stage):
         return until
 
     # Connecting.
+
+    async def _receive_unless_drained(self, until: int | None) -> list[Any]:
+        waiting = asyncio.timeout(None)
+        try:
+            async with waiting as self._waiting:
+                return await self._receive_run(until)
+        except TimeoutError:
+            if waiting.expired():
+                raise Drained from None
+            raise
+        finally:
+            self._waiting = None
 
     async def _receive_run(self, until: int | None) -> list[Any]:
         """The elements of the next message that has any, or none at the end. It connects as often as it has to."""

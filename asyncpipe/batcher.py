@@ -1,0 +1,249 @@
+"""`Batcher`: concurrent calls, gathered into batches for a model. A pipeline of one map makes the calls."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import inspect
+import itertools
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from typing import Any, Generic, Self, TypeVar, overload
+
+from asyncpipe import _checks as checks
+from asyncpipe._engine.calls import is_async
+from asyncpipe._engine.failures import Failure
+from asyncpipe._engine.session import Options
+from asyncpipe._runtime.consumer import Consumer
+from asyncpipe._runtime.iterators import RunIterator, shielded
+from asyncpipe._util.tasks import Wakeup, start_task
+from asyncpipe.constructors import from_iterable
+from asyncpipe.dataset import Dataset, ExecutorChoice, Tunable
+from asyncpipe.errors import PipelineError
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_Numbered = tuple[int, Any]  # A batch's number, with its elements or with what the function made of them.
+
+
+class Batcher(Generic[T, U]):
+    """Gathers concurrent calls into batches: `await batcher(x)` returns x's result from `fn(list)`.
+
+    Enter it with `async with`, and call it on that loop. A failed call of `fn` is raised to the callers of that batch
+    only, and a cancelled caller harms nobody. Leaving the block answers all who are waiting.
+
+    Args:
+        fn: A plain or async function that returns one result for each element, as for `map_batches`.
+        batch_size: The most elements in one call.
+        timeout: The most seconds for which a caller waits for others. While `fn` is busy, the next batch keeps filling.
+        num_parallel_calls: The most calls of `fn` at once, or `AUTOTUNE`.
+        executor: As for `map`. By default a plain function runs on a thread.
+        max_waiting: While so many callers are waiting for a place in a batch, another raises `asyncio.QueueFull`.
+
+    >>> async def main():
+    ...     async with ap.Batcher(lambda numbers: [f"{x} of {len(numbers)}" for x in numbers], 2) as batcher:
+    ...         return await asyncio.gather(batcher(1), batcher(2), batcher(3))
+    >>> asyncio.run(main())
+    ['1 of 2', '2 of 2', '3 of 1']
+    """
+
+    @overload
+    def __init__(
+        self: Batcher[T, dict[Any, Any]],
+        fn: Callable[[list[T]], Mapping[Any, Any] | Awaitable[Mapping[Any, Any]]],
+        batch_size: int,
+        *,
+        timeout: float = 0.005,
+        num_parallel_calls: Tunable = 1,
+        executor: ExecutorChoice = None,
+        max_waiting: int = 10_000,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        fn: Callable[[list[T]], Iterable[U] | Awaitable[Iterable[U]]],
+        batch_size: int,
+        *,
+        timeout: float = 0.005,
+        num_parallel_calls: Tunable = 1,
+        executor: ExecutorChoice = None,
+        max_waiting: int = 10_000,
+    ) -> None: ...
+    def __init__(
+        self,
+        fn: Callable[[list[T]], Any],
+        batch_size: int,
+        *,
+        timeout: float = 0.005,
+        num_parallel_calls: Tunable = 1,
+        executor: ExecutorChoice = None,
+        max_waiting: int = 10_000,
+    ) -> None:
+        self._name = checks.stage_name(None, "Batcher", checks.arity("fn", fn, "elements"))
+        self._fn = _numbered(fn)
+        self._batch_size = checks.integer("batch_size", batch_size, 1)
+        self._timeout = checks.seconds("timeout", timeout, zero=True)
+        self._num_parallel_calls = checks.tunable("num_parallel_calls", num_parallel_calls, 1) or 1
+        self._executor = executor
+        self._max_waiting = checks.integer("max_waiting", max_waiting, 1)
+        self._calls_of(from_iterable(()))  # So that a bad executor is refused now.
+        self._callers: _Callers | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    async def __call__(self, element: T, /) -> U:
+        """The result for `element`."""
+        callers = self._callers
+        if callers is None or callers.is_closing:
+            raise PipelineError(f"{self._name} is not open; call it inside its `async with` block")
+        if callers.loop is not asyncio.get_running_loop():
+            raise PipelineError(f"{self._name} was entered on another event loop, and must be called on that")
+        if len(callers.waiting) >= self._max_waiting:
+            raise asyncio.QueueFull(f"{self._name} has its max_waiting={self._max_waiting} callers waiting")
+        answer = callers.add(element)
+        try:
+            result: U = await answer
+            return result
+        finally:
+            callers.waiting.pop(answer, None)
+            del answer  # A traceback holds this frame, and the future holds its error.
+
+    async def __aenter__(self) -> Self:
+        if self._callers is not None:
+            raise PipelineError(f"{self._name} is open already")
+        callers = _Callers(self._name, self._batch_size, self._timeout)
+        runs = RunIterator(Consumer(self._calls_of(from_iterable(callers.batches))._node, None, None))
+        self._task = start_task(callers.answer_from(runs), self._name)
+        self._callers = callers
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        callers, task = self._callers, self._task
+        assert callers is not None and task is not None
+        callers.close()
+        is_cancelled = kind is not None and issubclass(kind, asyncio.CancelledError)
+        try:
+            with shielded():
+                await asyncio.wait([task], timeout=Options.close_timeout if is_cancelled else None)
+        finally:
+            self._callers = self._task = None
+            if task.cancel():
+                with shielded():
+                    await asyncio.wait([task])
+            callers.fail_all()
+
+    def _calls_of(self, batches: Dataset[_Numbered]) -> Dataset[Any]:
+        """With no buffer and no long runs, a batch is formed only when its call can start, and fills until then."""
+        calls = batches.map(
+            self._fn, self._num_parallel_calls, sloppy=True, executor=self._executor, buffer_size=0, name=self._name
+        )
+        return calls.with_options(max_run_length=1)
+
+
+def _numbered(fn: Callable[[Any], Any]) -> Callable[[_Numbered], Any]:
+    """`fn` for a batch with its number. It is a closure, so that a worker process need not import asyncpipe."""
+
+    async def finish(number: int, result: Awaitable[Any]) -> _Numbered:
+        return number, await result
+
+    def call(batch: _Numbered) -> Any:
+        result = fn(batch[1])
+        return finish(batch[0], result) if inspect.isawaitable(result) else (batch[0], result)
+
+    async def call_async(batch: _Numbered) -> _Numbered:
+        return batch[0], await fn(batch[1])
+
+    return call_async if is_async(fn) else call
+
+
+class _Callers:
+    """Those who wait for an open `Batcher`, on its loop. Each is a future, which gets an answer however this ends."""
+
+    def __init__(self, name: str, batch_size: int, timeout: float) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.is_closing = False
+        # Those who are in no batch yet, each with its element and the time at which it has waited enough.
+        self.waiting: OrderedDict[asyncio.Future[Any], tuple[Any, float]] = OrderedDict()
+        self._name = name
+        self._batch_size = batch_size
+        self._timeout = timeout
+        self._batches: dict[int, list[asyncio.Future[Any]]] = {}  # The others, by their batch's number.
+        self._changed = Wakeup()
+
+    def add(self, element: Any) -> asyncio.Future[Any]:
+        answer = self.loop.create_future()
+        self.waiting[answer] = element, self.loop.time() + self._timeout
+        if len(self.waiting) in (1, self._batch_size):
+            self._changed.set()
+        return answer
+
+    def close(self) -> None:
+        self.is_closing = True
+        self._changed.set()
+
+    async def batches(self) -> AsyncIterator[_Numbered]:
+        numbers = itertools.count()
+        while await self._wait_for_batch():
+            taken = [self.waiting.popitem(last=False) for _ in range(min(self._batch_size, len(self.waiting)))]
+            taken = [(answer, entry) for answer, entry in taken if not answer.cancelled()]
+            if taken:
+                number = next(numbers)
+                self._batches[number] = [answer for answer, _ in taken]
+                yield number, [element for _, (element, _) in taken]
+
+    async def answer_from(self, runs: RunIterator) -> None:
+        try:
+            async with contextlib.aclosing(runs):
+                async for run in runs:
+                    self._answer(run.elements.pop())
+        except Exception as error:
+            self.fail_all(error)
+        finally:
+            self.fail_all()
+
+    def fail_all(self, error: BaseException | None = None) -> None:
+        self.is_closing = True
+        answers = [*self.waiting, *itertools.chain.from_iterable(self._batches.values())]
+        self._batches.clear()
+        _fail(answers, error or PipelineError(f"{self._name} was closed before it could answer"))
+
+    async def _wait_for_batch(self) -> bool:
+        """Wait until a batch is due, and say whether there is one."""
+        while len(self.waiting) < self._batch_size and not self.is_closing:
+            if not self.waiting:
+                await self._changed.wait()
+                continue
+            _, deadline = next(iter(self.waiting.values()))
+            if deadline <= self.loop.time():
+                break
+            timer = self.loop.call_at(deadline, self._changed.set)
+            try:
+                await self._changed.wait()
+            finally:
+                timer.cancel()
+        return bool(self.waiting)
+
+    def _answer(self, outcome: _Numbered | Failure) -> None:
+        from asyncpipe._ops.map.results import single_results  # Operators are imported on first use.
+
+        if isinstance(outcome, Failure):
+            number, _ = outcome.argument
+            _fail(self._batches.pop(number), outcome.release())
+            return
+        number, returned = outcome
+        answers = self._batches.pop(number)
+        try:
+            results = single_results(returned, len(answers))
+        except Exception as error:
+            error.add_note(f"in {self._name}")
+            _fail(answers, error)
+            return
+        for answer, result in zip(answers, results, strict=True):
+            if not answer.done():
+                answer.set_result(result)
+
+
+def _fail(answers: Iterable[asyncio.Future[Any]], error: BaseException) -> None:
+    for answer in answers:
+        if not answer.done():
+            answer.set_exception(error)
