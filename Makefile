@@ -24,6 +24,7 @@ test: $(DEV_ENV)/.installed docs
 	$(DEV_ENV)/bin/ruff check .
 	$(DEV_ENV)/bin/ruff format --check .
 	$(DEV_ENV)/bin/mypy
+	PYRIGHT_PYTHON_IGNORE_WARNINGS=1 $(DEV_ENV)/bin/pyright --pythonpath $(DEV_ENV)/bin/python
 	$(DEV_ENV)/bin/python -m compileall -q asyncpipe
 	OMP_NUM_THREADS=1 $(DEV_ENV)/bin/pytest -q -rs -n 3 --dist loadfile $(addprefix --ignore=,$(SCALE_TESTS)) $(ARGS)
 

@@ -21,6 +21,7 @@ nav:
       - training.md
       - trainers.md
       - shards.md
+      - servers.md
       - services.md
       - cluster.md
   - performance.md

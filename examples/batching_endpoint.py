@@ -9,9 +9,7 @@ Learning Repository (1998), CC BY 4.0.
 
 import argparse
 import asyncio
-import contextlib
 from collections.abc import AsyncIterator, Callable
-from typing import NamedTuple
 
 import numpy as np
 from aiohttp import ClientSession, web
@@ -22,63 +20,28 @@ PIXELS = 64
 TEST_IMAGES = 300
 
 
-class Job(NamedTuple):
-    pixels: np.ndarray
-    answer: asyncio.Future
-
-
 def make_app(
     predict: Callable[[np.ndarray], np.ndarray], batch_size: int = 32, wait: float = 0.005, backlog: int = 1000
 ) -> web.Application:
-    waiting: asyncio.Queue[Job] = asyncio.Queue(backlog)
+    digit_of = ap.Batcher(lambda rows: predict(np.stack(rows)).tolist(), batch_size, timeout=wait, max_waiting=backlog)
 
-    async def jobs() -> AsyncIterator[Job]:
-        while True:
-            yield await waiting.get()
-
-    def run_model(batch: list[Job]) -> list[tuple[Job, int | None]]:
-        # An error would take the batch's place in the pipeline, and its requests would never be answered.
-        try:
-            return list(zip(batch, predict(np.stack([job.pixels for job in batch])).tolist(), strict=True))
-        except Exception:
-            app.logger.exception("the model failed on a batch")
-            return [(job, None) for job in batch]
-
-    results = (
-        ap.from_iterable(jobs)
-        .batch(batch_size, timeout=wait, collate=list)
-        .map(run_model, 1, executor="thread", buffer_size=0)  # meanwhile the loop takes in the next batch's requests
-    )
-
-    async def answer_all() -> None:
-        async with results.open() as batches:
-            async for batch in batches:
-                for job, digit in batch:
-                    if not job.answer.done():  # its handler may have been cancelled
-                        job.answer.set_result(digit)
-
-    async def pipeline(app: web.Application) -> AsyncIterator[None]:
-        task = asyncio.create_task(answer_all())
-        yield
-        task.cancel()
-        with contextlib.suppress(asyncio.CancelledError):
-            await task
+    async def batching(app: web.Application) -> AsyncIterator[None]:
+        async with digit_of:
+            yield
 
     async def handle(request: web.Request) -> web.Response:
         try:  # checked here, so that one bad request does not fail the others in its batch
             pixels = np.asarray_chkfinite((await request.json())["pixels"], float).reshape(PIXELS)
         except (ValueError, TypeError, KeyError, OverflowError):
             raise web.HTTPBadRequest(text=f'send JSON of the form {{"pixels": [{PIXELS} numbers]}}') from None
-        if waiting.full():
-            raise web.HTTPServiceUnavailable(text="too many requests are waiting", headers={"Retry-After": "1"})
-        waiting.put_nowait(job := Job(pixels, asyncio.get_running_loop().create_future()))
-        if (digit := await job.answer) is None:
-            raise web.HTTPInternalServerError(text="the model failed")
-        return web.json_response({"digit": digit})
+        try:
+            return web.json_response({"digit": await digit_of(pixels)})
+        except asyncio.QueueFull:
+            raise web.HTTPServiceUnavailable(text="too many are waiting", headers={"Retry-After": "1"}) from None
 
     app = web.Application()
     app.router.add_post("/predict", handle)
-    app.cleanup_ctx.append(pipeline)
+    app.cleanup_ctx.append(batching)
     return app
 
 

@@ -318,7 +318,7 @@ class Port(Generic[R]):
 
     def _end_early(self) -> None:
         """The stage has been drained. That is the end if the reader takes it so, and otherwise it is raised."""
-        if not ends_input(self.reader, self.stage.position):
+        if self.context.replaying or not ends_input(self.reader, self.stage.position):
             raise Drained from None
         self.ended = True
 

@@ -59,7 +59,7 @@ def add_merge(rnd, plan, depth):
 
 
 class Summing:
-    """Gives each element 0 to 2 times, with the sum so far. A failure comes after the sum has changed, and an output."""
+    """Gives each element 0 to 2 times, with the sum so far. A failure comes after a change and an output."""
 
     def __init__(self, fn, sums, delay):
         self.fn, self.sums, self.delay = fn, sums, delay

@@ -1,9 +1,13 @@
-"""Checked by mypy, never run. In strict mode a `type: ignore` that is not needed fails, so each marks a refusal."""
+"""Checked by mypy and pyright, never run. A `type: ignore` that is not needed fails, so each marks a refusal."""
 
+import asyncio
+import contextlib
+import queue
 from collections.abc import AsyncIterator, Iterator
-from typing import Any, assert_type
+from typing import Any, TypeGuard, assert_type
 
 import numpy as np
+from anyio.abc import ObjectReceiveStream
 
 import asyncpipe as ap
 
@@ -131,3 +135,62 @@ def mistakes(numbers: ap.Dataset[int], words: ap.Dataset[str]) -> ap.Dataset[str
     numbers.map_batches(embed, 8)  # type: ignore[arg-type]
     numbers.prefetch("auto")  # type: ignore[arg-type]
     return numbers  # type: ignore[return-value]
+
+
+def is_text(value: str | None) -> TypeGuard[str]:
+    return value is not None
+
+
+class Digits:
+    def process(self, number: int) -> Iterator[str]:
+        yield from str(number)
+
+
+class Fetched(ap.Operator[int, bytes]):
+    async def process(self, number: int) -> list[bytes]:
+        return [await fetch(number)]
+
+
+class Streamed:
+    def process(self, number: int) -> AsyncIterator[str]:
+        return lines(number)
+
+
+@contextlib.asynccontextmanager
+async def connect() -> AsyncIterator[str]:
+    yield "connection"
+
+
+def labels(prefix: str) -> ap.Dataset[str]:
+    return ap.range(3).map(lambda number: f"{prefix} {number}")
+
+
+def lists_and_guards(maybe: ap.Dataset[str | None]) -> None:
+    assert_type(ap.range(3).batch(2, collate=list), ap.Dataset[list[int]])
+    assert_type(ap.range(3).batch(2, collate=list, timeout=1).unbatch(), ap.Dataset[int])
+    assert_type(ap.range(3).batch(2).unbatch(), ap.Dataset[Any])
+    assert_type(maybe.filter(is_text), ap.Dataset[str])
+    assert_type(maybe.filter(lambda value: value is not None), ap.Dataset[str | None])
+    assert_type(labels("a").batch_by_size(9, collate=list, timeout=1), ap.Dataset[list[str]])
+    assert_type(labels("a").group_by_window(len, 2, timeout=1), ap.Dataset[list[str]])
+
+
+async def inside_a_server(
+    jobs: asyncio.Queue[int], texts: queue.Queue[str], stream: ObjectReceiveStream[bytes]
+) -> None:
+    assert_type(ap.from_queue(jobs, sentinel=None), ap.Dataset[int])
+    assert_type(ap.from_queue(texts), ap.Dataset[str])
+    assert_type(ap.from_queue(stream), ap.Dataset[bytes])
+    assert_type(ap.merge(ap.from_queue(jobs), ap.range(3)), ap.Dataset[int])
+    assert_type(ap.using(connect, labels), ap.Dataset[str])
+    assert_type(ap.using(lambda: contextlib.nullcontext("name"), labels), ap.Dataset[str])
+    assert_type(ap.range(3).transform(Digits), ap.Dataset[str])
+    assert_type(ap.range(3).transform(Fetched), ap.Dataset[bytes])
+    assert_type(ap.range(3).transform(Streamed), ap.Dataset[str])
+    labels("a").transform(Digits)  # type: ignore[arg-type]
+    async with ap.range(3).tee() as (left, _):
+        assert_type(await anext(left), int)
+    async with ap.Batcher(embed, 8) as embedding:
+        assert_type(await embedding("word"), float)
+        await embedding(3)  # type: ignore[arg-type]
+    assert_type(await ap.Batcher(tokenize, 8)("word"), dict[Any, Any])

@@ -174,10 +174,10 @@ class ResultWindow:
     async def wait_for_results(self) -> None:
         """Wait until there may be more results. Raises if the workers can make no more calls."""
         self.scheduler.raise_fatal_error()
+        if self._probe is not None:  # First, since only a reader that is waiting gets a call beyond the budget.
+            self._probe.set(STARVED, True)
         if self.scheduler.parked_count:
             self._fit_calls_to_budget()
-        if self._probe is not None:
-            self._probe.set(STARVED, True)
         await self._arrived.wait()
         self._context.note_resumed()
 

@@ -162,7 +162,7 @@ class Opener:
             iterable = await iterable
             if isinstance(iterable, str | bytes):
                 self._context.warn(
-                    f"{self._context.name} reads the one {type(iterable).__name__} that its function returned, piece by "
+                    f"{self._context.name} reads the {type(iterable).__name__} that its function returned piece by "
                     "piece; if that is a message, write an async generator that yields each message",
                     "message",
                 )
