@@ -213,7 +213,7 @@ def using(resource: Callable[[], Any], fn: Callable[[Any], Any]) -> Dataset[Any]
     >>> list(ap.using(lambda: closing(sqlite3.connect(":memory:")), squares))
     [0, 1, 4]
     """
-    from asyncpipe._sources.using import Using
+    from asyncpipe._ops.using import Using
 
     if not isinstance(resource, type) and (hasattr(resource, "__aenter__") or hasattr(resource, "__enter__")):
         raise TypeError(

@@ -14,6 +14,7 @@ LAYERS = [
     {"lightning", "huggingface"},
     {"service", "torch", "dask", "image", "testing", "tfrecord"},
     {"__init__"},
+    {"batcher"},
     {"constructors", "readers"},
     {"dataset"},
     {"_sinks"},

@@ -34,6 +34,7 @@ _MAX_UNTIMED_CALLS = 40  # Bounds the stall if a cheap function suddenly turns s
 _MAX_FUSED_RUNS = 64  # Between two runs in which a function is timed alone.
 _SURPRISE = 2  # A fused run may take so many times as long as expected.
 _ALONE_PER_EXCESS = 8  # For each second that it takes beyond that, its functions run alone for so many.
+_SHORT_PASS_RESUMPTIONS = 32
 _SIZE_SAMPLES = 32
 _NEGLIGIBLE_BYTES = 1 << 10
 _ALLOWANCE = 4  # The work, as a `Footprint` counts it, that full measurements may add to each run on average.
@@ -209,14 +210,18 @@ class TimeSlicer:
     def __init__(self) -> None:
         self.deadline = 0.0  # The end of the current slice, by `perf_counter`.
         self._turn = -1  # The `loop_turn` in which the slice began.
+        self._resumptions_left = _SHORT_PASS_RESUMPTIONS
         self._collections = _full_collections()
         self._resuming = False
         self._waiting: deque[asyncio.Future[None]] = deque()
 
     def note_resumed(self) -> None:
-        """The calling task has just waited for something. If the loop has turned meanwhile, a new slice begins."""
-        turn = loop_turn()
-        if turn != self._turn and not self._resuming:
+        """The calling task has just waited for something. If the loop has turned meanwhile, a new slice begins.
+
+        That is only for a short pass. In a long one, the further turn lets more results gather in each run.
+        """
+        if self._resumptions_left and not self._resuming and (turn := loop_turn()) != self._turn:
+            self._resumptions_left -= 1
             self._turn = turn
             self.deadline = perf_counter() + SLICE
 
@@ -233,7 +238,8 @@ class TimeSlicer:
             self._resuming = True
             loop.call_soon(self._resume_next)
             await asyncio.sleep(0)
-        self._turn = loop_turn()
+        if self._resumptions_left:
+            self._turn = loop_turn()
         self.deadline = perf_counter() + SLICE
         self._collections = _full_collections()
 

@@ -1,6 +1,7 @@
 """What a loader's worker process does with its copy of a torch dataset."""
 
 import contextlib
+import contextvars
 import random
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -69,6 +70,16 @@ class _Copy:
         self._info: Any = None
         self._draws: tuple[int, ...] = ()  # One from each global generator, as `worker_init_fn` has left it.
         self._initial_seed = 0
+        self._variables: contextvars.Context | None = None
+
+    def __call__(self, call: tuple[int, Request]) -> Any:
+        """Unlike a map's calls, these share their context variables, so that `np.seterr` in `worker_init_fn` lasts."""
+        if self._variables is None:
+            self._variables = contextvars.copy_context()
+        return self._variables.run(self._answer, call)
+
+    def _answer(self, call: tuple[int, Request]) -> Any:
+        raise NotImplementedError
 
     @contextlib.contextmanager
     def _as_worker(self, number: int, request: Request) -> Iterator[None]:
@@ -109,7 +120,7 @@ class MapCopy(_Copy):
         super().__init__(*common)
         self._batched = batched
 
-    def __call__(self, call: tuple[int, Request]) -> Any:
+    def _answer(self, call: tuple[int, Request]) -> Any:
         number, request = call
         with self._as_worker(number, request):
             if request.state is not None and request.state.data is not None:
@@ -138,7 +149,7 @@ class StreamCopy(_Copy):
         self._has_resumed = False
         self._next_position: int | None = None
 
-    def __call__(self, call: tuple[int, Request]) -> Reply | None:
+    def _answer(self, call: tuple[int, Request]) -> Reply | None:
         number, request = call
         if not request.is_first and request.position != self._next_position:
             raise StreamLost(f"worker {number} was lost, and with it the rest of its part of the dataset")

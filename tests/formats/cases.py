@@ -39,6 +39,7 @@ class Case(NamedTuple):
     sloppy: bool = False  # the rest may come in any order and grouping
     caches: bool = False
     warm: bool = False  # a whole pass came before
+    drains: bool = False  # the pass was then drained
     ranks: Callable[[Site], list[ap.Dataset[Any]]] | None = None  # their states were merged, and `build` opens that
 
 
@@ -235,8 +236,45 @@ def block_shuffled(at):
 
 SERVED = ap.range(40).shuffle(8, seed=3)
 
+
 # A name starts with the source or the operator that it is for.
+class Totals:
+    """Gives the total so far, and fails after the output for 3."""
+
+    total = 0
+
+    def process(self, number):
+        self.total += number
+        yield self.total
+        if number == 3:
+            raise Boom(number)
+
+    def flush(self):
+        return [-self.total]
+
+    def state_dict(self):
+        return {"total": self.total}
+
+    def load_state_dict(self, state):
+        self.total = state["total"]
+
+
+def drained(_):
+    """`unique` replays from the start, and so through the places where the stages before it were emptied."""
+    groups = ap.range(40).shuffle(4, seed=0).transform(Totals).ignore_errors().batch(3, collate=tuple)
+    return groups.unique()
+
+
 STATES = {
+    "using": Case(lambda _: ap.using(contextlib.nullcontext, lambda _: ap.range(20).filter(bool)).shuffle(4, seed=0)),
+    "merge": Case(lambda _: ap.merge(ap.range(9), ap.range(20, 29).map(late, 2)).shuffle(4, seed=0), sloppy=True),
+    "transform": Case(lambda _: ap.range(12).transform(Totals).ignore_errors().shuffle(4, seed=0)),
+    "transform-drained": Case(drained, after=2, drains=True),
+    "padded_batch-timeout": Case(lambda _: ap.range(30).map(lambda x: [x] * (x % 3)).padded_batch(3, timeout=600)),
+    "group_by_window-timeout": Case(
+        lambda _: ap.range(20).map(late).group_by_window(lambda x: x % 3, 4, timeout=1e-6).unbatch().shuffle(4, seed=0),
+        sloppy=True,
+    ),
     "range": Case(lambda _: ap.range(3, 40, 3)),
     "range-unread": Case(lambda _: ap.range(9).shuffle(3), after=0),
     "range-ended": Case(lambda _: ap.range(3), after=4),

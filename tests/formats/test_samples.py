@@ -40,7 +40,7 @@ from tests.support.sample_files import outcomes, with_error_messages
 SAVED = sorted(HERE.glob("states-v*/*.state"))
 STORED = sorted(path for path in HERE.glob("caches-v*/*") if path.is_dir())
 WRITES = pytest.mark.filterwarnings("ignore:.*cut .*gone.txt")  # one case drops a missing file
-WITHOUT_A_STAGE = {"apply", "cardinality", "open", "peek", "reduce", "to_list", "with_options"}
+WITHOUT_A_STAGE = {"tee", "apply", "cardinality", "open", "peek", "reduce", "to_list", "with_options"}
 
 
 def label(path):
@@ -63,6 +63,7 @@ async def site(tmp_path):
 
 def test_every_source_and_operator_and_every_version_has_a_sample():
     sources = {name for name in ap.__all__ if inspect.isfunction(getattr(ap, name))} | {"list_folder"}
+    sources.remove("from_queue")  # It cannot be saved.
     operators = {name for name in vars(ap.Dataset) if not name.startswith("_")} - WITHOUT_A_STAGE
     operators -= {"write", *(f"write_{kind}" for kind in JOBS)}  # A sink of the user's stores states.
     assert sources | operators == {name.partition("-")[0] for name in STATES}

@@ -77,9 +77,15 @@ def as_json(values):
 async def state_and_rest(dataset, case):
     async with dataset.open(epoch=3) as iterator:
         before = await read(iterator, case.after)
+        if case.drains:
+            iterator.drain()
+            await read(iterator)
         await asyncio.sleep(0.01)  # lets buffers fill
         saved = iterator.save(caches=case.caches)
         failed = before[-1:] if before and str(before[-1]).startswith("Boom") else []  # a state stands before it
+        if case.drains:
+            async with dataset.open(state=saved) as later:
+                return saved, await read(later)
         return saved, failed + await read(iterator)
 
 

@@ -4,6 +4,7 @@ import asyncio
 import os
 import re
 import shutil
+import time
 
 import pytest
 from aiohttp import test_utils, web
@@ -158,3 +159,36 @@ async def test_the_page_marks_one_of_several_stages_with_the_same_name(page, ser
     finally:
         reading.cancel()
         await asyncio.wait([reading])
+
+
+async def test_no_counter_falls_while_a_stream_runs_or_when_it_ends(monkeypatch):
+    monkeypatch.setenv("ASYNCPIPE_SERVICE_KEY", "a key for this test")
+
+    def inner(_):
+        return ap.range(3).map(lambda _: time.sleep(0.003), 2)
+
+    app = make_app({"d": ap.range(40).interleave(inner, 2, num_parallel_calls=2).batch(4)})
+    async with test_utils.TestClient(test_utils.TestServer(app)) as client:
+        reading, last = asyncio.ensure_future(ap.read_remote(client.make_url("/datasets/d")).to_list()), {}
+        while True:
+            was_done = reading.done()
+            families = text_string_to_metric_families(await (await client.get("/metrics")).text())
+            samples = [sample for family in families if family.type == "counter" for sample in family.samples]
+            now = {(sample.name, sample.labels.get("stage")): sample.value for sample in samples}
+            assert [key for key in last if now[key] < last[key]] == []
+            last = now
+            if was_done:
+                break
+    assert len(await reading) == 30 and last["asyncpipe_stage_elements_total", "batch(4)"] == 30
+
+
+async def test_a_drain_ends_the_wait_for_an_idle_server(monkeypatch):
+    monkeypatch.setenv("ASYNCPIPE_SERVICE_KEY", "a key for this test")
+    jobs = asyncio.Queue()
+    jobs.put_nowait("a")
+    async with test_utils.TestServer(make_app({"d": ap.from_queue(jobs)})) as server:
+        remote = ap.read_remote(server.make_url("/datasets/d"))
+        async with remote.prefetch(2).open() as it, asyncio.timeout(20):
+            assert await anext(it) == "a"
+            it.drain()
+            assert [element async for element in it] == []

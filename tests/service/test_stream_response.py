@@ -51,7 +51,8 @@ async def get(caplog):
     async with test_utils.TestClient(test_utils.TestServer(app)) as client:
         get.runner = client.server.runner
         yield get
-    assert not [record for record in caplog.get_records("call") if record.levelname == "ERROR"]
+    errors = [record for record in caplog.get_records("call") if record.levelname == "ERROR"]
+    assert not [record for record in errors if "has sent an error" not in record.getMessage()]
 
 
 async def test_each_line_is_strict_json(get):
@@ -133,3 +134,16 @@ async def test_bad_arguments():
         await stream_response(request, [1])
     with pytest.raises(ValueError, match="format must be one of 'ndjson', 'sse'"):
         await stream_response(request, ap.range(1), format="json")
+
+
+async def test_each_error_that_is_sent_is_logged_with_its_traceback(caplog):
+    async def handler(request):
+        return await stream_response(request, ap.from_items([1, 0, 2]).map(lambda x: object() if x == 2 else 1 / x))
+
+    app = web.Application()
+    app.router.add_get("/rows", handler)
+    async with test_utils.TestClient(test_utils.TestServer(app)) as client:
+        assert (await (await client.get("/rows?secret=1")).text()).count('"error"') == 2
+    failed, unsendable = [record for record in caplog.records if record.name == "asyncpipe.service"]
+    assert (failed.exc_info[0], unsendable.exc_info[0]) == (ZeroDivisionError, TypeError)
+    assert "'/rows'" in failed.message and "map(<lambda>), element 1" in failed.message

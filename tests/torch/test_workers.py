@@ -1,5 +1,6 @@
 """A torch dataset in worker processes, and on its thread without them."""
 
+import decimal
 import os
 import random
 import sqlite3
@@ -297,3 +298,11 @@ def test_without_workers_a_dataset_is_called_on_one_thread(kind):
         loader.load_state_dict(loader.state_dict())
         assert list(zip(loader, loader, strict=True)) == [(n, n) for n in range(4)]
         time.sleep(0.6)  # Idle threads end after half a second.
+
+
+def test_context_variables_that_worker_init_fn_sets_last():
+    def init(_):
+        decimal.setcontext(decimal.Context(prec=7))
+
+    loader = Loader(range(6), num_workers=1, worker_init_fn=init, collate_fn=lambda _: decimal.getcontext().prec)
+    assert list(loader) == [7] * 6

@@ -444,3 +444,18 @@ def test_aiohttps_retry_after_comes_back_from_a_worker_process():
 
     seconds = ap.range(1).map(refuse, executor="process", fallback=lambda error, _: retry_after_in_error(error))
     assert list(seconds) == [7]
+
+
+async def test_a_keyed_map_that_has_no_memory_to_spare_still_makes_the_call_that_its_reader_waits_for():
+    async def make(x):
+        await asyncio.sleep(0.001 * (x % 3))
+        return bytes(10 if x < 4 else 1_000_000)
+
+    for pause in range(4):
+        dataset = (
+            ap.range(30).map(make, ap.AUTOTUNE, key=lambda x: x % 2).with_options(ram_budget=100_000, max_run_length=5)
+        )
+        async with dataset.open() as it, asyncio.timeout(20):
+            for _ in range(30):
+                await anext(it)
+                await asyncio.sleep(0.001 * pause)
