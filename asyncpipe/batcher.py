@@ -7,8 +7,8 @@ import contextlib
 import inspect
 import itertools
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from typing import Any, Generic, Self, TypeVar, overload
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Self, overload
 
 from asyncpipe import _checks as checks
 from asyncpipe._engine.calls import is_async
@@ -21,8 +21,16 @@ from asyncpipe.constructors import from_iterable
 from asyncpipe.dataset import Dataset, ExecutorChoice, Tunable
 from asyncpipe.errors import PipelineError
 
-T = TypeVar("T")
-U = TypeVar("U")
+if TYPE_CHECKING:  # With a default, a lambda needs no annotation.
+    from typing_extensions import TypeVar
+
+    T = TypeVar("T", default=Any)
+    U = TypeVar("U", default=Any)
+else:
+    from typing import TypeVar
+
+    T = TypeVar("T")
+    U = TypeVar("U")
 
 _Numbered = tuple[int, Any]  # A batch's number, with its elements or with what the function made of them.
 
@@ -34,7 +42,8 @@ class Batcher(Generic[T, U]):
     only, and a cancelled caller harms nobody. Leaving the block answers all who are waiting.
 
     Args:
-        fn: A plain or async function that returns one result for each element, as for `map_batches`.
+        fn: A plain or async function that returns one result for each element, in order: a list or an array, or a
+            dict of such columns, which gives each caller a dict.
         batch_size: The most elements in one call.
         timeout: The most seconds for which a caller waits for others. While `fn` is busy, the next batch keeps filling.
         num_parallel_calls: The most calls of `fn` at once, or `AUTOTUNE`.
@@ -50,6 +59,17 @@ class Batcher(Generic[T, U]):
 
     @overload
     def __init__(
+        self,
+        fn: Callable[[list[T]], Sequence[U] | Awaitable[Sequence[U]]],
+        batch_size: int,
+        *,
+        timeout: float = 0.005,
+        num_parallel_calls: Tunable = 1,
+        executor: ExecutorChoice = None,
+        max_waiting: int = 10_000,
+    ) -> None: ...
+    @overload
+    def __init__(
         self: Batcher[T, dict[Any, Any]],
         fn: Callable[[list[T]], Mapping[Any, Any] | Awaitable[Mapping[Any, Any]]],
         batch_size: int,
@@ -61,8 +81,8 @@ class Batcher(Generic[T, U]):
     ) -> None: ...
     @overload
     def __init__(
-        self,
-        fn: Callable[[list[T]], Iterable[U] | Awaitable[Iterable[U]]],
+        self: Batcher[T, Any],
+        fn: Callable[[list[T]], object],
         batch_size: int,
         *,
         timeout: float = 0.005,
@@ -94,6 +114,8 @@ class Batcher(Generic[T, U]):
     async def __call__(self, element: T, /) -> U:
         """The result for `element`."""
         callers = self._callers
+        if callers is not None and callers.error is not None:
+            raise PipelineError(f"{self._name} has stopped: {callers.error!r}") from callers.error
         if callers is None or callers.is_closing:
             raise PipelineError(f"{self._name} is not open; call it inside its `async with` block")
         if callers.loop is not asyncio.get_running_loop():
@@ -121,16 +143,18 @@ class Batcher(Generic[T, U]):
         callers, task = self._callers, self._task
         assert callers is not None and task is not None
         callers.close()
-        is_cancelled = kind is not None and issubclass(kind, asyncio.CancelledError)
         try:
-            with shielded():
-                await asyncio.wait([task], timeout=Options.close_timeout if is_cancelled else None)
+            if kind is None or not issubclass(kind, asyncio.CancelledError):
+                await callers.wait_for_answers()
         finally:
-            self._callers = self._task = None
-            if task.cancel():
-                with shielded():
+            with shielded():
+                try:
+                    await callers.wait_for_answers(Options.close_timeout)  # Any are left only after a cancellation.
+                finally:
+                    self._callers = self._task = None
+                    callers.fail_all()
+                    task.cancel()
                     await asyncio.wait([task])
-            callers.fail_all()
 
     def _calls_of(self, batches: Dataset[_Numbered]) -> Dataset[Any]:
         """With no buffer and no long runs, a batch is formed only when its call can start, and fills until then."""
@@ -162,6 +186,7 @@ class _Callers:
     def __init__(self, name: str, batch_size: int, timeout: float) -> None:
         self.loop = asyncio.get_running_loop()
         self.is_closing = False
+        self.error: BaseException | None = None  # What has ended the pipeline, if anything.
         # Those who are in no batch yet, each with its element and the time at which it has waited enough.
         self.waiting: OrderedDict[asyncio.Future[Any], tuple[Any, float]] = OrderedDict()
         self._name = name
@@ -182,14 +207,10 @@ class _Callers:
         self._changed.set()
 
     async def batches(self) -> AsyncIterator[_Numbered]:
-        numbers = itertools.count()
-        while await self._wait_for_batch():
-            taken = [self.waiting.popitem(last=False) for _ in range(min(self._batch_size, len(self.waiting)))]
-            taken = [(answer, entry) for answer, entry in taken if not answer.cancelled()]
-            if taken:
-                number = next(numbers)
-                self._batches[number] = [answer for answer, _ in taken]
-                yield number, [element for _, (element, _) in taken]
+        for number in itertools.count():
+            if not await self._wait_for_batch():
+                return
+            yield number, self._take_batch(number)
 
     async def answer_from(self, runs: RunIterator) -> None:
         try:
@@ -201,15 +222,38 @@ class _Callers:
         finally:
             self.fail_all()
 
+    async def wait_for_answers(self, timeout: float | None = None) -> None:
+        """It does not wait for a batch whose callers have all gone."""
+        if answers := self._unanswered():
+            await asyncio.wait(answers, timeout=timeout)
+
     def fail_all(self, error: BaseException | None = None) -> None:
         self.is_closing = True
-        answers = [*self.waiting, *itertools.chain.from_iterable(self._batches.values())]
-        self._batches.clear()
-        _fail(answers, error or PipelineError(f"{self._name} was closed before it could answer"))
+        self.error = self.error or error
+        _fail(self._unanswered(), error or PipelineError(f"{self._name} was closed before it could answer"))
+
+    def _unanswered(self) -> list[asyncio.Future[Any]]:
+        return [answer for answer in itertools.chain(self.waiting, *self._batches.values()) if not answer.done()]
+
+    def _take_batch(self, number: int) -> list[Any]:
+        answers = self._batches[number] = []
+        elements = []
+        while self.waiting and len(answers) < self._batch_size:
+            answer, (element, _) = self.waiting.popitem(last=False)
+            if not answer.done():
+                answers.append(answer)
+                elements.append(element)
+        return elements
+
+    def _count_waiting(self) -> int:
+        """A caller that was cancelled leaves only at its next turn, so this first drops those at the front."""
+        while self.waiting and next(iter(self.waiting)).done():
+            self.waiting.popitem(last=False)
+        return len(self.waiting)
 
     async def _wait_for_batch(self) -> bool:
-        """Wait until a batch is due, and say whether there is one."""
-        while len(self.waiting) < self._batch_size and not self.is_closing:
+        """Wait until a batch is due, and say whether there is one. It then has at least one caller."""
+        while self._count_waiting() < self._batch_size and not self.is_closing:
             if not self.waiting:
                 await self._changed.wait()
                 continue
@@ -224,7 +268,7 @@ class _Callers:
         return bool(self.waiting)
 
     def _answer(self, outcome: _Numbered | Failure) -> None:
-        from asyncpipe._ops.map.results import single_results  # Operators are imported on first use.
+        from asyncpipe._ops.map.results import is_columns, single_results  # Operators are imported on first use.
 
         if isinstance(outcome, Failure):
             number, _ = outcome.argument
@@ -233,6 +277,8 @@ class _Callers:
         number, returned = outcome
         answers = self._batches.pop(number)
         try:
+            if type(returned) is tuple and returned and is_columns(returned, len(answers)):
+                raise TypeError("fn has returned a tuple that may be of columns or of results; return a list or a dict")
             results = single_results(returned, len(answers))
         except Exception as error:
             error.add_note(f"in {self._name}")

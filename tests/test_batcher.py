@@ -4,6 +4,7 @@ import asyncio
 import os
 import threading
 
+import anyio
 import numpy as np
 import pytest
 
@@ -132,3 +133,22 @@ async def test_where_the_function_runs():
 def test_bad_arguments_are_refused_at_once(arguments):
     with pytest.raises(ValueError, match=next(iter(arguments))):
         ap.Batcher(list, **{"batch_size": 2} | arguments)
+
+
+@pytest.mark.looptime
+@pytest.mark.parametrize("caller", ["gone", "waiting"])
+async def test_leaving_does_not_wait_for_a_stuck_model_without_end(caller):
+    began = asyncio.get_running_loop().time()
+    with anyio.move_on_after(10):
+        async with ap.Batcher(lambda numbers: asyncio.sleep(3600), 1, executor="inline") as batcher:
+            call = asyncio.ensure_future(asyncio.wait_for(batcher(1), 1 if caller == "gone" else None))
+            await asyncio.sleep(2)
+    with pytest.raises(TimeoutError if caller == "gone" else ap.PipelineError):
+        await call
+    assert asyncio.get_running_loop().time() - began == pytest.approx(2 if caller == "gone" else 13, abs=0.1)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+async def test_a_tuple_of_columns_is_refused_whatever_the_size_of_the_batch(size):
+    async with ap.Batcher(lambda numbers: (numbers, numbers), size) as batcher:
+        assert set(map(type, await asyncio.gather(*map(batcher, range(size)), return_exceptions=True))) == {TypeError}

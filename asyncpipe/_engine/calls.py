@@ -13,7 +13,7 @@ from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure, RunWithFailures, as_run, same_run_type
 from asyncpipe._engine.pacing import SLICE, CallTimer
 from asyncpipe._engine.port import Port
-from asyncpipe._util.tasks import Wakeup, stop_task
+from asyncpipe._util.tasks import Wakeup
 
 INLINE_REMEDY = "do the slow part in a map with num_parallel_calls= or executor=, or make the function async"
 _NO_LOOP_TEXTS = "no current event loop", "no running event loop"
@@ -27,9 +27,16 @@ def is_async(fn: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 
+class Discardable:
+    """The base of an awaitable of ours that wraps a user's, and so must be closed like a coroutine."""
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+
 def discard(awaitable: Any) -> None:
     """Drop an awaitable that will never be awaited, without Python's warning."""
-    if inspect.iscoroutine(awaitable):
+    if inspect.iscoroutine(awaitable) or isinstance(awaitable, Discardable):
         awaitable.close()
 
 
@@ -97,6 +104,9 @@ class Producer:
         """Hand over a result, and say whether to go straight on to the next."""
         if not self._ready:
             self._supply.set()
+            # Before Python 3.13, a `TaskGroup` that has failed leaves its task looking cancelled.
+            if self._task is not None and self._task.cancelling() and not self._context.closed:
+                self._task.uncancel()
         self._ready.append(result)
         self._wanted = self._wanted - 1 if perf_counter() < self._deadline else 0
         return self._wanted > 0 and not self._context.closed
@@ -111,11 +121,12 @@ class Producer:
         """Whether it has a result that has not been taken, or a step under way."""
         return bool(self._ready) or self._is_stepping
 
-    def interrupt(self) -> None:
-        """Cancel the step that is under way, if any. `take` then gives what is ready, and ends."""
-        if self._is_stepping and self._task is not None:
-            self._was_interrupted = True
-            stop_task(self._task)
+    def interrupt(self) -> bool:
+        """Cancel the step that is under way, and say if there was one. `take` then gives what is ready, and ends."""
+        if not self._is_stepping or self._task is None:
+            return False
+        self._was_interrupted = True
+        return self._task.cancel()
 
     async def _run(self) -> None:
         try:

@@ -519,7 +519,7 @@ class Context:
             error = None
         if self.closed:
             return
-        if task.cancelled():
+        if task.cancelled() and task not in self._outlasting:  # The stage may have ended that one itself.
             error = RuntimeError(f"{self.name}: one of the stage's tasks was cancelled from outside")
         if error is not None:  # Whoever depends on the task would wait for ever.
             self.session.abort(error)
@@ -536,7 +536,7 @@ class Context:
             cut_short = [name for task, name in tasks.items() if task.cancel()]
         cut_short += [context.name for context in contexts if context._has_cut_cleanup()]
         if cut_short:
-            self._warn_cut_short(dict.fromkeys(cut_short))
+            self.warn_cut_short(dict.fromkeys(cut_short))
 
     def _has_cut_cleanup(self) -> bool:
         """A clean-up off the loop has a timer of its own, so it may be cut short and done before ours has fired."""
@@ -547,7 +547,7 @@ class Context:
             if cuts
         )
 
-    def _warn_cut_short(self, names: Collection[str]) -> None:
+    def warn_cut_short(self, names: Collection[str]) -> None:
         message = (
             f"closing cut the clean-up of {', '.join(names)} short after {self.session.options.close_timeout:g} "
             "seconds; to wait longer for `finally` blocks, use with_options(close_timeout=...)"

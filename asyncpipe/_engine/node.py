@@ -171,7 +171,7 @@ class Node:
 
     def needs_same_input(self, role: int) -> bool:
         """Whether that input must have just the elements, at just the positions, that it has without a drain."""
-        return self.needs_whole_input
+        return self.needs_whole_input or self.stops_early
 
     # What decides its elements.
 

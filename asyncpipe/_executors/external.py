@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from asyncpipe._engine.calls import discard
 from asyncpipe._engine.failures import Failure
+from asyncpipe._executors.variables import call_with
 from asyncpipe._executors.work_queue import Call, Chunker, WorkQueue
 from asyncpipe._util.tasks import call_unless_closed
 from asyncpipe.errors import WorkerError
@@ -279,7 +280,7 @@ class ExternalWorkers:
                 self._last_progress = started
             cpu_started = thread_time()
             try:
-                result = queue.variables.copy().run(queue.fn, argument)
+                result = call_with(queue.variables, queue.fn, argument)
             except BaseException as error:
                 result = Failure(error, argument)
             with self._lock:

@@ -1,7 +1,6 @@
 """Makes the calls of a `WorkQueue` in tasks on the pipeline's event loop."""
 
 import asyncio
-import contextvars
 from collections import deque
 from collections.abc import Awaitable, Coroutine, Generator
 from time import perf_counter, thread_time
@@ -11,6 +10,7 @@ from typing import Any
 from asyncpipe._engine.calls import discard, is_async
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.pacing import SLICE
+from asyncpipe._executors.variables import is_spoilt
 from asyncpipe._executors.work_queue import WorkQueue
 
 _MAX_NEW_TASKS_PER_TURN = 256  # starting thousands in one turn of the loop would hold up its other tasks
@@ -20,14 +20,6 @@ _MAX_NEW_TASKS_PER_TURN = 256  # starting thousands in one turn of the loop woul
 _TIMED_CALL_SPACING = 7
 _TIMED_CALL_INTERVAL = 0.005
 _TIMED_CALL_WEIGHT = 0.1  # In the moving average, once there are enough of them.
-
-
-def has_set_variables(original: contextvars.Context) -> bool:
-    """Whether the task's context variables differ from the `original` that they were copied from."""
-    try:
-        return contextvars.copy_context() != original  # If none was set, this compares no values.
-    except Exception:  # Two values could not be compared, as with arrays.
-        return True
 
 
 class _TimedCoroutine(Generator[Any, Any, Any]):
@@ -125,6 +117,7 @@ class TaskWorkers:
         limit = queue.limit
         may_block = not is_async(fn)
         stopwatch = self._context.session.stopwatch
+        task = asyncio.current_task()
         result: Any
         while not self._context.closed:
             now = perf_counter()
@@ -167,9 +160,9 @@ class TaskWorkers:
                     # The loop has not turned during this call, nor for a whole time slice, so the calls never suspend.
                     await asyncio.sleep(0)
                     now = perf_counter()
-                if has_set_variables(queue.variables):
+                if is_spoilt(task, queue.variables):
                     self._active_count -= 1
-                    self.wake()
+                    self.wake()  # It starts no task once the stage has closed.
                     return
 
             # An idle task must not keep its last element alive.

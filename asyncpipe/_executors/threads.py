@@ -10,6 +10,7 @@ from typing import Any
 
 from asyncpipe._engine.calls import discard
 from asyncpipe._engine.failures import Failure
+from asyncpipe._executors.variables import call_with
 from asyncpipe._executors.work_queue import WorkQueue
 from asyncpipe._util import threads
 from asyncpipe._util.machine import ONE_CORE
@@ -144,7 +145,7 @@ class ThreadWorkers:
             cpu_started = cpu_now
             started = perf_counter()
             try:
-                result = queue.variables.copy().run(queue.fn, argument)
+                result = call_with(queue.variables, queue.fn, argument)
             except BaseException as error:
                 result = Failure(error, argument)
                 queue.halt_if_asked(error)

@@ -155,7 +155,9 @@ class _PartitionsStage(InterleaveStage):
         self._endings = context.replay_log(cursor)
         super().__init__(node.interleave, context, None if mark is None else mark._replace(state=state))
         self._cycle.may_jump_in_drain = False  # `merge_states` works out the turns from the position.
-        self._cycle.on_leave = lambda position, slot: self._note_ending(position, slot.position)
+        self._cycle.on_leave = lambda position, slot: (
+            None if context.is_cut_off else self._note_ending(position, slot.position)
+        )
         if not node.numbers:
             context.warn(
                 f"{node.name} gives this rank nothing, since there are only {node.num_partitions} partitions for "

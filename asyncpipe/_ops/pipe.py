@@ -70,6 +70,9 @@ class _PipeStage(Stage):
     def mark(self) -> Mark:
         return self._first_mark.at(self.position)
 
+    def close(self) -> None:
+        self._feed.close()
+
     async def _open_generator(self) -> OpenIterator:
         elements = _InputElements(self.context, self._input, self._failures, self._feed)
         return OpenIterator(aiter(self._fn(elements)), owned=True)

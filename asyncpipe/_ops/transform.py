@@ -17,7 +17,7 @@ from asyncpipe._checkpoint.replay_log import LogCursor
 from asyncpipe._checkpoint.schemas import Either, MarkOf, Schema, count, log_of, optional
 from asyncpipe._checkpoint.snapshots import SnapshotThrottle
 from asyncpipe._engine.buffers import TrackedInput
-from asyncpipe._engine.calls import Producer, input_location
+from asyncpipe._engine.calls import Producer, input_location, is_async
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.draining import Flushes
 from asyncpipe._engine.failure_log import earlier_failure
@@ -229,6 +229,8 @@ class _Runner:
             raise TypeError(
                 f"{name}: {type(operator).__name__} needs both state_dict() and load_state_dict(), or neither"
             )
+        if self._has_state and (is_async(operator.state_dict) or is_async(operator.load_state_dict)):
+            raise TypeError(f"{name}: state_dict() and load_state_dict() must be plain methods, and not async")
         if self._first_state is not None:
             self._load(self._first_state)
 

@@ -12,6 +12,7 @@ from asyncpipe._checkpoint.replay_log import LogUsage
 from asyncpipe._checkpoint.schemas import SIGNED_MARK, InnerMarkOf, Schema, log_of, optional
 from asyncpipe._checkpoint.signature import SignedMark, check_state
 from asyncpipe._engine.context import Context
+from asyncpipe._engine.draining import Drained, must_stop
 from asyncpipe._engine.failures import Failure
 from asyncpipe._engine.node import DatasetBase, Node
 from asyncpipe._engine.port import ColumnPort
@@ -69,6 +70,7 @@ class _UsingStage(Stage):
         self._holder: asyncio.Task[None] | None = None
         self._errors: list[BaseException] = []  # The holder's, until it is raised.
         self._is_reading = False
+        self._is_given_up = False  # Whether a drain has cancelled the entering.
         self._has_ended = False  # Whether the dataset has.
         self._has_left = False  # Whether the holder is done.
         self._for_reader = Wakeup()
@@ -97,6 +99,14 @@ class _UsingStage(Stage):
         if self._input is not None and not self._input.context.closed:
             self._saved = SignedMark(self._input.node, self._input.mark())
         return Mark(self.position, (self._saved, self._starts.cursor))
+
+    def begin_drain(self) -> None:
+        """Until the dataset is open it has taken nothing, and entering may wait without end."""
+        if self._holder is not None and self._input is None and not self._has_left and must_stop(self.context):
+            self._errors.append(Drained())
+            self._is_given_up = True
+            self._for_reader.set()
+            stop_task(self._holder)
 
     def close(self) -> None:
         if (holder := self._holder) is None:
@@ -148,11 +158,14 @@ class _UsingStage(Stage):
         try:
             async with contextlib.AsyncExitStack() as stack:
                 await self._use(await _enter(stack, self._node.resource(), context.name))
-            if not self._has_ended and not context.closed:
+            if not (self._has_ended or self._is_given_up or context.closed):
                 raise RuntimeError(f"{context.name}: the resource has swallowed an error, or has cancelled its block")
         except BaseException as error:
-            if context.closed and isinstance(error, Exception):
+            # Raised during a drain, an error in leaving would cost the later stages what they hold.
+            if isinstance(error, Exception) and (context.closed or (self._has_ended and context.session.is_draining)):
                 context.closing_failed(error)
+                return
+            if self._is_given_up and isinstance(error, asyncio.CancelledError):
                 return
             if context.closed or isinstance(error, KeyboardInterrupt):
                 raise
@@ -172,7 +185,7 @@ class _UsingStage(Stage):
                 f"{self.context.name}: fn must return a dataset, not {type(dataset).__name__}; "
                 "wrap an iterable in asyncpipe.from_iterable"
             )
-        if self.context.closed:  # The user's code swallowed the cancellation.
+        if self.context.closed or self._is_given_up:  # The user's code swallowed the cancellation.
             return
         port = self._input = self._open(dataset._node)
         self._for_reader.set()

@@ -170,8 +170,9 @@ class _WindowStage(Stage):
         """Up to `n` windows of the inputs that are held."""
         node = self._node
         held = self._held
-        # A drain loses no element, and those of an overlapping remainder have been in earlier windows.
-        drops = node.drop_remainder and not (self.context.is_cut_off and node.shift >= node.span)
+        drops = node.drop_remainder
+        if drops and self.context.is_cut_off and self._input.position > self._seen_until:
+            drops, n = False, 1  # A drain loses no element, so one short window takes those that have been in none.
         ready = min(n, node.windows_in(len(held), whole=drops or not self._input.ended))
         firsts = range(0, ready * node.shift, node.shift)
         if type(held) is RunWithFailures:

@@ -13,7 +13,7 @@ from asyncpipe._engine.failures import RunWithFailures, group_failure, same_run_
 from asyncpipe._engine.node import Cardinality
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
-from asyncpipe._ops.combination import Combination
+from asyncpipe._ops.combination import Combination, outlasts_live_input
 
 
 @dataclass(eq=False, repr=False)
@@ -67,7 +67,7 @@ class _ZipStage(Stage):
                 self._held[index] = await tracked.pull(n)
             n = min(n, len(self._held[index]))
             if not n:
-                self._warn_of_unpaired()
+                await self._warn_of_unpaired()
                 return []
         runs = self._held
         self._held = [same_run_type(run, run[n:]) for run in runs]
@@ -77,12 +77,13 @@ class _ZipStage(Stage):
         return Mark(self.position, tuple(tracked.at(self.position) for tracked in self._inputs))
 
     def needs_rest_of(self, input: Port) -> bool:
-        return self.context.is_live and not input.context.is_live
+        return self.context.is_live and outlasts_live_input(input)
 
-    def _warn_of_unpaired(self) -> None:
-        lost = sum(len(run) for run, each in zip(self._held, self._inputs, strict=True) if each.port.context.is_live)
-        if lost and self.context.is_cut_off:
-            self.context.warn(f"drain() has ended {self.context.name} with elements that had no partner yet", "drain")
+    async def _warn_of_unpaired(self) -> None:
+        context = self.context
+        for held, tracked in zip(self._held, self._inputs, strict=True):
+            if context.is_cut_off and tracked.port.context.is_live and (held or await tracked.pull(1)):
+                context.warn(f"drain() has ended {context.name} with elements that had no partner yet", "drain")
 
     async def skip(self, n: int) -> int | None:
         if any(self._held):

@@ -21,7 +21,7 @@ from asyncpipe._report.report import Report
 from asyncpipe._runtime.consumer import Consumer, Status
 from asyncpipe._runtime.loop_thread import wait_briefly
 from asyncpipe._util import threads
-from asyncpipe._util.tasks import call_unless_closed, loop_turn
+from asyncpipe._util.tasks import call_unless_closed, loop_time, loop_turn
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -135,8 +135,7 @@ class AsyncIterator(_Pass, Generic[T_co]):
 
     async def aclose(self) -> None:
         """Cancel running calls and close files, within about `close_timeout`. Later reads find the end."""
-        self._consumer.close()
-        await _wait_until_closed(self._consumer)
+        await _close(self._consumer)
 
 
 class RunIterator(_Pass):
@@ -163,8 +162,7 @@ class RunIterator(_Pass):
         raise StopAsyncIteration
 
     async def aclose(self) -> None:
-        self._consumer.close()
-        await _wait_until_closed(self._consumer)
+        await _close(self._consumer)
 
 
 async def _next_element(consumer: Consumer) -> Any:
@@ -202,13 +200,24 @@ def _wake(arrived: asyncio.Future[None]) -> None:
         arrived.set_result(None)
 
 
-async def _wait_until_closed(consumer: Consumer) -> None:
+async def _close(consumer: Consumer) -> None:
+    """A cancellation meanwhile is raised only afterwards, since the caller may go on to free what stages use."""
+    consumer.close()
+    deadline = loop_time() + _closing_seconds(consumer)
+    try:
+        await _wait_until_closed(consumer)
+    except asyncio.CancelledError:
+        await _wait_until_closed(consumer, deadline - loop_time())
+        raise
+
+
+async def _wait_until_closed(consumer: Consumer, seconds: float | None = None) -> None:
     driver = consumer.driver
     finished = driver.thread.finished if driver.thread else driver.finished
     if not finished.done() and not consumer.close_wait_is_over:
         try:
             with shielded():
-                async with asyncio.timeout(_closing_seconds(consumer)):
+                async with asyncio.timeout(_closing_seconds(consumer) if seconds is None else seconds):
                     await threads.finished(finished)
         except TimeoutError:
             consumer.close_wait_is_over = True

@@ -19,7 +19,7 @@ from asyncpipe._engine.session import warn_user
 from asyncpipe._runtime.consumer import Consumer, Place
 from asyncpipe._runtime.driver import PassSetup
 from asyncpipe._runtime.iterators import AsyncIterator, RunIterator
-from asyncpipe._util.tasks import call_unless_closed
+from asyncpipe._util.tasks import call_unless_closed, is_aimed_at_task, start_task
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -30,7 +30,7 @@ _STUCK_SECONDS = 10.0  # A branch that waits so long for one that has never been
 async def open_branches(
     root: Node, count: int, buffer_size: int, state: bytes | None
 ) -> AsyncGenerator[tuple[AsyncIterator[Any], ...], None]:
-    shared = _SharedPass(Consumer(root, state, None, PassSetup(Access.ON_DEMAND)), buffer_size)
+    shared = _SharedPass(Consumer(root, state, 0 if state is None else None, PassSetup(Access.ON_DEMAND)), buffer_size)
     try:
         yield shared.branches(count)  # No local holds them, so dropping one closes it.
     finally:
@@ -77,7 +77,7 @@ class _Cursor:
 
 
 class _SharedPass:
-    """Adds runs to the chain, for whichever branch has reached its end. It is used on the loop that entered `tee`.
+    """Has a task add a run to the chain whenever a branch is at its end. It is used on the loop that entered `tee`.
 
     No run takes the chain more than `buffer_size` elements beyond an open branch. It holds only the newest link.
     """
@@ -90,7 +90,8 @@ class _SharedPass:
         self._newest = _Link([], consumer.place(), consumer.place())
         self._cursors: list[_Cursor] = []
         self._stride = Stride()
-        self._reading = asyncio.Lock()
+        self._extending: asyncio.Task[None] | None = None
+        self._changed = asyncio.Event()  # The chain has grown, or a branch has closed.
         self._moved = asyncio.Event()  # A branch has moved on, or has closed.
         self._has_ended = False
 
@@ -101,12 +102,13 @@ class _SharedPass:
     def note_moved(self) -> None:
         self._moved.set()
 
-    async def next_link(self, link: _Link) -> _Link | None:
-        """The link after `link`, or None at the end. Cancelling this loses nothing."""
-        if link.next is None:
-            async with self._reading:
-                while link.next is None and not self._has_ended:
-                    await self._extend()
+    async def next_link(self, link: _Link, cursor: _Cursor) -> _Link | None:
+        """The link after `link`, or None at the end or if the branch closes. Cancelling this loses nothing."""
+        while link.next is None and cursor.is_open and not self._has_ended:
+            if self._extending is None or self._extending.done():
+                self._extending = start_task(self._extend(), "tee")
+            self._changed.clear()
+            await self._changed.wait()
         return link.next
 
     def close_branch(self, cursor: _Cursor) -> None:
@@ -115,6 +117,7 @@ class _SharedPass:
         cursor.is_open = False
         cursor.spot = _Spot(_Link([], place, place), 0)  # It must not keep the chain alive.
         call_unless_closed(self._loop, self._moved.set)
+        call_unless_closed(self._loop, self._changed.set)
         if not self.is_read:
             self.consumer.driver.stop()
 
@@ -125,7 +128,11 @@ class _SharedPass:
     async def aclose(self) -> None:
         for cursor in self._cursors:
             self.close_branch(cursor)
+        if self._extending is not None:
+            self._extending.cancel()
         await self._runs.aclose()
+        if self._extending is not None and not self._extending.done():
+            await asyncio.wait([self._extending])
 
     async def _extend(self) -> None:
         before = self._newest.after
@@ -137,10 +144,13 @@ class _SharedPass:
         except StopAsyncIteration:
             elements = []
             self._has_ended = True
-        except Exception as error:
+        except BaseException as error:
+            if is_aimed_at_task(error):
+                raise
             elements = [Failure(error)]
         self._newest.next = _Link(elements, before, self.consumer.place())
         self._newest = self._newest.next
+        self._changed.set()
 
     async def _wait_for_room(self) -> int:
         """How many more elements may be read, once that is at least one."""
@@ -205,7 +215,7 @@ async def _next_element(shared: _SharedPass, cursor: _Cursor) -> Any:
         if has_raised:  # Only now, so that until this read a state stood before the failure.
             cursor.spot = _Spot(link, given + 1)
         elif given == len(link.elements):
-            following = await shared.next_link(link)
+            following = await shared.next_link(link, cursor)
             if following is None:
                 break
             if cursor.spot is spot:  # Unless another task has read or closed this branch meanwhile.

@@ -111,9 +111,15 @@ class _FromQueueStage(Stage):
             return
 
     def _add(self, run: list[Any], element: Any) -> None:
-        for sentinel in self._sentinels:
-            # Equality serves for one that has come from another process. Arrays compare to an array.
-            if element is sentinel or (type(element) is type(sentinel) and (element == sentinel) is True):
-                self._ended = True
-                return
-        run.append(element)
+        if self._sentinels and _is_same(element, *self._sentinels):
+            self._ended = True
+        else:
+            run.append(element)
+
+
+def _is_same(element: Any, sentinel: Any) -> bool:
+    """Equality serves for a sentinel that has come from another process."""
+    try:
+        return element is sentinel or (type(element) is type(sentinel) and bool(element == sentinel))
+    except Exception:  # They hold arrays.
+        return False

@@ -149,6 +149,7 @@ async def test_a_state_that_cannot_be_saved_is_an_error_only_on_saving():
         ({"process": lambda self, x: {"x": x}}, "returned one dict"),
         ({"process": lambda self, x: x}, "returned one int"),
         ({"process": lambda self, x: [], "state_dict": dict}, "needs both"),
+        ({"process": lambda self, x: [], "state_dict": dict, "load_state_dict": asyncio.sleep}, "not async"),
     ],
 )
 async def test_mistakes_are_named(members, message):

@@ -56,3 +56,20 @@ async def test_and_for_an_iterator_that_was_dropped():
 def test_a_bad_close_timeout(value, error):
     with pytest.raises(error, match="close_timeout"):
         ap.range(1).with_options(close_timeout=value)
+
+
+@pytest.mark.looptime
+async def test_a_timeout_during_the_closing_is_raised_once_that_is_over():
+    log = []
+
+    async def source():
+        try:
+            yield 0
+        finally:
+            await asyncio.sleep(2)
+            log.append("closed")
+
+    with pytest.raises(TimeoutError):
+        async with asyncio.timeout(1), ap.from_iterable(source).open() as it:
+            await anext(it)
+    assert log == ["closed"]

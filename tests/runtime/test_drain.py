@@ -1,7 +1,9 @@
 """`drain()`: all that was taken is delivered, and a state goes on from there."""
 
 import asyncio
+import contextlib
 import itertools
+import math
 import signal
 import threading
 
@@ -109,6 +111,9 @@ KEEPING = {
     "pipe": lambda ds: ds.pipe(in_threes),
     "shard": lambda ds: ds.shuffle(20, seed=0).shard(1, 0),
     "skip": lambda ds: ds.shuffle(20, seed=0).skip(0).batch(7).skip(0).unbatch(),
+    "take": lambda ds: ds.shuffle(20, seed=0).take(COUNT - 5),
+    "take_while": lambda ds: ds.shuffle(20, seed=0).take_while(lambda x: x != COUNT - 1),
+    "live choices": lambda ds: ap.choose_from_datasets([ap.count()], ds.map(lambda _: 0).prefetch(9)),
     "zip": lambda ds: ds.batch(7).zip(ap.count()).flat_map(lambda pair: pair[0].tolist()),
     "cache": lambda ds: ds.shuffle(20, seed=0).cache(),
     "assert_cardinality": lambda ds: ds.shuffle(20, seed=0).assert_cardinality(COUNT),
@@ -171,13 +176,12 @@ async def test_a_stage_that_depends_on_its_input_gets_what_it_would_have_got(nam
 async def test_counts_and_states_carry_on_across_a_drain():
     def build():
         sums = ap.range(50).map(slowly, 4).scan(0, lambda total, x: (total + x, total + x))
-        return sums.batch(8, collate=list).enumerate().take(5)
+        return sums.batch(8, collate=list).enumerate()
 
     found, it = await drained(build(), 1)
     found += [x async for x in build().open(state=it.save())]
-    assert [number for number, _ in found] == [0, 1, 2, 3, 4]
-    sums = [total for _, batch in found for total in batch]
-    assert sums == list(itertools.accumulate(range(len(sums))))
+    assert [number for number, _ in found] == list(range(len(found)))
+    assert [total for _, batch in found for total in batch] == list(itertools.accumulate(range(50)))
 
 
 @pytest.mark.parametrize(
@@ -294,3 +298,65 @@ async def test_a_state_with_a_short_batch_is_not_resharded():
         with pytest.raises(ap.CheckpointError, match="drain"):
             build(4, 0).open(state=state)
     assert [x async for x in build(2, 1).open(state=ap.merge_states(states))][-1][-1] == 999
+
+
+async def idle():
+    yield await asyncio.Event().wait()
+
+
+async def drained_when_idle(dataset):
+    async with dataset.open() as it, asyncio.timeout(60):
+        reading = asyncio.ensure_future(read(it))
+        await asyncio.sleep(0.01)
+        it.drain()
+        return await reading
+
+
+def queued(*elements):
+    source = asyncio.Queue()
+    for element in elements:
+        source.put_nowait(element)
+    return ap.from_queue(source)
+
+
+@pytest.mark.parametrize(
+    ("count", "shift", "expected"), [(4, 2, [[0, 1, 2], [2, 3]]), (2, 1, [[0, 1]]), (4, 1, [[0, 1, 2], [1, 2, 3]])]
+)
+async def test_a_short_window_takes_the_live_elements_that_have_been_in_none(count, shift, expected):
+    assert await drained_when_idle(queued(*range(count)).window(3, shift, drop_remainder=True)) == expected
+
+
+@pytest.mark.looptime
+@pytest.mark.parametrize(
+    ("build", "expected"),
+    [
+        (lambda: ap.from_cursor(lambda _: idle()).zip(queued()), []),
+        (lambda: ap.using(asyncio.Event().wait, ap.range), []),
+        (lambda: queued(1).flat_map(lambda _: ap.from_iterable(idle).assert_cardinality(math.inf)), []),
+        (lambda: ap.from_partitions(lambda i: queued(*range(i + 1)), 2), [0, 0, 1]),
+    ],
+)
+async def test_a_drain_ends_a_pass_that_is_waiting(build, expected):
+    assert await drained_when_idle(build()) == expected
+
+
+@pytest.mark.looptime
+async def test_a_drain_cuts_a_stuck_clean_up_short():
+    async def source():
+        try:
+            yield await asyncio.sleep(3600)
+        finally:
+            await asyncio.sleep(3600)
+
+    with pytest.warns(ap.PipelineWarning, match="close_timeout"):
+        assert await drained_when_idle(ap.from_iterable(source)) == []
+
+
+async def test_an_error_in_leaving_a_resource_costs_a_drain_nothing():
+    @contextlib.contextmanager
+    def resource():
+        yield
+        raise OSError("cannot close")
+
+    with pytest.warns(ap.PipelineWarning, match="cannot close"):
+        assert await drained_when_idle(ap.using(resource, lambda _: queued(1, 2)).batch(9, collate=list)) == [[1, 2]]

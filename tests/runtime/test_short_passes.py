@@ -68,6 +68,11 @@ async def test_a_map_behaves_alike_on_both_sides_of_the_brief_length(count):
     expected = [ERROR if x == 5 else x for x in range(count)]
     assert await outcomes(dataset.take(12)) == expected[:12] and loop.time() - began == pytest.approx(0.06)
     called.clear()
+    async with dataset.open() as it:
+        await anext(it)
+        await asyncio.sleep(0.2)
+    assert len(called) <= 12  # The calls, the buffer and one run.
+    called.clear()
     assert await outcomes(dataset.skip(7)) == expected[7:] and min(called) == 7
     before, state = await state_after(dataset, 9)
     assert before + await outcomes(dataset, state=state) == expected

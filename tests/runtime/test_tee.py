@@ -117,3 +117,13 @@ async def test_waiting_for_a_branch_that_is_never_read_warns():
 def test_bad_arguments_are_refused_at_once(arguments):
     with pytest.raises((TypeError, ValueError), match=next(iter(arguments))):
         ap.range(3).tee(**arguments)
+
+
+@pytest.mark.parametrize("waits_for", ["the source", "room"])
+async def test_closing_a_branch_ends_its_pending_read(waits_for):
+    dataset = ap.from_queue(asyncio.Queue()) if waits_for == "the source" else ap.count()
+    async with dataset.tee(buffer_size=2) as (left, _right), asyncio.timeout(20):
+        reading = asyncio.ensure_future(read(left))
+        await settle()
+        await left.aclose()
+        assert await reading == ([] if waits_for == "the source" else [0, 1])

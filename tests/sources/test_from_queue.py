@@ -134,3 +134,13 @@ async def test_a_coroutine_that_returns_one_message_warns():
 
     with pytest.warns(ap.PipelineWarning, match="async generator"):
         assert await ap.from_iterable(recv).to_list() == ["h", "i"]
+
+
+@pytest.mark.parametrize(
+    ("element", "make_sentinel"), [(np.int64(1), lambda: np.int64(-1)), ((np.ones(2), 1), lambda: (None, None))]
+)
+def test_sentinels_and_elements_of_numpy(element, make_sentinel):
+    source = queue.Queue()
+    source.put(element), source.put(make_sentinel())
+    (found,) = ap.from_queue(source, sentinel=make_sentinel())
+    assert found is element

@@ -194,3 +194,4 @@ async def inside_a_server(
         assert_type(await embedding("word"), float)
         await embedding(3)  # type: ignore[arg-type]
     assert_type(await ap.Batcher(tokenize, 8)("word"), dict[Any, Any])
+    await ap.Batcher(lambda words: [str(word) for word in words], 8)("word")  # A lambda needs no annotation.

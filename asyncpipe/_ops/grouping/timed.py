@@ -70,7 +70,7 @@ class _TimedGroupingStage(GroupingStage):
         self._read: asyncio.Future[tuple[list[Any], list[Any]]] | None = None
         self._read_start = 0
         self._has_timed_out = False  # Whether that is what happened last.
-        self._not_before = -math.inf  # No group times out before this time.
+        self._caught_up_at = -math.inf  # When it last began to read a backlog for groups whose time had run out.
         self._filling: asyncio.Future[None] | None = None
         self._wrapped: tuple[Any, Any] = (None, None) if mark is None else mark.state  # The latest snapshot's state.
         super().__init__(node.grouping, context, None if mark is None else mark._replace(state=state))
@@ -103,13 +103,22 @@ class _TimedGroupingStage(GroupingStage):
     async def _fill(self, n: int) -> None:
         """A group's time may have run out only because a slow reader kept the stage from reading what was there."""
         now = loop_time()
-        if not self._has_timed_out and (deadline := self._deadline()) is not None and deadline <= now:
-            self._not_before = now + min(self._timeout, _CATCH_UP_SECONDS)
+        oldest = next(iter(self._grouper.groups.values()), None)
+        # So the oldest gets one moment more, unless it had run out already when an earlier one got that.
+        if (
+            oldest is not None
+            and not self._has_timed_out
+            and self._caught_up_at < oldest.opened_at + self._timeout <= now
+        ):
+            self._caught_up_at = now
         await super()._make_ready(n)
 
     def _deadline(self) -> float | None:
         oldest = next(iter(self._grouper.groups.values()), None)
-        return None if oldest is None else max(oldest.opened_at + self._timeout, self._not_before)
+        if oldest is None:
+            return None
+        deadline = oldest.opened_at + self._timeout
+        return deadline if deadline > self._caught_up_at else self._caught_up_at + min(self._timeout, _CATCH_UP_SECONDS)
 
     async def _next_groups(self, n: int) -> Iterator[Any]:
         if self.context.replaying:

@@ -21,7 +21,7 @@ from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
 from asyncpipe._engine.stage_group import BUFFER_SIZE, PARALLELISM
 from asyncpipe._executors.switch import Settings
-from asyncpipe._executors.tasks import has_set_variables
+from asyncpipe._executors.variables import is_spoilt
 from asyncpipe._executors.work_queue import Call
 from asyncpipe._util.tasks import Wakeup, loop_turn
 
@@ -38,9 +38,9 @@ def is_brief(source: Node, fn: Callable[[Any], Any], settings: Settings, context
 
 
 class BriefStage(Stage):
-    """Gives what a `ScheduledStage` would, with as many calls at once. It runs on the loop.
+    """Gives what a `ScheduledStage` would, with as many calls at once and as many results waiting. It runs on the loop.
 
-    It takes all of its input at the first `pull`, and its buffer has room for all the results.
+    It takes all of its input at the first `pull`, which costs nothing, and starts calls only as it has room for them.
     """
 
     executor = "coroutine"
@@ -56,7 +56,9 @@ class BriefStage(Stage):
         self._results: dict[int, Any] = {}  # By position.
         self._arrived = Wakeup()
         self._drained_at: int | None = None
-        context.limit(BUFFER_SIZE, MAX_LENGTH, MAX_LENGTH)  # Only for the statistics.
+        self._window_size = self._parallelism + context.limit(BUFFER_SIZE, calls, calls).value
+        self._stop = 0  # Calls may start for the positions before this.
+        self._task_count = 0
         context.allow_first_run(MAX_LENGTH)
         declare_buffer(context)
 
@@ -66,8 +68,7 @@ class BriefStage(Stage):
         if self.lazy:
             self.lazy = False
             self._todo = list(enumerate(await self._input.pull(MAX_LENGTH), position))[::-1]
-            for _ in self._todo[: self._parallelism]:
-                self._start_task()
+            self._allow_calls(position)
         if position == self._input.position:
             return []
         while position not in results:
@@ -80,6 +81,7 @@ class BriefStage(Stage):
             run.append(results.pop(position))
             position += 1
         self.held = len(results)
+        self._allow_calls(position)
         return as_run(run)
 
     def mark(self) -> Mark:
@@ -99,16 +101,24 @@ class BriefStage(Stage):
         self._todo.clear()
         self._results.clear()
 
-    def _start_task(self) -> None:
-        self.context.spawn(self._work(), self.context.session.variables)
+    def _allow_calls(self, given: int) -> None:
+        """The elements before position `given` have left, which has made room."""
+        self._stop = min(given + self._window_size, self._input.position)
+        self._start_tasks()
+
+    def _startable(self) -> int:
+        return self._stop - self._todo[-1][0] if self._todo else 0
+
+    def _start_tasks(self) -> None:
+        for _ in range(min(self._parallelism - self._task_count, self._startable())):
+            self._task_count += 1
+            self.context.spawn(self._work(), self.context.session.variables)
 
     async def _work(self) -> None:
-        """Make one call after another. After one that has set a context variable, a new task takes over."""
+        """Make one call after another. A new task takes over if one of them has spoilt this."""
         context = self.context
-        while self._todo:
-            if has_set_variables(context.session.variables):
-                self._start_task()
-                return
+        task = asyncio.current_task()
+        while self._startable():
             position, argument = self._todo.pop()
             turn = loop_turn()
             started = perf_counter()
@@ -121,3 +131,7 @@ class BriefStage(Stage):
             self._arrived.set()
             if seconds > SLICE and turn == loop_turn():  # The call has held the loop.
                 await asyncio.sleep(0)
+            if self._todo and is_spoilt(task, context.session.variables):
+                break
+        self._task_count -= 1
+        self._start_tasks()

@@ -16,7 +16,7 @@ def single_results(value: Any, count: int, path: FieldPath = (), *, is_stacked: 
     >>> single_results({"ids": [[1, 2], [3]], "label": ("a", "b")}, 2)
     [{'ids': [1, 2], 'label': 'a'}, {'ids': [3], 'label': 'b'}]
     """
-    is_sequence = type(value) is list or (type(value) is tuple and not (is_stacked and _is_columns(value, count)))
+    is_sequence = type(value) is list or (type(value) is tuple and not (is_stacked and is_columns(value, count)))
     fields = None if is_sequence else fields_of(value)
     if not fields:
         return _members(value, count, path)
@@ -27,10 +27,10 @@ def single_results(value: Any, count: int, path: FieldPath = (), *, is_stacked: 
     return [rebuild_like(value, keys, row) for row in rows]
 
 
-def _is_columns(value: Any, count: int) -> bool:
+def is_columns(value: Any, count: int) -> bool:
     """Whether it is a column of `count` rows, or a structure of such."""
     if (fields := fields_of(value)) is not None:
-        return all(_is_columns(field, count) for field in fields.values())
+        return all(is_columns(field, count) for field in fields.values())
     return _remedy_unless_sequence(value) is None and len(value) == count
 
 

@@ -22,7 +22,7 @@ from asyncpipe._engine.node import Cardinality, Node, Unary
 from asyncpipe._engine.pacing import MAX_RUN_LENGTH
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import AGAIN, Stage
-from asyncpipe._ops.combination import Combination
+from asyncpipe._ops.combination import Combination, outlasts_live_input
 from asyncpipe._ops.ending import ENDING_SCHEMA, Ending
 from asyncpipe._sources.indexed import Indexed, Items
 
@@ -41,6 +41,11 @@ class Picker:
     The stage reads ahead for picks that it has only peeked at. So the pick of one dataset must stand when another turns
     out to be exhausted.
     """
+
+    @property
+    def is_live(self) -> bool:
+        """Whether its picks come from a source that cannot be read again."""
+        return False
 
     async def peek(self, position: int, n: int, exhausted: Collection[int]) -> Any:
         """An array of up to `n` picks for the elements from `position` on, which is empty at the end.
@@ -78,6 +83,9 @@ class Mixture(Combination):
 
     def picker_schema(self) -> Schema:
         raise NotImplementedError
+
+    def needs_same_input(self, role: int) -> bool:
+        return True
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _MixtureStage(self, context, mark)
@@ -142,12 +150,18 @@ class _MixtureStage(Stage):
 
     async def pull(self, n: int) -> list[Any]:
         self._read_length = n // 2
-        run = [] if self.context.is_cut_off else await self._next_run(self.position, n, skipping=False)
+        run = await self._next_run(self.position, n, skipping=False)
         return await self._leftovers(n) if not run and self.context.is_cut_off else run
+
+    def needs_rest_of(self, input: Port) -> bool:
+        """A live choice has been dealt with only once it has its element."""
+        return self._picker.is_live and outlasts_live_input(input)
 
     async def _leftovers(self, n: int) -> list[Any]:
         """A drain has ended an input, and one is live. So give all that they have taken, whatever is picked."""
         for held, tracked in zip(self._held, self._inputs, strict=True):
+            if self.needs_rest_of(tracked.port):
+                continue
             if run := [held.pop() for _ in range(min(n, len(held)))] or await tracked.pull(n):
                 return as_run(run)
         return []

@@ -66,6 +66,10 @@ class _ChoicePicker(Picker):
         self._failed: list[int] = []  # The offsets of those.
         self._used = 0
 
+    @property
+    def is_live(self) -> bool:
+        return self._choices.tracked.port.context.is_live
+
     async def peek(self, position: int, n: int, exhausted: Collection[int]) -> Any:
         if not self._run:
             await self._read_choices(n)

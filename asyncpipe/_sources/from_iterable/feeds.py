@@ -23,7 +23,7 @@ from asyncpipe._util.tasks import Wakeup, call_unless_closed
 
 _BLOCKING_REMEDY = 'read it with from_iterable(..., executor="thread"), or interleave with num_parallel_calls='
 _THREAD_PATIENCE = 2 * SLICE  # Seconds to wait for a thread's whole run, before taking the part that is ready.
-_DRAIN_PATIENCE = 0.5  # Seconds that a drain waits for an async iterator's step, before it cancels that.
+_DRAIN_SHARE = 1 / 6  # Of `close_timeout`, for which a drain waits for an async iterator's step before it cancels that.
 
 
 class OpenIterator:
@@ -193,12 +193,19 @@ class AsyncFeed:
 
     def begin_drain(self) -> None:
         """A step may have taken its element already, or may be waiting for one. Only time tells the two apart."""
-        self._timer = self._timer or asyncio.get_running_loop().call_later(_DRAIN_PATIENCE, self.interrupt)
+        patience = _DRAIN_SHARE * self._context.session.options.close_timeout
+        self._timer = self._timer or asyncio.get_running_loop().call_later(patience, self.interrupt)
 
     def interrupt(self) -> None:
         """Cancel the step that is under way. `take` then raises `Drained` in place of the end."""
         self._was_interrupted = True
-        self._producer.interrupt()
+        if self._producer.interrupt():
+            seconds = self._context.session.options.close_timeout
+            self._timer = asyncio.get_running_loop().call_later(seconds, self._cut_cleanup_short)
+
+    def _cut_cleanup_short(self) -> None:
+        if not self._context.closed and self._producer.interrupt():
+            self._context.warn_cut_short([self._context.name])
 
     def close(self) -> None:
         """Closing the stage cancels the task, which then closes the iterator."""

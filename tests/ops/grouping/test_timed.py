@@ -86,3 +86,12 @@ def test_a_bad_timeout_and_a_later_shard_are_refused():
         ap.range(3).batch_by_size(2, timeout=0)
     with pytest.raises(ValueError, match="timing"):
         ap.range(3).group_by_window(bool, 2, timeout=1).shard(2, 0)
+
+
+async def test_a_rare_key_times_out_though_the_reader_is_slow_and_there_is_a_backlog():
+    async with ap.count().group_by_window(bool, 2, timeout=1).with_options(max_run_length=1).open() as it:
+        for _ in range(8):
+            if await anext(it) == [0]:
+                return
+            await asyncio.sleep(0.3)
+    pytest.fail("the group of the rare key has not come")

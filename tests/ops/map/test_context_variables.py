@@ -73,3 +73,45 @@ async def test_a_plain_function_that_needs_the_loop_is_told_what_to_write(operat
     with pytest.raises(RuntimeError) as raised:
         await (numbers.map(fn, 2) if operator == "map" else numbers.interleave(fn, 2, num_parallel_calls=2)).to_list()
     assert "async def" in raised.value.__notes__[0]
+
+
+async def test_a_coroutine_sees_what_the_plain_function_that_returned_it_has_set():
+    async def query():
+        return TENANT.get()
+
+    def call(x):
+        TENANT.set(x)
+        return query()
+
+    assert await ap.range(30).map(call, 2).to_list() == list(range(30))
+
+
+@pytest.mark.parametrize("count", [6, 60])
+async def test_a_value_that_only_equals_the_openers_stays_with_its_call(count):
+    async def call(_):
+        inherited = TENANT.get()
+        TENANT.set([])
+        return inherited is opener
+
+    TENANT.set(opener := [])
+    assert await ap.range(count).map(call, 2).to_list() == [True] * count
+
+
+@pytest.mark.looptime
+@pytest.mark.parametrize(("count", "calls"), [(6, 1), (60, 1), (6, None)])
+async def test_closing_cancels_a_call_after_one_whose_task_group_has_failed(count, calls):
+    async def fail():
+        raise Boom
+
+    async def call(x):
+        if x:
+            await asyncio.sleep(3600)
+        with pytest.raises(ExceptionGroup):
+            async with asyncio.TaskGroup() as group:
+                group.create_task(fail())
+
+    began = asyncio.get_running_loop().time()
+    async with ap.range(count).map(call, calls).prefetch(2).open() as it:
+        await anext(it)
+        await asyncio.sleep(1)
+    assert asyncio.get_running_loop().time() - began == pytest.approx(1, abs=0.1)
