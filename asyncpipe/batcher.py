@@ -7,13 +7,18 @@ import contextlib
 import inspect
 import itertools
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Self, overload
 
 from asyncpipe import _checks as checks
+from asyncpipe._checkpoint.marks import Mark, Unsaveable
 from asyncpipe._engine.calls import is_async
+from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure
+from asyncpipe._engine.node import Node
 from asyncpipe._engine.session import Options
+from asyncpipe._engine.stage import Stage
 from asyncpipe._runtime.consumer import Consumer
 from asyncpipe._runtime.iterators import RunIterator, shielded
 from asyncpipe._util.tasks import Wakeup, start_task
@@ -126,15 +131,16 @@ class Batcher(Generic[T, U]):
         try:
             result: U = await answer
             return result
-        finally:
+        except BaseException:
             callers.waiting.pop(answer, None)
             del answer  # A traceback holds this frame, and the future holds its error.
+            raise
 
     async def __aenter__(self) -> Self:
         if self._callers is not None:
             raise PipelineError(f"{self._name} is open already")
         callers = _Callers(self._name, self._batch_size, self._timeout)
-        runs = RunIterator(Consumer(self._calls_of(from_iterable(callers.batches))._node, None, None))
+        runs = RunIterator(Consumer(self._calls_of(Dataset(_Batches(callers, name=self._name)))._node, None, None))
         self._task = start_task(callers.answer_from(runs), self._name)
         self._callers = callers
         return self
@@ -192,13 +198,14 @@ class _Callers:
         self._name = name
         self._batch_size = batch_size
         self._timeout = timeout
+        self._telling_counts = 1, batch_size  # The first caller starts the clock, and the last fills the batch.
         self._batches: dict[int, list[asyncio.Future[Any]]] = {}  # The others, by their batch's number.
         self._changed = Wakeup()
 
     def add(self, element: Any) -> asyncio.Future[Any]:
         answer = self.loop.create_future()
         self.waiting[answer] = element, self.loop.time() + self._timeout
-        if len(self.waiting) in (1, self._batch_size):
+        if len(self.waiting) in self._telling_counts:
             self._changed.set()
         return answer
 
@@ -206,11 +213,9 @@ class _Callers:
         self.is_closing = True
         self._changed.set()
 
-    async def batches(self) -> AsyncIterator[_Numbered]:
-        for number in itertools.count():
-            if not await self._wait_for_batch():
-                return
-            yield number, self._take_batch(number)
+    async def next_batch(self, number: int) -> list[Any]:
+        """The elements of the next batch, as soon as it is due, or none at the end."""
+        return self._take_batch(number) if await self._wait_for_batch() else []
 
     async def answer_from(self, runs: RunIterator) -> None:
         try:
@@ -287,6 +292,37 @@ class _Callers:
         for answer, result in zip(answers, results, strict=True):
             if not answer.done():
                 answer.set_result(result)
+
+
+@dataclass(eq=False, repr=False)
+class _Batches(Node):
+    """The immutable source of the callers' batches. Unlike `from_iterable`, it has no task to hand them over."""
+
+    kind = "batcher"
+
+    callers: _Callers
+
+    def open(self, context: Context, mark: Mark | None) -> Stage:
+        return _BatchesStage(context, self.callers)
+
+
+class _BatchesStage(Stage):
+    """Forms one numbered batch each time that it is read, and holds none."""
+
+    gives_any_length = True
+
+    def __init__(self, context: Context, callers: _Callers) -> None:
+        super().__init__(context)
+        self._callers = callers
+        self._unsaveable = Unsaveable(f"{context.name} cannot be saved")
+        context.declare_live()
+
+    async def pull(self, n: int) -> list[_Numbered]:
+        elements = await self._callers.next_batch(self.position)
+        return [(self.position, elements)] if elements else []
+
+    def mark(self) -> Mark:
+        return Mark(self.position, self._unsaveable)
 
 
 def _fail(answers: Iterable[asyncio.Future[Any]], error: BaseException) -> None:

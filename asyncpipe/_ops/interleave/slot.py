@@ -104,7 +104,8 @@ class Opener:
     def __init__(self, context: Context, fn: Callable[[Any], Any], inner_marks: InnerMarkLog, plan: InputPlan) -> None:
         self.context = context
         self.inner_marks = inner_marks
-        self.calls_inline = not plan.use_threads or is_async(fn) or _own_reader(fn) in _loaded_readers
+        self._never_blocks = _own_reader(fn) in _loaded_readers
+        self.calls_inline = not plan.use_threads or is_async(fn) or self._never_blocks
         self.calls_wait = is_async(fn)  # Whether opening an input is known to take time off the loop.
         self._fn = fn
         self._plan = plan
@@ -132,7 +133,8 @@ class Opener:
             result = self._fn(argument)
         except BaseException as error:
             result = context.as_failure(error, argument)
-        context.warn_if_blocking(started, _BLOCKING_REMEDY)
+        if not self._never_blocks:  # Or a collection of garbage would be blamed on it.
+            context.warn_if_blocking(started, _BLOCKING_REMEDY)
         if type(result) is list:  # The usual result in a `flat_map`, where each further call would show.
             self._has_seen_input = True
             return result
