@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Coroutine, Generator
+from contextvars import copy_context
 from time import perf_counter, thread_time
 from types import CoroutineType
 from typing import Any
@@ -118,6 +119,7 @@ class TaskWorkers:
         may_block = not is_async(fn)
         stopwatch = self._context.session.stopwatch
         task = asyncio.current_task()
+        assert task is not None
         result: Any
         while not self._context.closed:
             now = perf_counter()
@@ -160,7 +162,7 @@ class TaskWorkers:
                     # The loop has not turned during this call, nor for a whole time slice, so the calls never suspend.
                     await asyncio.sleep(0)
                     now = perf_counter()
-                if is_spoilt(task, queue.variables):
+                if (copy_context() or task.cancelling()) and is_spoilt(task, queue.variables):  # Mostly spares a call.
                     self._active_count -= 1
                     self.wake()  # It starts no task once the stage has closed.
                     return

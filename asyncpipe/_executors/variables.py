@@ -1,35 +1,35 @@
 """Keeps the context variables that a call sets to that call, though a worker makes one call after another."""
 
 import asyncio
-import contextvars
+import operator
 from collections.abc import Awaitable, Callable, Generator
+from contextvars import Context, copy_context
 from typing import Any
 
 from asyncpipe._engine.calls import Discardable, discard
 
-_UNSET = object()
+
+def _differ(current: Context, original: Context) -> bool:
+    """Values are compared by identity, since equal ones may later be changed, and arrays cannot be compared.
+
+    A copy can gain variables but lose none, so one of the same length has the same variables, in the same order.
+    """
+    return len(current) != len(original) or any(map(operator.is_not, current.values(), original.values()))
 
 
-def _differ(current: contextvars.Context, original: contextvars.Context) -> bool:
-    """Values are compared by identity, since equal ones may later be changed, and arrays cannot be compared."""
-    if len(current) != len(original):
-        return True
-    return bool(original) and any(current.get(variable, _UNSET) is not value for variable, value in original.items())
-
-
-def is_spoilt(task: asyncio.Task[Any] | None, original: contextvars.Context) -> bool:
+def is_spoilt(task: asyncio.Task[Any], original: Context) -> bool:
     """Whether the current `task`, which began with a copy of `original`, must leave the next call to a new one.
 
     Before Python 3.13, a `TaskGroup` that has failed leaves its task looking cancelled, so closing would not cancel it.
     """
-    return _differ(contextvars.copy_context(), original) or (task is not None and task.cancelling() > 0)
+    return _differ(copy_context(), original) or task.cancelling() > 0
 
 
-def call_with(original: contextvars.Context, fn: Callable[[Any], Any], argument: Any) -> Any:
+def call_with(original: Context, fn: Callable[[Any], Any], argument: Any) -> Any:
     """On a thread: `fn(argument)` with a copy of `original`. An awaitable that it returns will see what it has set."""
     variables = original.copy()
     result = variables.run(fn, argument)
-    if hasattr(type(result), "__await__") and _differ(variables, original):
+    if hasattr(type(result), "__await__") and variables and _differ(variables, original):
         return _WithVariables(result, variables)
     return result
 
@@ -37,7 +37,7 @@ def call_with(original: contextvars.Context, fn: Callable[[Any], Any], argument:
 class _WithVariables(Discardable):
     """An awaitable that first sets context variables in the task that awaits it. It is awaited or closed, once."""
 
-    def __init__(self, awaitable: Awaitable[Any], variables: contextvars.Context) -> None:
+    def __init__(self, awaitable: Awaitable[Any], variables: Context) -> None:
         self._awaitable = awaitable
         self._variables = variables
 

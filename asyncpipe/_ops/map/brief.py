@@ -118,6 +118,7 @@ class BriefStage(Stage):
         """Make one call after another. A new task takes over if one of them has spoilt this."""
         context = self.context
         task = asyncio.current_task()
+        assert task is not None
         while self._startable():
             position, argument = self._todo.pop()
             turn = loop_turn()
