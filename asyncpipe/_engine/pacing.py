@@ -144,12 +144,7 @@ class RunSizer:
             spacing = 1 if self.precise else 1 + (len(run) - 1) // _SIZE_SAMPLES
             objects = run[::spacing].objects()
             return run.array_bytes + (self.mean_size(objects) if objects else 0)
-        if (
-            type(run[-1]) in SCALARS
-            and len(run) <= _SIZE_SAMPLES
-            and SCALARS.issuperset(map(type, run))
-            and not self.precise
-        ):
+        if not self.precise and len(run) <= _SIZE_SAMPLES and SCALARS.issuperset(map(type, run)):
             return SCALAR_BYTES
         if self._full_runs:
             self._full_runs -= 1

@@ -121,6 +121,8 @@ class Format:
     block_bytes: ClassVar[int] = 1 << 18
     # Where several files are read in parallel, each reads so many times less.
     parallel_divisor: ClassVar[int] = 2
+    # Whether a block has so many records that a reader who wants only a few gains by shorter first blocks.
+    has_small_records: ClassVar[bool] = True
 
     def blocks(self, stream: ByteReader, cursor: Cursor | None) -> Iterator[Block]:
         """Yield the blocks of `stream`, from `cursor` on, or from the start if that is None.

@@ -248,7 +248,7 @@ def read_file(
         raise not_a_file_error(file.path, storage) or error from None
     try:
         stream = ByteReader(raw, name, options.block_bytes, storage.cancel_token, storage.session.warn)
-        if options.starts_short and not is_url(file.path):
+        if options.starts_short and options.format.has_small_records and not is_url(file.path):
             stream.ramp_bytes = _FIRST_BLOCK_BYTES
         saved_size, compression, format_cursor = cursor or (None, options.compression, None)
         if format_cursor is not None and compression is None:

@@ -51,6 +51,7 @@ class Tar(IndexableFormat):
     stored_fields = ("max_record_bytes",)
     cursor_schema = (count, bool)
     block_bytes = 1 << 20
+    has_small_records = False
 
     max_record_bytes: int
 
