@@ -8,7 +8,6 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from asyncpipe._engine.context import Context
-from asyncpipe._engine.metrics import SATURATED
 from asyncpipe._engine.node import Node
 from asyncpipe._engine.session import Session
 from asyncpipe._engine.stage_group import PARALLELISM, StageGroup
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
 _ENOUGH_CALLS = 16
 _ENOUGH_SECONDS = 0.25
 _MAX_CROWD = 256
-_FEW_PASSES = 4  # Among no more than these, a pass also gets one as soon as it is short of calls.
+_FEW_PASSES = 4  # Among no more than these, a pass also gets one as soon as it is short of calls, or has a budget.
 _START_DELAY = 0.01  # Between two looks at whether it is time, likewise multiplied.
 _TUNER_MODULE = "asyncpipe._tuner.tuner"
 
@@ -134,7 +133,11 @@ class Tuning:
             >= _ENOUGH_CALLS * _crowd()
         ):
             return True
-        return self._has_few_neighbours() and any(map(_is_short_of_calls, groups))
+        if not self._has_few_neighbours():
+            return False
+        # Under a budget, stages are short of memory before they are short of calls.
+        has_budget = session.options.ram_budget is not None
+        return has_budget or any(_was_short_of_calls(group, session.clock()) for group in groups)
 
     async def _tune(self, context: Context) -> None:
         try:
@@ -154,9 +157,9 @@ def _crowd() -> int:
     return min(len(_open_passes), _MAX_CROWD)
 
 
-def _is_short_of_calls(group: StageGroup) -> bool:
-    """Whether its stages are making all the calls that they may, and the tuner could allow more."""
+def _was_short_of_calls(group: StageGroup, now: float) -> bool:
+    """Whether its stages have at any time made all the calls that they may, and the tuner could allow more."""
     limit = group.settings.limits.get(PARALLELISM)
     if limit is None or not limit.tunable:
         return False
-    return any(probe.state & SATURATED for each in group.metrics.utilizations.values() for probe in each.probes)
+    return any(each.totals(now).saturated > 0 for each in group.metrics.utilizations.values())
