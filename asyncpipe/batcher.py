@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import copy
 import inspect
 import itertools
 from collections import OrderedDict
@@ -173,15 +174,23 @@ class Batcher(Generic[T, U]):
 def _numbered(fn: Callable[[Any], Any]) -> Callable[[_Numbered], Any]:
     """`fn` for a batch with its number. It is a closure, so that a worker process need not import asyncpipe."""
 
+    def copied(result: Any) -> Any:
+        """A model may reuse its output, and its next call may begin before the callers have seen their rows."""
+        if type(result) is list or hasattr(type(result), "__array_interface__"):
+            return copy.copy(result)
+        if isinstance(result, Mapping):
+            return {key: copied(column) for key, column in result.items()}
+        return result.clone() if hasattr(type(result), "__torch_function__") else result
+
     async def finish(number: int, result: Awaitable[Any]) -> _Numbered:
-        return number, await result
+        return number, copied(await result)
 
     def call(batch: _Numbered) -> Any:
         result = fn(batch[1])
-        return finish(batch[0], result) if inspect.isawaitable(result) else (batch[0], result)
+        return finish(batch[0], result) if inspect.isawaitable(result) else (batch[0], copied(result))
 
     async def call_async(batch: _Numbered) -> _Numbered:
-        return batch[0], await fn(batch[1])
+        return batch[0], copied(await fn(batch[1]))
 
     return call_async if is_async(fn) else call
 

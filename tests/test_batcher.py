@@ -152,3 +152,22 @@ async def test_leaving_does_not_wait_for_a_stuck_model_without_end(caller):
 async def test_a_tuple_of_columns_is_refused_whatever_the_size_of_the_batch(size):
     async with ap.Batcher(lambda numbers: (numbers, numbers), size) as batcher:
         assert set(map(type, await asyncio.gather(*map(batcher, range(size)), return_exceptions=True))) == {TypeError}
+
+
+@pytest.mark.parametrize("kind", ["list", "array", "tensor"])
+@pytest.mark.parametrize("in_dict", [False, True])
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_a_model_may_reuse_its_output(kind, in_dict, is_async):
+    convert = {"list": list, "array": np.array, "tensor": lambda rows: pytest.importorskip("torch").tensor(rows)}[kind]
+    output = convert([[0], [0]])
+
+    def model(numbers):
+        output[:] = convert([[number] for number in numbers])
+        return {"y": output} if in_dict else output
+
+    async def async_model(numbers):
+        return model(numbers)
+
+    async with ap.Batcher(async_model if is_async else model, 2) as batcher:
+        results = await asyncio.gather(*map(batcher, range(8)))
+    assert [int((result["y"] if in_dict else result)[0]) for result in results] == list(range(8))

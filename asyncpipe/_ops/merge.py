@@ -97,9 +97,12 @@ class _MergeStage(Stage):
 
     async def replay(self, n: int) -> list[Any]:
         entry = self._log.peek()
-        if entry is None:
-            raise state_mismatch(self.context.name, "it has given more elements than the state holds an order for")
-        if entry == _END:
+        if entry is None:  # The log may lack an end that was met before the mark, or in an earlier replay.
+            for tracked in self._inputs:
+                if await tracked.pull(1):
+                    problem = "it has given more elements than the state holds an order for"
+                    raise state_mismatch(self.context.name, problem)
+        if entry is None or entry == _END:
             self.context.note_doubt()
             return []
         index, length = entry

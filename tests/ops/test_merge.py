@@ -52,6 +52,19 @@ async def test_a_shuffle_after_it_resumes_whatever_the_timing_is_then(given):
     assert sorted(before + await outcomes(build(10), state=it.save())) == sorted(await outcomes(build(1)))
 
 
+@pytest.mark.parametrize("size", [2, 3, 4, 9])
+@pytest.mark.parametrize("nested", [False, True])
+async def test_a_state_resumes_again_after_its_replay_has_met_the_end(size, nested):
+    second = ap.merge(ap.range(3, 5), ap.range(5, 7)) if nested else ap.range(3, 7)
+    dataset = ap.merge(ap.range(3), second).batch(size, collate=list).interleave(ap.from_items, 4)
+    given, state = [], None
+    for _ in range(7):
+        async with dataset.open(state=state) as it:
+            given += await read(it, 1)
+            state = it.save()
+    assert sorted(given) == list(range(7)) and await outcomes(dataset, state=state) == []
+
+
 def test_mistakes_are_named():
     with pytest.raises(TypeError, match=r"merge\(\*datasets\)"):
         ap.merge([ap.range(1)])
