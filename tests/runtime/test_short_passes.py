@@ -88,3 +88,20 @@ async def test_a_peek_reads_one_short_block(tmp_path, monkeypatch):
         await anext(it)
         await asyncio.sleep(0.05)
     assert 0 < max(buffered) <= 64 << 10
+
+
+@pytest.mark.parametrize("calls", [None, 3])
+@pytest.mark.parametrize("size", [1, 1 << 20, 8 << 20])
+async def test_a_brief_map_gives_all_its_elements_though_its_source_gives_short_runs(size, calls):
+    """The inner datasets share what is known of their elements' size, so the first one shortens the others' runs."""
+    padding = bytes(size)
+
+    async def number_of(element):
+        await asyncio.sleep(0.01)
+        return element[0]
+
+    def inner(numbers):
+        return ap.from_items([(number, padding) for number in numbers]).map(number_of, 4)
+
+    dataset = ap.from_items([range(1), range(1, 17), range(17, 33)]).interleave(inner, 3, num_parallel_calls=calls)
+    assert sorted(await dataset.to_list()) == list(range(33))

@@ -50,6 +50,7 @@ class BriefStage(Stage):
         super().__init__(context)
         self._input = Port(context, node.input, None)
         self._first_mark = self._input.mark()
+        self._length = node.input.cardinality()
         self._fn = fn
         self._parallelism = context.limit(PARALLELISM, calls, calls).value
         self._todo: list[Call] = []  # The next is last.
@@ -67,7 +68,7 @@ class BriefStage(Stage):
         position = self.position
         if self.lazy:
             self.lazy = False
-            self._todo = list(enumerate(await self._input.pull(MAX_LENGTH), position))[::-1]
+            self._todo = list(enumerate(await self._read_all(), position))[::-1]
             self._allow_calls(position)
         if position == self._input.position:
             return []
@@ -100,6 +101,13 @@ class BriefStage(Stage):
     def close(self) -> None:
         self._todo.clear()
         self._results.clear()
+
+    async def _read_all(self) -> list[Any]:
+        """One read usually does it, but the port shortens runs once it has seen large elements."""
+        inputs: list[Any] = []
+        while self._input.position != self._length and (run := await self._input.pull(MAX_LENGTH)):
+            inputs += run
+        return inputs
 
     def _allow_calls(self, given: int) -> None:
         """The elements before position `given` have left, which has made room."""
