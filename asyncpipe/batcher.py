@@ -207,14 +207,13 @@ class _Callers:
         self._name = name
         self._batch_size = batch_size
         self._timeout = timeout
-        self._telling_counts = 1, batch_size  # The first caller starts the clock, and the last fills the batch.
         self._batches: dict[int, list[asyncio.Future[Any]]] = {}  # The others, by their batch's number.
         self._changed = Wakeup()
 
     def add(self, element: Any) -> asyncio.Future[Any]:
         answer = self.loop.create_future()
         self.waiting[answer] = element, self.loop.time() + self._timeout
-        if len(self.waiting) in self._telling_counts:
+        if len(self.waiting) in (1, self._batch_size):  # The first starts the clock, and the last fills the batch.
             self._changed.set()
         return answer
 

@@ -1606,10 +1606,10 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
 
 
 def _timed(grouping: Grouping, timeout: float | None) -> Dataset[Any]:
-    from asyncpipe._ops.grouping.timed import TimedGrouping
-
     if timeout is None:
         return Dataset(grouping)
+    from asyncpipe._ops.grouping.timed import TimedGrouping
+
     return Dataset(TimedGrouping(grouping.input, grouping, checks.seconds("timeout", timeout), name=grouping.name))
 
 

@@ -1,8 +1,10 @@
 """The base of `zip`, `concatenate` and the mixtures."""
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
-from asyncpipe._engine.node import Node
+from asyncpipe._engine.node import Cardinality, Node
 from asyncpipe._engine.port import Port
 
 
@@ -19,6 +21,27 @@ class Combination(Node):
     def rows(self) -> int | None:
         counts = {part.rows() for part in self.parts}
         return counts.pop() if len(counts) == 1 else None
+
+
+@dataclass(eq=False, repr=False)
+class Total(Combination):
+    """The base of the immutable nodes that give every element of every part, once."""
+
+    skips_by_count = True
+    reads_to_end = True
+
+    def arguments(self) -> dict[str, Any]:
+        return {"the number of inputs": len(self.parts)}
+
+    def cardinality(self) -> Cardinality:
+        counts = [part.cardinality() for part in self.parts]
+        if math.inf in counts:
+            return math.inf
+        known = [count for count in counts if count is not None]
+        return sum(known) if len(known) == len(counts) else None
+
+    def endless(self) -> bool:
+        return self.cardinality() == math.inf or all(part.endless() for part in self.parts)
 
 
 def outlasts_live_input(input: Port) -> bool:

@@ -1,27 +1,23 @@
 """`concatenate`: one input after another."""
 
-import math
 from dataclasses import dataclass
-from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark, state_of
 from asyncpipe._checkpoint.schemas import MarkOf, Schema, count_below, optional
 from asyncpipe._engine.context import Context
-from asyncpipe._engine.node import Cardinality, Node
+from asyncpipe._engine.node import Node
 from asyncpipe._engine.port import ColumnPort, Succession
 from asyncpipe._engine.stage import Stage
-from asyncpipe._ops.combination import Combination
+from asyncpipe._ops.combination import Total
 
 _MAX_NESTING = 16  # It decides the shape of a long chain's tree, so changing it breaks saved states.
 
 
 @dataclass(eq=False, repr=False)
-class Concatenate(Combination):
+class Concatenate(Total):
     """The immutable node of `concatenate`."""
 
     kind = "concatenate"
-    skips_by_count = True
-    reads_to_end = True
 
     @classmethod
     def of(cls, first: Node, others: list[Node]) -> "Concatenate":
@@ -37,22 +33,9 @@ class Concatenate(Combination):
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _ConcatenateStage(self, context, mark)
 
-    def arguments(self) -> dict[str, Any]:
-        return {"the number of inputs": len(self.parts)}
-
     def state_schema(self) -> Schema:
         """The index of the input that is being read, and each input's mark, which is None once it has been left."""
         return count_below(len(self.parts)), tuple(optional(MarkOf(part)) for part in self.parts)
-
-    def cardinality(self) -> Cardinality:
-        counts = [part.cardinality() for part in self.parts]
-        if math.inf in counts:
-            return math.inf
-        known = [count for count in counts if count is not None]
-        return sum(known) if len(known) == len(counts) else None
-
-    def endless(self) -> bool:
-        return self.cardinality() == math.inf or all(part.endless() for part in self.parts)
 
 
 class _ConcatenateStage(Succession):

@@ -1,6 +1,5 @@
 """`merge`: the elements of several datasets, as they come."""
 
-import math
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
@@ -11,29 +10,23 @@ from asyncpipe._engine.buffers import TrackedInput, declare_buffer
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.draining import Drained
 from asyncpipe._engine.failures import join_runs
-from asyncpipe._engine.node import Cardinality
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.runs import cut
 from asyncpipe._engine.stage import Stage
-from asyncpipe._ops.combination import Combination
+from asyncpipe._ops.combination import Total
 from asyncpipe._util.tasks import Wakeup
 
 _END = 0, 0  # The log's entry for the end of all the inputs. It is part of the state format.
 
 
 @dataclass(eq=False, repr=False)
-class Merge(Combination):
+class Merge(Total):
     """The immutable node of `merge`."""
 
     kind = "merge"
-    skips_by_count = True
-    reads_to_end = True
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _MergeStage(self, context, mark)
-
-    def arguments(self) -> dict[str, Any]:
-        return {"the number of inputs": len(self.parts)}
 
     def state_schema(self) -> Schema:
         """Each input's mark at its next element, and a log with the input and the length of each piece given."""
@@ -44,16 +37,6 @@ class Merge(Combination):
 
     def nondeterminism_reason(self) -> str:
         return "its order depends on timing"
-
-    def cardinality(self) -> Cardinality:
-        counts = [part.cardinality() for part in self.parts]
-        if math.inf in counts:
-            return math.inf
-        known = [each for each in counts if each is not None]
-        return sum(known) if len(known) == len(counts) else None
-
-    def endless(self) -> bool:
-        return self.cardinality() == math.inf or all(part.endless() for part in self.parts)
 
 
 class _MergeStage(Stage):

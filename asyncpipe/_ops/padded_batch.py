@@ -4,15 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncpipe._elements.padding import collate_padded
-from asyncpipe._ops.batch import Batch, Collation
+from asyncpipe._ops.batch import Batch, Batching, Collation
 from asyncpipe._ops.timed_batch import TimedBatch
 
 
 @dataclass(eq=False, repr=False)
-class PaddedBatch(Batch):
-    """The immutable node of `padded_batch`. It has the stage and the state of a `Batch`, with another collation."""
-
-    kind = "padded_batch"
+class _Padded(Batching):
+    """The base of the immutable nodes whose collation pads."""
 
     padded_shapes: Any
     padding_values: Any
@@ -25,19 +23,17 @@ class PaddedBatch(Batch):
 
 
 @dataclass(eq=False, repr=False)
-class TimedPaddedBatch(TimedBatch):
-    """The immutable node of `padded_batch(timeout=)`, which is to a `TimedBatch` as the other is to a `Batch`."""
+class PaddedBatch(_Padded, Batch):
+    """The immutable node of `padded_batch`. It has the stage and the state of a `Batch`."""
+
+    kind = "padded_batch"
+
+
+@dataclass(eq=False, repr=False)
+class TimedPaddedBatch(_Padded, TimedBatch):
+    """The immutable node of `padded_batch(timeout=)`. It has the stage and the state of a `TimedBatch`."""
 
     kind = "timed padded batch"
-
-    padded_shapes: Any
-    padding_values: Any
-
-    def collation(self) -> Collation:
-        return padded_collation(self.padded_shapes, self.padding_values)
-
-    def fingerprint_inputs(self) -> dict[str, Any]:
-        return {"padded_shapes": self.padded_shapes, "padding_values": self.padding_values}
 
 
 def padded_collation(padded_shapes: Any, padding_values: Any) -> Collation:
