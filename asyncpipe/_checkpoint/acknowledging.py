@@ -15,8 +15,12 @@ Reached = tuple[int, Any]  # A position in a source, and the cursor of the eleme
 class Acknowledger:
     """Stands for one open source towards a sink. The source's stage sets `end` and `is_closed`, and the sink `told`."""
 
-    def __init__(self, on_commit: Callable[[Any], object], start: Reached) -> None:
-        """`start` is where the source was opened, which an earlier commit has made safe."""
+    def __init__(self, on_commit: Callable[[Any], object], start: Reached, is_early: Callable[[], bool]) -> None:
+        """`start` is where the source was opened, which an earlier commit has made safe.
+
+        While it `is_early`, it has been opened ahead of its turn, so a state has no mark of it and yet needs it all.
+        """
+        self.is_early = is_early
         self.on_commit = on_commit
         self.start = start
         self.told = 0  # The position that `on_commit` last heard of.

@@ -106,6 +106,7 @@ class Context:
 
     # The defaults of what few stages use are on the class, since a pass makes many contexts.
     is_live = False  # Whether a source that cannot be read again is, or was, in its subtree.
+    awaits_turn = False  # Whether it is an inner dataset that was opened ahead, and that no mark can reach yet.
     is_cut_off = False  # Whether a drain has ended one of its inputs.
     _outlasting: tuple[asyncio.Task[None], ...] = ()
 

@@ -185,8 +185,9 @@ class Job:
         # The first mark may be older than the stages, so a source that has no mark in it may still be needed.
         has_moved = place.done or place.mark.position > self._first_position
         acknowledgers = (has_moved and self.session.acknowledgers) or {}
-        ends = {each: each.end for each in list(acknowledgers) if each.end is not None}
-        closed = [each for each in list(acknowledgers) if each.is_closed]
+        begun = [each for each in list(acknowledgers) if not each.is_early()]
+        ends = {each: each.end for each in begun if each.end is not None}
+        closed = [each for each in begun if each.is_closed]
         saving = SaveOptions(allow_pickle=self.session.options.allow_pickle)
         try:
             state = place.dump(saving)

@@ -362,6 +362,26 @@ async def test_inner_sources_that_were_opened_ahead_wait_for_their_commits(slopp
     assert (len(sink.rows), told) == (48, {number: 10 * number + 3 for number in range(1, 13)})
 
 
+async def test_an_inner_source_that_has_ended_before_its_turn_is_not_acknowledged():
+    sink, told = Memory(), {}
+
+    def queue(number):
+        async def rows(after):
+            for row in range(10 * number, 10 * number + 3):
+                await asyncio.sleep(0.05 if number == 1 else 0)
+                yield row, row
+
+        def acknowledge(cursor):
+            assert cursor in sink.rows
+            told[number] = cursor
+
+        return ap.from_cursor(rows, on_commit=acknowledge)
+
+    options = {"num_parallel_calls": 2, "block_length": 3, "buffer_output_elements": 8, "prefetch_input_elements": 2}
+    await ap.range(1, 4).interleave(queue, cycle_length=2, **options).write(sink, commit_interval=0)
+    assert told == {1: 12, 2: 22, 3: 32}
+
+
 async def test_a_finished_job_repeats_only_its_last_acknowledgement():
     table, sink = Table(range(20)), Memory()
     for _ in range(2):

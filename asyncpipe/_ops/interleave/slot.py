@@ -452,6 +452,7 @@ class Slot:
         usage = LogUsage()
         node = self._opener.prepare(node, signature, mark)
         port = self._opener.open_dataset(self.position, node, mark, usage)
+        port.context.awaits_turn = not self.has_had_turn
         self._node = node
         self._dataset = AheadInput(port, self._speculator)
         self.state = SlotState.OPEN
@@ -482,6 +483,8 @@ class Slot:
 
     def _begin_first_turn(self) -> None:
         self.has_had_turn = True
+        if self._dataset is not None:
+            self._dataset.port.context.awaits_turn = False
         if self._log_entry is not None:
             inner_marks = self._opener.inner_marks
             if inner_marks.saved_start(self.position) is None:  # Otherwise the log has its entry already.

@@ -63,7 +63,9 @@ class _FromCursorStage(Stage):
             if any(each.stores_elements for each in readers):  # It keeps marks to itself, so they cannot report.
                 context.session.warn(f"{context.name}: on_commit is never called before a cache; leave the cache out")
             else:
-                self._acknowledger = Acknowledger(node.on_commit, (0 if mark is None else mark.base, self._after))
+                start = 0 if mark is None else mark.base, self._after
+                chain = context, *context.ancestors()
+                self._acknowledger = Acknowledger(node.on_commit, start, lambda: any(c.awaits_turn for c in chain))
                 context.session.acknowledgers[self._acknowledger] = None
         self._log = context.replay_log(
             None if saved_log is None else log.prepare_restored(saved_log, self._acknowledger)
