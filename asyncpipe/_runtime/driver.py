@@ -5,7 +5,6 @@ import concurrent.futures
 import contextlib
 import contextvars
 import os
-import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -25,7 +24,7 @@ from asyncpipe._engine.stage_group import StageGroup, StageInfo
 from asyncpipe._runtime.loop_thread import LoopThread
 from asyncpipe._runtime.tuning import Tuning
 from asyncpipe._util import recycling, threads
-from asyncpipe._util.tasks import Wakeup, call_unless_closed, start_task, stop_task
+from asyncpipe._util.tasks import Wakeup, call_unless_closed, current_caller, start_task, stop_task
 from asyncpipe.errors import PipelineError
 
 _MAX_RESTORE_ATTEMPTS = 3  # In a row. Without a bound, a consumer that reads past errors would never come to an end.
@@ -95,7 +94,7 @@ class Driver:
         self._errors: list[BaseException] = []
         self._failed_restores = 0
         self._was_drained = False
-        self._opener: object = _current_caller()  # None once the pass has its context variables.
+        self._opener: object = current_caller()  # None once the pass has its context variables.
         # Two flags and not one state, because different threads set them and neither may undo the other.
         self._stop_requested = False
         self._has_finished = False
@@ -109,7 +108,7 @@ class Driver:
     def ask(self, taken: int, request: ReadRequest, *, own_thread: bool) -> None:
         """Have a delivery made, unless there is one after number `taken`. The first call chooses the loop."""
         if self._opener is not None:
-            if self._opener == _current_caller():  # What it has set since opening counts too.
+            if self._opener == current_caller():  # What it has set since opening counts too.
                 self.session.variables = contextvars.copy_context()
             self._opener = None
         if self.loop is None and own_thread and self.thread is None and not self._stop_requested:
@@ -328,12 +327,6 @@ class Driver:
                 self.listeners.pop()()
         except IndexError:  # The consumer, on another thread, has just taken its listener back.
             pass
-
-
-def _current_caller() -> tuple[int, int]:
-    """What tells the calling thread and task from others, and keeps neither alive."""
-    loop = asyncio._get_running_loop()
-    return threading.get_ident(), id(None if loop is None else asyncio.current_task(loop))
 
 
 def _loop_ended() -> PipelineError:

@@ -21,7 +21,7 @@ from asyncpipe._report.report import Report
 from asyncpipe._runtime.consumer import Consumer, Status
 from asyncpipe._runtime.loop_thread import wait_briefly
 from asyncpipe._util import threads
-from asyncpipe._util.tasks import call_unless_closed, loop_time, loop_turn
+from asyncpipe._util.tasks import call_unless_closed, current_caller, loop_time, loop_turn
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -303,13 +303,13 @@ def _block_until_closed(consumer: Consumer) -> None:
 class Opening(Generic[T_co]):
     """What `Dataset.open` returns: use it with `async with` or `with`, or loop over it.
 
-    Each use is a pass of its own, from the same start. It belongs to one thread.
+    Each use is a pass of its own, from the same start, so tasks and threads may share it.
     """
 
     def __init__(self, begin: Callable[[], Consumer]) -> None:
         self._begin = begin
         self._unused = [begin()]  # Opened now, so that `open` itself refuses a state that does not fit.
-        self._entered: list[Any] = []
+        self._entered: list[tuple[object, Any]] = []  # For each open block, its `current_caller` and its iterator.
 
     if not TYPE_CHECKING:  # Or a type checker would accept every name.
 
@@ -324,19 +324,29 @@ class Opening(Generic[T_co]):
 
     async def __aenter__(self) -> AsyncIterator[T_co]:
         iterator = self.__aiter__()
-        self._entered.append(iterator)
+        self._entered.append((current_caller(), iterator))
         return iterator
 
     async def __aexit__(self, *exception: object) -> None:
-        await self._entered.pop().aclose()
+        await self._leave().aclose()
 
     def __enter__(self) -> Iterator[T_co]:
         iterator = self.__iter__()
-        self._entered.append(iterator)
+        self._entered.append((current_caller(), iterator))
         return iterator
 
     def __exit__(self, *exception: object) -> None:
-        self._entered.pop().close()
+        self._leave().close()
 
     def _take_consumer(self) -> Consumer:
-        return self._unused.pop() if self._unused else self._begin()
+        with contextlib.suppress(IndexError):
+            return self._unused.pop()
+        return self._begin()
+
+    def _leave(self) -> Any:
+        """The iterator of the caller's innermost block. If it has none, another task has entered the block for it."""
+        caller = current_caller()
+        entered = self._entered.copy()
+        block = ([block for block in entered if block[0] == caller] or entered)[-1]
+        self._entered.remove(block)
+        return block[1]

@@ -47,6 +47,12 @@ class _Turns(threading.local):
 _TURNS = _Turns()
 
 
+def current_caller() -> tuple[int, int]:
+    """What tells the calling thread and task from others, and keeps neither alive."""
+    loop = asyncio._get_running_loop()
+    return threading.get_ident(), id(None if loop is None else asyncio.current_task(loop))
+
+
 def loop_turn() -> int:
     """A number that differs from an earlier one only if the running loop has had a turn since."""
     turns = _TURNS

@@ -389,3 +389,39 @@ def test_ctrl_c_works_the_first_time(ending):
     program.send_signal(signal.SIGINT)
     output, errors = program.communicate(timeout=30)
     assert (output, errors.splitlines()[-1]) == ("closed\n", "KeyboardInterrupt")
+
+
+@pytest.mark.looptime
+async def test_tasks_that_share_what_open_returned_each_close_their_own_pass():
+    opening = ap.range(5).open()
+
+    async def read_slowly(seconds):
+        async with opening as iterator:
+            return [await asyncio.sleep(seconds, element) async for element in iterator]
+
+    assert await asyncio.gather(read_slowly(1), read_slowly(2)) == [[0, 1, 2, 3, 4]] * 2
+
+
+def test_threads_that_share_what_open_returned_each_close_their_own_pass():
+    opening = ap.range(5).open()
+    has_entered, other_has_left = threading.Event(), threading.Event()
+
+    def read_later():
+        with opening as iterator:
+            has_entered.set()
+            other_has_left.wait()
+            return list(iterator)
+
+    with ThreadPoolExecutor(1) as pool:
+        with opening:
+            later = pool.submit(read_later)
+            has_entered.wait()
+        other_has_left.set()
+        assert later.result() == [0, 1, 2, 3, 4]
+
+
+async def test_a_block_may_be_left_in_another_task_than_it_was_entered_in():
+    opening = ap.range(5).open()
+    iterator = await asyncio.create_task(opening.__aenter__())
+    await opening.__aexit__(None, None, None)
+    assert [element async for element in iterator] == []
