@@ -308,6 +308,10 @@ class Context:
         """For a stage without a probe: it has worked so long while nobody was calling it."""
         self.group.metrics.add_busy_time(seconds)
 
+    def add_buffered(self, change: int) -> None:
+        """For a stage without a `Capacity`, whose elements also arrive while nobody is calling it."""
+        self.group.metrics.add_buffered(change)
+
     def totals_importer(self) -> TotalsImporter:
         """For a stage whose inputs run in a worker."""
         return TotalsImporter(self.group)

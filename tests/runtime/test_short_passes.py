@@ -105,3 +105,14 @@ async def test_a_brief_map_gives_all_its_elements_though_its_source_gives_short_
 
     dataset = ap.from_items([range(1), range(1, 17), range(17, 33)]).interleave(inner, 3, num_parallel_calls=calls)
     assert sorted(await dataset.to_list()) == list(range(33))
+
+
+@pytest.mark.looptime
+@pytest.mark.parametrize("count", [16, 17])
+async def test_results_count_as_buffered_as_soon_as_their_calls_end(count):
+    async with ap.range(count).map(call, 4).open() as iterator:
+        await anext(iterator)
+        await asyncio.sleep(1)
+        paused = iterator.stats()[-1]
+    assert paused.buffered == 8
+    assert iterator.stats()[-1].buffered == 0

@@ -81,7 +81,7 @@ class BriefStage(Stage):
         while position in results and len(run) < n:
             run.append(results.pop(position))
             position += 1
-        self.held = len(results)
+        self.context.add_buffered(-len(run))
         self._allow_calls(position)
         return as_run(run)
 
@@ -100,6 +100,7 @@ class BriefStage(Stage):
 
     def close(self) -> None:
         self._todo.clear()
+        self.context.add_buffered(-len(self._results))
         self._results.clear()
 
     async def _read_all(self) -> list[Any]:
@@ -132,9 +133,13 @@ class BriefStage(Stage):
             turn = loop_turn()
             started = perf_counter()
             try:
-                self._results[position] = await self._fn(argument)
+                result = await self._fn(argument)
             except BaseException as error:
-                self._results[position] = context.as_failure(error, argument, context.location(position))
+                result = context.as_failure(error, argument, context.location(position))
+            if context.closed:  # The function swallowed its cancellation.
+                return
+            self._results[position] = result
+            context.add_buffered(1)
             seconds = perf_counter() - started
             context.add_busy_time(seconds)
             self._arrived.set()
