@@ -1,7 +1,7 @@
 """`shuffle` through a buffer. `permute.py` has the `shuffle()` of an input with random access, which needs none.
 
 The order. Each input takes one *step*: it goes into the buffer's empty slot, and once the buffer is full, a hash of the
-step's number picks the slot whose element is given. When the input has ended, the rest is *drained* in the order of a
+step's number picks the slot whose element is given. When the input has ended, the rest is *flushed* in the order of a
 keyed permutation. No choice depends on an element or on timing.
 
 The checkpoint. A mark holds none of the buffer, since the key and the number of steps tell which step's input is in
@@ -110,17 +110,17 @@ class Shuffle(ShuffleBase):
         return _ShuffleStage(self, context, mark)
 
     def state_schema(self) -> Schema:
-        """The anchor, the steps taken, the inputs used, and how many were drained if the drain has begun."""
+        """The anchor, the steps taken, the inputs used, and how many were flushed if the flush has begun."""
         anchor = MarkOf(self.input), count, POSITION_LOG
         return anchor, count, count, optional(count)
 
     def state_is_consistent(self, mark: Mark) -> bool:
         """Each input since the anchor has either taken a step, or has its bypass in the log.
 
-        A drain gives no more than was left in the buffer, where one slot is empty between steps.
+        A flush gives no more than was left in the buffer, where one slot is empty between steps.
         """
-        anchor, steps, consumed, drained = mark.state
-        if drained is not None and drained > min(steps, (self.buffer_size or _UNBOUNDED) - 1):
+        anchor, steps, consumed, flushed = mark.state
+        if flushed is not None and flushed > min(steps, (self.buffer_size or _UNBOUNDED) - 1):
             return False
         _, anchor_step, cursor = anchor
         return bool(anchor_step <= steps and 0 <= _bypasses_since(anchor, steps, consumed) <= len(list(cursor)))
@@ -188,25 +188,25 @@ class _Buffer:
 
     Attributes:
         steps: How many elements have been put in.
-        drained: How many have been given since the input ended, or None if it has not.
+        flushed: How many have been given since the input ended, or None if it has not.
     """
 
-    def __init__(self, key: int, size: int, steps: int, drained: int | None) -> None:
+    def __init__(self, key: int, size: int, steps: int, flushed: int | None) -> None:
         """Unless `steps` is 0, it needs `vacancies` and `refill` before anything else."""
         self.size = size
         self.steps = steps
-        self.drained = drained
+        self.flushed = flushed
         self._key = key
         self._schedule = _Schedule(key, size)
         self._slots: Any = []  # A list of elements, or an array of their tickets.
         self._vacant: Any = object()  # What a slot without an element has.
-        self._empty_slot: int | None = None  # There is one from the first element given until the drain.
-        self._drain_order: Permutation | None = None
+        self._empty_slot: int | None = None  # There is one from the first element given until the flush.
+        self._flush_order: Permutation | None = None
 
     def __len__(self) -> int:
         if self._empty_slot is not None:
             return len(self._slots) - 1
-        return len(self._slots) - (self.drained or 0)
+        return len(self._slots) - (self.flushed or 0)
 
     @property
     def silent_steps(self) -> int:
@@ -262,19 +262,19 @@ class _Buffer:
             return 0
         return int(self._schedule.occupants(self.steps, at_least).min())
 
-    def begin_drain(self) -> None:
-        self.drained = 0
-        self._order_for_drain()
+    def begin_flush(self) -> None:
+        self.flushed = 0
+        self._order_for_flush()
 
-    def drain(self, n: int) -> list[Any]:
+    def flush(self, n: int) -> list[Any]:
         """Up to `n` of the elements that were left when the input ended."""
-        assert self._drain_order is not None and self.drained is not None
+        assert self._flush_order is not None and self.flushed is not None
         slots = self._slots
         given = []
-        for slot in self._drain_order.at(range(self.drained, min(self.drained + n, len(slots)))):
+        for slot in self._flush_order.at(range(self.flushed, min(self.flushed + n, len(slots)))):
             given.append(slots[slot])
             slots[slot] = self._vacant
-        self.drained += len(given)
+        self.flushed += len(given)
         return given
 
     def vacancies(self, oldest: int) -> Iterator[tuple[list[int], list[int]]]:
@@ -287,14 +287,14 @@ class _Buffer:
             yield [], []
         occupants = self._schedule.occupants(self.steps, oldest).copy()
         self._slots = [self._vacant] * len(occupants)
-        places = np.arange(len(occupants))  # Where each slot's element is now, or -1 if it has been drained.
+        places = np.arange(len(occupants))  # Where each slot's element is now, or -1 if it has been flushed.
         if self.steps >= self.size:
             (self._empty_slot,) = self._schedule.emptied(self.steps - 1, self.steps)
-        if self.drained is not None:
+        if self.flushed is not None:
             empty_slot = self._empty_slot
-            order = self._order_for_drain()
-            for start in range(0, self.drained, _MAX_HASHED_STEPS):
-                places[order.at(range(start, min(start + _MAX_HASHED_STEPS, self.drained)))] = -1
+            order = self._order_for_flush()
+            for start in range(0, self.flushed, _MAX_HASHED_STEPS):
+                places[order.at(range(start, min(start + _MAX_HASHED_STEPS, self.flushed)))] = -1
                 yield [], []
             if empty_slot is not None:  # The last slot's element has moved there.
                 places[-1] = places[empty_slot]
@@ -320,14 +320,14 @@ class _Buffer:
     def clear(self) -> None:
         self._slots = []
 
-    def _order_for_drain(self) -> Permutation:
+    def _order_for_flush(self) -> Permutation:
         """Move the last slot's element into the empty one, so that a permutation of the slots meets no gap."""
         if self._empty_slot is not None:
             self._slots[self._empty_slot] = self._slots[-1]
             self._slots.pop()
             self._empty_slot = None
-        self._drain_order = Permutation(derive(self._key, 1), len(self._slots))
-        return self._drain_order
+        self._flush_order = Permutation(derive(self._key, 1), len(self._slots))
+        return self._flush_order
 
 
 class _Refill:
@@ -377,7 +377,7 @@ class _ShuffleStage(Stage):
 
     def __init__(self, node: Shuffle, context: Context, mark: Mark | None) -> None:
         super().__init__(context)
-        anchor, steps, consumed, drained = state_of(mark, ((None, 0, None), 0, 0, None))
+        anchor, steps, consumed, flushed = state_of(mark, ((None, 0, None), 0, 0, None))
         input_mark, anchor_step, cursor = anchor
         self._input = TrackedInput(ColumnPort(context, node.input, input_mark))
         self._bypasses = context.replay_log(cursor)
@@ -385,7 +385,7 @@ class _ShuffleStage(Stage):
         self._anchors: deque[_Anchor] = deque([(self._input.port.mark(), anchor_step, self._bypasses.cursor)])
         size = min(node.buffer_size or _UNBOUNDED, _UNBOUNDED)
         self._key = context.random_key(node.seeding)
-        self._buffer = _Buffer(self._key, size, steps, drained)
+        self._buffer = _Buffer(self._key, size, steps, flushed)
         self._flushes = Flushes(context)
         self._consumed: int = consumed  # How many inputs have taken a step or bypassed the buffer.
         self._unused: AnyRun = []  # Inputs that were read beyond those.
@@ -402,18 +402,18 @@ class _ShuffleStage(Stage):
         buffer = self._buffer
         n = min(n, max(self._timer.stride, _MIN_TIMED_RUN if self._pool is None else _MIN_COLUMN_RUN))
         given: AnyRun = []
-        while not given and buffer.drained is None:
+        while not given and buffer.flushed is None:
             wanted = self._flushes.allow(self._input.position, self._inputs_needed(n))
             run = self._unused or (await self._input.pull(wanted) if wanted else [])
             if not run:
-                buffer.begin_drain()
+                buffer.begin_flush()
                 break
             started = perf_counter()
             given = self._consume(run, n)
             if given:
                 self._timer.learn(len(given), started)
         if not given:
-            given = self._from_buffer(buffer.drain(n))
+            given = self._from_buffer(buffer.flush(n))
         self.held = len(buffer)
         if not given and self._flushes.go_on(self._consumed):
             self._start_afresh()
@@ -427,7 +427,7 @@ class _ShuffleStage(Stage):
         self._pool = None
 
     def mark(self) -> Mark:
-        return Mark(self.position, (self._anchors[0], self._buffer.steps, self._consumed, self._buffer.drained))
+        return Mark(self.position, (self._anchors[0], self._buffer.steps, self._consumed, self._buffer.flushed))
 
     def input_needed(self, stop: int) -> int:
         return stop

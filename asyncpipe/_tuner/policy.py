@@ -25,7 +25,7 @@ _MISCOUNT = 2
 
 _EAGER_SECONDS = 0.4  # For so long after a change, steps come quickly.
 _EAGER_BUFFER_SECONDS = 0.06
-_SETTLING_SECONDS = 0.06  # For so long after calls have moved, buffers fill and drain for that reason alone.
+_SETTLING_SECONDS = 0.06  # For so long after calls have moved, buffers fill and empty for that reason alone.
 _MAJOR_USE = 0.2  # A stage has a part in filling the CPU if it uses this share of what the greatest user does.
 # If timers are late by more than usual and this share of a coroutine's latency, much of that may be the loop's queue.
 _USUAL_LAG = 0.002

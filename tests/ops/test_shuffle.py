@@ -17,7 +17,7 @@ def with_uncertain_failures(count, *failing):
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 30, 99, None])
-async def test_it_resumes_while_filling_exchanging_and_draining(size):
+async def test_it_resumes_while_filling_exchanging_and_flushing(size):
     await assert_resumable(lambda: ap.from_iterable(range(30), replayable=True).shuffle(size, seed=0))
 
 
@@ -70,19 +70,19 @@ async def test_the_statistics_show_what_the_buffer_holds():
 async def test_counts_that_contradict_each_other_are_refused(more_steps, more_inputs):
     dataset = ap.range(99).shuffle(8, seed=0)
     *contents, frozen = unseal((await state_after(dataset, 20))[1])
-    base, (anchor, steps, consumed, drained), skip = thaw(frozen, False)
-    mark = Mark(base, (anchor, steps + more_steps, consumed + more_inputs, drained), skip)
+    base, (anchor, steps, consumed, flushed), skip = thaw(frozen, False)
+    mark = Mark(base, (anchor, steps + more_steps, consumed + more_inputs, flushed), skip)
     with pytest.raises(ap.CheckpointError, match="shuffle stage contradict"):
         await outcomes(dataset, state=seal([*contents, freeze(mark, SaveOptions())]))
 
 
 @pytest.mark.parametrize(("count", "size", "left_at_the_end"), [(20, 8, 7), (5, 8, 5)])
-async def test_a_state_that_has_drained_more_than_the_buffer_held_is_refused(count, size, left_at_the_end):
+async def test_a_state_that_has_flushed_more_than_the_buffer_held_is_refused(count, size, left_at_the_end):
     dataset = ap.range(count).shuffle(size, seed=0).with_options(max_run_length=1)
     *contents, frozen = unseal((await state_after(dataset, count))[1])
-    base, (anchor, steps, consumed, drained), skip = thaw(frozen, False)
-    assert drained == left_at_the_end
+    base, (anchor, steps, consumed, flushed), skip = thaw(frozen, False)
+    assert flushed == left_at_the_end
     assert await outcomes(dataset, state=seal([*contents, frozen])) == []
-    mark = Mark(base, (anchor, steps, consumed, drained + 1), skip)
+    mark = Mark(base, (anchor, steps, consumed, flushed + 1), skip)
     with pytest.raises(ap.CheckpointError, match="shuffle stage contradict"):
         await outcomes(dataset, state=seal([*contents, freeze(mark, SaveOptions())]))

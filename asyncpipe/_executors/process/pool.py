@@ -112,19 +112,21 @@ class ProcessPool:
         self._transport.close()
 
         has_close_message = self._close_message is not None
-        to_drain = [worker for worker in workers if worker.is_busy or has_close_message]
+        unfinished = [worker for worker in workers if worker.is_busy or has_close_message]
         try:
             self._launcher.close()
             for worker in workers:
                 if worker.pending:
                     worker.recall(keep_oldest=False)
-                elif worker not in to_drain:
+                elif worker not in unfinished:
                     registry.release(worker)
-            if to_drain:
-                draining = registry.run_on_thread(registry.drain, to_drain, self._close_message, self._close_timeout)
-                self._queue.owner.wait_at_close(draining, cut=has_close_message)
+            if unfinished:
+                releasing = registry.run_on_thread(
+                    registry.release_when_free, unfinished, self._close_message, self._close_timeout
+                )
+                self._queue.owner.wait_at_close(releasing, cut=has_close_message)
         except RuntimeError:  # no thread can be started, as when the interpreter is exiting
-            for worker in to_drain:
+            for worker in unfinished:
                 worker.kill()
 
     def _remove(self, worker: WorkerProcess) -> None:

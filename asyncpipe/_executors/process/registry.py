@@ -37,7 +37,7 @@ class WorkerRegistry:
 
     def __init__(self) -> None:
         self.idle_seconds = 60.0  # long enough to bridge a pause between epochs, as for validation
-        self.drain_seconds = 0.5  # for a call that is running when its pass closes, before its worker is killed
+        self.closing_seconds = 0.5  # for a call that is running when its pass closes, before its worker is killed
         self.on_vacancy: Callable[[], None] = lambda: None  # called after a worker has become idle or has gone
         self._reset()
 
@@ -106,14 +106,14 @@ class WorkerRegistry:
                 self.idle_reaper.start()
         self.on_vacancy()
 
-    def drain(self, workers: list[WorkerProcess], close_message: Any, close_timeout: float) -> float:
+    def release_when_free(self, workers: list[WorkerProcess], close_message: Any, close_timeout: float) -> float:
         """Release the workers of a closed pass once their calls end, and terminate those that take too long.
 
         Each is first given `close_message`, unless that is None, as the argument of one last call, which may take
         `close_timeout` seconds. Returns the seconds that all this took.
         """
         started = monotonic()
-        deadline = started + self.drain_seconds
+        deadline = started + self.closing_seconds
         free = []
         for worker in workers:
             if not worker.wait_until_free(deadline):
@@ -202,7 +202,7 @@ class WorkerRegistry:
 
     def at_exit(self) -> None:
         """End every worker, and start no more."""
-        concurrent.futures.wait(self._background_jobs.copy(), timeout=self.drain_seconds)
+        concurrent.futures.wait(self._background_jobs.copy(), timeout=self.closing_seconds)
         with self._condition:
             self._exiting = True
             idle = list(self.idle_workers)

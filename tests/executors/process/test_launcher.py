@@ -86,7 +86,7 @@ def test_closing_ends_a_stuck_worker_and_what_it_started(tmp_path):
 
 
 def test_a_pass_closed_early_leaves_its_workers_usable_for_the_next(monkeypatch):
-    monkeypatch.setattr(registry, "drain_seconds", 30)  # or a busy machine could get the worker killed
+    monkeypatch.setattr(registry, "closing_seconds", 30)  # or a busy machine could get the worker killed
     dataset = ap.count().map(lambda x: (x, os.getpid()), 1, executor="process")
     passes = []
     for _ in range(3):

@@ -24,7 +24,7 @@ def test_each_message_to_a_dead_worker(tmp_path):
         worker.kill()
         worker.process.wait()
         worker.recall(keep_oldest=False)
-        registry.drain([worker], None, 0)
+        registry.release_when_free([worker], None, 0)
         print("alive")
     """
     assert run_script(tmp_path, PRELUDE + source) == "alive\n"
