@@ -9,6 +9,7 @@ import numbers
 import operator
 import os
 from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from asyncpipe._engine.limits import AUTOTUNE, Autotune
@@ -103,6 +104,14 @@ def choice(name: str, value: T, choices: Collection[Any]) -> T:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
     return value
+
+
+def executor(value: Any) -> str | Executor | None:
+    if isinstance(value, Executor):
+        return value
+    if value is not None and not isinstance(value, str):
+        raise TypeError(f"executor must be a name or a concurrent.futures.Executor, not {value!r}")
+    return choice("executor", value, ("inline", "thread", "process", "auto", None))
 
 
 def path(name: str, value: Any) -> str:

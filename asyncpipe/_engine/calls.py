@@ -1,9 +1,10 @@
 """Calls a user's function, plain or async, on the pipeline's loop, one element after another."""
 
 import asyncio
+import contextvars
 import inspect
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Generator, Sequence
 from time import perf_counter
 from typing import Any
 
@@ -27,16 +28,24 @@ def is_async(fn: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 
-class Discardable:
-    """The base of an awaitable of ours that wraps a user's, and so must be closed like a coroutine."""
+class WithVariables:
+    """A user's awaitable that first sets context variables in the task that awaits it. It is used once, on the loop."""
 
-    def close(self) -> None:
-        raise NotImplementedError
+    def __init__(self, awaitable: Awaitable[Any], variables: contextvars.Context) -> None:
+        self.awaitable = awaitable
+        self._variables = variables
+
+    def __await__(self) -> Generator[Any, Any, Any]:
+        for variable, value in self._variables.items():
+            variable.set(value)
+        return self.awaitable.__await__()
 
 
 def discard(awaitable: Any) -> None:
     """Drop an awaitable that will never be awaited, without Python's warning."""
-    if inspect.iscoroutine(awaitable) or isinstance(awaitable, Discardable):
+    if isinstance(awaitable, WithVariables):
+        awaitable = awaitable.awaitable
+    if inspect.iscoroutine(awaitable):
         awaitable.close()
 
 

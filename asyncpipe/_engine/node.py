@@ -102,10 +102,11 @@ class Node:
     has_index: ClassVar[bool] = False  # It is a source that an index gives random access and a length.
     keeps_index: ClassVar[bool] = False  # It only chooses and orders its input's positions. See `orders.py`.
     reads_in_lanes: ClassVar[bool] = False  # Evenly spaced positions of it are cheap to read, and scattered ones dear.
-    # These four, and `needs_same_input`, are for `draining.py`.
+    # These five, and `needs_same_input`, are for `draining.py`.
     stops_itself: ClassVar[bool] = False  # It is a source whose stage raises `Drained`, once it has given what it took.
     outlasts_drain: ClassVar[bool] = False  # It has no input, but is no source: it gives the result of one call.
     flushes: ClassVar[bool] = False  # Its stage holds elements until its input ends, and follows `Flushes`.
+    depends_on_positions: ClassVar[bool] = False  # It chooses or pairs its inputs' elements by their positions.
     needs_whole_input: ClassVar[bool] = False  # It would go wrong if it took a drain for the end of its input.
 
     name: str = field(kw_only=True)  # For messages and statistics.
@@ -171,7 +172,7 @@ class Node:
 
     def needs_same_input(self, role: int) -> bool:
         """Whether that input must have just the elements, at just the positions, that it has without a drain."""
-        return self.needs_whole_input or self.stops_early
+        return self.depends_on_positions or self.needs_whole_input or self.stops_early
 
     # What decides its elements.
 

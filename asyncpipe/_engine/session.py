@@ -73,11 +73,10 @@ class Timeline:
         self.spans: deque[tuple[Any, float, float, int]] | None = deque(maxlen=_MAX_SPANS) if tracing else None
         self.began: Instant | None = None
         self.ended: Instant | None = None
-        self.own_loop = False  # Whether the pass runs on a private loop thread.
         self.timers = 0  # The tuner's, and the seconds by which they were late in all.
         self.lateness = 0.0
         self.loop_share = 1.0  # Of the process's CPU time, as far as the tuner has seen.
-        self.tuner_cpu = 0.0
+        self.tuner_cpu = 0.0  # In seconds. Only the benchmarks read it.
         self._spacing = 0.0
 
     def begin(self, now: float) -> None:

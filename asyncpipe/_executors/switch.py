@@ -25,7 +25,7 @@ from asyncpipe._executors.process.lazy_pool import LazyProcessPool
 from asyncpipe._executors.retry import Retry
 from asyncpipe._executors.tasks import TaskWorkers
 from asyncpipe._executors.threads import ThreadWorkers
-from asyncpipe._executors.work_queue import Workers, WorkersFactory, WorkQueue
+from asyncpipe._executors.work_queue import MIN_CALL_SECONDS, Workers, WorkersFactory, WorkQueue
 from asyncpipe._util import threads
 from asyncpipe._util.machine import default_cpu_budget, usable_cores
 
@@ -46,7 +46,6 @@ _MAX_EXTERNAL_CALLS = 4096  # On a user's executor whose size is unknown.
 
 _FIRST_RESULT_SECONDS = 0.005  # How long the loop stays awake for the first result from a thread.
 _AVERAGED_CALLS = 16  # So many new calls weigh as much in the mean time of a call as all the earlier ones.
-_MIN_CALL_SECONDS = 1e-7  # A coarse clock may measure a call as taking no time.
 
 
 @dataclass(frozen=True)
@@ -96,10 +95,7 @@ def checked_settings(
     if not isinstance(retries, Retry):
         count = checks.integer("retries", retries, 0, "a count or a Retry")
         retries = Retry(count) if count else _NO_RETRY
-    if not isinstance(executor, Executor):
-        if executor is not None and not isinstance(executor, str):
-            raise TypeError(f"executor must be a name or a concurrent.futures.Executor, not {executor!r}")
-        checks.choice("executor", executor, ("inline", "thread", "process", "auto", None))
+    executor = checks.executor(executor)
     if is_async(fn):
         if executor not in (None, "inline", "auto"):
             raise TypeError(f"executor={executor!r} cannot run a coroutine function; leave executor out")
@@ -363,7 +359,7 @@ class CallMeter:
     def _average(self, calls: int, seconds: float) -> None:
         if calls:
             weight = calls / (calls + _AVERAGED_CALLS) if self.seconds_each else 1.0
-            self.seconds_each += weight * (max(seconds / calls, _MIN_CALL_SECONDS) - self.seconds_each)
+            self.seconds_each += weight * (max(seconds / calls, MIN_CALL_SECONDS) - self.seconds_each)
 
 
 class ResultMeter:

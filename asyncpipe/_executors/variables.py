@@ -2,11 +2,11 @@
 
 import asyncio
 import operator
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Callable
 from contextvars import Context, copy_context
 from typing import Any
 
-from asyncpipe._engine.calls import Discardable, discard
+from asyncpipe._engine.calls import WithVariables
 
 
 def _differ(current: Context, original: Context) -> bool:
@@ -30,21 +30,5 @@ def call_with(original: Context, fn: Callable[[Any], Any], argument: Any) -> Any
     variables = original.copy()
     result = variables.run(fn, argument)
     if hasattr(type(result), "__await__") and variables and _differ(variables, original):
-        return _WithVariables(result, variables)
+        return WithVariables(result, variables)
     return result
-
-
-class _WithVariables(Discardable):
-    """An awaitable that first sets context variables in the task that awaits it. It is awaited or closed, once."""
-
-    def __init__(self, awaitable: Awaitable[Any], variables: Context) -> None:
-        self._awaitable = awaitable
-        self._variables = variables
-
-    def __await__(self) -> Generator[Any, Any, Any]:
-        for variable, value in self._variables.items():
-            variable.set(value)
-        return self._awaitable.__await__()
-
-    def close(self) -> None:
-        discard(self._awaitable)

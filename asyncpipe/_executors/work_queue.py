@@ -18,7 +18,7 @@ from asyncpipe._util.tasks import call_unless_closed
 Call = tuple[int, Any]
 
 _MAX_CHUNK_BYTES = 4 << 20  # of arguments; larger messages gain nothing, and delay their first call
-_MIN_CALL_SECONDS = 1e-7  # a coarse clock may measure a call as taking no time
+MIN_CALL_SECONDS = 1e-7  # a coarse clock may measure a call as taking no time
 _CHUNKS_IN_WINDOW = 3  # for each worker: one that is running, one that is queued, and one that is being read
 
 
@@ -208,7 +208,7 @@ class Chunker:
         if self._call_seconds is None:
             return 1
         queue = self._queue
-        by_time = int(seconds / max(self._call_seconds, _MIN_CALL_SECONDS))
+        by_time = int(seconds / max(self._call_seconds, MIN_CALL_SECONDS))
         by_size = _MAX_CHUNK_BYTES // (self._argument_bytes + 1)
         by_window = queue.window_size // (_CHUNKS_IN_WINDOW * queue.limit.value)
         return max(1, min(by_time, by_size, by_window, queue.max_chunk_length))

@@ -46,14 +46,12 @@ class Shard(Unary):
     kind = "shard"
     selects = True
     ignores_values = True
+    depends_on_positions = True
     keeps_index = True
 
     num_shards: int
     index: int
     remainder: str
-
-    def needs_same_input(self, role: int) -> bool:
-        return True
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         if self.indexed:

@@ -21,11 +21,9 @@ class Skip(Unary):
     skips_by_count = True
     selects = True
     ignores_values = True
+    depends_on_positions = True
 
     count: int
-
-    def needs_same_input(self, role: int) -> bool:
-        return True
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _SkipStage(self, context, mark)

@@ -60,13 +60,11 @@ class Split(Unary):
     kind = "split"
     selects = True
     ignores_values = True
+    depends_on_positions = True
 
     low: float
     high: float
     seed: int
-
-    def needs_same_input(self, role: int) -> bool:
-        return True
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         if self.input.indexed and not any(node.reads_in_lanes for node in self.input.walk()):

@@ -21,9 +21,7 @@ class Zip(Combination):
     """The immutable node of `zip`. A failed element fails its tuple, so the inputs stay aligned."""
 
     kind = "zip"
-
-    def needs_same_input(self, role: int) -> bool:
-        return True
+    depends_on_positions = True
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _ZipStage(self, context, mark)

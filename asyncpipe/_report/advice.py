@@ -116,7 +116,7 @@ class Adviser:
         profile = self._profile
         pipeline = profile.pipeline
         groups = [group for group in profile.groups if group in self._description.stages]
-        if profile.timeline.own_loop or not any(group.metrics.executor == "coroutine" for group in groups):
+        if profile.has_own_loop or not any(group.metrics.executor == "coroutine" for group in groups):
             return None
         inline = profile.share(sum(group.metrics.self_time for group in groups if group.metrics.executor == "inline"))
         with_gil = sum(map(pipeline.time_with_gil, groups)) / profile.measured_time

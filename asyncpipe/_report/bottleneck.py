@@ -32,7 +32,7 @@ class PassProfile:
         timeline = session.timeline
         self.consumer = consumer
         self.options = session.options
-        self.timeline = timeline
+        self.has_own_loop = session.has_own_loop
         self.groups = [group for last in consumer.inputs() for group in last.walk()]
         self._now = timeline.ended.loop if timeline.ended else session.clock()
         self.totals = whole_pass(consumer, session, self._now)
@@ -40,7 +40,7 @@ class PassProfile:
         self.waiting = self.share(waited)  # The consumer's share.
 
         self.budgets = budgets_of(session)
-        self.description = describe(self.totals, self.budgets.machine_cores, own_loop=timeline.own_loop)
+        self.description = describe(self.totals, self.budgets.machine_cores, own_loop=self.has_own_loop)
         if not self.options.autotune:
             self.description = self.description.untuned()
         self.pipeline = PipelineModel(self.description, self.budgets)

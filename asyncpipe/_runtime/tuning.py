@@ -60,7 +60,7 @@ class Tuning:
         options = session.options
         session.clock = asyncio.get_running_loop().time
         session.start_tuner = self._watch
-        session.timeline.own_loop = session.has_own_loop = own_loop
+        session.has_own_loop = own_loop
         session.timeline.begin(session.clock())
         self._context = context
         self._files_are_due = True

@@ -59,7 +59,7 @@ class ModelStore:
             if model is None:
                 budgets = budgets_of(session)
                 totals = whole_pass(consumer, session, session.clock())
-                description = describe(totals, budgets.machine_cores, own_loop=session.timeline.own_loop)
+                description = describe(totals, budgets.machine_cores, own_loop=session.has_own_loop)
                 pipeline = PipelineModel(description, budgets)
                 run_to_end(pipeline.optimize(session.options.autotune or "hill_climb"))
                 model = pipeline.model

@@ -59,9 +59,13 @@ class Tuner:
         self._first_counters = self._read_counters()
         self._policy: Policy | None = None
         if algorithm := session.options.autotune:
-            own_loop = session.timeline.own_loop
             self._policy = Policy(
-                consumer, self._first_counters, algorithm, usable_cores(), descriptors_used, own_loop=own_loop
+                consumer,
+                self._first_counters,
+                algorithm,
+                usable_cores(),
+                descriptors_used,
+                own_loop=session.has_own_loop,
             )
         self._plan: Generator[None, None, None] | None = None  # The one that is under way.
         now = session.clock()

@@ -97,7 +97,7 @@ def worker_statistics():
         busy=len(registry.all_workers) - len(registry.idle_workers),
         arenas=0 if arena is None else 1,
         reaper_threads=0 if registry.idle_reaper is None else 1,
-        leased_blocks=0 if arena is None else arena.leased_block_count,
+        leased_blocks=0 if arena is None else len(arena._leased) - len(arena._freed),
     )
 
 

@@ -103,10 +103,6 @@ class Arena:
         """Whether over half is leased. Results should then be copied out, to leave room for transferring the next."""
         return self._leased_bytes > self.size // 2
 
-    @property
-    def leased_block_count(self) -> int:
-        return len(self._leased) - len(self._freed)
-
     def lease(self, size: int) -> Lease | None:
         """A block of at least `size` bytes, or None if there is no room. It must be committed before use."""
         # Sizes are rounded up to one of four steps between powers of two, so that spare blocks often fit.

@@ -67,10 +67,7 @@ def checked_settings(
     parallelism = checks.tunable("num_parallel_calls", num_parallel_calls, 1)
     buffer_size = checks.tunable("buffer_output_elements", buffer_output_elements, 1)
     inputs_ahead = checks.tunable("prefetch_input_elements", prefetch_input_elements, 0)
-    if not isinstance(executor, Executor):
-        if executor is not None and not isinstance(executor, str):
-            raise TypeError(f"executor must be a name or a concurrent.futures.Executor, not {executor!r}")
-        checks.choice("executor", executor, ("inline", "thread", "process", "auto", None))
+    executor = checks.executor(executor)
 
     processes = None
     if isinstance(parallelism, int):

@@ -72,6 +72,13 @@ def as_input(result: Any, argument: Any, stage: str, *, use_threads: bool) -> In
     return Failure(error, argument)
 
 
+def _local_path(argument: Any) -> str | None:
+    """The outer element for an error's note, if it looks like a path. A URL is left out, since it may hold a secret."""
+    if not isinstance(argument, (str, os.PathLike)) or "://" in str(argument):
+        return None
+    return str(argument)[:_LONGEST_PATH]
+
+
 class InputPlan(NamedTuple):
     """How one interleave opens its inputs. It is immutable."""
 
@@ -462,11 +469,7 @@ class Slot:
     def _hold_failure(self, failure: Failure) -> None:
         context = self._opener.context
         if not failure.location:
-            argument = self._argument
-            is_path = isinstance(argument, (str, os.PathLike)) and "://" not in str(
-                argument
-            )  # A URL may hold a secret.
-            failure.location = context.location(self.position, str(argument)[:_LONGEST_PATH] if is_path else None)
+            failure.location = context.location(self.position, _local_path(self._argument))
         if self._saved != SAVED_FAILURE:
             if context.replaying or self._saved is not None:  # It opened before the save, so positions would shift.
                 raise RestoreFailed(failure.release())

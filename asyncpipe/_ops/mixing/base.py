@@ -75,6 +75,8 @@ class Picker:
 class Mixture(Combination):
     """The base of the mixtures' immutable nodes."""
 
+    depends_on_positions = True
+
     stop_on_empty_dataset: bool
 
     def picker(self, context: Context, state: Any) -> Picker:
@@ -83,9 +85,6 @@ class Mixture(Combination):
 
     def picker_schema(self) -> Schema:
         raise NotImplementedError
-
-    def needs_same_input(self, role: int) -> bool:
-        return True
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _MixtureStage(self, context, mark)
