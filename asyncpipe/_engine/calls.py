@@ -5,6 +5,7 @@ import contextvars
 import inspect
 from collections import deque
 from collections.abc import Awaitable, Callable, Generator, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -161,7 +162,10 @@ class Caller:
     def __init__(
         self, context: Context, fn: Callable[[Any], Any], location: Callable[[int], str], *, builtin: bool = False
     ) -> None:
-        """`location` gives the note for the argument at a position. Nobody is warned of a slow `builtin` function."""
+        """`location` gives the note for the argument at a position.
+
+        A `builtin` function is ours: nobody is warned if it is slow, and its results are never awaited.
+        """
         self.timer = context.shared(CallTimer)
         self._context = context
         self.fn = fn
@@ -266,7 +270,7 @@ class Caller:
                 result = fn(argument)
                 if type_of(result) is not plain:
                     plain = type_of(result)
-                    if hasattr(plain, "__await__"):
+                    if hasattr(plain, "__await__") and not self._builtin:
                         self.resume_with(result)
                         return
                 results.append(result)
@@ -300,13 +304,15 @@ class MappedInput:
     loop, by the stage that owns it, which must close it.
     """
 
-    def __init__(self, context: Context, port: Port, fn: Callable[[Any], Any], depth: int = 0) -> None:
-        """`depth` is the node's `moved_selections`, if it is one-to-one."""
+    def __init__(
+        self, context: Context, port: Port, fn: Callable[[Any], Any], depth: int = 0, *, builtin: bool = False
+    ) -> None:
+        """`depth` is the node's `moved_selections`, if it is one-to-one. `builtin` is as for `Caller`."""
         self.context = context
         self.tracked = TrackedInput(port)
         self.position = port.position  # Of the next input whose result has not been given.
         self.held: list[Any] = []
-        self.caller = Caller(context, fn, lambda position: input_location(context, port, position, depth))
+        self.caller = Caller(context, fn, partial(input_location, context, port, depth=depth), builtin=builtin)
 
     async def next(self, n: int) -> tuple[list[Any], list[Any]]:
         """From 1 to `n` inputs and their results, or none at the end."""

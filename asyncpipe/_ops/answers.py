@@ -22,7 +22,7 @@ class Answers(MappedInput):
 
     def __init__(self, context: Context, port: Port, fn: Callable[[Any], Any], validate: Callable[[Any], Any]) -> None:
         """`validate` returns a result in plain form, or raises and so fails that element. It may get a result twice."""
-        super().__init__(context, port, fn)
+        super().__init__(context, port, fn, builtin=fn is itself)
         self._validate = validate
 
     async def next(self, n: int) -> tuple[list[Any], list[Any]]:

@@ -1,5 +1,7 @@
 """`unique`."""
 
+import asyncio
+
 import numpy as np
 import pytest
 
@@ -20,3 +22,9 @@ async def test_the_state_of_unique_holds_no_keys():
     _, state = await state_after(words, 3000)
     assert len(state) < 300
     assert (await state_after(words, 1, state=state))[0] == [f"{3000:0100}"]
+
+
+async def test_awaitable_elements_are_their_own_keys_and_are_not_awaited():
+    first, second = [asyncio.ensure_future(asyncio.sleep(0, "equal results")) for _ in range(2)]
+    await asyncio.gather(first, second)
+    assert await ap.from_items([first, second, first]).unique().to_list() == [first, second]
