@@ -8,6 +8,8 @@ for rows of a table, and `claim_shared_batch` for rows that worker processes wro
 """
 
 import ctypes
+import datetime
+import decimal
 import functools
 import struct
 import sys
@@ -25,6 +27,7 @@ from asyncpipe._util import recycling
 NUMERIC_KINDS = "biufc"  # The `dtype.kind` of bools, signed and unsigned integers, floats and complex numbers.
 _COMMON_LEAVES = (int, float, str, bytes, np.ndarray)
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_, np.datetime64, np.void)
+_NOT_NUMBERS = (str, bytes, type(None), datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)
 _LONG_ROW_BYTES = 1024  # For shorter rows, `numpy.array` is quicker than concatenating into recycled memory.
 _MAX_EXACT_FLOAT = 2.0**53  # From here on, a float64 cannot hold every integer.
 _row_layout = attrgetter("__class__", "shape", "dtype")
@@ -112,6 +115,8 @@ def stack(column: list[Any], path: FieldPath = ()) -> Any:
         return np.fromiter(column, np.float64, len(column))
     if all(issubclass(cls, _NUMBERS) for cls in classes):
         return _exact_array(column)
+    if all(issubclass(cls, _NOT_NUMBERS) for cls in classes):
+        return list(column)
     arrays = [as_array(value, path, index) for index, value in enumerate(column)]
     if any(array is None for array in arrays):
         _refuse_none_among_numbers(column, arrays, path)

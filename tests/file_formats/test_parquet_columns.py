@@ -13,7 +13,7 @@ import pytest
 
 import asyncpipe as ap
 from asyncpipe._elements.columns import ColumnRun
-from asyncpipe._formats.parquet import Parquet, reader
+from asyncpipe._formats.parquet import Parquet, reader, times
 from tests.support.sample_files import outcomes, state_after, with_error_types
 
 LEAVES = {
@@ -113,6 +113,32 @@ def test_values_are_those_of_pyarrow_wherever_blocks_end(store, monkeypatch, see
     monkeypatch.setattr(reader, "_STEP_VALUES", rng.choice([1, 30]))
     assert described(list(ap.read_parquet(path))) == described(expected)
     assert described(list(ap.read_parquet(path, arrays=True))) == described(as_arrays)
+
+
+TIME_TYPES = [
+    pa.date32(),
+    *map(pa.duration, ["s", "ms", "us", "ns"]),
+    *(pa.timestamp(unit, zone) for unit in ["s", "ms", "us", "ns"] for zone in [None, "UTC", "Europe/Oslo", "-03:30"]),
+]
+
+
+@pytest.mark.parametrize("kind", TIME_TYPES, ids=str)
+def test_times_are_converted_at_once_to_the_values_of_pyarrow(kind):
+    def counted(counts):
+        return pa.array(counts, pa.int32() if kind == pa.date32() else pa.int64()).view(kind)
+
+    def with_zones(values):
+        return [(repr(value), getattr(value, "fold", 0), repr(getattr(value, "tzinfo", 0))) for value in values]
+
+    unit = getattr(kind, "unit", "D")
+    # The same time of day comes twice in Oslo, as summer time ends.
+    repeated = np.array(["2023-10-29T00:30", "2023-10-29T01:30"], "M8[m]").astype(f"M8[{unit}]").astype(int).tolist()
+    largest = times._MAX_COUNTS[unit]
+    usual = counted([5, None, -1, 0, *repeated, None, largest, -largest]).slice(1)
+    assert with_zones(times._times_at_once(usual)) == with_zones(usual.to_pylist())
+    for others in (counted([None, None]), counted([0, largest + 1]), counted([0, -largest - 1])):
+        assert times._times_at_once(others) is None
+        assert with_zones(times.exact_values(others)) == with_zones(others.to_pylist())
 
 
 @pytest.mark.parametrize("arrays", [False, True])

@@ -1,4 +1,4 @@
-"""Two kinds of times that pyarrow alone gets wrong.
+"""The Python values of times. pyarrow converts them slowly, one by one, and gets two kinds wrong.
 
 - Spark and Hive store times as INT96. pyarrow reads those as 64-bit nanoseconds, which silently wrap around outside
   the years 1677 to 2262. So such columns are read a second time, in microseconds, for the times that are out of range.
@@ -8,11 +8,17 @@
 
 import contextlib
 import datetime
+import sys
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from asyncpipe._formats.parquet import layout
+
+_EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
+# By unit, the largest count that has a Python form in every time zone, before the epoch as well as after it.
+_MAX_COUNTS = {"D": 700_000, "s": 6 * 10**10, "ms": 6 * 10**13, "us": 6 * 10**16, "ns": 9 * 10**18}
 # Just inside the range of a 64-bit count of nanoseconds.
 _EARLIEST_NANOSECOND_TIME = datetime.datetime(1677, 9, 21, 0, 12, 44)
 _LATEST_NANOSECOND_TIME = datetime.datetime(2262, 4, 11, 23, 47, 16)
@@ -43,8 +49,38 @@ def exact_values(column: Any) -> list[Any]:
     """Like `column.to_pylist()`, but a time with nanoseconds is neither refused nor rounded."""
     if not _has_nanosecond_time_of_day(column.type):
         with contextlib.suppress(ValueError):
-            return list(column.to_pylist())
+            return _times_at_once(column) or list(column.to_pylist())
     return list(map(_exact_value, column))
+
+
+def _times_at_once(column: Any) -> list[Any] | None:
+    """The same as `column.to_pylist()` for timestamps, dates and durations of a usual size, and otherwise None."""
+    is_date = pa.types.is_date32(column.type)
+    is_duration = pa.types.is_duration(column.type)
+    if not (is_date or is_duration or pa.types.is_timestamp(column.type)) or column.null_count == len(column):
+        return None
+    unit = "D" if is_date else column.type.unit
+    nulls = layout.null_positions(column)
+    counts = layout.numbers(column, np.dtype(np.int32 if is_date else np.int64)).astype(np.int64)
+    counts[nulls] = 0
+    if counts.min() < -_MAX_COUNTS[unit] or counts.max() > _MAX_COUNTS[unit]:
+        return None
+    # Which classes stand for the value and for its zone depends on what is installed, so pyarrow is asked.
+    example = next(scalar for scalar in column if scalar.is_valid).as_py()
+    zone = getattr(example, "tzinfo", None)
+    times = counts.view(f"m8[{unit}]" if is_duration else f"M8[{unit}]")
+    if unit == "ns":
+        if type(example) in (datetime.datetime, datetime.timedelta):
+            return None
+        index = sys.modules["pandas"].Index(times)
+        values = list(index if zone is None else index.tz_localize("UTC").tz_convert(zone))
+    elif zone is None:
+        values = times.tolist()
+    else:
+        values = [(_EPOCH + since).astimezone(zone) for since in counts.view(f"m8[{unit}]").tolist()]
+    for position in nulls:
+        values[position] = None
+    return values
 
 
 def _exact_value(scalar: Any) -> Any:
