@@ -118,6 +118,10 @@ def _checked_column(value: Any, path: FieldPath) -> Any:
     """`value` as something that can be indexed by position. Raises `TypeError` for a scalar or a string."""
     if hasattr(value, "iloc"):  # A pandas object would be indexed by label.
         value = np.asarray(value)
+    if hasattr(type(value), "to_pydict"):  # An Arrow table's length counts its rows, but its items are its columns.
+        raise TypeError(
+            f"{describe_field(path)} is a {type(value).__name__}, whose items are columns; pass its to_pydict()"
+        )
     is_sequence = hasattr(value, "__getitem__") and hasattr(value, "__len__")
     if not is_sequence or isinstance(value, (str, bytes, np.generic)) or getattr(value, "ndim", 1) == 0:
         raise TypeError(f"{describe_field(path)} has no rows: it is {type(value).__name__}, not an array or a list")

@@ -39,6 +39,16 @@ def test_from_slices():
         ap.from_slices({"a": np.zeros(2), "b": np.zeros(3)})
 
 
+def test_the_columns_of_an_arrow_table_are_not_taken_for_rows():
+    pyarrow = pytest.importorskip("pyarrow")
+    table = pyarrow.table({"a": [1, 2], "b": [3, 4]})
+    with pytest.raises(TypeError, match=r"is a Table, whose items are columns; pass its to_pydict\(\)"):
+        ap.from_slices(table)
+    with pytest.raises(TypeError, match="is a RecordBatch, whose items are columns"):
+        list(ap.from_items(table.to_batches()).unbatch())
+    assert list(ap.from_slices(table.to_pydict())) == table.to_pylist()
+
+
 class Table:
     """Its elements are their positions. A run that holds one of `bad` raises, or with `drops` comes back short."""
 
