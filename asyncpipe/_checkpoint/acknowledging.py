@@ -33,3 +33,15 @@ class Acknowledger:
         """A mark of the source is being saved. It works on any thread."""
         if self not in saving.cursors or reached[0] < saving.cursors[self][0]:
             saving.cursors[self] = reached
+
+
+class Acknowledgers:
+    """Those of one attempt at a pass. The sources' stages add themselves, and the sink removes them.
+
+    Only a mark after the position `opened_at` is sure to come from these stages. An earlier one may need a source in
+    full, and yet have no mark that reports to it.
+    """
+
+    def __init__(self, opened_at: int) -> None:
+        self.opened_at = opened_at
+        self.members: dict[Acknowledger, None] = {}  # An ordered set.

@@ -11,7 +11,7 @@ from time import monotonic, perf_counter, process_time
 from types import FrameType
 from typing import Any, NamedTuple
 
-from asyncpipe._checkpoint.acknowledging import Acknowledger
+from asyncpipe._checkpoint.acknowledging import Acknowledgers
 from asyncpipe._checkpoint.marks import Unsaveable
 from asyncpipe._engine.limits import DEFAULT_BUDGET, MemoryBudget
 from asyncpipe._engine.pacing import MAX_RUN_LENGTH, TimeSlicer
@@ -185,8 +185,7 @@ class Session:
         self.abort: Callable[[BaseException], None] = lambda error: None  # Ends the pass with that error.
         self.start_tuner: Callable[[], None] = lambda: None
         self.padding: dict[Hashable, int] = {}  # By a shard's node, the position of its element that is padding.
-        # If a sink reads the pass: those of its sources that want to hear of commits. The values mean nothing.
-        self.acknowledgers: dict[Acknowledger, None] | None = None
+        self.acknowledgers: Acknowledgers | None = None  # Set if a sink reads the pass.
         self.warnings: deque[str] = deque()
         self.abandoned = False  # The iterator is gone, so nobody will issue the queued warnings.
         self.has_own_loop = False  # Whether it runs on a private loop thread.

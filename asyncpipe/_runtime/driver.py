@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from asyncpipe._checkpoint.acknowledging import Acknowledgers
 from asyncpipe._checkpoint.encoding import copy_mark
 from asyncpipe._checkpoint.marks import Mark, RestoreFailed
 from asyncpipe._checkpoint.replay_log import LogUsage
@@ -166,7 +167,7 @@ class Driver:
         session = self.session
         env = Environment(Scope(derive(session.epoch)), session.seed)
         setup = self._setup
-        session.acknowledgers = {} if setup.commits else None
+        session.acknowledgers = Acknowledgers(0 if mark is None else mark.position) if setup.commits else None
         return Pipeline(
             self._root,
             mark,

@@ -6,7 +6,7 @@ import inspect
 import math
 from typing import Any, NamedTuple, Protocol
 
-from asyncpipe._checkpoint.acknowledging import Acknowledger, Reached
+from asyncpipe._checkpoint.acknowledging import Acknowledger, Acknowledgers, Reached
 from asyncpipe._checkpoint.envelope import unseal
 from asyncpipe._checkpoint.marks import SaveOptions
 from asyncpipe._checkpoint.signature import check_signature
@@ -70,7 +70,6 @@ class Job:
         self._loop = asyncio.get_running_loop()
         self._committed_at = self._loop.time()
         self._has_uncommitted = False
-        self._first_position = self.position
 
     @property
     def session(self) -> Session:
@@ -84,11 +83,16 @@ class Job:
     def is_done(self) -> bool:
         return self._consumer.done
 
+    @property
+    def _acknowledgers(self) -> Acknowledgers:
+        assert self.session.acknowledgers is not None
+        return self.session.acknowledgers
+
     async def run(self) -> None:
         """Write the rest of the pass. After an element's error or a cancellation, what came before is committed."""
         async with contextlib.aclosing(self._runs):
             if not self.is_done:
-                await self._acknowledge({each: each.start for each in self.session.acknowledgers or ()})
+                await self._acknowledge({each: each.start for each in self._acknowledgers.members})
             while run := await self._next_run():
                 await self._write(run)
                 del run
@@ -182,9 +186,8 @@ class Job:
         """Commit all but the last `left` elements of the present run."""
         self._committed_at = self._loop.time()
         place = self._consumer.place_in_run(left)
-        # The first mark may be older than the stages, so a source that has no mark in it may still be needed.
-        has_moved = place.done or place.mark.position > self._first_position
-        acknowledgers = (has_moved and self.session.acknowledgers) or {}
+        attempt = self._acknowledgers
+        acknowledgers = attempt.members if place.done or place.mark.position > attempt.opened_at else {}
         begun = [each for each in list(acknowledgers) if not each.is_early()]
         ends = {each: each.end for each in begun if each.end is not None}
         closed = [each for each in begun if each.is_closed]

@@ -9,9 +9,12 @@ import uuid
 import pytest
 
 import asyncpipe as ap
+from asyncpipe._engine.speculation import Overrun
+from asyncpipe._sinks.job import Job
 from asyncpipe.testing import assert_resumable
+from tests.ops.grouping.support import early_stragglers
 from tests.sinks.support import Crash, Memory
-from tests.support.helpers import ERROR, Boom, fail_on, outcomes, state_after, until
+from tests.support.helpers import ERROR, Boom, fail_on, outcomes, settle, state_after, until
 
 
 class Row:
@@ -395,3 +398,51 @@ async def test_nothing_is_acknowledged_before_a_cache():
     with pytest.warns(ap.PipelineWarning, match="on_commit is never called before a cache"):
         assert (await table.rows().cache().shuffle(5).write(Memory())).elements == 20
     assert table.told == []
+
+
+def _strict_source(rows, sink, too_early, turns=0):
+    async def query(after):
+        for row in rows:
+            if after is None or row > after:
+                await settle(turns)
+                yield row, row
+
+    def acknowledge(cursor):
+        too_early.extend(row for row in rows if row <= cursor and row not in sink.rows)
+
+    return ap.from_cursor(query, on_commit=acknowledge)
+
+
+@pytest.mark.parametrize("keeps_values", [False, True])
+async def test_a_row_that_waits_long_in_a_rare_group_is_not_acknowledged(keeps_values):
+    sink, too_early = Memory(), []
+    rows = _strict_source(range(1, 200), sink, too_early)
+    with early_stragglers(5 if keeps_values else 0):
+        await (
+            rows.group_by_window(lambda row: row == 3, 4)
+            .unbatch()
+            .with_options(max_run_length=4)
+            .write(sink, commit_interval=0)
+        )
+    assert (sorted(sink.rows), too_early) == (list(range(1, 200)), [])
+
+
+@pytest.mark.looptime
+async def test_a_restore_that_starts_over_acknowledges_nothing_too_early(monkeypatch):
+    """The state that is committed may then be from the earlier attempt, and have no mark of the new one's sources."""
+    sink, too_early, has_started_over = Memory(), [], asyncio.Event()
+
+    async def start_over_once(row):
+        if row == 2 and not has_started_over.is_set():
+            has_started_over.set()
+            sessions[0].abort(Overrun())
+        if row >= 2:
+            await asyncio.sleep(0.05)
+        return row
+
+    sessions, run = [], Job.run
+    monkeypatch.setattr(Job, "run", lambda job: sessions.append(job.session) or run(job))
+    rows = _strict_source(range(1, 6), sink, too_early).prefetch(8).map(start_over_once)
+    await rows.with_options(max_run_length=2).write(sink, commit_interval=0.02)
+    assert has_started_over.is_set()
+    assert (sink.rows, too_early) == ([1, 2, 3, 4, 5], [])

@@ -96,7 +96,7 @@ class GroupingStage(Stage):
         if inputs_read:
             self._grouper.restore_summary(summary)
         self._allow_pickle = context.session.options.allow_pickle
-        self._stragglers = Stragglers(self._grouper, node.input, records, options=context.session.options)
+        self._stragglers = Stragglers(self._grouper, node.input, records, session=context.session)
         self._port = Port(context, node.input, input_mark, log_usage=self._stragglers.input_decisions)
         self._input = self._answers(self._port)
         self._failures = FailureLog(context, cursor)

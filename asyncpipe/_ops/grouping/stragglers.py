@@ -24,7 +24,7 @@ from asyncpipe._checkpoint.signature import damaged_state
 from asyncpipe._codec import codec
 from asyncpipe._elements.sizes import size_of
 from asyncpipe._engine.node import Node
-from asyncpipe._engine.session import Options
+from asyncpipe._engine.session import Session
 from asyncpipe._ops.grouping.grouper import Grouper
 from asyncpipe._ops.shuffle import Shuffle
 from asyncpipe._sources.from_iterable.opening import is_iterable
@@ -102,12 +102,12 @@ class Stragglers:
     An element that can be sealed in neither way stays as it is, so sealing never makes a save fail.
     """
 
-    def __init__(self, grouper: Grouper, input: Node, saved: tuple[Any, ...], *, options: Options) -> None:
+    def __init__(self, grouper: Grouper, input: Node, saved: tuple[Any, ...], *, session: Session) -> None:
         self.records = tuple(Record(*record) for record in saved)
         self.input_decisions = LogUsage()  # For the input's port.
         self._grouper = grouper
         self._input = input
-        self._options = options
+        self._session = session
         self._next_attempt = 0  # The input position from which on sealing is worth another try.
         self._last_stretch = range(0)
 
@@ -124,7 +124,9 @@ class Stragglers:
         if not self.records and input_mark.position - held[0] <= max_age:
             return held, next(iter(groups.values())).input_mark.at(held[0])
         self._forget_given(set(held))
-        if input_mark.position >= self._next_attempt:
+        # A source learns from its marks in a state which elements are still held, and a sealed mark cannot tell it.
+        acknowledgers = self._session.acknowledgers
+        if input_mark.position >= self._next_attempt and not (acknowledgers and acknowledgers.members):
             self._seal_older_than(max_age, input_mark.position)
         sealed = self._sealed_positions()
         for group in groups.values():
@@ -173,7 +175,7 @@ class Stragglers:
 
     def _seal_values(self, members: _Unsealed) -> bool:
         """Named tuples, dataclasses and pickles do not count as plain, since a restore may not find their classes."""
-        if self._options.hides_elements:
+        if self._session.options.hides_elements:
             return False
         sizes = [len(record.sealed.data) for record in self.records if record.kind == VALUES]
         pairs = self._grouper.members_as_inputs(members.key, members.start)
@@ -212,7 +214,7 @@ class Stragglers:
 
     def _seal_stretch(self, unsealed: list[_Unsealed], now: int) -> bool:
         """The mark of the oldest serves for all the others too, at no cost."""
-        saving = SaveOptions(allow_pickle=self._options.allow_pickle)
+        saving = SaveOptions(allow_pickle=self._session.options.allow_pickle)
         try:
             frozen = freeze(self._mark_at(unsealed[0]), saving)
         except CheckpointError:

@@ -66,7 +66,7 @@ class _FromCursorStage(Stage):
                 start = 0 if mark is None else mark.base, self._after
                 chain = context, *context.ancestors()
                 self._acknowledger = Acknowledger(node.on_commit, start, lambda: any(c.awaits_turn for c in chain))
-                context.session.acknowledgers[self._acknowledger] = None
+                context.session.acknowledgers.members[self._acknowledger] = None
         self._log = context.replay_log(
             None if saved_log is None else log.prepare_restored(saved_log, self._acknowledger)
         )
