@@ -13,8 +13,10 @@ import warnings
 from unittest import mock
 
 import asyncpipe as ap
+from asyncpipe._engine import pacing
 from tests.chaos.consumer import Consumer
 from tests.chaos.jobs import check_job
+from tests.chaos.live import check_acknowledgements, check_queues
 from tests.chaos.plans import planned
 from tests.chaos.speeds import Wild
 from tests.ops.grouping.support import early_stragglers
@@ -25,7 +27,7 @@ from tests.support.properties import EXPECTED_WARNINGS, check_same
 
 # The share of cases that get each of these. They are the slow ones.
 RARE = {"process": 0.05, "deaths": 0.012, "auto": 0.04, "thread pool": 0.08, "process pool": 0.02, "new process": 0.004}
-RARE["job"] = 0.15
+RARE |= {"job": 0.15, "queues": 0.1, "cursors": 0.1, "large elements": 0.2}
 REGROUPING = "batch|arrays|shuffle|group|buckets|pack|interleave|transform|columns|table|served|image"
 
 
@@ -49,13 +51,22 @@ class Case:
     def run(self):
         try:
             with _silence_expected(elsewhere=bool(self.rare & {"process", "deaths", "process pool"})):
-                with early_stragglers(self.where[0]):
+                with early_stragglers(self.where[0]), self._element_sizes():
                     self._check_chain()
                     if "job" in self.rare:
                         check_job(self.dice, self.plan, self._built)
+                    if "queues" in self.rare:
+                        check_queues(self.dice, self._built)
+                    if "cursors" in self.rare:
+                        check_acknowledgements(self.dice, self._built)
                 self.lab.check_nothing_is_left()
         finally:
             shutil.rmtree(self.dice.folder, ignore_errors=True)
+
+    def _element_sizes(self):
+        """With a small bound on a run's bytes, small elements shorten the runs as large ones would."""
+        most = self.dice.choice([1, 100]) if "large elements" in self.rare else pacing.MAX_RUN_BYTES
+        return mock.patch.object(pacing, "MAX_RUN_BYTES", most)
 
     def _check_chain(self):
         plan, dice = self.plan, self.dice
@@ -76,9 +87,9 @@ class Case:
         if whole is not None:
             check_same(plan, found, whole, "a chain")
 
-    def _built(self):
+    def _built(self, plan=None):
         speed = Wild(self.dice.random(), self.dice.folder, self.executors, "deaths" in self.rare)
-        return speed.finish(self.plan.build(speed))
+        return speed.finish((plan or self.plan).build(speed))
 
     def _leg(self, state, count, dataset=None):
         places = ["inline", "thread", "process"]

@@ -27,16 +27,11 @@ _UPSET_RUNS = 4
 def check_job(dice, plan, build):
     """`build()` gives the plan's dataset at another speed each time."""
     kind = dice.choice([*FORMS, "sink"])
-    target = _OwnSink(dice) if kind == "sink" else _Files(dice, kind)
+    target = OwnSink(dice) if kind == "sink" else _Files(dice, kind)
     with warnings.catch_warnings(), mock.patch.object(file_sink, "_COMMIT_SECONDS", 0):
         warnings.filterwarnings("ignore", ".*(failed together|never called before a cache)", ap.PipelineWarning)
         try:
-            for _ in range(_UPSET_RUNS):
-                with contextlib.suppress(Crash, TimeoutError):
-                    asyncio.run(
-                        asyncio.wait_for(target.run(build(), dice.randint(1, 5)), dice.choice([0.003, 0.01, 60]))
-                    )
-            summary = asyncio.run(target.run(build(), None))
+            summary = run_upset(dice, target, build)
         except FAILURES:  # A source has broken, or the sink takes no failures.
             assert ERROR in plan.expected
             summary = None
@@ -50,7 +45,15 @@ def check_job(dice, plan, build):
         assert good == expected[: len(good)] if plan.order == EXACT else not Counter(good) - Counter(expected)
 
 
-class _OwnSink:
+def run_upset(dice, target, build):
+    """Returns the summary of a run to the end, which follows some that crash or are cancelled."""
+    for _ in range(_UPSET_RUNS):
+        with contextlib.suppress(Crash, TimeoutError):
+            asyncio.run(asyncio.wait_for(target.run(build(), dice.randint(1, 5)), dice.choice([0.003, 0.01, 60])))
+    return asyncio.run(target.run(build(), None))
+
+
+class OwnSink:
     def __init__(self, dice):
         self.dice, self.sink = dice, Memory()
 
@@ -66,6 +69,7 @@ class _OwnSink:
 class _Files:
     def __init__(self, dice, kind):
         self.dice, self.kind, self.folder = dice, kind, dice.new_folder("job")
+        self.compression = dice.choice([None, None, "gzip", "zstd"])
 
     async def run(self, dataset, crash_at):
         commit, commits, is_after = Output.commit, [], self.dice.random() < 0.5
@@ -78,11 +82,12 @@ class _Files:
                 raise Crash
 
         limit = self.dice.choice([30, 300, 10_000]) * (100 if self.kind == "tar" else 1)
-        options = {"failures": self.folder / "failed", "max_file_bytes": limit}
+        options = {"failures": self.folder / "failed", "max_file_bytes": limit, "compression": self.compression}
         with mock.patch.object(Output, "commit", commit_or_crash):
             return await write(dataset.random_map(FORMS[self.kind][0]), self.kind, self.folder / "out", **options)
 
     def read(self):
-        paths = shown(self.folder / "out")
-        good = list(getattr(ap, f"read_{self.kind}")(paths).map(FORMS[self.kind][1])) if paths else []
+        paths, read = shown(self.folder / "out"), getattr(ap, f"read_{self.kind}")
+        index = self.dice.random() < 0.5  # The job has written it.
+        good = list(read(paths, index=index).map(FORMS[self.kind][1])) if paths else []
         return good, len(lines_in(self.folder / "failed"))

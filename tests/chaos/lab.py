@@ -38,7 +38,9 @@ class Lab:
         with contextlib.ExitStack() as stack:
             self.root = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             stack.enter_context(small_caches())
-            stack.enter_context(mock.patch.dict(os.environ, ASYNCPIPE_SERVICE_KEY="chaos"))
+            stack.enter_context(
+                mock.patch.dict(os.environ, ASYNCPIPE_SERVICE_KEY="chaos", XDG_CACHE_HOME=str(self.root))
+            )
             stack.enter_context(mock.patch.object(retry.TIMING, "client_linger", 0.001))
             stack.enter_context(mock.patch.object(tqdm, "monitor_interval", 0))
             stack.callback(processes.stop_idle_workers)
