@@ -102,6 +102,8 @@ class Context:
 
     Contexts form a tree like that of the stages. Closing one closes its stage, its tasks and all that is upstream.
     Each task is cancelled once and then awaited, so that a user's `finally` block may await until `close_timeout`.
+    No library's task group allows that: an anyio cancel scope aborts such an `await`, and so does `asyncio.TaskGroup`
+    when `asyncio.run` ends, since it cancels twice.
     """
 
     # The defaults of what few stages use are on the class, since a pass makes many contexts.

@@ -1,9 +1,12 @@
 """Reading an index in another order.
 
-Over `index=`, the source can read any order well if it knows it ahead: it joins neighbours, and has many requests in
-flight. `shard`, `shuffle()`, `block_shuffle`, `take` and `skip` only choose and order positions. So the last of them in
-a chain tells its input the order that it wants, each passes that on in its input's positions, and from then on they all
-just hand on the source's runs.
+`gather` asks for one run's positions and waits for them, which suits only data in memory. Over `index=`, the source can
+read any order well if it knows it ahead: it joins neighbours, and has many requests in flight.
+
+`shard`, `shuffle()`, `block_shuffle`, `take` and `skip` only choose and order positions. So the last of them in a chain
+tells its input the order that it wants, each passes that on in its input's positions, and from then on they all just
+hand on the source's runs. An order that is a `range` stays one through a shard, which is how `block_shuffle` knows the
+lanes that a rank needs.
 """
 
 from __future__ import annotations

@@ -1,4 +1,17 @@
-"""What a stage may do with a run whose elements it never looks at, and which may therefore be a `ColumnRun`."""
+"""What a stage may do with a run whose elements it never looks at, and which may therefore be a `ColumnRun`.
+
+Any stage may give one in place of a list. It holds only row numbers, so cutting, joining and reordering it copies no
+data, and it never holds a failure. An ordinary `Port` turns it into rows. A stage that reads through a `ColumnPort`
+gets it as it is, and must handle its runs only with the functions here.
+
+`Context.column_use` travels upstream through those ports. Parquet and typed CSV give columns for any use.
+`from_slices`, `unbatch` and a concatenating `pack` give them only if they will be stacked. Runs are rows where they are
+short, where a list meets columns, as at a failure or a null, and where tables differ in their columns or dtypes. So are
+those in a cache's files, a service's replies and a worker's messages.
+
+A few rows must not keep many blocks in memory. So `pick` copies the rows that it keeps, and a `shuffle` copies what it
+holds into a `RowPool`. tests/test_columns.py forces rows and columns in turn on random pipelines.
+"""
 
 from __future__ import annotations
 

@@ -29,7 +29,8 @@ def wait_briefly(signals: queue.SimpleQueue[None]) -> None:
 class LoopThread:
     """A thread that makes a loop and runs it until `stop`, and that never holds up the interpreter's exit for long.
 
-    Its methods work on any thread, and may be interrupted by Ctrl-C and called again.
+    Its methods work on any thread, and may be interrupted by Ctrl-C and called again. anyio's portal would not do: it
+    waits on locks that are written in Python, which a Ctrl-C can leave broken.
     """
 
     def __init__(self, on_exit: Callable[[], None], exit_timeout: float) -> None:

@@ -29,4 +29,7 @@ This is how one element travels through `map(fn, executor="process")`. Only step
 
 Threads, tasks and a user's executor differ only in step 3. A map with no parallelism, retries or timeout needs none of
 this: its stage calls the function on the loop when it is pulled.
+
+Adjacent process maps are not merged, since they would then share a parallelism, a timeout and a crash. Only processes
+write results straight into their batch. For threads that is slower than one copy on stacking.
 """
