@@ -88,10 +88,11 @@ def count(start: int = 0, step: int = 1) -> Dataset[int]:
 def from_items(sequence: _Indexable[T]) -> Dataset[T]:
     """`sequence[i]` for each `i`, of anything with `__len__` and a cheap `__getitem__`. It is not copied.
 
-    For a dear `__getitem__`, use `range(len(sequence)).map(sequence.__getitem__, ...)`, which can run in parallel.
+    For a slow `__getitem__`, use `range(len(sequence)).map(sequence.__getitem__, ...)`, which can run in parallel.
 
-    If it has `__getitems__(indices)`, as a Hugging Face dataset does, runs of elements are fetched through that. It
-    must give a list of the same values. One with a format or a transform need not, so it is read row by row.
+    If it has `__getitems__(indices)`, as a Hugging Face dataset does, many elements at a time are fetched through that.
+    It must give a list of the values that `__getitem__` gives. A Hugging Face dataset with a format or a transform may
+    not, so that is read row by row.
 
     >>> list(ap.from_items(["a", None, "c"]))
     ['a', None, 'c']
@@ -130,13 +131,13 @@ def from_iterable(
     executor: Literal["inline", "thread"] | None = None,
     name: str | None = None,
 ) -> Dataset[T]:
-    """The elements of a sync or async iterable. If it breaks, that is one error and the end.
+    """The elements of a sync or async iterable. If it raises, your loop gets that error, and the dataset ends.
 
     Args:
         source: The iterable, or a function of no arguments that makes one for each pass. It is read as by a `for`
-            loop. A second pass over a one-shot iterator raises.
+            loop. A generator object can be read only once, so a second pass over one raises.
         replayable: Promises the same elements each time, so that a pass can be saved. An iterable with
-            `state_dict()` and `load_state_dict()` can be saved without it; a restore that must skip over its
+            `state_dict()` and `load_state_dict()` can be saved without it; a resume that must skip over its
             elements then checks that they are still the same.
         executor: With `"thread"`, a blocking iterable is made, read and closed on one thread.
         name: For statistics and errors.
@@ -167,12 +168,13 @@ def from_iterable(
 def from_queue(queue: _Queue[T] | _ReceiveStream[T], *, sentinel: object = _NO_SENTINEL) -> Dataset[T]:
     """The elements of an `asyncio.Queue`, a `queue.Queue` or an anyio receive stream, as they come.
 
-    It ends at the sentinel, or when the queue is shut down or the stream closed. It cannot be saved, and closing a pass
-    drops what that has taken, so stop with `drain()`. It never calls `task_done`, and never closes the stream.
+    It ends at the sentinel, or when the queue is shut down or the stream closed. It cannot be saved. Closing a pass
+    drops the elements that were taken and not yet delivered, so stop with the iterator's `drain()`. It never calls
+    `task_done`, and never closes the stream.
 
     Args:
         queue: Several passes may read one queue, and each element then goes to one of them.
-        sentinel: The element that ends the pass which takes it. By default there is none, and None is an element.
+        sentinel: The element that ends the pass which takes it. By default there is none, so None is an element too.
 
     >>> import queue
     >>> jobs = queue.Queue()
@@ -200,7 +202,7 @@ def using(resource: Callable[[], Any], fn: Callable[[Any], Any]) -> Dataset[Any]
 
     Each pass enters the resource on the pipeline's loop when it first needs an element. It leaves it once the dataset
     has ended or the pass is closed, after the dataset's last call has ended. So use it only in the stages that `fn`
-    adds. It is left as by a block that raised nothing, and an error in entering or leaving it ends the pass.
+    adds. Its `__exit__` is never told of an error, and an error in entering or leaving it ends the pass.
 
     Args:
         resource: A function of no arguments that returns a sync or async context manager.
@@ -243,15 +245,16 @@ def from_cursor(
 ) -> Dataset[T]:
     """A source that may change between runs, such as a keyset query, a paged API or a log.
 
-    A restore calls `fn` with a cursor and never skips by count, so rows that have left the query cost nothing. If the
-    iterable breaks, that is one error and the end.
+    A *cursor* says where an element is in the source, as its primary key does. A resume calls `fn` with a cursor and
+    never skips by count, so rows may have left the query meanwhile. If the iterable raises, your loop gets that error,
+    and the dataset ends.
 
     Args:
         fn: `fn(after)` returns a sync or async iterable of `(cursor, element)` pairs: all at first, when `after` is
             None, and otherwise those that follow the element with that cursor. Each element needs a cursor of its own,
             which a state can hold. Only the last one's may be None.
-        on_commit: After a sink's commit it is called, or awaited, with the cursor up to which all is safe. That is
-            when to acknowledge messages. A resumed job first repeats the last such call.
+        on_commit: After each commit of `write` or its kin it is called, or awaited, with the cursor up to which all is
+            safe. That is when to acknowledge messages. A resumed job first repeats the last such call.
 
     >>> rows = {10: "a", 20: "b", 30: "c"}
     >>> letters = ap.from_cursor(lambda after: [pair for pair in rows.items() if after is None or pair[0] > after])
@@ -331,19 +334,21 @@ def from_partitions(
     num_parallel_calls: Tunable = None,
     executor: ExecutorChoice = None,
 ) -> Dataset[T]:
-    """One element from each of a rank's partitions in turn, passing over those that have ended.
+    """A fixed number of pipelines, the *partitions*, dealt out among any number of processes, the *ranks*.
 
-    It is for a feed that filters, mixes or packs, and must resume on another number of ranks: see `merge_states`. A
-    partition's elements and random values depend on its number, and never on its rank. What a `shard` or a `split`
-    inside it divides has one order in all partitions, so `shuffle(seed=0).shard(num_partitions, i)` is safe. So has a
-    shuffle with `reshuffle_each_iteration=False`.
+    A rank gets one element from each of its partitions in turn, passing over those that have ended. Use it for a feed
+    that filters, mixes or packs, and must resume on another number of ranks: see `merge_states`.
+
+    A partition's elements and random values depend on its number, and never on its rank. So each partition shuffles
+    differently, with two exceptions that keep them from overlapping: a shuffle with `reshuffle_each_iteration=False`,
+    and one before a `shard` or a `split`, as in `shuffle(seed=0).shard(num_partitions, i)`.
 
     Args:
         fn: Returns the whole pipeline of partition `i`.
         num_partitions: It is fixed for the job. Choose a multiple of every number of ranks that you may use.
         shard: `(num_shards, index)`. Only the partitions whose number modulo `num_shards` is `index` are opened.
         num_parallel_calls: How many partitions are read at once, or `AUTOTUNE`. The order stays the same.
-        executor: Run each partition as a whole on "thread", "process" or your executor, as for `interleave`.
+        executor: Run each partition as a whole on `"thread"`, `"process"` or your executor, as for `interleave`.
 
     >>> list(ap.from_partitions(lambda i: ap.range(10 * i, 10 * i + i), 4, shard=(2, 1)))
     [10, 30, 31, 32]
@@ -365,9 +370,9 @@ def from_partitions(
 def merge_states(states: Iterable[bytes]) -> bytes:
     """Join the states that all the ranks of a job have saved, in any order, into one for `open(state=...)` on each.
 
-    It opens on any number of ranks, and with any batch size, if only one-to-one stages and one `batch` follow
-    `from_partitions` or `shard`. For any other pipeline it gives each shard its own state back, on the same number of
-    ranks. A missing, repeated or foreign state is a `CheckpointError`.
+    It opens on any number of ranks, and with any batch size, if `from_partitions` or `shard` is followed only by one
+    `batch` and by stages that give one element for each, such as `map`. For any other pipeline it gives each rank its
+    own state back, on the same number of ranks. A missing, repeated or foreign state is a `CheckpointError`.
 
     >>> def letters(ranks, rank):
     ...     return ap.from_partitions(lambda i: ap.from_items(["abc", "xyz"][i]), 2, shard=(ranks, rank))

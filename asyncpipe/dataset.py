@@ -96,8 +96,11 @@ _UNCHANGED: Any = _Unchanged()
 class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
     """A description of a stream of elements. Start from a source such as `range` or `read_text`.
 
-    Building one does no work, and methods return a new dataset. Each `async for` or `for` over it is a pass of its
-    own. An element that fails raises its error in its place, and the pass goes on if asked.
+    Building one does no work. Each method returns a new dataset with one more *stage*, and the whole chain is a
+    *pipeline*. Each `async for` or `for` over it is a *pass* of its own, from the start.
+
+    If an element cannot be made, your loop gets the error when that element's turn comes. If you catch it and read on,
+    the pass goes on with the next. Where a method takes `name=`, that is the stage's name in statistics and errors.
 
     >>> evens = ap.range(10).filter(lambda x: x % 2 == 0).batch(2, collate=list)
     >>> list(evens)
@@ -134,7 +137,8 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
 
         Args:
             state: What `save()` returned, on an equal pipeline in any process. The pass goes on from there.
-            epoch: Gives seeded random stages other values. It is 0 unless given here or by the state.
+            epoch: The number of this pass. With the same seed, each epoch has other shuffles and random values. It is 0
+                unless given here or by the state.
 
         >>> with ap.range(100).open() as it:
         ...     next(it), next(it)
@@ -150,12 +154,14 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
     ) -> AbstractAsyncContextManager[tuple[AsyncIterator[T_co], ...]]:
         """For `async with`: `count` iterators over one pass, which computes each element once.
 
-        All get the same objects, so none may change them, and each gets every error. A branch's `save()` gives a state
-        of this dataset, from which that branch alone goes on. One that is closed with `aclose()` holds nobody up.
+        All these *branches* get the same objects, so none may change them, and each gets every error. A branch's
+        `save()` gives a state of this dataset, from which that branch alone goes on. A branch that you close with
+        `aclose()` no longer holds the others up.
 
         Args:
             count: The number of branches.
-            buffer_size: The most elements by which the fastest leads. So read the branches in tasks of their own.
+            buffer_size: The most elements by which the fastest branch leads the slowest. It then waits, so read each
+                branch in a task of its own.
             state: As for `open`. All the branches start from there.
 
         >>> async def main():
@@ -171,7 +177,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         return open_branches(self._node, count, buffer_size, None if state is None else checks.data("state", state))
 
     async def to_list(self) -> list[T_co]:
-        """All the elements. An endless dataset is refused.
+        """All the elements, in a list. The first error is raised, and a dataset that is known to be endless is refused.
 
         >>> asyncio.run(ap.range(3).to_list())
         [0, 1, 2]
@@ -185,7 +191,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
     @overload
     async def reduce(self, initial_state: U, fn: Callable[[U, T_co], U], *, name: str | None = None) -> U: ...
     async def reduce(self, initial_state: Any, fn: Callable[[Any, Any], Any], *, name: str | None = None) -> Any:
-        """Fold the elements into one value with `fn(state, element)`, which may be async.
+        """Combine the elements into one value: `fn(state, element)`, which may be async, returns the next state.
 
         >>> asyncio.run(ap.range(5).reduce(0, lambda total, x: total + x))
         10
@@ -203,7 +209,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         return cardinality_with_indexes(self._node, warns=True)
 
     def __len__(self) -> int:
-        """The cardinality. `TypeError` if it is endless, or if only reading would tell.
+        """The number of elements. It raises `TypeError` if it is endless, or if only reading would tell.
 
         >>> len(ap.range(10).batch(4))
         3
@@ -261,16 +267,21 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
     ) -> Dataset[T_co]:
         """Set options of the whole pipeline, wherever this stands. A later call overrides only what it names.
 
+        It is ignored inside a function that you give to `interleave`, `flat_map`, `from_partitions` or `using`. The
+        datasets of those get the options of the outer pipeline.
+
         Args:
-            autotune: The optimiser, `"hill_climb"` by default. With None, `AUTOTUNE` means a fixed, sensible value.
-            cpu_budget: Cores that the tuner may plan for; by default, what affinity and the cgroup allow.
-            ram_budget: Bytes in all tuned buffers; by default, half of what is available.
-            background: Run on a private loop thread, for a consumer that blocks its loop.
-            max_run_length: The most elements that move between two stages at once. With 1, only declared buffers
-                read ahead.
+            autotune: How the tuner searches for the values of `AUTOTUNE`: `"hill_climb"`, the default, or
+                `"gradient_descent"`. With None there is no tuning, and `AUTOTUNE` means a fixed, sensible value.
+            cpu_budget: Cores that the tuner may plan for; by default, those that this process may use.
+            ram_budget: Bytes in all tuned buffers; by default, half of the available memory.
+            background: Run the pipeline on an event loop and a thread of its own, as a plain `for` does. Use it if the
+                body of your `async for` blocks.
+            max_run_length: The most elements that move between two stages at once. With 1, only `prefetch` and
+                parallel stages work ahead of your loop.
             allow_pickle: Let states, caches and services carry any object. Only for data that you trust.
             model_dir: Keep the tuner's model in this folder, and start from it next time.
-            trace: Write a trace that Perfetto opens to this file.
+            trace: A file for a timeline of the pass, which Perfetto and Chrome can show.
             close_timeout: Seconds that closing waits for `finally` blocks, 3 by default. Cutting one short warns.
             download_dir: Keep what is fetched of remote files in this folder, so that later epochs and runs only ask
                 whether a file has changed. Processes may share it.
@@ -336,16 +347,18 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
     ) -> Dataset[Any]:
         """Replace each element with `fn(element)`.
 
-        A coroutine function runs on the pipeline's loop. A plain function runs inline, or in threads when
-        `num_parallel_calls` is given.
+        An async function runs on the pipeline's event loop. So does a plain one, which must then be quick. It runs in
+        threads if there is a `num_parallel_calls` or a `timeout`. The results keep the order of the elements.
 
         Args:
             fn: A plain or async function of one element.
-            num_parallel_calls: The most calls at once, or `AUTOTUNE`, which is the default with an executor.
-            sloppy: Deliver in order of completion.
-            executor: `"inline"`, `"thread"`, `"process"`, any `concurrent.futures.Executor`, or `"auto"`, which
-                promises that `fn` has no side effects and lets the tuner place it.
-            buffer_size: The most results that wait for their turn, besides the calls under way.
+            num_parallel_calls: The most calls at once, or `AUTOTUNE` to have that chosen. By default there is one at a
+                time, or `AUTOTUNE` with an executor.
+            sloppy: Give each result as soon as it is ready, and not in the order of the elements.
+            executor: Where a plain function runs: `"inline"` on the loop, `"thread"`, `"process"`, or any
+                `concurrent.futures.Executor`. `"auto"` promises that `fn` has no side effects, and lets the tuner
+                choose among the first three. With `limits` or `key` it means threads.
+            buffer_size: With parallel calls, the most results that wait for their turn, besides the calls under way.
             retries: Further attempts at an element that fails: a number, or a `Retry`.
             timeout: Seconds for one attempt, after which it fails with `TimeoutError`.
             limits: `RateLimit`s, or semaphores of asyncio or anyio, which each attempt takes when it starts. Waiting
@@ -353,7 +366,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
             fallback: After the last attempt, `fallback(error, element)`, which may be async, gives the result instead,
                 or raises.
             key: A plain function of the element. Calls with an equal key start in order, and at most `per_key` of
-                them are under way, retries included. Elements that wait for their key hold no slot.
+                them are under way, retries included. Those that wait do not count toward `num_parallel_calls`.
             per_key: See `key`.
             name: For statistics and errors; by default like `map(decode)`.
 
@@ -429,7 +442,8 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
     ) -> Dataset[Any]:
         """Like `map`, but `fn(element, rng)` also gets a NumPy generator of the element's own.
 
-        Its values depend only on the seed, the epoch and the element's place, never on parallelism or a resume.
+        Its values depend only on `seed`, the epoch and the element's position, never on parallelism or a resume.
+        Without a seed, each pass draws its own. The other arguments are those of `map`.
 
         >>> noisy = ap.range(3).random_map(lambda x, rng: x + rng.random(), seed=0)
         >>> list(noisy.open(epoch=0)) == list(noisy.open(epoch=0)) != list(noisy.open(epoch=1))
@@ -562,9 +576,11 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
 
         The dataset's elements are the single results, so its length, `shard` and a resume work as after `map`. A result
         must not depend on which elements share its call. A call that fails, or returns a wrong count, fails each of
-        its elements. If the input's length is unknown, a group that keeps the reader waiting for half a second is sent
-        off short. The other arguments are those of `map`, and `buffer_size` counts elements. A call costs a
-        `RateLimit` 1, or the sum of its `cost` over the elements. `key` gets the list, and `fallback` each element.
+        its elements. If the input's length is unknown and it keeps your loop waiting for half a second, `fn` is called
+        with the elements that there are.
+
+        The other arguments are those of `map`. `buffer_size` counts elements, `key` gets the list, and `fallback` gets
+        each element. To a `RateLimit` a call costs 1, or the sum of that limit's `cost` over the elements.
 
         Args:
             fn: A plain or async function that returns one result for each element, in order: a list, a tuple, an array
@@ -609,7 +625,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         per_key: int = 1,
         name: str | None = None,
     ) -> Dataset[Any]:
-        """The same as `map` followed by `batch`. Either way, each result is copied once, into its row of the batch.
+        """`map` followed by `batch`, with `AUTOTUNE` by default. Writing the two calls is just as fast.
 
         >>> list(ap.range(4).map_and_batch(lambda x: x * x, 2))
         [array([0, 1]), array([4, 9])]
@@ -658,7 +674,8 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
     def scan(self, initial_state: Any, fn: Callable[[Any, Any], Any], *, name: str | None = None) -> Dataset[Any]:
         """A map with a state: `fn(state, element)`, which may be async, returns the next state and the output.
 
-        Each pass starts from its own copy of `initial_state`. A failed element leaves the state as it was.
+        Each pass starts from its own copy of `initial_state`. If `fn` raises, the state is not replaced, so do not
+        change it in place before anything that may fail.
 
         >>> list(ap.range(5).scan(0, lambda total, x: (total + x, total + x)))
         [0, 1, 3, 6, 10]
@@ -681,7 +698,8 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
     def pipe(self, fn: Callable[[AsyncIteratorLike[T_co]], AsyncIterable[U]], *, name: str | None = None) -> Dataset[U]:
         """Your own operator: an async generator function from an async iterator to elements.
 
-        A failed element goes around it to the consumer. A restore runs it again from its start, unlike a `transform`.
+        The function never sees a failed element, whose error goes straight on to the next stage. A resume runs it
+        again from its start, which `transform` avoids.
 
         >>> async def twice(elements):
         ...     async for element in elements:
@@ -698,7 +716,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
     def transform(self, factory: Callable[[], Operator[T_co, U]], *, name: str | None = None) -> Dataset[U]:
         """Your own resumable operator: `factory`, usually a class, makes an `Operator` for each pass.
 
-        A failed element goes around it to the consumer.
+        The operator never sees a failed element, whose error goes straight on to the next stage.
 
         >>> class Twice:
         ...     def process(self, element):
@@ -739,7 +757,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
 
         Args:
             *types: The errors to drop; by default, any `Exception`.
-            max_errors: Past so many, they are raised.
+            max_errors: The most to drop. Later errors are raised.
             on_error: Called, or awaited, with each error and the failing function's argument (or None).
             stage: Drop only the failures of the stage with this name, such as `"map(decode)"`. Those of an inner
                 dataset count as its `interleave`'s or `flat_map`'s.
@@ -782,18 +800,19 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         executor: ExecutorChoice = None,
         name: str | None = None,
     ) -> Dataset[U]:
-        """Open an input with `fn` for each element, and let several inputs take turns.
+        """Turn each element into an *input* with `fn`, such as a path into its lines, and read several in turn.
 
         Args:
             fn: Returns a dataset, a sync or async iterable, or an awaitable of one.
             cycle_length: How many inputs take turns. One that is exhausted is replaced at its next turn.
             block_length: The elements that each gives in a turn.
-            num_parallel_calls: How many inputs are read at once, or `AUTOTUNE`. The order stays the same.
+            num_parallel_calls: How many inputs are read at once, up to `cycle_length`, or `AUTOTUNE`. The order stays
+                the same. By default they are read one at a time, unless there is `sloppy` or an executor.
             sloppy: When the input whose turn it is has nothing ready, take from one that has.
-            buffer_output_elements: The size of each input's queue, when they are read in parallel.
-            prefetch_input_elements: Further inputs that are opened and started before their turn.
-            executor: Run each input as a whole on "thread", "process" or your executor. If an input keeps killing its
-                worker, one error takes the place of its rest. "auto" only tunes how many inputs are read at once.
+            buffer_output_elements: When inputs are read at once, the most elements that wait in each one's queue.
+            prefetch_input_elements: Likewise, how many further inputs are opened and started before their turn.
+            executor: Run each input as a whole on `"thread"`, `"process"` or your own executor. If an input keeps
+                killing its worker, it gives one error and ends. `"auto"` only tunes how many inputs are read at once.
             name: For statistics and errors.
 
         >>> list(ap.from_items(["abc", "12", "XYZ"]).interleave(list, cycle_length=2))
@@ -818,7 +837,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         executor: ExecutorChoice = None,
         name: str | None = None,
     ) -> Dataset[U]:
-        """`interleave` with every input of the cycle read at once.
+        """`interleave` with all the `cycle_length` inputs read at once.
 
         >>> list(ap.from_items(["ab", "12"]).parallel_interleave(list, cycle_length=2))
         ['a', '1', 'b', '2']
@@ -915,7 +934,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         timeout: float | None = None,
         name: str | None = None,
     ) -> Dataset[Any]:
-        """Combine consecutive elements. A batch that holds a failed element fails as a whole.
+        """Combine every `batch_size` elements into one. A batch that holds a failed element fails as a whole.
 
         Numbers, arrays and lists of numbers are stacked into an array, and tensors into a tensor. Dicts, tuples and
         dataclasses are batched field by field. Anything else stays a list.
@@ -923,8 +942,9 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         Args:
             batch_size: Elements in each batch.
             drop_remainder: Leave out a short last batch.
-            collate: Makes the batch from the list of elements instead.
-            timeout: Give a short batch so many seconds after its first element, whatever `drop_remainder` says.
+            collate: Your own function from the list of elements to the batch. With `list`, batches are plain lists.
+            timeout: The most seconds to wait, from a batch's first element, for it to fill. It is then given short,
+                whatever `drop_remainder` says.
             name: For statistics and errors.
 
         >>> list(ap.from_items([{"x": 1, "id": "a"}, {"x": 2, "id": "b"}]).batch(2))
@@ -957,7 +977,8 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
             batch_size: Elements in each batch.
             padded_shapes: A length or a shape, where None or -1 is the longest in the batch; for dicts, tuples and
                 dataclasses, one for each field. An element that exceeds it fails its batch.
-            padding_values: One value for all fields, or one for each. A dict may leave fields out, in both.
+            padding_values: One value for all fields, or one for each. A dict may leave fields out, here and in
+                `padded_shapes`.
             drop_remainder: Leave out a short last batch.
             timeout: As for `batch`.
 
@@ -993,7 +1014,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         return Dataset(Unbatch(self._node, rows_of, Settings(), name="unbatch"))
 
     def rebatch(self, batch_size: int, *, drop_remainder: bool = False) -> Dataset[Any]:
-        """The same rows in batches of another size. Arrays stay arrays, and lists stay lists.
+        """Cut batches into batches of another size, with the same rows. Arrays stay arrays, and lists stay lists.
 
         >>> list(ap.range(5).batch(2).rebatch(3))
         [array([0, 1, 2]), array([3, 4])]
@@ -1031,10 +1052,15 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
     def group_by_window(
         self, key: Callable[[T_co], object], window_size: int, *, timeout: float | None = None, name: str | None = None
     ) -> Dataset[list[T_co]]:
-        """Lists of `window_size` elements with one `key(element)`, which may be async, each as soon as it is full.
+        """Gather the elements that have an equal key into lists, and give each list as soon as it is full.
 
-        The short ones come at the end, in the order of their keys. With a `timeout`, a group is also given so many
-        seconds after its first element.
+        The short lists come at the end, in the order of their keys.
+
+        Args:
+            key: Gives an element's key. It may be async.
+            window_size: Elements in a full list.
+            timeout: The most seconds to wait, from a list's first element, for it to fill.
+            name: For statistics and errors.
 
         >>> list(ap.range(7).group_by_window(lambda x: x % 2, 3))
         [[0, 2, 4], [1, 3, 5], [6]]
@@ -1054,14 +1080,14 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         timeout: float | None = None,
         name: str | None = None,
     ) -> Dataset[Any]:
-        """Padded batches of elements of like length, so that little is padding.
+        """Sort elements into buckets by length, and give padded batches from each, so that little is padding.
 
         Args:
-            bucket_boundaries: Rising lengths. A length that equals one goes to the bucket above it.
+            bucket_boundaries: The rising lengths at which the second and later buckets begin.
             bucket_batch_sizes: One for each bucket, so one more than there are boundaries.
             length: Gives an element's length. It may be async.
             padding_values: As for `padded_batch`.
-            timeout: Give a bucket's short batch so many seconds after its first element.
+            timeout: As for `batch`, in each bucket.
             name: For statistics and errors.
 
         >>> sentences = ap.from_items([[1], [2, 2, 2], [3, 3], [4, 4, 4, 4]])
@@ -1132,7 +1158,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
             size: Gives an element's size. It may be async.
             collate: Makes the batch from the list of elements. With None, they are stacked as by `batch`, and with
                 `"pad"` as by `padded_batch`, with zeros.
-            timeout: Give a short batch so many seconds after its first element.
+            timeout: As for `batch`.
             name: For statistics and errors.
 
         >>> list(ap.from_items(["ab", "c", "def", "g"]).batch_by_size(4))
@@ -1155,7 +1181,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         padding_value: float | Mapping[Any, float] = 0,
         method: Literal["first_fit", "concatenate"] = "first_fit",
     ) -> Dataset[dict[str, NDArray[Any]]]:
-        """Fill rows of one length with several sequences each.
+        """Fill rows of one length with several sequences each, as for training a language model.
 
         An element is a 1-D array or a list of numbers, or a dict of equally long ones. The first settles which, and a
         later one that differs fails. A row is a dict of arrays: `"values"` or the elements' own keys,
@@ -1164,7 +1190,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         Args:
             length: Of each row.
             num_bins: For `"first_fit"`, the rows that are open at once. A sequence goes to the first with room; if
-                none has any, the oldest is given. More leave less padding, and keep the order less.
+                none has any, the oldest is given. More bins leave less padding, and change the order more.
             padding_value: Fills the rest of a row. It is one number, or a dict of them, in which a missing key has 0.
             method: `"first_fit"` cuts only a sequence that is longer than a row. `"concatenate"` joins the sequences
                 end to end and cuts every `length`, so only the last row is padded.
@@ -1189,7 +1215,9 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
     # Selecting and ordering
 
     def take(self, count: int | None) -> Dataset[T_co]:
-        """The first `count` elements; -1 or None is all. Stages without a buffer compute nothing beyond them.
+        """The first `count` elements; -1 or None is all.
+
+        Nothing beyond them is computed, except by a stage with a buffer, such as `prefetch` or a parallel `map`.
 
         >>> list(ap.count().take(3))
         [0, 1, 2]
@@ -1214,7 +1242,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
     def unique(self, key: Callable[[T_co], object] | None = None, *, name: str | None = None) -> Dataset[T_co]:
         """Leave out each element that equals an earlier one, or whose `key`, which may be async, does.
 
-        All keys are kept in memory, and a restore reads the input from its start to find them again.
+        All keys are kept in memory, and a resume reads the input from its start to find them again.
 
         >>> list(ap.from_items("abAcB").unique(str.lower))
         ['a', 'b', 'c']
@@ -1226,7 +1254,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         return Dataset(Unique(self._node, key, name=checks.stage_name(name, "unique", checks.function("key", key))))
 
     def skip(self, count: int | None) -> Dataset[T_co]:
-        """All but the first `count` elements, whose maps are not computed; -1 or None skips all.
+        """All but the first `count` elements; -1 or None skips all. The maps just before it are not called for those.
 
         >>> list(ap.range(5).skip(3))
         [3, 4]
@@ -1242,7 +1270,9 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         return Dataset(Skip(self._node, count, name=f"skip({count})"))
 
     def repeat(self, count: int | None = None) -> Dataset[T_co]:
-        """The elements `count` times; -1 or None is for ever. Each round shuffles anew, and an empty one is the last.
+        """The elements `count` times; -1 or None is for ever.
+
+        Each round runs the earlier stages again, with new shuffles and random values. An empty round is the last.
 
         >>> list(ap.range(2).repeat(2))
         [0, 1, 0, 1]
@@ -1260,9 +1290,10 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         """Put the elements in a random order.
 
         Args:
-            buffer_size: Pick each element from a sliding buffer of so many. Without it, everything is permuted: in
-                constant memory over `range`, `from_items`, `from_slices`, `list_files`, readers with `index=` and maps
-                of them, and else by reading it all. An index of compressed files or Parquet needs `block_shuffle`.
+            buffer_size: Hold so many elements, give one of them at random, and put the next in its place. A larger
+                buffer mixes better. Without a size, any order is possible. That needs next to no memory after `range`,
+                `from_items`, `from_slices`, `list_files`, a reader with `index=`, and maps of those. Any other input is
+                read whole first. An index of compressed files or Parquet needs `block_shuffle` instead.
             seed: Gives the same order on every machine and in every release. Without one, each pass draws its own.
             reshuffle_each_iteration: Whether each epoch, and each round of `repeat`, has another order. If so, `take`
                 and `skip` after it do not make a train and a test set: use `split`.
@@ -1338,10 +1369,17 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
     def shard(
         self, num_shards: int, index: int, *, remainder: Literal["keep", "drop", "pad"] = "keep"
     ) -> Dataset[T_co]:
-        """Keep the elements whose position modulo `num_shards` is `index`. The others' maps are not computed.
+        """One process's share: the elements whose position modulo `num_shards` is `index`.
 
-        `remainder="drop"` leaves out an incomplete last round and `"pad"` fills it with repeats, so that all ranks
-        take the same number of steps. It is refused after a stage whose order could differ between ranks.
+        The maps just before it are not called for the other elements. It is refused after a stage whose order could
+        differ between processes, such as a `shuffle` without a seed.
+
+        Args:
+            num_shards: The number of processes, or *ranks*, that share the data.
+            index: This one's number, from 0.
+            remainder: What to do with the last elements if there are not enough for all ranks. `"keep"` gives them to
+                the first ranks. `"drop"` leaves them out, and `"pad"` gives the other ranks a repeat, so that all take
+                the same number of steps.
 
         >>> [list(ap.range(5).shard(2, rank, remainder="pad")) for rank in range(2)]
         [[0, 2, 4], [1, 3, 4]]
@@ -1358,10 +1396,11 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         return Dataset(select(self._node, lambda input: Shard(input, count, own, remainder, name=name)))
 
     def split(self, *weights: float, seed: int = 0) -> tuple[Dataset[T_co], ...]:
-        """Disjoint datasets, one for each weight, that together hold every element.
+        """Divide the elements at random among datasets, one for each weight, as for a train and a test set.
 
-        A hash of each position decides, so the parts are the same in every epoch, their sizes are near the weights
-        and not exact, and one part does not compute another's maps. It is refused after a stage whose order changes.
+        Each element is in exactly one part. A hash of `seed` and its position decides, so the parts are the same in
+        every epoch, and their sizes are near the weights but not exact. The maps just before it are called only for
+        the part that is read. It is refused after a stage whose order changes, so shuffle afterwards.
 
         >>> train, test = ap.range(100).split(0.8, 0.2)
         >>> sorted([*train, *test]) == list(range(100))
@@ -1386,7 +1425,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
     # Buffering and watching
 
     def prefetch(self, buffer_size: int | Autotune = AUTOTUNE) -> Dataset[T_co]:
-        """Keep up to `buffer_size` elements ready while the consumer does other things.
+        """Keep up to `buffer_size` elements ready, so that the next ones are made while your loop is busy.
 
         >>> list(ap.range(3).prefetch())
         [0, 1, 2]
@@ -1417,7 +1456,7 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
 
         Args:
             path: A folder, where the cache outlives the process and an interrupted pass is carried on. Without one,
-                it is kept in memory.
+                it is kept in memory, with this dataset.
             version: Change it to have a cache on disk rebuilt. Changed stages, functions and files are noticed
                 without it.
 
@@ -1457,9 +1496,11 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
     ) -> WriteSummary:
         """Write one line of JSON for each element, exactly once: after a kill, run it again and it goes on.
 
-        Only whole files show, named `PREFIX-NNNNN.jsonl`. Running a finished job again computes nothing. A failed
-        element raises, and the next run tries it again. Arrays become lists, bytes base64 text, and times, decimals,
-        paths and UUIDs text. Dataclasses, enum members and pydantic models are taken too. NaN and infinities are not.
+        Only whole files appear in the folder, named `PREFIX-NNNNN.jsonl`. Running a finished job again computes
+        nothing. A failed element raises, and the next run tries it again.
+
+        Arrays become lists, and bytes become base64 text. Times, decimals, paths and UUIDs become text. Dataclasses,
+        enum members and pydantic models are taken too. NaN and infinities are not.
 
         Args:
             folder: A path or an fsspec URL. On a local disk the job commits every second, and else with each file.
@@ -1584,7 +1625,9 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         return await write_files(self._node, TFRecordOutput(compression), *arguments)
 
     async def write(self, sink: _Sink[T_co], *, commit_interval: float = 1.0) -> WriteSummary:
-        """Write to a target of your own. If that stores each state in the transaction of its rows, it is exactly once.
+        """Write to a target of your own, such as a database, and go on from its last commit.
+
+        If the sink stores each state in the same transaction as its rows, every element is written exactly once.
 
         Args:
             sink: It has `write(elements)` for a list, `commit(state)`, and `restore()`, which returns the last state
