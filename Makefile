@@ -14,7 +14,7 @@ SCALE_TESTS := tests/tuner tests/report/test_explain.py tests/test_dask.py tests
 # The tests that need Lightning, Hugging Face's libraries or Keras.
 TRAINER_TESTS := tests/trainers asyncpipe/lightning.py asyncpipe/huggingface
 
-.PHONY: run test test-scale test-trainers docs bench
+.PHONY: run test test-scale test-trainers docs serve-docs bench
 
 run: $(RUN_ENV)/.installed
 	$(RUN_ENV)/bin/python examples/quickstart.py $(ARGS)
@@ -36,7 +36,10 @@ test-trainers: $(TRAINERS_ENV)/.installed
 	OMP_NUM_THREADS=1 HF_HUB_DISABLE_TELEMETRY=1 $(TRAINERS_ENV)/bin/pytest -q -rs -n 2 $(TRAINER_TESTS) $(ARGS)
 
 docs: $(DEV_ENV)/.installed
-	$(DEV_ENV)/bin/mkdocs build --strict
+	$(DEV_ENV)/bin/zensical build --clean --strict
+
+serve-docs: $(DEV_ENV)/.installed
+	$(DEV_ENV)/bin/zensical serve --dev-addr 127.0.0.1:8000
 
 bench: $(BENCH_ENV)/.installed
 	$(BENCH_ENV)/bin/python -m compileall -q asyncpipe

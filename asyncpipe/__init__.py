@@ -44,7 +44,7 @@ from asyncpipe.readers import (
     read_tfrecord,
 )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # A pickle names the module that defined a class, and users keep these values in their own checkpoints and configs.
 _sys.modules[f"{__name__}.engine.limit"] = _sys.modules[Autotune.__module__]
