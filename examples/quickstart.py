@@ -1,4 +1,7 @@
-"""Train a small next-token model on the source code of Python's standard library.
+"""Two jobs on the source code of Python's standard library.
+
+The first sends each line to a slow service and writes the answers. It is killed halfway, and run again. The second
+trains a small next-token model on those answers.
 
 python quickstart.py            # stop it with Ctrl-C at any time
 python quickstart.py --resume   # and go on to exactly the loss of an uninterrupted run
@@ -7,9 +10,12 @@ python quickstart.py --resume   # and go on to exactly the loss of an uninterrup
 import argparse
 import asyncio
 import glob
+import multiprocessing
 import os
 import re
+import signal
 import sysconfig
+import time
 import zlib
 from pathlib import Path
 
@@ -20,18 +26,51 @@ from tqdm import tqdm
 
 import asyncpipe as ap
 
+LINES = 80_000
+LATENCY = 0.1  # seconds that the service takes
 VOCABULARY = 512
 WIDTH = 32
 CONTEXT = 2  # tokens that the model sees
 
 
-def tokenize(line: bytes) -> list[int]:
-    """Words and signs, hashed into a small vocabulary."""
-    return [zlib.crc32(token) % VOCABULARY for token in re.findall(rb"\w+|\S", line)]
+class Service:
+    """Stands for a web API. It hashes a line's words and signs into a small vocabulary, and counts its calls."""
+
+    def __init__(self, on_halfway=lambda: None):
+        self.on_halfway = on_halfway
+        self.calls = self.waiting = self.most_waiting = 0
+
+    async def tokenize(self, numbered: tuple[int, bytes]) -> dict:
+        number, line = numbered
+        if number == LINES // 2:
+            self.on_halfway()
+        self.calls += 1
+        self.waiting += 1
+        self.most_waiting = max(self.most_waiting, self.waiting)
+        await asyncio.sleep(LATENCY)
+        self.waiting -= 1
+        return {"line": number, "tokens": [zlib.crc32(word) % VOCABULARY for word in re.findall(rb"\w+|\S", line)]}
 
 
-def read_lines(path: str) -> ap.Dataset[bytes]:
-    return ap.read_text(path, encoding="bytes")
+async def write_tokens(folder: Path, service: Service, overwrite: bool = False) -> ap.WriteSummary:
+    library = glob.escape(sysconfig.get_path("stdlib"))
+    lines = ap.read_text([f"{library}/*.py", f"{library}/asyncio/*.py"], encoding="bytes").filter(bytes.strip)
+    answers = lines.take(LINES).enumerate().map(service.tokenize, ap.AUTOTUNE)
+    return await answers.write_jsonl(folder / "answers", overwrite=overwrite)
+
+
+def make_batches(folder: Path, steps: int) -> ap.Dataset[np.ndarray]:
+    return (
+        ap.read_jsonl(glob.escape(str(folder)) + "/answers/*.jsonl", index=True)  # the job has written the index too
+        .block_shuffle(seed=0)
+        .repeat()
+        .map(lambda answer: answer["tokens"], name="tokens")
+        .batch(64, collate=windows)
+        .take(steps)
+        .prefetch()
+        .progress(total=steps, unit="step")
+        .with_options(background=True)  # a training step blocks this loop, so the pipeline gets one of its own
+    )
 
 
 def windows(lines: list[list[int]]) -> np.ndarray:
@@ -39,23 +78,6 @@ def windows(lines: list[list[int]]) -> np.ndarray:
     tokens = np.array([token for line in lines for token in [0] * CONTEXT + line])
     rows = np.lib.stride_tricks.sliding_window_view(tokens, CONTEXT + 1)
     return rows[rows[:, -1] > 0]
-
-
-def make_batches(folder: Path, steps: int) -> ap.Dataset[np.ndarray]:
-    library = glob.escape(sysconfig.get_path("stdlib"))
-    return (
-        ap.list_files(f"{library}/*.py")
-        .interleave(read_lines, cycle_length=8, num_parallel_calls=ap.AUTOTUNE)
-        .map(tokenize, executor="process")
-        .filter(len)
-        .cache(folder / "tokens")
-        .shuffle(10_000, seed=0)
-        .repeat()
-        .batch(64, collate=windows)
-        .take(steps)
-        .prefetch()
-        .progress(total=steps, unit="step")
-    )
 
 
 def new_model() -> dict[str, np.ndarray]:
@@ -87,17 +109,44 @@ def save(path: Path, model: dict[str, np.ndarray], losses: list[float], state: b
     draft.replace(path)
 
 
-def show(stages: list[ap.StageStats]) -> None:
-    print(f"\n{'stage':<26}{'elements':>10}{'own time':>10}{'parallel':>10}  executor")
-    for stage in stages:
-        figures = f"{stage.elements:>10,}{stage.self_time:>9.2f}s{stage.parallelism or '':>10}"
-        print(f"{stage.name[:25]:<26}{figures}  {stage.executor or ''}".rstrip())
+def run_to_be_killed(folder: Path, halfway) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent
+    asyncio.run(write_tokens(folder, Service(halfway.set), overwrite=True))
 
 
-async def main(folder: Path, steps: int, resume: bool) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    checkpoint, model, losses, state = folder / "checkpoint.npz", new_model(), [], None
-    if resume and checkpoint.exists():
+async def kill_halfway(folder: Path) -> None:
+    processes = multiprocessing.get_context("spawn")
+    halfway = processes.Event()
+    job = processes.Process(target=run_to_be_killed, args=(folder, halfway))
+    job.start()
+    try:
+        while job.is_alive() and not halfway.is_set():
+            await asyncio.sleep(0.01)
+    finally:
+        job.kill()
+        job.join()
+
+
+async def prepare(folder: Path, resume: bool) -> None:
+    started = time.monotonic()
+    if not resume:
+        hours = LINES * LATENCY / 3600
+        print(f"1. A job makes {LINES:,} calls of {LATENCY} s. One at a time, that takes {hours:.1f} hours.")
+        await kill_halfway(folder)
+        print(f"   We have killed it at line {LINES // 2:,}, and now run it again.")
+    summary = await write_tokens(folder, service := Service())
+    seconds = time.monotonic() - started
+    numbers = [answer["line"] for answer in ap.read_jsonl(glob.escape(str(folder)) + "/answers/*.jsonl")]
+    assert numbers == list(range(summary.elements))
+    if service.calls:
+        print(f"   That needed {service.calls:,} calls, and AUTOTUNE made up to {service.most_waiting:,} at once.")
+        print(f"   After {seconds:.0f} s in all, each of the {summary.elements:,} answers is on disk once, in order.")
+        print("\n2. A model trains on them, shuffled. Stop it with Ctrl-C if you like, and go on with --resume.")
+
+
+async def train(folder: Path, steps: int, checkpoint: Path) -> None:
+    model, losses, state = new_model(), [], None
+    if checkpoint.exists():
         with np.load(checkpoint) as saved:
             model, losses = {name: saved[name] for name in model}, saved["losses"].tolist()
             state = saved["state"].tobytes()
@@ -108,18 +157,27 @@ async def main(folder: Path, steps: int, resume: bool) -> None:
             async for rows in batches:
                 losses.append(train_step(model, rows))
                 if len(losses) == 1 or len(losses) % (steps // 10 or 1) == 0:
-                    tqdm.write(f"step {len(losses):>5}  loss {np.mean(losses[-100:]):.3f}")
+                    position = f"the place in the data is a state of {len(batches.save())} bytes"
+                    tqdm.write(f"   step {len(losses):>5}  loss {np.mean(losses[-100:]):.3f}  {position}")
         finally:  # Ctrl-C arrives as a cancellation of the read, so never in the middle of a step
             save(checkpoint, model, losses, batches.save())
-    show(batches.stats())
+    print(f"\n3. explain() says where the time went.\n\n{batches.explain()}")
     print(f"\nfinal loss {np.mean(losses[-100:]):.6f}")
+
+
+async def main(folder: Path, steps: int, resume: bool) -> None:
+    checkpoint = folder / "checkpoint.npz"
+    if not resume:
+        checkpoint.unlink(missing_ok=True)
+    await prepare(folder, resume)
+    await train(folder, steps, checkpoint)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--resume", action="store_true", help="go on from the last checkpoint")
     parser.add_argument("--steps", type=int, default=2000)
-    parser.add_argument("--folder", type=Path, default=Path("quickstart-output"), help="for the cache and checkpoint")
+    parser.add_argument("--folder", type=Path, default=Path("quickstart-output"), help="for the answers and checkpoint")
     arguments = parser.parse_args()
     try:
         asyncio.run(main(arguments.folder, arguments.steps, arguments.resume))

@@ -27,7 +27,8 @@ def test_the_loss_falls_and_a_resumed_run_reaches_the_same(tmp_path):
     whole = finish(start(tmp_path / "whole"))
     losses = [float(loss) for loss in re.findall(r"loss ([\d.]+)", whole)]
     assert losses[-1] < losses[0] - 1
-    assert re.search(r"map\(tokenize\) .* process", whole)
+    assert "each of the 80,000 answers is on disk once, in order" in whole
+    assert 0 < int(re.search(r"needed ([\d,]+) calls", whole)[1].replace(",", "")) <= 80_000
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a runner may have SIGINT ignored
     stopped = start(tmp_path / "stopped")
