@@ -17,6 +17,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from asyncpipe._executors.rate_limit import TIMER_LATENESS
+
 _BELOW = 0.04  # The calls start again at so much less than the estimate, as a share.
 # They are back at the estimate after so many calls, latencies or pauses, whichever takes longest.
 _CALM_CALLS = 100
@@ -35,7 +37,6 @@ _NEAR_GUESS = 1.25  # A rate within this factor of the first guess bears that ou
 _CLOSED_SHARE = 0.5  # A server that is still closed is left alone for this share of the time that it has been,
 _LONGEST_HOLD = 2.0  # and for at most so many seconds.
 _MOST_NOTES = 256  # Of the times at which an episode's calls started.
-_LATENESS = 0.01  # A timer that is late by up to so many seconds is made up for.
 # If so many more episodes end below a sure rate than above it, the refusals may have another cause, and learning rests.
 _MOST_SURPRISES = 5
 _SURPRISE_SECONDS = 0.25  # Those that are closer together count as one, since the server may just be closed.
@@ -168,7 +169,7 @@ class Pace:
         if episode is None:
             return None
         episode.add_call(now)
-        self._next_start = max(self.due, now - _LATENESS) + 1 / self._rate(episode)
+        self._next_start = max(self.due, now - TIMER_LATENESS) + 1 / self._rate(episode)
         return Attempt(episode, episode.started - 1)
 
     def pause(self, until: float) -> None:

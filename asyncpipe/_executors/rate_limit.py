@@ -12,8 +12,9 @@ from asyncpipe._engine.calls import is_async
 from asyncpipe._engine.session import warn_user
 from asyncpipe._util.tasks import loop_time
 
+TIMER_LATENESS = 0.01  # Whoever wakes late by up to so many seconds loses none of a rate.
+
 _DEFAULT_BURST_SHARE = 0.01
-_LATENESS = 0.01  # A taker that wakes late by up to so many seconds loses none of the rate.
 _CLAIM_SECONDS = 1.0  # A claim lapses so long after it was due, since its taker's loop may be blocked or gone.
 _ROUNDING = 1e-9
 
@@ -111,17 +112,25 @@ class Bucket:
     small costs cannot starve a large one. Any thread may use it, and times are those of an event loop's clock.
     """
 
-    def __init__(self, rate: float, per: float, burst: float, *, is_strict: bool = True) -> None:
+    def __init__(
+        self, rate: float, per: float, burst: float, *, is_strict: bool = True, lateness: float = TIMER_LATENESS
+    ) -> None:
         self.has_given = False
         self._speed = rate / per
         self._per = per
         self._burst = burst
+        self._lateness = lateness
         self._most_in_window = math.ceil(rate) if is_strict and burst <= rate else math.inf
         self._tokens = 0.0
         self._counted_at = -math.inf
         self._window: deque[list[float]] = deque()  # The time and the units of each take.
         self._in_window = 0.0
         self._claims: dict[Taker, _Claim] = {}  # The oldest first.
+
+    def available(self, now: float) -> float:
+        """The units that it holds, whatever the claims and the last `per` seconds."""
+        with _lock:
+            return self._refilled(now, self._burst)
 
     def refund(self, units: float) -> None:
         with _lock:
@@ -156,9 +165,11 @@ class Bucket:
             self._window.append([now, units])
             self._in_window += units
 
+    def _refilled(self, now: float, room: float) -> float:
+        return max(self._tokens, min(self._tokens + (now - self._counted_at) * self._speed, room))
+
     def _refill(self, now: float, room: float) -> None:
-        refilled = self._tokens + (now - self._counted_at) * self._speed
-        self._tokens = max(self._tokens, min(refilled, room))
+        self._tokens = self._refilled(now, room)
         self._counted_at = now
 
     def _wait(self, taker: Taker, units: float, now: float) -> float:
@@ -184,7 +195,7 @@ class Bucket:
 
     def _take(self, taker: Taker, units: float, now: float) -> None:
         claimed = sum(claim.units for other, claim in self._claims.items() if other is not taker)
-        room = max(self._burst, units + claimed) + (_LATENESS * self._speed if taker in self._claims else 0)
+        room = max(self._burst, units + claimed) + (self._lateness * self._speed if taker in self._claims else 0)
         self._refill(now, room)
         self.has_given = True
         self._tokens -= units

@@ -11,11 +11,12 @@ from asyncpipe._engine.node import Node, OneToOne, Unary
 from asyncpipe._engine.port import PassThrough
 from asyncpipe._engine.runs import AnyRun
 from asyncpipe._engine.stage import Stage
-from asyncpipe._executors.rate_limit import Bucket
+from asyncpipe._executors.rate_limit import Bucket, take
+from asyncpipe._util.tasks import loop_time
 
-# A timer that fires late by up to so many seconds is made up for. Timers are about a millisecond coarse, so no rate
-# above a thousand a second could be reached otherwise.
-_TIMER_LATENESS = 0.002
+# Timers are about so many seconds coarse. A throttle makes up for two such ticks, or it could reach no rate above a
+# thousand a second, and for no more, since that would pass its burst.
+_TICK = 0.001
 
 
 @dataclass(eq=False, repr=False)
@@ -35,59 +36,19 @@ class Throttle(OneToOne):
         return _ThrottleStage(self, context, mark)
 
 
-class _TokenBucket:
-    """Gains `rate` tokens a second and holds up to `burst`. It starts full, and is used on the loop.
-
-    A taker that finds too few tokens runs into debt and sleeps until that is paid, so takers are served in order.
-    """
-
-    def __init__(self, rate: float, burst: int) -> None:
-        self._rate = rate
-        self._burst = burst
-        self._tokens = float(burst)
-        self._refilled_at: float | None = None
-
-    def available(self) -> int:
-        self._refill(self._burst)
-        return int(self._tokens)
-
-    async def take(self, count: int) -> None:
-        self._refill(self._burst)
-        self._tokens -= count
-        if self._tokens < 0:
-            await asyncio.sleep(-self._tokens / self._rate)
-            # The element that has waited goes out only now, so it counts as one of the next burst.
-            self._refill(max(self._burst - 1, self._rate * _TIMER_LATENESS))
-
-    def _refill(self, most: float) -> None:
-        now = asyncio.get_running_loop().time()
-        if self._refilled_at is not None and self._tokens < most:
-            self._tokens = min(most, self._tokens + (now - self._refilled_at) * self._rate)
-        self._refilled_at = now
-
-
 class _Buckets:
     """The token buckets of one stage group, one for each node. It is used on the loop.
 
     Each round of a `repeat` opens a new stage of the same node, which must not start with a new burst. Inner datasets
-    are in one group too, but each that is built anew has a node, and so a rate, of its own.
+    are in one group too, but each that is built anew has a node, and so a rate, of its own. A throttle and the map
+    after it are two groups, so each has its own bucket.
     """
-
-    def __init__(self) -> None:
-        self._by_node: WeakKeyDictionary[Throttle, _TokenBucket] = WeakKeyDictionary()
-
-    def of(self, node: Throttle) -> _TokenBucket:
-        return self._by_node.setdefault(node, _TokenBucket(node.rate, node.burst))
-
-
-class _CallBuckets:
-    """The buckets by which the maps of one stage group pace their calls, one for each node. It is used on the loop."""
 
     def __init__(self) -> None:
         self._by_node: WeakKeyDictionary[Throttle, Bucket] = WeakKeyDictionary()
 
     def of(self, node: Throttle) -> Bucket:
-        return self._by_node.setdefault(node, Bucket(node.rate, 1.0, node.burst, is_strict=False))
+        return self._by_node.setdefault(node, Bucket(node.rate, 1.0, node.burst, is_strict=False, lateness=2 * _TICK))
 
 
 def throttles_before(node: Node, context: Context) -> list[tuple[str, Bucket]]:
@@ -100,7 +61,7 @@ def throttles_before(node: Node, context: Context) -> list[tuple[str, Bucket]]:
         if node.stores_elements or node.makes_parallel_calls():
             break
         if isinstance(node, Throttle):
-            found.append((node.name, context.shared(_CallBuckets).of(node)))
+            found.append((node.name, context.shared(_Buckets).of(node)))
         node = node.input
     return found
 
@@ -119,10 +80,17 @@ class _ThrottleStage(PassThrough[AnyRun]):
         self._bucket = context.shared(_Buckets).of(node)
 
     async def pull(self, n: int) -> AnyRun:
-        run = await self.input.pull(max(1, min(n, self._bucket.available())))
-        if run:
-            await self._bucket.take(len(run))
+        bucket = self._bucket
+        run = await self.input.pull(max(1, min(n, int(bucket.available(loop_time())))))
+        try:
+            while run and (shortage := take(self, [(bucket, len(run))], loop_time())):
+                await asyncio.sleep(max(shortage.seconds, _TICK))
+        finally:
+            bucket.withdraw(self)
         return run
+
+    def wake_threadsafe(self) -> None:
+        """It is a `Taker`, but nothing is ever refunded to its bucket."""
 
     async def replay(self, n: int) -> AnyRun:
         return await self.input.pull(n)

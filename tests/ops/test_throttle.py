@@ -52,3 +52,14 @@ async def test_skipped_and_replayed_elements_do_not_wait_and_the_rate_may_change
     before, state = await state_after(ap.range(30).shuffle(20, seed=0), 10)
     *events, (end, _) = await timeline(ap.range(30).throttle(1).shuffle(20, seed=0), state=state)
     assert (sorted(before + [x for _, x in events]), end) == (list(range(30)), 0)
+
+
+@pytest.mark.parametrize("rate", [3, 700, 50_000])
+async def test_any_rate_is_reached_also_by_readers_that_share_it(rate):
+    shared = ap.range(300).throttle(rate)
+
+    async def inner(_):
+        return shared
+
+    for dataset in shared.repeat(4), ap.range(4).parallel_interleave(inner, 4):
+        assert (await times(dataset))[-1] == pytest.approx(1199 / rate, abs=0.003)
