@@ -66,11 +66,12 @@ class Transform(Unary):
 
 
 class _Pause(NamedTuple):
-    """An immutable note among the outputs that the runner has used all its inputs, with what a snapshot needs."""
+    """An immutable note among the outputs that the runner stands between two steps, with what a snapshot needs."""
 
     steps: int
     state: State | None  # None if no snapshot is due.
     cursor: LogCursor
+    inputs_left: int = 0
 
 
 class _Abort(NamedTuple):
@@ -102,7 +103,7 @@ class _TransformStage(Stage):
                     raise outputs.pop().error
                 self._runner.put_back(outputs.pop())
             elif type(outputs[-1]) is _Pause:
-                self._end_run(outputs.pop(), self.position + len(outputs))
+                self._note_pause(outputs.pop(), self.position + len(outputs))
             if outputs:
                 return as_run(outputs)
         return []
@@ -133,15 +134,16 @@ class _TransformStage(Stage):
         self._began = perf_counter(), len(inputs)
         return True
 
-    def _end_run(self, pause: _Pause, position: int) -> None:
-        self._is_running = False
-        started, length = self._began
-        self._timer.learn(length, started)
+    def _note_pause(self, pause: _Pause, position: int) -> None:
+        if not pause.inputs_left:
+            self._is_running = False
+            started, length = self._began
+            self._timer.learn(length, started)
         if pause.state is not None:
             self._snapshot = self._mark_at(position, pause)
 
     def _mark_at(self, position: int, pause: _Pause) -> Mark:
-        input_mark = self._input.at(self._input.position)
+        input_mark = self._input.at(self._input.position - pause.inputs_left)
         return Mark(position, (input_mark, pause.steps, self._has_flushed, pause.state, pause.cursor))
 
 
@@ -149,7 +151,8 @@ class _Runner:
     """Makes the user's operator and takes its steps, in one task on the loop, and only as its outputs are taken.
 
     A step that fails may have changed the operator, and may not fail in a replay. So the log has the state that it
-    left, which a replay loads after as many outputs as there were.
+    left, which a replay loads after as many outputs as there were. That copy is also the next snapshot, so that no
+    later mark keeps it in its log.
     """
 
     def __init__(
@@ -205,14 +208,15 @@ class _Runner:
             self._make_operator()
             while True:
                 self._blocking_since = context.session.stopwatch()
-                while self._inputs:
-                    await self._step(self._inputs.popleft())
+                state = None
+                while self._inputs and state is None:
+                    state = await self._step(self._inputs.popleft())
                     self._steps += 1
                     self._input_position += 1
                 context.warn_if_blocking(self._blocking_since, _BLOCKING_REMEDY)
-                is_due = self._has_state and self._throttle.is_due
-                state = self._throttle.take(self._copy_state) if is_due else None
-                self._producer.put_last(_Pause(self._steps, state, self._log.cursor))
+                if state is None and self._has_state and self._throttle.is_due:
+                    state = self._throttle.take(self._copy_state)
+                self._producer.put_last(_Pause(self._steps, state, self._log.cursor, len(self._inputs)))
                 await self._producer.demanded()
         except BaseException as error:
             self._producer.put(_Abort(context.as_failure(error, location=self._location()).release()))
@@ -234,7 +238,8 @@ class _Runner:
         if self._first_state is not None:
             self._load(self._first_state)
 
-    async def _step(self, element: Any) -> None:
+    async def _step(self, element: Any) -> State | None:
+        """Returns the copy of the operator's state, if it has logged one."""
         self._outputs_given = 0
         entry = self._log.peek()
         _, stop, left = entry if entry is not None and entry[0] == self._steps else (None, None, None)
@@ -254,12 +259,15 @@ class _Runner:
             await self._give(earlier_failure())
         elif failure is not None:
             self._context.fail_if_replaying(failure)
-            left = _NOT_CALLED if failure is element else self._copy_state() if self._has_state else _CALL_AGAIN
+            state = self._throttle.take(self._copy_state) if self._has_state and failure is not element else None
+            left = _NOT_CALLED if failure is element else _CALL_AGAIN if state is None else state
             self._log.write((self._steps, self._outputs_given, left))
             failure.uncertain = True
             await self._give(failure)
+            return state
         elif stop is not None and self._log.peek() is entry:
             raise state_mismatch(self._context.name, "it now gives fewer elements for an input than it did")
+        return None
 
     async def _call(self, element: Any, stop: int | None) -> None:
         """Give the outputs of one call. While the log says that it failed after `stop` of them, give no more."""

@@ -2,10 +2,12 @@
 
 import asyncio
 import itertools
+import random
 
 import pytest
 
 import asyncpipe as ap
+from asyncpipe._checkpoint.snapshots import SnapshotThrottle
 from asyncpipe.testing import assert_resumable
 from tests.support.helpers import ERROR, Boom, fail_on, outcomes, read, state_after
 
@@ -160,3 +162,25 @@ async def test_mistakes_are_named(members, message):
 def test_an_operator_in_place_of_its_factory_is_refused():
     with pytest.raises(TypeError, match="pass its class"):
         ap.range(2).transform(Sums())
+
+
+class Picky(Sums):
+    """Has a large state, and fails every third element after it has changed that."""
+
+    def process(self, x):
+        self.total += x
+        if x % 3 == 0:
+            raise Boom(x)
+        return [self.total]
+
+    def state_dict(self):
+        return {"total": self.total, "ballast": random.Random(self.total).randbytes(10_000)}
+
+
+async def test_a_state_holds_no_copy_of_the_operators_for_the_failures_before_it(monkeypatch):
+    monkeypatch.setattr(SnapshotThrottle, "is_due", False)  # As with a state that is slow to copy.
+    dataset = ap.range(200).transform(Picky).ignore_errors()
+    whole = await outcomes(dataset)
+    for given in 1, 50, 51, 133:
+        before, state = await state_after(dataset, given)
+        assert len(state) < 45_000 and before + await outcomes(dataset, state=state) == whole
