@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import weakref
-from collections.abc import AsyncGenerator
+from collections.abc import Callable
 from time import perf_counter
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from asyncpipe import _checks as checks
 from asyncpipe._engine.context import Access
@@ -20,21 +20,48 @@ from asyncpipe._runtime.consumer import Consumer, Place
 from asyncpipe._runtime.driver import PassSetup
 from asyncpipe._runtime.iterators import AsyncIterator, RunIterator
 from asyncpipe._util.tasks import call_unless_closed, is_aimed_at_task, start_task
+from asyncpipe.errors import PipelineError
 
 T_co = TypeVar("T_co", covariant=True)
 
 _STUCK_SECONDS = 10.0  # A branch that waits so long for one that has never been read warns.
+_WITHOUT_A_LOOP = "in plain code, use itertools.tee(dataset)"
 
 
-@contextlib.asynccontextmanager
-async def open_branches(
+def open_branches(
     root: Node, count: int, buffer_size: int, state: bytes | None
-) -> AsyncGenerator[tuple[AsyncIterator[Any], ...], None]:
-    shared = _SharedPass(Consumer(root, state, 0 if state is None else None, PassSetup(Access.ON_DEMAND)), buffer_size)
-    try:
-        yield shared.branches(count)  # No local holds them, so dropping one closes it.
-    finally:
+) -> contextlib.AbstractAsyncContextManager[tuple[AsyncIterator[Any], ...]]:
+    return _Tee(
+        lambda: Consumer(root, state, 0 if state is None else None, PassSetup(Access.ON_DEMAND)), count, buffer_size
+    )
+
+
+class _Tee:
+    """What `Dataset.tee` returns. It serves one block at a time, on that block's loop."""
+
+    def __init__(self, begin: Callable[[], Consumer], count: int, buffer_size: int) -> None:
+        self._begin = begin
+        self._count = count
+        self._buffer_size = buffer_size
+        self._shared: _SharedPass | None = None
+
+    async def __aenter__(self) -> tuple[AsyncIterator[Any], ...]:
+        if self._shared is not None:
+            raise PipelineError("this tee is open already; call tee() again for another pass")
+        self._shared = _SharedPass(self._begin(), self._buffer_size)
+        return self._shared.branches(self._count)  # Nothing here holds them, so dropping one closes it.
+
+    async def __aexit__(self, *exception: object) -> None:
+        shared, self._shared = self._shared, None
+        assert shared is not None
         await shared.aclose()
+
+    if not TYPE_CHECKING:  # Or a type checker would accept these mistakes.
+
+        def _refuse(self, *exception):
+            raise TypeError(f"tee needs `async with dataset.tee() as (left, right):`; {_WITHOUT_A_LOOP}")
+
+        __enter__ = __exit__ = __iter__ = _refuse
 
 
 class _Link:
@@ -198,6 +225,13 @@ class _Branch(AsyncIterator[T_co]):
         except BaseException:
             del self  # The traceback holds this frame, and must not keep the iterator alive.
             raise
+
+    if not TYPE_CHECKING:
+
+        def _refuse(self):
+            raise TypeError(f"a branch of tee is read with `async for` or `await anext(branch)`; {_WITHOUT_A_LOOP}")
+
+        __iter__ = __next__ = _refuse
 
     def save(self, *, caches: bool = False) -> bytes:
         return self._cursor.spot.place().save(checks.flag("caches", caches))

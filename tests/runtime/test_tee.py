@@ -127,3 +127,18 @@ async def test_closing_a_branch_ends_its_pending_read(waits_for):
         await settle()
         await left.aclose()
         assert await reading == ([] if waits_for == "the source" else [0, 1])
+
+
+async def test_a_plain_with_or_for_is_told_what_to_write():
+    tee = ap.range(3).tee()
+    with pytest.raises(TypeError, match="async with dataset.tee"), tee:
+        pass
+    with pytest.raises(TypeError, match="async with dataset.tee"):
+        left, right = tee
+    async with tee as (left, right):
+        for plain in list, next:
+            with pytest.raises(TypeError, match="`async for`"):
+                plain(left)
+        with pytest.raises(ap.PipelineError, match="open already"):
+            await tee.__aenter__()
+        assert [x async for x in left] == [x async for x in right] == [0, 1, 2]
