@@ -8,8 +8,8 @@ import copy
 import inspect
 import itertools
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Iterable, Mapping, MutableSequence, Sequence
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Generic, Self, overload
 
 from asyncpipe import _checks as checks
@@ -25,7 +25,7 @@ from asyncpipe._runtime.iterators import RunIterator, shielded
 from asyncpipe._util.tasks import Wakeup, start_task
 from asyncpipe.constructors import from_iterable
 from asyncpipe.dataset import Dataset, ExecutorChoice, Tunable
-from asyncpipe.errors import PipelineError
+from asyncpipe.errors import PipelineError, WorkerError
 
 if TYPE_CHECKING:  # With a default, a lambda needs no annotation.
     from typing_extensions import TypeVar
@@ -49,7 +49,7 @@ class Batcher(Generic[T, U]):
 
     Args:
         fn: A plain or async function that returns one result for each element, in order: a list or an array, or a
-            dict of such columns, which gives each caller a dict.
+            dict, named tuple or dataclass of such columns, which gives each caller one of that kind.
         batch_size: The most elements in one call.
         timeout: The most seconds for which a caller waits for others. While `fn` is busy, the next batch keeps filling.
         num_parallel_calls: The most calls of `fn` at once, or `AUTOTUNE`.
@@ -176,11 +176,19 @@ def _numbered(fn: Callable[[Any], Any]) -> Callable[[_Numbered], Any]:
 
     def copied(result: Any) -> Any:
         """A model may reuse its output, and its next call may begin before the callers have seen their rows."""
-        if type(result) is list or hasattr(type(result), "__array_interface__"):
-            return copy.copy(result)
+        kind = type(result)
+        if hasattr(kind, "__torch_function__"):
+            return result.clone()
         if isinstance(result, Mapping):
             return {key: copied(column) for key, column in result.items()}
-        return result.clone() if hasattr(type(result), "__torch_function__") else result
+        if isinstance(result, tuple) and hasattr(kind, "_fields"):
+            return tuple.__new__(kind, map(copied, result))
+        if hasattr(kind, "__dataclass_fields__"):
+            twin = copy.copy(result)
+            for field in fields(result):
+                object.__setattr__(twin, field.name, copied(getattr(result, field.name)))
+            return twin
+        return copy.copy(result) if isinstance(result, MutableSequence) or hasattr(kind, "__array__") else result
 
     async def finish(number: int, result: Awaitable[Any]) -> _Numbered:
         return number, copied(await result)
@@ -285,7 +293,7 @@ class _Callers:
 
         if isinstance(outcome, Failure):
             number, _ = outcome.argument
-            _fail(self._batches.pop(number), outcome.release())
+            _fail(self._batches.pop(number), _without_number(outcome.release()))
             return
         number, returned = outcome
         answers = self._batches.pop(number)
@@ -331,6 +339,14 @@ class _BatchesStage(Stage):
 
     def mark(self) -> Mark:
         return Mark(self.position, self._unsaveable)
+
+
+def _without_number(error: BaseException) -> BaseException:
+    """A map names the type of what it cannot pickle. Here that is a `_Numbered`, which the user has never seen."""
+    if type(error) is WorkerError:
+        text = str(error).replace("the element, of type tuple,", "an element of the batch")
+        error.args = (text.replace("the result, of type tuple,", "the result"),)
+    return error
 
 
 def _fail(answers: Iterable[asyncio.Future[Any]], error: BaseException) -> None:

@@ -1,8 +1,11 @@
 """`Batcher`: when batches go, who hears of a failure, shedding load, and leaving."""
 
 import asyncio
+import dataclasses
 import os
 import threading
+from operator import attrgetter, itemgetter
+from typing import NamedTuple
 
 import anyio
 import numpy as np
@@ -154,20 +157,47 @@ async def test_a_tuple_of_columns_is_refused_whatever_the_size_of_the_batch(size
         assert set(map(type, await asyncio.gather(*map(batcher, range(size)), return_exceptions=True))) == {TypeError}
 
 
+class Pair(NamedTuple):
+    y: object
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Record:
+    y: object
+
+
 @pytest.mark.parametrize("kind", ["list", "array", "tensor"])
-@pytest.mark.parametrize("in_dict", [False, True])
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (lambda y: y, lambda y: y),
+        (lambda y: {"y": y}, itemgetter("y")),
+        (Pair, attrgetter("y")),
+        (lambda y: Record(Pair(y)), attrgetter("y.y")),
+    ],
+    ids=["bare", "dict", "named tuple", "dataclass"],
+)
 @pytest.mark.parametrize("is_async", [False, True])
-async def test_a_model_may_reuse_its_output(kind, in_dict, is_async):
+async def test_a_model_may_reuse_its_output(kind, wrap, unwrap, is_async):
     convert = {"list": list, "array": np.array, "tensor": lambda rows: pytest.importorskip("torch").tensor(rows)}[kind]
     output = convert([[0], [0]])
+    returned = wrap(output)
 
     def model(numbers):
         output[:] = convert([[number] for number in numbers])
-        return {"y": output} if in_dict else output
+        return returned
 
     async def async_model(numbers):
         return model(numbers)
 
     async with ap.Batcher(async_model if is_async else model, 2) as batcher:
         results = await asyncio.gather(*map(batcher, range(8)))
-    assert [int((result["y"] if in_dict else result)[0]) for result in results] == list(range(8))
+    assert [int(unwrap(result)[0]) for result in results] == list(range(8))
+
+
+async def test_what_cannot_be_pickled_is_named_as_the_user_knows_it():
+    async with ap.Batcher(lambda _: [threading.Lock()], 1, executor="process") as batcher:
+        with pytest.raises(ap.WorkerError, match=": an element of the batch cannot be sent .*_thread.lock"):
+            await batcher(threading.Lock())
+        with pytest.raises(ap.WorkerError, match=": the result cannot be sent back .*_thread.lock"):
+            await batcher(1)
