@@ -84,7 +84,9 @@ class _FileSink:
         return self._output.summary
 
     async def write(self, run: AnyRun, position: int) -> Written:
-        return await self._call(self._output.write, run, position)
+        written = await self._call(self._output.write, run, position)
+        self._session.issue_warnings()  # Not only at the end, which may be days away.
+        return written
 
     async def commit(self, state: bytes | None, *, is_last: bool = False, is_finished: bool = False) -> None:
         await self._call(self._output.commit, state, is_last, is_finished)

@@ -73,9 +73,6 @@ class Series:
     def claim(self, job: Record) -> None:
         """Note whose files these are, in a place that has no record."""
         self.place.make(self.own_folder)
-        for name in self.place.sizes(self.own_folder):
-            if name.startswith(".owner."):  # A kill has cut this step short before.
-                self.place.remove(f"{self.own_folder}/{name}")
         self.place.write(f"{self.own_folder}/owner", job.job.encode())
 
     def is_claimed_by_another(self, job: Record) -> bool:

@@ -116,9 +116,10 @@ class Output:
         settings = self._settings
         self._folders = Folders(settings.folder, settings.prefix, settings.storage_options, self._storage.cancel_token)
         self._files = self._folders.output(settings.format.extension)
-        present = self._files.present()
         if self._folders.read_record() is None:  # Not even a lock is left in a folder that is somebody else's.
-            self._files.refuse_others(present, ())
+            present = self._files.present()
+            if present and self._folders.read_record() is None:  # Another run may have just written both.
+                self._files.refuse_others(present, ())
         self._lock()
 
         job = self._stored = self._folders.read_record()
@@ -182,7 +183,11 @@ class Output:
             self._lease.wait_until_free(self._storage.cancel_token)
             self._held.callback(self._lease.release)
             self._folders.place.make(self._folders.own_folder)
-            self._lease.take()
+            try:
+                self._lease.take()
+            except FileNotFoundError as error:  # An object store needs no folder, so it lacks more than that.
+                problem = f"{self._name}: the folder's bucket does not exist; make it first"
+                raise FileNotFoundError(errno.ENOENT, problem, redact(settings.folder)) from error
 
     def _second_writer(self) -> PipelineError:
         return PipelineError(
@@ -306,6 +311,7 @@ class Output:
             max_bytes=settings.max_file_bytes,
             takes_failures=settings.failures is not None,
             is_settled=bool(self._record.sizes),
+            warn=self._storage.session.warn,
         )
         part.restore()
         return part

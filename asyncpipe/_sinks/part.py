@@ -1,6 +1,7 @@
 """A part of a job: the elements and the failures that will be published together, as one file each."""
 
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 from asyncpipe._engine.failures import Failure, RunWithFailures
 from asyncpipe._engine.runs import AnyRun, as_rows
 from asyncpipe._sinks.drafts import Draft
-from asyncpipe._sinks.formats.base import Block, OutputFormat, Unwritable
+from asyncpipe._sinks.formats.base import Block, OutputFormat, Unlike, Unwritable
 from asyncpipe._sinks.formats.lines import JsonLinesOutput, failure_line
 from asyncpipe._sinks.job import Written
 from asyncpipe._sinks.journal import FAILURES, OUTPUT, Journal
@@ -35,8 +36,12 @@ class Part:
         max_bytes: int,
         takes_failures: bool,
         is_settled: bool,
+        warn: Callable[..., None],
     ) -> None:
-        """The names of its drafts begin with `path`. It goes on from `progress`, which `journal` has led to."""
+        """The names of its drafts begin with `path`. It goes on from `progress`, which `journal` has led to.
+
+        `warn` is `Session.warn`.
+        """
         self.progress = progress
         self.is_full = False
         self._format = format
@@ -49,6 +54,7 @@ class Part:
         self._max_bytes = max_bytes
         self._takes_failures = takes_failures
         self._is_settled = is_settled
+        self._warn = warn
         self._step = _FIRST_STEP  # How many elements to encode at once.
 
     @property
@@ -79,6 +85,10 @@ class Part:
                 error = DataError(f"{name}: element {position + done} cannot be written: {problem}")
                 if not self._takes_failures:
                     return Written(done, error)
+                if isinstance(problem, Unlike):
+                    self._warn(
+                        f"{error}. Until then, all rows that differ from the first ones go to failures=", "unlike"
+                    )
                 (element,) = as_rows(run[done:stop])
                 done += self._add_line(failure_line(error, name, position + done, element))
         return Written(done)

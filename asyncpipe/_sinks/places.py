@@ -30,7 +30,7 @@ class Place(Protocol):
         """None if the file does not exist."""
 
     def write(self, name: str, data: bytes) -> None:
-        """Replace the file in one step."""
+        """Replace the file in one step. It has only one writer at a time."""
 
     def take_in(self, source: Path, name: str) -> None:
         """Give the local file `source` this name. It may be gone afterwards, and a reader may see a part of it."""
@@ -83,7 +83,10 @@ class LocalPlace:
             return None
 
     def write(self, name: str, data: bytes) -> None:
-        with atomic_write(Path(self.path, name), durable=True) as file:
+        target = Path(self.path, name)
+        temporary = target.with_name(f".{target.name}.new")
+        temporary.unlink(missing_ok=True)  # A kill may have left it.
+        with atomic_write(target, durable=True, temporary_name=temporary.name) as file:
             file.write(data)
 
     def take_in(self, source: Path, name: str) -> None:

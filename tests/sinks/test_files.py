@@ -441,7 +441,7 @@ class TestOnS3:
 
     async def test_a_missing_bucket_is_an_error_before_any_element(self, options):
         calls = []
-        with pytest.raises(FileNotFoundError, match="s3://nowhere"):
+        with pytest.raises(FileNotFoundError, match="bucket does not exist.*'s3://nowhere/a'$"):
             await numbers(calls=calls).write_jsonl("s3://nowhere/a", **options)
         assert calls == []
 

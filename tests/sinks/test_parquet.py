@@ -4,6 +4,7 @@ import dataclasses
 import datetime as dt
 import decimal
 import enum
+import itertools
 import pathlib
 import uuid
 
@@ -137,6 +138,27 @@ async def test_the_first_file_settles_the_types_and_a_schema_lets_the_job_go_on(
     assert [row["x"] for row in await ap.read_parquet(tmp_path).to_list()] == [first] * 1000 + [later]
 
 
+@pytest.mark.parametrize("wrap", [lambda inner: [inner], lambda inner: {"a": inner}], ids=["list", "dict"])
+async def test_a_value_is_refused_if_it_is_nested_too_deeply_to_be_read_back(wrap, tmp_path):
+    nested = list(itertools.accumulate(range(2000), lambda inner, _: wrap(inner)))
+    for depth in 48, 1999:
+        with pytest.raises(ap.DataError, match='field "x" is nested more than 48 deep'):
+            await column(nested[depth]).write_parquet(tmp_path)
+    await column(nested[47]).write_parquet(tmp_path)
+    assert values_in(tmp_path) == [nested[47]]
+
+
+async def test_rows_that_become_failures_for_want_of_a_schema_warn_once_and_at_once(tmp_path):
+    def row(number):
+        counts.append(len(caught))
+        return {"x": 1} if number % 2 else {"x": 1, "y": 2}
+
+    rows, counts = ap.range(500).map(row), []
+    with pytest.warns(ap.PipelineWarning, match='"y" is missing; .* pass schema=.* go to failures=') as caught:
+        summary = await rows.write_parquet(tmp_path / "out", failures=tmp_path / "failed")
+    assert (summary.failures, len(caught), counts[-1]) == (250, 1, 1)
+
+
 async def test_row_groups_that_are_written_widen_too_also_after_a_resume(tmp_path, monkeypatch):
     monkeypatch.setattr(parquet, "_ROW_GROUP_BYTES", 500)
     rows = [{"x": n if n < 600 else n + 0.5, "y": None if n < 300 else "a"} for n in range(900)]
@@ -197,6 +219,8 @@ async def test_a_declared_schema_is_the_files_own(tmp_path):
         (pa.map_(pa.string(), pa.int8()), [1]),
         (pa.fixed_shape_tensor(pa.int8(), [2, 1]), np.ones((1, 2), int)),
         (pa.int8(), None),
+        (pa.list_(pa.field("item", pa.int8(), nullable=False)), [1, None]),
+        (pa.map_(pa.string(), pa.field("value", pa.int8(), nullable=False)), {"a": None}),
     ],
     ids=str,
 )

@@ -21,10 +21,12 @@ import pyarrow.compute as pc
 
 from asyncpipe._codec.json_form import is_missing, is_model
 from asyncpipe._elements.structure import FieldPath, describe_field, is_jax_array, is_tensor
-from asyncpipe._sinks.formats.base import Unwritable, kind_of
+from asyncpipe._sinks.formats.base import Unlike, Unwritable, kind_of
 
 _NONE = type(None)
+_UNKNOWN_MEMBER = pa.field("item", pa.null())
 _EXACT_IN_FLOAT = 1 << 53
+_MAX_NESTING = 48  # A list takes two levels of a file's schema, and pyarrow reads none of over 100.
 _DECIMAL_DIGITS = 38
 _MOST_WHOLE_DIGITS = 9  # A decimal with more keeps its scale.
 _UNITS = "s", "ms", "us", "ns"
@@ -75,6 +77,7 @@ class Converter:
     def __init__(self, rule: Rule, extreme_fields: frozenset[str]) -> None:
         """`extreme_fields` have values that a wider type might not hold. It adds those that it finds."""
         self._rule = rule
+        self._depth = 0
         self.extreme_fields = extreme_fields
 
     def rows(self, rows: list[Any], target: Any) -> Any:
@@ -103,14 +106,22 @@ class Converter:
             if field.name not in columns and self._rule is not Rule.DECLARED:
                 raise self._drift(where, "is missing")
             array = self.array(columns.get(field.name, [None] * count), field.type, where)
-            if not field.nullable and array.null_count > (0 if mask is None else mask.true_count):
-                raise self._drift(where, "is None or missing, but the schema wants a value")
+            self._check_nulls(array, field, where, 0 if mask is None else mask.true_count)
             arrays.append(array)
         fields = [field.with_type(array.type) for field, array in zip(fields, arrays, strict=True)]
         return pa.StructArray.from_arrays(arrays, fields=fields, mask=mask)
 
     def array(self, values: Any, target: Any, path: FieldPath) -> Any:
         """`values`, a list or a NumPy array, as an array of the type `target` or a wider one."""
+        if self._depth > _MAX_NESTING:
+            raise Unwritable(f"{describe_field(path[:1])} is nested more than {_MAX_NESTING} deep; flatten it")
+        self._depth += 1
+        try:
+            return self._array(values, target, path)
+        finally:
+            self._depth -= 1
+
+    def _array(self, values: Any, target: Any, path: FieldPath) -> Any:
         if isinstance(values, np.ndarray):
             if type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind in "biuf":
                 return self._fitted(self._leaves(values, "number", path), target, path)
@@ -186,11 +197,15 @@ class Converter:
                 raise self._drift(path, f"is no dict or list of pairs, but the schema has {target}")
             keys = self.array([key for key, _ in members], target.key_type, path)
             items = self.array([item for _, item in members], target.item_type, path)
+            self._check_nulls(items, target.item_field, path)
             return self._cast(pa.MapArray.from_arrays(offsets, keys, items), target, path)
         if not (pa.types.is_null(target) or hasattr(target, "value_field")):
             raise self._drift(path, f"is a list, but the schema has {target}")
         self._check_may_widen(target, path)
-        array = pa.ListArray.from_arrays(offsets, self.array(members, getattr(target, "value_type", target), path))
+        field = getattr(target, "value_field", _UNKNOWN_MEMBER)
+        items = self.array(members, field.type, path)
+        self._check_nulls(items, field, path)
+        array = pa.ListArray.from_arrays(offsets, items)
         return array if self._rule is Rule.WIDEN else self._cast(array, target, path)
 
     def _leaves(self, values: Any, family: str, path: FieldPath) -> Any:
@@ -265,15 +280,19 @@ class Converter:
         except _CAST_ERRORS as error:
             raise self._drift(path, f"does not fit {target} ({error})") from None
 
+    def _check_nulls(self, array: Any, field: Any, path: FieldPath, hidden: int = 0) -> None:
+        """`hidden` of them lie under a parent that is null. pyarrow would object only once they are committed."""
+        if not field.nullable and array.null_count > hidden:
+            raise self._drift(path, "is None or missing, but the schema wants a value")
+
     def _check_may_widen(self, target: Any, path: FieldPath) -> None:
         if pa.types.is_null(target) and self._rule is not Rule.WIDEN:
             raise self._drift(path, "has a value, but it was None in all of the first file, so its type is null")
 
     def _drift(self, path: FieldPath, problem: str) -> Unwritable:
-        remedy = (
-            "convert it, or change schema=" if self._rule is Rule.DECLARED else "make the rows alike, or pass schema="
-        )
-        return Unwritable(f"{describe_field(path)} {problem}; {remedy}")
+        if self._rule is Rule.DECLARED:
+            return Unwritable(f"{describe_field(path)} {problem}; convert it, or change schema=")
+        return Unlike(f"{describe_field(path)} {problem}; make the rows alike, or pass schema=")
 
 
 @functools.lru_cache(256)

@@ -17,6 +17,10 @@ class Unwritable(Exception):
     """Some of the elements cannot be written. Of a single one, the message names the field and the remedy."""
 
 
+class Unlike(Unwritable):
+    """They could be written, but for the layout that earlier elements have happened to settle."""
+
+
 class Block(NamedTuple):
     """Some encoded elements. Nobody changes it."""
 
