@@ -251,6 +251,11 @@ class LineReader:
         ends = [match.end() for match in self._line_end.finditer(raw) if match.start() % self._unit == 0]
         return [raw[start:end] for start, end in itertools.pairwise([0, *ends, len(raw)]) if start < end]
 
+    def end_of_line_at(self, raw: bytes | bytearray, index: int) -> int:
+        """The index after the first line end in `raw` from `index` on, or the length of `raw` if there is none."""
+        ends = (match.end() for match in self._line_end.finditer(raw, index) if match.start() % self._unit == 0)
+        return next(ends, len(raw))
+
     def within_limit(self, line: bytes | bytearray) -> bool:
         """True if `line`, not counting its end, has at most `max_bytes`."""
         tail = bytes(line[-2 * self._unit :])  # enough for a CRLF, without copying a long line

@@ -9,6 +9,7 @@ import pytest
 import asyncpipe as ap
 from tests.support.sample_files import (
     outcomes,
+    peak_memory,
     state_after,
     with_error_types,
 )
@@ -60,6 +61,16 @@ def test_a_bad_row_is_one_error(write, trickle, row, problem, max_read_bytes):
     assert problem in str(found[1])
     extra_lines = row.count(b"\n")
     assert f"line {6 + extra_lines}: " in str(found[3])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_the_many_lines_after_a_stray_quote_are_skipped_in_little_memory(write, encoding):
+    path = write(('n,s\n1,"' + "2,x\n3,y\r\n4,z\r" * 200_000 + '"\n5,a\nsix,b\n').encode(encoding))
+    with peak_memory() as peak:
+        found = outcomes(ap.read_csv(path, types={"n": int}, max_record_bytes=2 << 20))
+    assert with_error_types(found) == [ap.DataError, {"n": 5, "s": "a"}, ap.DataError]
+    assert "line 600004: " in str(found[2])
+    assert peak() < 10 << 20
 
 
 def test_an_unclosed_quote_ends_the_file(write):

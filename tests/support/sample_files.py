@@ -1,6 +1,7 @@
 """Sample files in every format, and helpers that read a dataset and keep its errors as values."""
 
 import bz2
+import contextlib
 import csv
 import gzip
 import io
@@ -10,6 +11,7 @@ import random
 import struct
 import sys
 import tarfile
+import tracemalloc
 import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -72,6 +74,18 @@ def state_after(dataset, count: int) -> bytes:
             except (ap.DataError, OSError):
                 continue
         return iterator.save()
+
+
+@contextlib.contextmanager
+def peak_memory():
+    """Gives a function that tells, after the block, the most bytes that Python had allocated in it at once."""
+    peaks = []
+    tracemalloc.start()
+    try:
+        yield peaks.pop
+        peaks.append(tracemalloc.get_traced_memory()[1])
+    finally:
+        tracemalloc.stop()
 
 
 def tfrecords(records) -> bytes:

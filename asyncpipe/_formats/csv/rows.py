@@ -57,22 +57,23 @@ class RowParser:
                 del run  # or the block would stay in memory while the next one is parsed
                 continue
             # A row that turns out to be too long is pushed back, to be skipped from its start.
-            stack: list[bytes | LineFragment]
+            stack: list[bytes | memoryview | LineFragment]
             stack = [raw] if isinstance(raw, LineFragment) else [*reversed(self._short_blocks(raw))]
             while stack:
-                raw = stack.pop()
+                top = stack.pop()
+                raw = bytes(top) if isinstance(top, memoryview) else top
                 if not raw:
                     continue
                 if self._skipping_long_row:
                     stack.append(self._skip_long_row(raw))
                 elif isinstance(raw, LineFragment):
                     stack.append(raw)
-                    stack.append(bytes(self._unparsed))
+                    stack += reversed(self._short_blocks(self._unparsed))
                     yield self._fail_long_row()
                 else:
                     yield self._parse(raw), (self._offset, self._line_number, False)
                     if not self._reader.within_limit(self._unparsed):
-                        stack.append(bytes(self._unparsed))
+                        stack += reversed(self._short_blocks(self._unparsed))
                         yield self._fail_long_row()
         if self._unparsed:
             problem = f"a quote in this row is never closed; is the file truncated? {NO_QUOTING_HINT}"
@@ -103,15 +104,15 @@ class RowParser:
         self._unparsed = bytearray(raw[parsed.byte_count :])
         return self._builder.run_of(parsed.columns)
 
-    def _short_blocks(self, raw: bytes) -> list[bytes]:
-        """`raw` in parts of whole lines that Python parses quickly enough. Only a block read for pyarrow is cut."""
+    def _short_blocks(self, raw: bytes | bytearray) -> list[bytes | memoryview]:
+        """A block that was read for pyarrow, or a long row, in parts of whole lines that Python parses quickly."""
         step = self._pacer.short_bytes
-        if len(raw) < 2 * step or self._reader.encoding != "utf-8":
-            return [raw]
+        if len(raw) < 2 * step:
+            return [bytes(raw)]
         ends = [0]
         while ends[-1] < len(raw):
-            ends.append(raw.find(b"\n", ends[-1] + step) + 1 or len(raw))
-        return [raw[start:end] for start, end in itertools.pairwise(ends)]
+            ends.append(self._reader.end_of_line_at(raw, ends[-1] + step))
+        return [memoryview(raw)[start:end] for start, end in itertools.pairwise(ends)]
 
     def _parse(self, raw: bytes) -> Records:
         """The records of the rows that `raw` completes. The rest is left in `_unparsed`."""
@@ -130,6 +131,8 @@ class RowParser:
 
         Parsing the whole row again for each block would take quadratic time, so a lone quote replaces its earlier part.
         """
+        if not self._count_quotes(raw):
+            return False
         texts = [line.decode(self._reader.encoding, "replace") for line in self._reader.split(raw)]
         try:
             next(self._dialect.parser([self._dialect.quote or "", *texts]))
@@ -218,6 +221,11 @@ class RowParser:
         if isinstance(raw, LineFragment):
             self._skipped_quotes += self._count_quotes(raw)
             self._offset += len(raw)
+            return b""
+        if self._skipped_quotes % 2 and not self._count_quotes(raw):  # as in all that follows a stray quote
+            text = raw.decode(self._reader.encoding, "replace")
+            self._offset += len(raw)
+            self._line_number += text.count("\n") + text.count("\r") - text.count("\r\n")
             return b""
         start = self._offset
         for line in self._reader.split(raw):
