@@ -204,7 +204,7 @@ def _parse_one_by_one(lines: list[Any], reader: LineReader) -> Iterator[Any]:
 
 
 def is_too_deep(line: str) -> bool:
-    """True if the brackets outside strings nest deeper than the limit. It has no Python loop, as lines may be long."""
+    """True if the brackets outside strings nest deeper than the limit. A long line is scanned in parts, in C."""
     if len(line) <= MAX_NESTING:
         return False
     if line.find("[") < 0 and line.find("{", 1) < 0:  # a flat object, which is found faster than brackets are counted
@@ -213,8 +213,15 @@ def is_too_deep(line: str) -> bool:
         return False
     # Without the escaped backslashes and quotes, each remaining quote opens or closes a string.
     unescaped = line.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
-    structure = unescaped.translate(_BRACKET_TO_STEP, _NOT_QUOTE_OR_BRACKET)
-    # Most strings are empty by now, and removing them first leaves far less to split.
-    outside_strings = structure.replace(b'""', b"").split(b'"')[::2]
-    depths = itertools.accumulate(memoryview(b"".join(outside_strings)).cast("b"))
-    return any(map(MAX_NESTING.__lt__, depths))
+    depth = 0
+    quotes = 0
+    for start in range(0, len(unescaped), _SHORT_BLOCK_BYTES):
+        structure = unescaped[start : start + _SHORT_BLOCK_BYTES].translate(_BRACKET_TO_STEP, _NOT_QUOTE_OR_BRACKET)
+        # Most strings are empty by now, and removing them first leaves far less to split.
+        outside_strings = structure.replace(b'""', b"").split(b'"')[quotes % 2 :: 2]
+        depths = list(itertools.accumulate(memoryview(b"".join(outside_strings)).cast("b"), initial=depth))
+        if max(depths) > MAX_NESTING:
+            return True
+        depth = depths[-1]
+        quotes += structure.count(b'"')
+    return False

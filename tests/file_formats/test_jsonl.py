@@ -7,7 +7,7 @@ import pytest
 
 import asyncpipe as ap
 from asyncpipe._formats import jsonl
-from tests.support.sample_files import outcomes, state_after, with_error_messages, with_error_types
+from tests.support.sample_files import outcomes, peak_memory, state_after, with_error_messages, with_error_types
 
 
 def test_json_values(write):
@@ -33,6 +33,21 @@ def test_the_nesting_limit_counts_only_structure(write):
     deepest, wide, error = outcomes(ap.read_jsonl(write("\n".join(lines))))
     assert [json.dumps(deepest), json.dumps(wide)] == lines[:2]
     assert "line 3: the value is nested more than 500 deep" in str(error)
+
+
+@pytest.mark.parametrize("part_bytes", [1, 7, 100])
+def test_nesting_is_counted_across_the_parts_of_a_long_line(monkeypatch, part_bytes):
+    monkeypatch.setattr(jsonl, "_SHORT_BLOCK_BYTES", part_bytes)
+    for text in ("[[", "]]", "", '\\"]'):
+        level = f"[{json.dumps(text)},[],"
+        assert [jsonl.is_too_deep(level * depth) for depth in (499, 500)] == [False, True]
+
+
+def test_deep_nesting_is_found_in_little_memory():
+    line = '["[",' * 1_000_000
+    with peak_memory() as peak:
+        assert jsonl.is_too_deep(line)
+    assert peak() < 2 * len(line)
 
 
 ODD_LINES = [
