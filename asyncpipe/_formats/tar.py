@@ -36,8 +36,13 @@ _Found = tuple[Sample | Failure, int, int]  # With the offsets at which it start
 _MAX_BLOCK_SAMPLES = 128
 # Empty members do not count toward `max_record_bytes`, so their number needs a limit of its own.
 _MAX_FIELDS = 100_000
-# Bounds the memory that `_IncompleteSampleWarner` uses for a large archive.
+# An extent takes in the skipped members after its sample only up to this size, since an index loads all of an extent.
+_MAX_TRAILING_BYTES = 1 << 20
+# No file system allows a longer name. A longer extension counts toward `max_record_bytes`, since its sample holds it.
+_FREE_NAME_LENGTH = 255
+# These bound the memory that `_IncompleteSampleWarner` uses for a large archive.
 _MAX_REMEMBERED_KEYS = 1 << 16
+_MAX_REMEMBERED_CHARACTERS = 1 << 22
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +71,7 @@ class Tar(IndexableFormat):
             yield samples, (starts[-1], True) if type(samples[-1]) is Failure else (stops[-1], False)
 
     def extents(self, stream: ByteReader) -> Iterator[Extents]:
-        """A sample reaches from its first header to that of the next sample, or to an end mark."""
+        """A sample reaches from its first header to that of the next sample or to an end mark, if that is near."""
         for samples, starts, stops in self._groups(stream, skip_first=False):
             yield Extents(starts, [stop - start for start, stop in zip(starts, stops, strict=True)], samples)
 
@@ -113,6 +118,7 @@ class Tar(IndexableFormat):
         key: str | None = None  # the current sample's key; None at the start and after an end mark
         sample: Sample = {}  # empty if there is no current sample, or if it has failed and is being skipped
         sample_offset = 0
+        sample_end = 0  # the offset after its last member
         sample_bytes = 0
         after_end_mark = False
         max_bytes = self.max_record_bytes
@@ -127,9 +133,11 @@ class Tar(IndexableFormat):
                     size = len(data)
                     if extension is None or extension == "__key__" or size > max_bytes:
                         break
+                    if len(extension) > _FREE_NAME_LENGTH:
+                        break
                     if member_key != key:
                         warner.check_sample(sample)
-                        yield sample, sample_offset, offset
+                        yield sample, sample_offset, _stop(sample_end, offset)
                         key = member_key
                         sample = {"__key__": key}
                         sample_offset = offset
@@ -138,7 +146,7 @@ class Tar(IndexableFormat):
                         break
                     sample[extension] = data
                     sample_bytes += size
-                    offset = next_offset
+                    offset = sample_end = next_offset
                 stream.seek(offset)
 
             if stream.buffered < USUAL_HEADER_BYTES:
@@ -149,7 +157,7 @@ class Tar(IndexableFormat):
             if header == END_MARK or (after_end_mark and not header.strip(b"\0")):
                 if sample:
                     warner.check_sample(sample)
-                    yield sample, sample_offset, offset
+                    yield sample, sample_offset, _stop(sample_end, offset)
                 if not header:
                     return
                 # Reading on finds archives that were concatenated, and lets a decompressor verify its checksum.
@@ -176,7 +184,7 @@ class Tar(IndexableFormat):
                 if member_key != key:
                     if sample:
                         warner.check_sample(sample)
-                        yield sample, sample_offset, offset
+                        yield sample, sample_offset, _stop(sample_end, offset)
                     key = member_key
                     sample = {} if skip_first else {"__key__": key}
                     sample_offset = offset
@@ -186,12 +194,15 @@ class Tar(IndexableFormat):
                     continue
 
             if extension is not None and sample:
+                sample_end = next_offset
                 sparse_map = member.sparse_map
                 sample_bytes += member.size if sparse_map is None else max(member.size, sparse_map.full_size)
+                sample_bytes += max(0, len(extension) - _FREE_NAME_LENGTH)
                 problem = self._find_problem(sample, sample_bytes, member, extension)
                 if problem is None:
                     # Sparse members take little room in the archive, so one read could expand to very many bytes.
-                    if stream.buffered < member.size or sparse_map is not None:
+                    # A long name may have taken reads of its own.
+                    if stream.buffered < member.size or sparse_map is not None or len(member.name) > _FREE_NAME_LENGTH:
                         yield None
                     data = _take_data(stream, member.size)
                     if len(data) < member.size:
@@ -222,6 +233,11 @@ class Tar(IndexableFormat):
         if len(sample) > _MAX_FIELDS:
             return f"has more than {_MAX_FIELDS:,} members; give them different names"
         return None
+
+
+def _stop(sample_end: int, next_offset: int) -> int:
+    """Where a sample's extent stops, given the end of its last member and the next sample's or end mark's offset."""
+    return next_offset if next_offset - sample_end <= _MAX_TRAILING_BYTES else sample_end
 
 
 def _as_group(found: list[_Found]) -> tuple[list[Any], list[int], list[int]]:
@@ -265,6 +281,7 @@ class _IncompleteSampleWarner:
         self._fields_by_key_hash: dict[int, frozenset[str]] = {}
         # Most samples have the same fields as the one before, and share this set to save memory.
         self._last_fields: frozenset[str] = frozenset()
+        self._characters = 0  # Of the names in all the sets.
         self._has_warned = False
 
     def check_sample(self, sample: Sample) -> None:
@@ -277,9 +294,10 @@ class _IncompleteSampleWarner:
                 f"the members of the sample {key!r} lie apart, so it comes in pieces that each lack some fields, and "
                 "others may too; make the archive with tar --sort=name"
             )
-        if len(self._fields_by_key_hash) < _MAX_REMEMBERED_KEYS:
+        if len(self._fields_by_key_hash) < _MAX_REMEMBERED_KEYS and self._characters < _MAX_REMEMBERED_CHARACTERS:
             if self._last_fields != sample.keys():
                 self._last_fields = frozenset(sample)
+                self._characters += sum(map(len, sample))
             self._fields_by_key_hash[key_hash] = self._last_fields
 
     def report_symbolic_link(self, name: str) -> None:

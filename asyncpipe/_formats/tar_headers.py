@@ -45,10 +45,16 @@ _GNU_SPARSE = ord("S")
 _GNU_LONG_NAME = ord("L")
 _PAX_FLAGS = b"xX"
 _EXTENSION_FLAGS = b"LxXKg"  # of these, GNU long link targets (K) and global pax headers (g) are ignored
+_PAX_KEYWORDS = {
+    b"path",
+    b"size",
+    *(b"GNU.sparse." + name for name in (b"name", b"size", b"realsize", b"major", b"map")),
+}
 _FLAGS_WITHOUT_DATA = b"123456"  # links, devices, folders and pipes, whatever their size field says
 
 # A damaged header must not make us allocate without bound, or seek to an offset that a cursor cannot hold.
 _MAX_EXTENSION_BYTES = 1 << 20
+_SPARE_SPARSE_REGIONS = 1024  # A sparse file may have so many regions, and one more for each of its tar blocks.
 _SIZE_LIMIT = 2**60
 _ADLER_MODULUS = 65521
 
@@ -82,7 +88,7 @@ class SparseMap(NamedTuple):
     def expand(self, data: bytes) -> bytes:
         """The whole file, given the member's data. Raises `ValueError` if the map does not fit the data."""
         if self.regions is None:
-            regions, start = _parse_leading_map(data)
+            regions, start = _parse_leading_map(data, self.full_size)
         else:
             regions = self.regions
             start = 0
@@ -258,7 +264,7 @@ def _parse_pax_records(data: bytes) -> dict[bytes, bytes]:
         keyword, _, value = data[space + 1 : end - 1].partition(b"=")
         if keyword in (b"GNU.sparse.offset", b"GNU.sparse.numbytes"):
             sparse_numbers.append(value)
-        elif keyword in (b"path", b"size") or keyword.startswith(b"GNU.sparse."):
+        elif keyword in _PAX_KEYWORDS:
             values[keyword] = value
         start = end
     # Version 0.0 of the sparse format has a record for each number. Version 0.1 has the same numbers in one record.
@@ -294,14 +300,16 @@ def _pax_sparse_map(overrides: dict[bytes, bytes]) -> SparseMap | None:
     return SparseMap(full_size, [int(number) for number in numbers if number])
 
 
-def _parse_leading_map(data: bytes) -> tuple[list[int], int]:
+def _parse_leading_map(data: bytes, full_size: int) -> tuple[list[int], int]:
     """The regions listed at the start of a sparse member's data, and the index at which the real data begins.
 
     The list is the number of regions and then their offsets and lengths, each on a line, padded to a whole tar block.
     """
     first_line, _, rest = data.partition(b"\n")
-    number_count = min(2 * _check_size(int(first_line)), len(data))
-    *numbers, rest = rest.split(b"\n", number_count)
+    region_count = _check_size(int(first_line))
+    if region_count > _SPARE_SPARSE_REGIONS + full_size // TAR_BLOCK_BYTES:
+        raise ValueError(f"it has {region_count:,} pieces")
+    *numbers, rest = rest.split(b"\n", 2 * region_count)
     return list(map(int, numbers)), padded(len(data) - len(rest))
 
 

@@ -17,6 +17,7 @@ from asyncpipe.errors import DataError
 T = TypeVar("T")
 
 _DISCARD_BYTES = 1 << 20  # The most that is held at a time while skipping forward in a pipe.
+_MAX_READ_BYTES = 1 << 30  # Python allocates what a read asks for, however short the file is.
 
 _NO_RAMP = 1 << 62
 _RAMP_GROWTH = 4
@@ -120,7 +121,7 @@ class LocalFile:
         return os.fstat(self._file.fileno())
 
     def read(self, count: int) -> bytes:
-        data = self._file.read(count)
+        data = self._file.read(min(count, _MAX_READ_BYTES))
         self._offset += len(data)
         if not data and self._size:
             size_now = self.status().st_size
@@ -132,8 +133,11 @@ class LocalFile:
         return data
 
     def seek(self, offset: int) -> None:
-        is_regular_file = self._size is not None
-        if is_regular_file or offset < self._offset:
+        if self._size is not None:
+            # The system refuses an offset that no file of its own could reach, as a damaged header may give.
+            self._file.seek(offset if offset <= self._size else min(offset, self.status().st_size))
+            self._offset = offset
+        elif offset < self._offset:
             self._offset = self._file.seek(offset)
         # A pipe cannot seek, so it moves forward by reading.
         while self._offset < offset:

@@ -1,5 +1,6 @@
 """Tar archives: a sample is right, or an error or a warning says what is wrong, and the rest is still read."""
 
+import contextlib
 import io
 import os
 import pickle
@@ -13,10 +14,19 @@ import pytest
 import asyncpipe as ap
 from asyncpipe._engine.failures import Failure
 from asyncpipe._formats import tar as tar_format
-from asyncpipe._io.byte_reader import ByteReader, CancelToken
+from asyncpipe._io.byte_reader import ByteReader, CancelToken, LocalFile
 from asyncpipe._io.compression import DecompressedSource
+from asyncpipe.testing import assert_resumable
 from tests.fuzz.records import lying_tar
-from tests.support.sample_files import COMPRESS, outcomes, state_after, tar, with_error_messages, with_error_types
+from tests.support.sample_files import (
+    COMPRESS,
+    outcomes,
+    peak_memory,
+    state_after,
+    tar,
+    with_error_messages,
+    with_error_types,
+)
 
 
 def special_member(name, kind, target="0.cls"):
@@ -97,10 +107,11 @@ def test_long_samples_are_refused_one_by_one(write, compress):
     assert "max_record_bytes" in str(found[1])
 
 
+@pytest.mark.parametrize("size", [1 << 40, 1 << 59])
 @pytest.mark.parametrize("compress", [bytes, COMPRESS["gzip"]])
-def test_a_huge_size_is_one_error_that_names_the_limit(write, compress):
+def test_a_huge_size_is_one_error_that_names_the_limit(write, compress, size):
     member = tarfile.TarInfo("b.x")
-    member.size = 1 << 40
+    member.size = size
     archive = tar([("a.x", b"1")])[:1024] + member.tobuf(tarfile.GNU_FORMAT) + b"little"
     found = outcomes(ap.read_tar(write(compress(archive))))
     assert with_error_types(found) == [{"__key__": "a", "x": b"1"}, ap.DataError]
@@ -204,6 +215,54 @@ def test_a_sparse_member_with_a_wrong_map_costs_one_sample(write, spans):
     member.pax_headers = {"GNU.sparse.size": "10", "GNU.sparse.map": spans}
     found = outcomes(ap.read_tar(write(tar([(member, b"12"), *files("b.x")], tarfile.PAX_FORMAT))))
     assert with_error_types(found) == [ap.DataError, {"__key__": "b", "x": b"x"}]
+
+
+def test_a_sparse_map_with_more_pieces_than_its_file_can_have_is_not_parsed(write):
+    member = tarfile.TarInfo("a.x")
+    member.pax_headers = {"GNU.sparse.realsize": "10", "GNU.sparse.major": "1"}
+    error, _ = outcomes(
+        ap.read_tar(write(tar([(member, b"5000\n" + b"0\n" * 10_000), *files("b.x")], tarfile.PAX_FORMAT)))
+    )
+    assert "it has 5,000 pieces" in str(error)
+
+
+def test_long_extensions_count_toward_the_limit(write):
+    names = ["a.x", *(f"b.{n}{'x' * 1000}" for n in range(5)), f"c.{'x' * 1000}"]
+    found = outcomes(ap.read_tar(write(tar(files(*names), tarfile.GNU_FORMAT)), max_record_bytes=2000))
+    assert with_error_types(found) == [{"__key__": "a", "x": b"x"}, ap.DataError, {"__key__": "c", "x" * 1000: b"x"}]
+
+
+def long_pax_headers():
+    member = tarfile.TarInfo("a.x")
+    headers = []
+    for number in range(40):
+        member.pax_headers = {f"GNU.sparse.{number}": "x" * 500_000}
+        headers.append(member.tobuf(tarfile.PAX_FORMAT)[:-512])
+    return b"".join(headers) + tar(files("a.x"))
+
+
+def long_extensions():
+    return tar(files(*(f"{n}.{n}{'x' * 500_000}" for n in range(40))), tarfile.GNU_FORMAT)
+
+
+@pytest.mark.parametrize(("make", "count"), [(long_pax_headers, 1), (long_extensions, 40)])
+def test_the_names_of_earlier_members_are_not_all_held(write, make, count):
+    with contextlib.closing(LocalFile(write(make()))) as file, peak_memory() as peak:
+        blocks = tar_format.Tar(1 << 20).blocks(ByteReader(file, "a", 1 << 20, CancelToken(), pytest.fail), None)
+        assert sum(len(samples) for samples, _ in blocks) == count
+    assert peak() < 14 << 20
+
+
+async def test_an_index_does_not_load_a_large_member_that_belongs_to_no_sample(write, tmp_path):
+    skipped = ("README", bytes(8 << 20))
+    path = write(tar([*files("a.x", "b.x"), skipped, *files("c.x", "c.y"), skipped]))
+    samples = ap.read_tar(path, index=tmp_path / "index")
+    assert len(samples) == 3
+    with peak_memory() as peak:
+        found = await samples.to_list()
+    assert peak() < 4 << 20
+    assert found == await ap.read_tar(path).to_list()
+    await assert_resumable(lambda: ap.read_tar(path))
 
 
 def timed_member(name):
