@@ -379,14 +379,18 @@ def _expand_braces(pattern: str, cancel_token: CancelToken) -> Iterator[str]:
     """
     pieces = _BRACES.split(pattern)  # Literal text alternates with the contents of braces.
     bodies = pieces[1::2]
-    ranges = filter(None, map(_RANGE.fullmatch, bodies))
-    if math.prod(abs(int(ends[2]) - int(ends[1])) + 1 for ends in ranges) > _MAX_NAMES:
+    if math.prod(map(_count_choices, bodies)) > _MAX_NAMES:
         raise ValueError(
             f"{redact(pattern)!r} stands for more than {_MAX_NAMES:,} names; use a glob, or a shorter range"
         )
     choices = [[piece] for piece in pieces]
     choices[1::2] = (list(cancel_token.checked(_brace_choices(body))) for body in bodies)
     return cancel_token.checked(map("".join, itertools.product(*choices)))
+
+
+def _count_choices(body: str) -> int:
+    ends = _RANGE.fullmatch(body)
+    return body.count(",") + 1 if ends is None else abs(int(ends[2]) - int(ends[1])) + 1
 
 
 def _brace_choices(body: str) -> Iterable[str]:

@@ -76,9 +76,10 @@ def test_an_inner_listing_that_fails_is_one_element(tree):
     assert with_error_types(outcomes(files)) == ["a.txt", FileNotFoundError, "b.txt"]
 
 
-def test_a_range_is_bounded():
+@pytest.mark.parametrize("pattern", ["{0..99999}-{0..99999}", "{a,b}" * 40, "{0..9999999}.{a,b}"])
+def test_ranges_and_choices_are_bounded(pattern):
     with pytest.raises(ValueError, match="more than"):
-        list(ap.list_files("{0..99999}-{0..99999}"))
+        list(ap.list_files(pattern))
 
 
 def test_each_pass_lists_anew(tree, write):
