@@ -20,7 +20,8 @@ _MAX_READ_BYTES = 1 << 20  # An `Inflater` joins the output of several calls, up
 _PADDING_STEP_BYTES = 4096  # Zeros between members are skipped this many at a time.
 
 _GZIP_WBITS = 16 + zlib.MAX_WBITS  # Adding 16 makes zlib read and write gzip's header and trailer.
-_XZ_MEMORY_LIMIT = 1 << 30  # A header may ask for 4 GiB, while the strongest preset needs 65 MiB.
+# A window of 1 GiB, and the decoder itself. A header may ask for 4 GiB, while the strongest preset needs 65 MiB.
+_XZ_MEMORY_LIMIT = (1 << 30) + (1 << 20)
 # The longest window that `zstd --long` writes. Its memory is touched only as far as the data fills it.
 _ZSTD_WINDOW_LOG = 31 if sys.maxsize > 2**32 else 30
 

@@ -2,7 +2,6 @@
 
 import gzip
 import random
-import tracemalloc
 import zlib
 
 import pytest
@@ -11,7 +10,16 @@ import asyncpipe as ap
 from asyncpipe._io import inflate
 from asyncpipe._io.byte_reader import ByteReader, CancelToken, LocalFile
 from asyncpipe._io.compression import DecompressedSource
-from tests.support.sample_files import COMPRESS, STREAMED, outcomes, sample, with_error_messages, with_error_types, zstd
+from tests.support.sample_files import (
+    COMPRESS,
+    STREAMED,
+    outcomes,
+    peak_memory,
+    sample,
+    with_error_messages,
+    with_error_types,
+    zstd,
+)
 
 
 @pytest.mark.parametrize("compression", COMPRESS)
@@ -105,15 +113,11 @@ def test_the_argument_overrides_detection(write):
 def test_a_bomb_is_refused_in_little_memory(write, read, compression):
     pack = COMPRESS[compression]
     path = write(pack(b"a,b\n") + pack(b"x" * (16 << 20)) + pack(b"\n1,2\n"))
-    tracemalloc.start()
-    try:
+    with peak_memory() as peak:
         *_, error, last = outcomes(read(path, max_record_bytes=100_000))
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
     assert "line 2" in str(error)
     assert last in ("1,2", {"a": "1", "b": "2"})
-    assert peak < 8 << 20
+    assert peak() < 8 << 20
 
 
 def test_a_long_zstd_window_is_read_and_a_longer_one_names_the_limit(write):
@@ -123,6 +127,18 @@ def test_a_long_zstd_window_is_read_and_a_longer_one_names_the_limit(write):
     data[5] += 1  # This byte gives the window's size, which now grows by an eighth.
     (error,) = outcomes(ap.read_text(write(bytes(data))))
     assert isinstance(error, ap.DataError) and "2 GiB" in str(error)
+
+
+def test_a_long_xz_window_is_read_and_a_longer_one_names_the_limit(write):
+    def with_window(code):
+        data = bytearray(COMPRESS["xz"](b"a\n"))
+        data[16] = code  # In the header of the first block, whose checksum follows.
+        data[20:24] = zlib.crc32(data[12:20]).to_bytes(4, "little")
+        return outcomes(ap.read_text(write(bytes(data))))
+
+    assert with_window(36) == ["a"]
+    (error,) = with_window(37)
+    assert isinstance(error, ap.DataError) and "1 GiB" in str(error)
 
 
 needs_isal = pytest.mark.skipif(inflate._igzip() is None, reason="this machine has no ISA-L")
