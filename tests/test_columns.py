@@ -7,10 +7,12 @@ import weakref
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 
 import asyncpipe as ap
+from asyncpipe._elements.collate import collate
 from asyncpipe._elements.columns import ColumnRun
 from asyncpipe._elements.structure import Rows
 from asyncpipe._elements.table import Table
@@ -199,6 +201,9 @@ STAGES = {
     "parallel interleave": lambda ds: ap.range(3).interleave(lambda _: ds, 2, 3, ap.AUTOTUNE).shuffle(500, seed=0),
     "prefetch": lambda ds: ds.prefetch().assert_cardinality(20_000),
     "unbatch": lambda ds: ds.batch(1000).unbatch().shuffle(2000, seed=0),
+    "whole shuffle": lambda ds: ds.shuffle(seed=0),
+    "flat_map": lambda ds: ap.range(2).flat_map(lambda _: ds),
+    "throttle and progress": lambda ds: ds.throttle(1e12, burst=10**6).progress(),
 }
 
 
@@ -210,6 +215,36 @@ async def test_no_row_is_made_on_the_way_to_a_batch(name, numbers, rows_made):
     ids = np.concatenate([batch["id"] for batch in batches])
     assert ids.tolist() == [row["id"] for row in await dataset.to_list()]
     assert rows_made
+
+
+SOURCES = {
+    "block_shuffle": lambda path: ap.read_parquet(path, index=path.parent / "index").block_shuffle(seed=0),
+    "a rank's blocks": lambda path: SOURCES["block_shuffle"](path).shard(2, 1),
+    "from_slices": lambda path: ap.from_slices({"id": np.arange(20_000)}).shuffle(seed=0),
+    "typed CSV": lambda path: ap.read_csv(as_csv(path), types={"id": int}).shuffle(500, seed=0),
+}
+
+
+def as_csv(path):
+    pyarrow.csv.write_csv(pq.read_table(path), path.with_suffix(".csv"))
+    return path.with_suffix(".csv")
+
+
+@pytest.mark.parametrize("name", SOURCES)
+async def test_every_source_of_columns_gives_them_to_a_batch(name, numbers, monkeypatch):
+    dataset = SOURCES[name](numbers)
+    stacked, stack = [], Table.stack
+    monkeypatch.setattr(Table, "stack", lambda self, index: stacked.extend(index) or stack(self, index))
+    batches = await dataset.batch(100).to_list()
+    rows = await dataset.to_list()
+    assert described(batches) == described([collate(rows[at : at + 100]) for at in range(0, len(rows), 100)])
+    assert len(stacked) == len(rows) >= 10_000
+
+
+async def test_rebatch_makes_no_rows(numbers, rows_made):
+    batches = await ap.read_parquet(numbers, columns=["id", "x"]).batch(1000).rebatch(300).to_list()
+    assert not rows_made
+    assert np.concatenate([batch["id"] for batch in batches]).tolist() == list(range(20_000))
 
 
 async def test_a_cache_in_memory_keeps_columns(numbers, rows_made):

@@ -60,6 +60,16 @@ def test_building_an_index_fills_it_and_workers_use_it(server, tmp_path, user_ca
     assert server.take_traffic() == 0
 
 
+def test_it_is_a_speed_setting_that_states_and_caches_do_not_notice(server, tmp_path):
+    plain = served_lines(server, files=2)
+    kept = plain.with_options(download_dir=tmp_path / "copies", download_budget=150_000)
+    rest = list(plain)[1500:]
+    assert outcomes(kept, state_after(plain, 1500)) == outcomes(plain, state_after(kept, 1500)) == rest
+    for dataset in plain, kept:
+        assert numbers(dataset.cache(tmp_path / "cache")) == list(range(2000))
+    assert len(list((tmp_path / "cache").iterdir())) == 1
+
+
 def test_a_changed_object_is_fetched_again_and_replaces_its_copy(server, tmp_path):
     lines = ap.read_text(server.add("a", b"old\n")).with_options(download_dir=tmp_path)
     assert list(lines) == ["old"]
