@@ -184,7 +184,9 @@ class _PillowPicture(Picture):
         try:
             with _open_with_pillow(data) as image:
                 check_pixel_count("the image", image.height, image.width, max_pixels)
-                if image.format == "PNG":
+                if image.format == "TIFF":  # A whole tile is allocated, even if it is larger than the image.
+                    check_pixel_count("a tile of the image", *_tile_size(image), max_pixels)
+                elif image.format == "PNG":
                     with _open_with_pillow(data) as unverified:
                         unverified.verify()  # Decoding does not compare the checksums of the pixels' chunks.
                 image.load()  # This turns a TIFF upright, and removes its orientation.
@@ -212,6 +214,10 @@ class _PillowPicture(Picture):
 
 def _open_with_pillow(data: bytes) -> Image.Image:
     return Image.open(io.BytesIO(data), formats=_PILLOW_FORMATS)
+
+
+def _tile_size(tiff: Any) -> tuple[int, int]:
+    return tiff.tag_v2.get(ExifTags.Base.TileLength, 0), tiff.tag_v2.get(ExifTags.Base.TileWidth, 0)
 
 
 def _to_rgb(image: Image.Image) -> Pixels:

@@ -53,7 +53,9 @@ def center_crop(data: Data, size: Size, *, resize: Size | None = None, max_pixel
     """
     height, width = _check_shape(size)
     wanted = None if resize is None else _check_size("resize", resize)
-    pixels = _whole(_open(data, max_pixels), wanted, max_pixels)
+    picture = _open(data, max_pixels)
+    check_pixel_count("the crop", height, width, max_pixels)
+    pixels = _whole(picture, wanted, max_pixels)
     rows, result_rows = _middle(pixels.shape[0], height)
     columns, result_columns = _middle(pixels.shape[1], width)
     result = np.zeros((height, width, 3), np.uint8)
@@ -103,6 +105,7 @@ def random_resized_crop(
         raise ValueError(f"scale is a share of the picture's area, so it must end above 0 and at most at 1: {scale}")
     flip = checks.flag("flip", flip)
     picture = _open(data, max_pixels)
+    check_pixel_count("the crop", height, width, max_pixels)
 
     top, left, crop_height, crop_width = _random_box(picture.height, picture.width, rng, scale, ratio)
     pixels = picture.pixels(min(crop_height / height, crop_width / width))

@@ -126,6 +126,28 @@ def test_a_huge_size_is_refused_from_the_header(side):
             image.decode(data, 8)
 
 
+def tiled_tiff(tile_side):
+    """A grey TIFF of 16 by 16 pixels, in one tile."""
+    tile = zlib.compress(bytes(256)).ljust(32, b"\0")
+    tags = {256: 16, 257: 16, 258: 8, 259: 8, 262: 1, 322: tile_side, 323: tile_side, 324: 8, 325: len(tile)}
+    directory = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    return b"II*\0" + struct.pack("<I", 8 + len(tile)) + tile + struct.pack("<H", len(tags)) + directory + bytes(4)
+
+
+def test_a_small_tiff_with_a_huge_tile_is_refused_from_the_header():
+    assert image.decode(tiled_tiff(16)).shape == (16, 16, 3)
+    with pytest.raises(ap.DataError, match="a tile of the image is 9008 pixels high.*max_pixels"):
+        image.decode(tiled_tiff(9008))
+
+
+@pytest.mark.parametrize("function", FUNCTIONS[1:])
+def test_no_result_is_larger_than_max_pixels(function):
+    data = encode(photo(8, 8))
+    assert function(data, max_pixels=256).shape == (16, 16, 3)
+    with pytest.raises(ap.DataError, match="16 pixels high and 16 wide.*max_pixels=255"):
+        function(data, max_pixels=255)
+
+
 def test_a_thin_strip_cannot_grow_past_max_pixels():
     with pytest.raises(ap.DataError, match="the resized image is 256 pixels high and 2560000 wide"):
         image.center_crop(encode(photo(1, 10_000), "PNG"), 224, resize=256)

@@ -1,6 +1,8 @@
 """Sizes, crops and their randomness."""
 
 import pickle
+import sys
+import threading
 from functools import partial
 
 import cv2
@@ -160,3 +162,28 @@ def test_a_bad_argument_is_named(name, value, error):
 def test_a_bad_resize_is_named():
     with pytest.raises(ValueError, match="^resize"):
         image.center_crop(JPEG, 8, resize=0)
+
+
+@pytest.mark.parametrize(("format", "decoder"), [("JPEG", "pixels"), ("PNG", "load")])
+def test_another_thread_runs_while_a_picture_is_decoded_and_resized(format, decoder):
+    """Threads are never switched by force here, so the other one finds this one only where it has released the GIL."""
+    data = encode(photo(600, 800), format)
+    caller, seen, done = threading.get_ident(), set(), threading.Event()
+
+    def watch():
+        while not done.wait(0.0001):
+            seen.add(sys._current_frames()[caller].f_code.co_name)
+
+    watcher, interval = threading.Thread(target=watch), sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    watcher.start()
+    try:
+        for _ in range(2000):
+            image.decode(data, 700)
+            if seen >= {decoder, "_resized"}:
+                break
+    finally:
+        done.set()
+        watcher.join()
+        sys.setswitchinterval(interval)
+    assert seen >= {decoder, "_resized"}
