@@ -90,7 +90,7 @@ class IndexFolder:
     def read_contents(self) -> None:
         with self._lock, contextlib.suppress(Damaged):
             file = self._look_up(CONTENTS_NAME)
-            packs = layout.decode_contents(self._read(file, 0, file.size or 0))
+            packs = layout.read_contents(functools.partial(self._read, file), file.size or 0)
             self._in_contents = set(packs)
             for name, entries in packs.items():
                 self._note(name, entries)

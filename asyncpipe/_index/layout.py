@@ -39,6 +39,7 @@ _PAGE_COLUMNS = 3
 _MAX_MESSAGE_LENGTH = 8192
 _MAX_PAGE_BYTES = 32 << 20  # Enough for the longest messages in all its places.
 _MAX_TABLE_BYTES = 1 << 30
+_TABLE_HEAD_BYTES = 1 << 20  # Most tables are shorter, and take one request.
 _MAX_PADDING_BYTES = 512  # A tar file may lack that of its last member.
 _MAX_SUM = 1 << 52  # Of records or bytes. It keeps all arithmetic on them within 64 bits.
 
@@ -153,9 +154,9 @@ def _seal(plain: bytes, seed: int) -> bytes:
 # Reading.
 
 
-def decode_contents(data: bytes) -> dict[str, list[Entry]]:
+def read_contents(read: ReadRange, size: int) -> dict[str, list[Entry]]:
     """The entries of each pack, by its name."""
-    packs = _decode_table(data, dict[str, list[Entry]])
+    packs = _read_table(read, 0, size, dict[str, list[Entry]])
     if not all(map(PACK_NAME.fullmatch, packs)):
         raise Damaged("it names something that is no pack")
     _check_entries([entry for entries in packs.values() for entry in entries])
@@ -165,7 +166,7 @@ def decode_contents(data: bytes) -> dict[str, list[Entry]]:
 def read_entries(read: ReadRange, pack_bytes: int) -> list[Entry]:
     end = pack_bytes - _OFFSET.size
     (offset,) = _OFFSET.unpack(_read_exactly(read, end, pack_bytes, _OFFSET.size))
-    entries = _decode_table(_read_exactly(read, offset, end, _MAX_TABLE_BYTES), list[Entry])
+    entries = _read_table(read, offset, end, list[Entry])
     _check_entries(entries)
     return entries
 
@@ -216,10 +217,14 @@ def _decode(plain: bytes, shape: type[T]) -> T:
         raise Damaged(str(error)) from None
 
 
-def _decode_table(data: bytes, shape: type[T]) -> T:
-    if not data.startswith(_MAGIC):
+def _read_table(read: ReadRange, start: int, stop: int, shape: type[T]) -> T:
+    """Its head is looked at first, so that a damaged offset does not have a whole pack read."""
+    middle = min(stop, start + _TABLE_HEAD_BYTES)
+    head = _read_exactly(read, start, middle, _TABLE_HEAD_BYTES)
+    if not head.startswith(_MAGIC):
         raise Damaged("it does not begin as an index does")
-    return _decode(_unseal(data[len(_MAGIC) :], VERSION, _MAX_TABLE_BYTES), shape)
+    rest = _read_exactly(read, middle, stop, _MAX_TABLE_BYTES) if middle < stop else b""
+    return _decode(_unseal(head[len(_MAGIC) :] + rest, VERSION, _MAX_TABLE_BYTES), shape)
 
 
 def _check_entries(entries: list[Entry]) -> None:

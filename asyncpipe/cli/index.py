@@ -109,7 +109,8 @@ def _build(dataset: Dataset[Any]) -> int:
         for source in sources:
             catalog = source.open_catalog(session)
             size = show_bytes(sum(file.entry.size for file in catalog.files))
-            print(f"{source.name}: {catalog.size:,} records in {len(catalog.files):,} files ({size})")
+            files = f"{len(catalog.files):,} file{'s' * (len(catalog.files) != 1)}"
+            print(f"{source.name}: {catalog.size:,} records in {files} ({size})")
             unreadable += sum(file.entry.error is not None for file in catalog.files)
             for file in catalog.files:
                 for problem in filter(None, [file.entry.error, *file.entry.warnings]):

@@ -32,7 +32,7 @@ def test_a_datasets_readers_are_indexed_and_damage_is_named(tmp_path, write, cap
     )
     assert main(["index", "fed.py:ds"]) == 1
     output = capsys.readouterr()
-    assert "read_fixed_length: 3 records in 1 files" in output.out
+    assert "read_fixed_length: 3 records in 1 file (" in output.out
     assert "a.bin, byte 4: the last 1 bytes are neither" in output.err
     with pytest.raises(SystemExit):
         main(["index", "fed.py:plain"])

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import tracemalloc
 
 import pytest
 
@@ -124,6 +125,36 @@ def test_every_damaged_part_is_rebuilt(damage, tmp_path, scanned):
             assert (len(dataset), numbers(dataset.block_shuffle(seed=0))) == (1900, expected)
             assert len(scanned()) <= 1
             assert (numbers(dataset), scanned()) == (list(range(1900)), [])
+
+
+@pytest.mark.parametrize(
+    ("part", "kept", "size"), [("*.pack", 9, 1 << 25), ("*contents", 0, 1 << 25), ("*contents", 9, 1 << 27)]
+)
+def test_a_damaged_size_is_refused_in_little_memory(part, kept, size, tmp_path, monkeypatch):
+    monkeypatch.setattr("asyncpipe._index.layout._MAX_TABLE_BYTES", 1 << 26)
+    dataset = corpora.on_disk(tmp_path, "text", [9])
+    assert len(dataset) == 9
+    (path,) = (tmp_path / "index").glob(part)
+    os.truncate(path, kept)
+    os.truncate(path, size)  # The rest is a hole, so a pack's table seems to begin at its start.
+    if part == "*.pack":
+        (tmp_path / "index/v1-contents").unlink()
+    tracemalloc.start()
+    try:
+        assert len(dataset) == 9
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 8 << 20
+
+
+def test_a_few_records_need_only_a_small_part_of_the_index(write, tmp_path, server):
+    path = write("".join(f"{number}\n" for number in range(200_000)), "data/lines")
+    assert len(ap.read_text(path, index=tmp_path / "index")) == 200_000
+    for part in (tmp_path / "index").iterdir():
+        server.add(f"index/{part.name}", part.read_bytes())
+    assert ap.read_text(path, index=f"{server.url}/index").skip(150_000).take(1).peek() == ["150000"]
+    assert 0 < server.take_traffic() < stored_bytes(tmp_path / "index") / 5
 
 
 def test_the_index_may_be_removed_under_a_pass(tmp_path):
