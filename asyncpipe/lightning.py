@@ -8,6 +8,7 @@ private attributes of its loops, which the tests check against the versions that
 
 import sys
 from functools import partial
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 from asyncpipe._engine.session import warn_user
@@ -15,7 +16,7 @@ from asyncpipe._sources.from_iterable.snapshots import is_stateful
 from asyncpipe._util.extras import require
 from asyncpipe.errors import CheckpointError
 from asyncpipe.torch import generators, states
-from asyncpipe.torch.group import from_all_ranks, process_group
+from asyncpipe.torch.group import describe_uneven_epochs, from_all_ranks, process_group
 from asyncpipe.torch.loader import Loader
 from asyncpipe.torch.own_state import decode, encode
 from asyncpipe.torch.reader import Reader
@@ -23,9 +24,12 @@ from asyncpipe.torch.tensors import torch
 
 __all__ = ["ExactResume"]
 
-# Lightning is published under two names, and each refuses the other's callbacks.
-_USES_OLD_NAME = "pytorch_lightning" in sys.modules and "lightning" not in sys.modules
-_pl = require("pytorch_lightning" if _USES_OLD_NAME else "lightning.pytorch", "asyncpipe.lightning")
+# Lightning is published under two names. Each takes a callback of the other, but has classes of its own.
+_OLD_NAME = "pytorch_lightning"
+_USES_OLD_NAME = (_OLD_NAME in sys.modules and "lightning" not in sys.modules) or (
+    find_spec("lightning") is None and find_spec(_OLD_NAME) is not None
+)
+_Callback = require(_OLD_NAME if _USES_OLD_NAME else "lightning.pytorch", "asyncpipe.lightning").Callback
 
 _KEY = "asyncpipe"  # Of the record in a checkpoint.
 
@@ -91,7 +95,7 @@ class _Reading(NamedTuple):
         return reader.state_at(reader.epochs.bookmark(back, sees_end=False))
 
 
-class ExactResume(_pl.Callback):  # type: ignore[misc, name-defined]
+class ExactResume(_Callback):  # type: ignore[misc, valid-type]
     """A callback with which a fit over `Loader`s resumes from any checkpoint to the batches of an uninterrupted one.
 
     Give it to the fit that writes the checkpoint, and to the one that resumes. It also restores the global random
@@ -133,6 +137,8 @@ class ExactResume(_pl.Callback):  # type: ignore[misc, name-defined]
         record, self._loaded = self._loaded, None
         self._ended = None
         self._may_be_alone = False
+        if problem := describe_uneven_epochs(trainer.num_training_batches):
+            warn_user(problem)
         if record is None:
             return
         fit = trainer.fit_loop
@@ -157,7 +163,7 @@ class ExactResume(_pl.Callback):  # type: ignore[misc, name-defined]
         trainer.fit_loop.epoch_loop._batches_that_stepped = record.logged_steps  # Its restart may have miscounted.
         for callback in trainer.callbacks:
             # This one acts only as an epoch starts, and without it a validation may have dropped the gradients.
-            if isinstance(callback, _pl.callbacks.GradientAccumulationScheduler):
+            if isinstance(callback, _package_of(trainer).callbacks.GradientAccumulationScheduler):
                 callback.on_train_epoch_start(trainer, pl_module)
                 _set_gradients(pl_module, record.gradients)
 
@@ -167,7 +173,7 @@ class ExactResume(_pl.Callback):  # type: ignore[misc, name-defined]
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         """Lightning stops all ranks together for SIGTERM. After any other error, gathering could wait for ever."""
         self._ended = _Reading.of(trainer) or self._ended
-        is_sigterm = isinstance(exception, _pl.utilities.exceptions.SIGTERMException)
+        is_sigterm = isinstance(exception, _package_of(trainer).utilities.exceptions.SIGTERMException)
         self._may_be_alone = trainer.world_size > 1 and not is_sigterm
 
     def _record(self, trainer: Any, pl_module: Any, reading: _Reading) -> _Record:
@@ -213,9 +219,15 @@ class ExactResume(_pl.Callback):  # type: ignore[misc, name-defined]
         )
 
 
+def _package_of(trainer: Any) -> Any:
+    is_old = any(cls.__module__.startswith(f"{_OLD_NAME}.") for cls in type(trainer).__mro__)
+    return sys.modules[_OLD_NAME if is_old else "lightning.pytorch"]
+
+
 def _mean_gradients(trainer: Any, pl_module: Any) -> dict[str, Any]:
     """Ranks add up their gradients only for a step. Each that starts from the mean comes to the same sum."""
-    if not isinstance(trainer.strategy, _pl.strategies.SingleDeviceStrategy | _pl.strategies.DDPStrategy):
+    strategies = _package_of(trainer).strategies
+    if not isinstance(trainer.strategy, strategies.SingleDeviceStrategy | strategies.DDPStrategy):
         warn_user(
             f"with {type(trainer.strategy).__name__}, a checkpoint between two optimizer steps lacks the gradients"
         )
@@ -288,7 +300,8 @@ def _continue_epoch(trainer: Any, record: _Record) -> None:
     loop = fit.epoch_loop
     fit._restarting = False  # Or a scheduler that monitors a metric would miss this epoch's end.
     if record.may_validate:  # Only from this stage does Lightning run a validation that is due, and not skip it.
-        loop.val_loop._restart_stage = _pl.loops.evaluation_loop.RestartStage.RESTARTED_MID_EVALUATION
+        stages = _package_of(trainer).loops.evaluation_loop.RestartStage
+        loop.val_loop._restart_stage = stages.RESTARTED_MID_EVALUATION
     if not record.is_within_pass:
         return
     combined = fit._combined_loader

@@ -8,6 +8,7 @@ from asyncpipe._ops.resharding import resharded_parts
 from asyncpipe._ops.shard import Shard
 from asyncpipe._runtime.consumer import Consumer
 from asyncpipe._util.extras import require
+from asyncpipe.torch.arguments import SHARED_MODEL_PROBLEM, makes_pipeline
 from asyncpipe.torch.generators import draw_seed
 from asyncpipe.torch.group import from_all_ranks, process_group
 from asyncpipe.torch.loader import Loader
@@ -28,6 +29,9 @@ class Rows(NamedTuple):
 
 def divide(accelerator: Any, loader: Loader[Any]) -> None:
     """Have the ranks take a map-style dataset's batches in turn, as Accelerate has them take a `DataLoader`'s."""
+    shares_model = getattr(accelerator.parallelism_config, "non_data_parallel_size", 1) > 1
+    if shares_model and makes_pipeline(loader.dataset) and not loader.replicated:
+        raise ValueError(SHARED_MODEL_PROBLEM)
     recipe = loader._reader.recipe
     if recipe is None or loader.replicated or recipe.share is not None:
         return
@@ -43,7 +47,7 @@ def divide(accelerator: Any, loader: Loader[Any]) -> None:
     samplers = [target for target in recipe.epoch_takers if target is not recipe.dataset]
     if any(hasattr(sampler, name) for sampler in samplers for name in _RANK_ATTRIBUTES):
         return
-    if getattr(accelerator.parallelism_config, "non_data_parallel_size", 1) > 1:
+    if shares_model:
         raise ValueError(
             "ranks that share a model need the same batches; give the Loader a DistributedSampler over the "
             "data-parallel ranks"

@@ -22,7 +22,7 @@ from asyncpipe.huggingface.shares import divide
 from asyncpipe.torch import states
 from asyncpipe.torch.arguments import is_pipeline
 from asyncpipe.torch.epochs import Bookmark
-from asyncpipe.torch.group import from_all_ranks
+from asyncpipe.torch.group import describe_uneven_epochs, from_all_ranks
 from asyncpipe.torch.loader import Loader
 from asyncpipe.torch.tensors import torch
 
@@ -164,12 +164,8 @@ class TrainerMixin:
         divide(self.accelerator, loader)
         if loader._device is None and self.accelerator.device.type == "cuda":
             loader._device = self.accelerator.device  # The copy then runs beside the step before.
-        lengths = from_all_ranks(loader._reader.length())
-        if len(set(lengths)) > 1:
-            raise ValueError(
-                f"the ranks have {lengths} batches in an epoch, so some would wait in vain for the others; "
-                'shard with remainder="pad" or "drop"'
-            )
+        if problem := describe_uneven_epochs(loader._reader.length()):
+            raise ValueError(problem)
         progress.loader = loader
         if checkpoint is not None and not self.args.ignore_data_skip:
             progress.resumed = _resume(loader, checkpoint, self.args.gradient_accumulation_steps)

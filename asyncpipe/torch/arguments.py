@@ -55,6 +55,10 @@ class NoSampler(_data.DistributedSampler, _data.BatchSampler):  # type: ignore[m
 
 
 UNSET: Any = _Unset()
+SHARED_MODEL_PROBLEM = (
+    "ranks that share a model need the same batches, but a Loader gives a function the rank among all processes; "
+    "give it a pipeline that is sharded by the data-parallel rank"
+)
 # For each argument of a `DataLoader`, what does its job in a pipeline.
 _INSTEAD = {
     "batch_size": ".batch(size)",
@@ -81,7 +85,12 @@ class Implied(NamedTuple):
 
 def is_pipeline(value: Any) -> bool:
     """Whether it is one, or a function that makes one."""
-    return isinstance(value, Dataset) or (callable(value) and not is_torch_dataset(value))
+    return isinstance(value, Dataset) or makes_pipeline(value)
+
+
+def makes_pipeline(value: Any) -> bool:
+    """Whether it is a function `(num_shards, index)`."""
+    return callable(value) and not is_torch_dataset(value)
 
 
 def for_pipeline(loader: Any, given: dict[str, Any]) -> dict[str, Any]:

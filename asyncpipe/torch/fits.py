@@ -7,7 +7,9 @@ import sys
 from typing import Any
 
 from asyncpipe.errors import CheckpointError
+from asyncpipe.torch.arguments import SHARED_MODEL_PROBLEM
 from asyncpipe.torch.epochs import Start
+from asyncpipe.torch.group import process_group
 from asyncpipe.torch.reader import Reader
 from asyncpipe.torch.states import LoaderState
 
@@ -15,10 +17,13 @@ _MAX_DEPTH = 13  # Of the frames between here and the loop.
 _SAVING = "a fit from this checkpoint would not resume exactly"
 
 
-def before_pass(reader: Reader) -> None:
+def before_pass(reader: Reader, *, is_made_for_rank: bool) -> None:
     """A loader that was made for a later epoch of a fit must not start with the order of epoch 0."""
     if (loop := _calling_loop("setup_data")) is None:
         return
+    shares = loop.trainer.distributed_sampler_kwargs
+    if is_made_for_rank and shares and shares["num_replicas"] < process_group().num_shards:
+        reader.warn_once("model", SHARED_MODEL_PROBLEM)
     if reader.epochs.is_untouched:
         reader.epochs.choose(loop.epoch_progress.current.processed)
     if getattr(loop, "is_resuming", loop.restarting):

@@ -19,3 +19,14 @@ def from_all_ranks(value: Any) -> list[Any]:
     if len(values) > 1:
         torch.distributed.all_gather_object(values, value)
     return values
+
+
+def describe_uneven_epochs(length: float | None) -> str | None:
+    """What to tell the user, unless all ranks have that many batches. All ranks must call it."""
+    lengths = from_all_ranks(length)
+    if len(set(lengths)) == 1:
+        return None
+    return (
+        f"the ranks have {lengths} batches in an epoch, so some would wait in vain for the others; "
+        'shard with remainder="pad" or "drop"'
+    )

@@ -12,7 +12,7 @@ from asyncpipe._fingerprint.stable_names import HasIdentityState
 from asyncpipe._runtime.consumer import Consumer
 from asyncpipe._runtime.iterators import AsyncIterator, Iterator
 from asyncpipe.torch import arguments, fits
-from asyncpipe.torch.arguments import UNSET, Implied, NoSampler, is_pipeline
+from asyncpipe.torch.arguments import UNSET, Implied, NoSampler, is_pipeline, makes_pipeline
 from asyncpipe.torch.generators import draw_seed
 from asyncpipe.torch.reader import Reader, Settings
 from asyncpipe.torch.tensors import torch
@@ -167,7 +167,7 @@ class Loader(DataLoader[T_co], HasIdentityState):  # type: ignore[misc]
 
     def __iter__(self) -> Iterator[T_co]:
         reader = self._reader
-        fits.before_pass(reader)
+        fits.before_pass(reader, is_made_for_rank=makes_pipeline(self.dataset) and not self.replicated)
         return reader.begin(Iterator if self._implied is None else partial(_SizedIterator, self))
 
     def __aiter__(self) -> AsyncIterator[T_co]:

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, ParallelismConfig
 from torch.utils.data import DataLoader
 
 import asyncpipe as ap
@@ -51,6 +51,19 @@ def rebuilt():
 
 def test_a_pipeline_is_never_rebuilt_into_something_else():
     on_ranks(1, rebuilt)
+
+
+def share_a_model():
+    accelerator = Accelerator(cpu=True)
+    accelerator.state.parallelism_config = ParallelismConfig(tp_size=2)
+    for loader in make_loader("sized", None), make_loader("torch dataset", None):
+        with pytest.raises(ValueError, match="ranks that share a model"):
+            prepare(accelerator, loader)
+    assert list(prepare(accelerator, Loader(ap.range(2), replicated=True))) == [0, 1]
+
+
+def test_ranks_that_share_a_model_are_not_given_different_batches():
+    on_ranks(2, share_a_model)
 
 
 def train(make, folder, checkpoint=None, epochs=3):

@@ -73,10 +73,8 @@ def make_trainer(*callbacks, **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     saves = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
     defaults = {"max_epochs": 3, "limit_val_batches": 0, "enable_checkpointing": saves, **quiet}
-    strategy = "ddp" if size > 1 else "auto"
-    return lightning.Trainer(
-        accelerator="cpu", devices=size, strategy=strategy, callbacks=list(callbacks), **defaults | options
-    )
+    defaults["strategy"] = "ddp" if size > 1 else "auto"
+    return lightning.Trainer(accelerator="cpu", devices=size, callbacks=list(callbacks), **defaults | options)
 
 
 def fit(make, *callbacks, checkpoint=None, cls=Module, **options):
@@ -343,6 +341,50 @@ def unsharded():
 def test_a_pipeline_that_nothing_shards_warns_once():
     for (message,), none in on_ranks(2, unsharded):
         assert "nothing shards" in message and none == []
+
+
+class OneModel(lightning.pytorch.strategies.DDPStrategy):
+    """Like `ModelParallelStrategy`, it says that all the ranks need the same batches."""
+
+    distributed_sampler_kwargs = {"num_replicas": 1, "rank": 0}  # noqa: RUF012
+
+
+def ranks_out_of_step():
+    with pytest.raises(ap.PipelineWarning, match=r"\[3, 2\] batches.*remainder"):
+        fit(lambda: Loader(lambda *shard: ap.range(5).shard(*shard).map(sample).batch(1)), ExactResume())
+    with pytest.warns(ap.PipelineWarning, match="ranks that share a model"):
+        fit(lambda: make_loader("sized", None), strategy=OneModel())
+
+
+def test_ranks_that_would_hang_or_need_the_same_batches_are_told():
+    on_ranks(2, ranks_out_of_step)
+
+
+def under_the_other_name(folder):
+    """`ExactResume` has been imported already, for `lightning`."""
+    import pytorch_lightning
+
+    methods = {name: vars(Module)[name] for name in ("training_step", "validation_step", "configure_optimizers")}
+    cls = type("OldModule", (pytorch_lightning.LightningModule,), methods)
+
+    def run(*callbacks, checkpoint=None):
+        torch.manual_seed(0)
+        module = cls()
+        module.network, module.events = Network(), []
+        trainer = pytorch_lightning.Trainer(
+            accelerator="cpu", max_epochs=1, logger=False, callbacks=[ExactResume(), *callbacks], **BUSY
+        )
+        trainer.fit(module, make_loader("sized", None), DataLoader([sample(1)] * 2), ckpt_path=checkpoint)
+        return module
+
+    whole = run(pytorch_lightning.callbacks.LambdaCallback(on_train_batch_end=(saver := SaveEverywhere(folder)).save))
+    for path, done in saver.saved:
+        resumed = run(checkpoint=path)
+        assert (resumed.events, weights(resumed)) == (whole.events[done:], weights(whole))
+
+
+def test_it_serves_lightning_under_its_other_name_whichever_is_imported_first(tmp_path):
+    on_ranks(1, under_the_other_name, tmp_path)
 
 
 def resume_sample(write):
