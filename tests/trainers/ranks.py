@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 import tempfile
 import traceback
@@ -23,7 +24,10 @@ context.set_forkserver_preload(["lightning", "transformers.trainer", "torch._dyn
 
 
 def on_ranks(size, fn, *args):
-    """What `fn(*args)` returns on each rank. One rank has no process group. A `PipelineWarning` is an error."""
+    """What `fn(*args)` returns on each rank, or None if one has called `kill_job`.
+
+    One rank has no process group. A `PipelineWarning` is an error.
+    """
     with tempfile.TemporaryDirectory() as folder:
         ranks = [context.Process(target=_run, args=(folder, size, rank, fn, args)) for rank in range(size)]
         try:
@@ -39,6 +43,8 @@ def on_ranks(size, fn, *args):
             for process in ranks:
                 process.kill()
                 process.join()
+        if Path(folder, "killed").exists():
+            return None
         assert not (errors := [path.read_text() for path in sorted(Path(folder).glob("*.error"))]), "\n".join(errors)
         return [pickle.loads(Path(folder, f"{rank}.result").read_bytes()) for rank in range(size)]
 
@@ -49,13 +55,14 @@ def _run(folder, size, rank, fn, args):
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", ap.PipelineWarning)
     os.chdir(folder)
+    os.environ["RANKS_FOLDER"] = folder
     try:
         if size > 1:
             numbers = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "RANK": rank, "LOCAL_RANK": rank, "MASTER_PORT": 1}
             os.environ.update({name: str(number) for name, number in numbers.items()})
             os.environ.update(MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
             torch.distributed.init_process_group("gloo", f"file://{folder}/store", world_size=size, rank=rank)
-        Path(f"{rank}.result").write_bytes(pickle.dumps(fn(*args)))
+        Path(folder, f"{rank}.result").write_bytes(pickle.dumps(fn(*args)))
         barrier()
         stop_idle_workers()
     except BaseException:
@@ -72,3 +79,10 @@ def world():
 def barrier():
     if torch.distributed.is_initialized():
         torch.distributed.barrier()
+
+
+def kill_job():
+    """All ranks call it, and die as in a crash."""
+    Path(os.environ["RANKS_FOLDER"], "killed").touch()
+    barrier()
+    os.kill(os.getpid(), signal.SIGKILL)

@@ -1,4 +1,7 @@
-"""Each section of the manual's page on trainers runs, after the page's opening, in a process of its own."""
+"""Each section of the manual's page on trainers runs, after the page's opening, in a process of its own.
+
+Its recipes are whole scripts, which `test_recipes.py` runs.
+"""
 
 import os
 import re
@@ -13,7 +16,8 @@ from tests.trainers.ranks import on_ranks
 
 PAGE = Path(__file__).parents[2] / "docs" / "trainers.md"
 OPENING, *SECTIONS = PAGE.read_text(encoding="utf-8").split("\n## ")
-CODE = {section.partition("\n")[0]: OPENING + section for section in SECTIONS if "```python" in section}
+BY_TITLE = {section.partition("\n")[0]: section for section in SECTIONS if "```python" in section}
+CODE = {title: OPENING + section for title, section in BY_TITLE.items() if not title.startswith("Recipe")}
 
 
 def run(text, backend):
