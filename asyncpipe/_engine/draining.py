@@ -68,14 +68,21 @@ def ends_input(reader: Context, position: int) -> bool:
     if reader.owner is None or reader.replaying or reader.owner.node.needs_whole_input:
         return False
     if reader.is_live:
-        reason = f"{reader.name} cannot be saved after drain(), since one of its sources cannot be read again"
-        session.cuts += (Unsaveable(reason),)
+        forbid_saving(reader)
     elif not reader.owner.node.flushes or not may_regroup(reader):
         return False
     elif (cut := (_key(reader), position)) not in session.cuts:
         session.cuts += (cut,)
     reader.is_cut_off = True
     return True
+
+
+def forbid_saving(context: Context) -> None:
+    """The stage has a live source, and may now take a drain for the end, which no state could go on from."""
+    session = context.session
+    if not any(isinstance(cut, Unsaveable) for cut in session.cuts):
+        reason = f"{context.name} cannot be saved after drain(), since one of its sources cannot be read again"
+        session.cuts += (Unsaveable(reason),)
 
 
 def _key(context: Context) -> int:

@@ -360,3 +360,54 @@ async def test_an_error_in_leaving_a_resource_costs_a_drain_nothing():
 
     with pytest.warns(ap.PipelineWarning, match="cannot close"):
         assert await drained_when_idle(ap.using(resource, lambda _: queued(1, 2)).batch(9, collate=list)) == [[1, 2]]
+
+
+INNER_SHAPES = [
+    lambda live: live.prefetch(50),
+    lambda live: live.map(abs, 4),
+    lambda live: live.shuffle(20, seed=0),
+    lambda live: ap.range(1).flat_map(lambda _: live).prefetch(50),
+]
+
+
+@pytest.mark.parametrize("shape", INNER_SHAPES)
+async def test_what_a_worker_has_taken_from_a_live_source_is_delivered(shape):
+    source = Counted()
+    inner = shape(ap.from_iterable(source.live))
+    dataset = ap.range(1).interleave(lambda _: inner, 1, buffer_output_elements=2, executor="thread")
+    async with dataset.batch(7, collate=list).with_options(max_run_length=4).open() as it:
+        found = await anext(it)
+        it.drain()
+        found += [x async for batch in it for x in batch]
+        with pytest.raises(ap.CheckpointError, match="cannot be saved"):
+            it.save()
+    assert sorted(found) == list(range(source.taken))
+    assert source.taken < COUNT
+
+
+def idle_after_three(_):
+    waiting = asyncio.Queue()
+    for number in range(3):
+        waiting.put_nowait(number)
+    return ap.from_queue(waiting)
+
+
+@pytest.mark.parametrize("executor", ["thread", "process"])
+async def test_a_drain_stops_a_queue_that_waits_in_a_worker(executor):
+    async with ap.range(1).interleave(idle_after_three, 1, executor=executor).open() as it, asyncio.timeout(30):
+        assert await read(it, 3) == [0, 1, 2]
+        await settle()
+        it.drain()
+        assert await read(it) == []
+
+
+@pytest.mark.parametrize("executor", ["thread", "process"])
+async def test_a_drain_leaves_the_order_in_a_worker_as_it_is_if_that_can_be_saved(executor):
+    inner = ap.range(COUNT).filter(bool).shuffle(20, seed=0).prefetch(5)
+    dataset = ap.range(1).interleave(lambda _: inner, 1, buffer_output_elements=2, executor=executor)
+    async with dataset.with_options(max_run_length=4).open() as it:
+        found = await read(it, 3)
+        it.drain()
+        found += await read(it)
+    assert len(found) < 100
+    assert found + [x async for x in dataset.open(state=it.save())] == await dataset.to_list()

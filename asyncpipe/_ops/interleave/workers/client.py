@@ -47,6 +47,7 @@ class InputClient:
         """`signature` and `mark` are those from a state, if the input is being restored."""
         self.mark = mark  # After all the elements that have been received.
         self.input_id = workers.new_input_id()
+        self.is_draining = False  # Once it is set, each request for a read says so, even of one that is under way.
         self._workers = workers
         self._channel = workers.choose_channel()
         self._channel.add_input()
@@ -126,7 +127,8 @@ class InputClient:
         """Get one reply from the worker that has the input."""
         holder = self._workers.holder(self.input_id)
         worker_name = None if holder is None else holder.name
-        request = Request(self.input_id, action, self._token, self._workers.request_seconds, worker_name)
+        is_draining = self.is_draining and isinstance(action, ReadRequest)
+        request = Request(self.input_id, action, self._token, self._workers.request_seconds, worker_name, is_draining)
         started = monotonic()
         pause = 0.0
         while True:

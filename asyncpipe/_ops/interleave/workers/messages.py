@@ -67,6 +67,7 @@ class Request:
     previous_token: bytes | None
     seconds: float  # How long to work before replying.
     worker_name: str | None = None  # On a cluster, the worker that has the input.
+    is_draining: bool = False  # Whether a drain is to stop the input.
     # If the reply could not be sent: the `process_uid` of the interleave, for `Reply.pickled_separately`.
     pickle_separately_for: bytes | None = None
 
@@ -103,6 +104,7 @@ class Reply:
     error: BaseException | None = None  # It ends the pass, after those elements.
     restore_failed: bool = False  # Whether that error came in a `RestoreFailed`.
     lazy: bool = False
+    is_live: bool = False  # Whether the dataset has, or had, a source that cannot be read again.
     has_logged: bool = False  # Whether the dataset has logged a decision.
     in_doubt: bool = False  # Whether a replay has done what would be wrong beyond its end.
     warnings: list[str] = field(default_factory=list)

@@ -10,6 +10,7 @@ from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._checkpoint.replay_log import InnerMarkLog
 from asyncpipe._checkpoint.signature import Signature
 from asyncpipe._engine.context import Context, Environment
+from asyncpipe._engine.draining import forbid_saving, must_stop, stop_if_due
 from asyncpipe._engine.failures import Failure, RunWithFailures, same_run_type
 from asyncpipe._engine.node import Node
 from asyncpipe._engine.pipeline import ReadRequest
@@ -106,6 +107,7 @@ class _Proxy(Node):
     excluded_from_state = True  # Its inputs spell out the real dataset's signature.
     hidden = True
     transparent = True  # Its marks are the real dataset's, and the worker restores from them.
+    stops_itself = True  # Only the worker knows what a drain would lose.
 
     entries: tuple[Node, ...]
     handover: list[tuple[InputClient, Reply]]  # Emptied on opening, because marks keep the node alive.
@@ -158,6 +160,9 @@ class _ProxyStage(Stage):
         self._client.close()
         self._received = []
 
+    def begin_drain(self) -> None:
+        self._client.is_draining |= not self.context.replaying and must_stop(self.context)
+
     async def confirm(self) -> None:
         if not self._needs_confirming:
             return
@@ -195,6 +200,10 @@ class _ProxyStage(Stage):
         self._reply.raise_error()
 
     async def _send(self, action: ReadRequest | Command) -> None:
+        if not self.context.replaying:
+            self.begin_drain()  # This does nothing unless a drain has begun.
+        elif isinstance(action, ReadRequest):
+            stop_if_due(self.context)  # A replay has no live source.
         if self._reads_iterable and self.context.replaying:
             self._needs_confirming = True
         input_id = self._client.input_id
@@ -211,6 +220,10 @@ class _ProxyStage(Stage):
         self._reply = reply
         if reply.has_logged:
             self.context.note_decision()
+        if reply.is_live:
+            self.context.declare_live()
+            if self._client.is_draining:
+                forbid_saving(self.context)
         if reply.in_doubt:
             self.context.note_doubt()
         self._totals.add(reply.totals)

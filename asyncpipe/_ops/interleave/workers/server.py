@@ -14,6 +14,7 @@ from asyncpipe._checkpoint.marks import Mark, RestoreFailed
 from asyncpipe._checkpoint.replay_log import LogUsage
 from asyncpipe._checkpoint.signature import check_state, signature
 from asyncpipe._engine.context import Access
+from asyncpipe._engine.draining import Drained
 from asyncpipe._engine.failures import Failure, join_runs
 from asyncpipe._engine.node import Node
 from asyncpipe._engine.pipeline import Pipeline, ReadRequest
@@ -88,6 +89,8 @@ class InputRunner:
                 return None
             self._last_reply = None  # Its elements need not stay in memory beside the next ones.
             self._take_loop_back()
+            if request.is_draining:
+                self._drain()
             self._work_on(fn, request)
             reply = self._finish_reply(worker)
             self._last_reply = reply
@@ -111,6 +114,19 @@ class InputRunner:
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._spare_thread.result()
             self._spare_thread = None
+
+    def _drain(self) -> None:
+        """A live dataset is drained here, and gives all that it has taken. Any other just stops at its last mark.
+
+        Draining that one could make a stage flush, and the interleave's state has no cuts for a worker's stages.
+        """
+        if self._pipeline is None or self._session.is_draining:
+            return
+        if self._pipeline.context.is_live:
+            self._session.is_draining = True
+            self._loop.call_soon(self._pipeline.context.begin_drain)
+        elif self._action is None and self._next_reply.error is None:
+            self._next_reply.error = Drained()
 
     def _work_on(self, fn: Callable[[Any], Any], request: Request) -> None:
         patience = _WAIT_FOR_NEW_ACTION if self._action is None else _WAIT_FOR_OLD_ACTION
@@ -150,6 +166,7 @@ class InputRunner:
                 self._sent_mark = self._unsent_mark
                 self._unsent_mark = None
             reply.lazy = self._pipeline.port.stage.lazy
+            reply.is_live = self._pipeline.context.is_live
             reply.in_doubt = self._pipeline.context.in_doubt
             self._pipeline.context.in_doubt = False
         reply.has_logged = self._log_usage.value
