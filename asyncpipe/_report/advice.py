@@ -12,6 +12,7 @@ from asyncpipe._tuner.modelling import PipelineModel
 from asyncpipe._tuner.planner import MARGIN
 from asyncpipe._util.units import show_bytes, show_number, show_seconds
 
+_ARGUMENTS = {PARALLELISM: "num_parallel_calls", INPUTS_AHEAD: "prefetch_input_elements"}
 _MOST_FACTOR = 8  # Advice multiplies a setting by at most this, since measurements say little about values further off.
 _WORTHWHILE_GAIN = 1.05
 _NEGLIGIBLE_WAIT = 0.05  # A consumer that waits for a smaller share of the time has nothing to gain.
@@ -28,6 +29,13 @@ _BLOCKING_CONSUMER_SHARE = 0.2  # A consumer is to blame if it works for more th
 _BLOCKING_CONSUMER_LAG = 0.002  # and timers are late by so many seconds,
 _BLOCKING_STEP_SHARE = 0.1  # and by this share of its time for one element.
 _BLOCKING_TASK_LAG = 0.02  # Another task is to blame if timers are late by so many seconds.
+
+
+def argument_name(group: StageGroup, limit_name: str) -> str:
+    """The argument by which a user sets one of the group's limits."""
+    if limit_name == BUFFER_SIZE and group.parallel_inputs:
+        return "buffer_output_elements"
+    return _ARGUMENTS.get(limit_name, limit_name)
 
 
 class Diagnosis(NamedTuple):
@@ -284,11 +292,10 @@ class Adviser:
     def _small_buffer(self) -> Diagnosis:
         profile = self._profile
         size = self._group.settings.limits[BUFFER_SIZE].value
-        finding = (
-            f"{self._name} stands idle whenever its buffer_size of {size} is used up, and then its reader must wait."
-        )
+        name = argument_name(self._group, BUFFER_SIZE)
+        finding = f"{self._name} stands idle whenever its {name} of {size} is used up, and then its reader must wait."
         gain = profile.measured_time / profile.tuned_time
-        return self._diagnosis("fixed setting", finding, "Leave its buffer_size to AUTOTUNE", gain)
+        return self._diagnosis("fixed setting", finding, f"Leave its {name} to AUTOTUNE", gain)
 
     def _small_ram_budget(self) -> Diagnosis:
         profile = self._profile

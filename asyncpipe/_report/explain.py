@@ -6,14 +6,13 @@ from itertools import pairwise
 
 from asyncpipe._engine.node import Node
 from asyncpipe._engine.session import Session, TimelineEntry
-from asyncpipe._engine.stage_group import BUFFER_SIZE, INPUTS_AHEAD, PARALLELISM, StageGroup
-from asyncpipe._report.advice import Adviser
+from asyncpipe._engine.stage_group import StageGroup
+from asyncpipe._report.advice import Adviser, argument_name
 from asyncpipe._report.bottleneck import PassProfile, find_bottleneck
 from asyncpipe._report.caching import misplaced_caches, where_a_cache_would_pay
 from asyncpipe._report.render import Findings, Series, Setting, StageRow
 from asyncpipe._report.report import Report
 
-_ARGUMENTS = {PARALLELISM: "num_parallel_calls", INPUTS_AHEAD: "prefetch_input_elements"}
 _RATE_SECONDS = 0.05  # Each point of the throughput's history covers at least so long.
 
 
@@ -47,13 +46,6 @@ def explain(root: Node, consumer: StageGroup, session: Session) -> Report:
         history=_history(list(session.timeline.entries)),
     )
     return Report(findings)
-
-
-def argument_name(group: StageGroup, limit_name: str) -> str:
-    """The argument by which a user sets one of the group's limits."""
-    if limit_name == BUFFER_SIZE and group.parallel_inputs:
-        return "buffer_output_elements"
-    return _ARGUMENTS.get(limit_name, limit_name)
 
 
 def _row(profile: PassProfile, group: StageGroup, depth: int, *, is_bottleneck: bool) -> StageRow:

@@ -9,7 +9,7 @@ from typing import Any
 
 from asyncpipe._engine.session import Timeline
 from asyncpipe._engine.stage_group import StageGroup
-from asyncpipe._report.explain import argument_name
+from asyncpipe._report.advice import argument_name
 from asyncpipe._util.files import atomic_write
 from asyncpipe._util.units import printable
 

@@ -37,6 +37,10 @@ def inner(_):
     return ap.count().map(wait)
 
 
+def uneven(x):
+    return ap.count(8 * x).map(hiccup)
+
+
 SOURCE = ap.count()
 # The stage, what bounds it, the advice, and the pipeline for a setting: first as planted, then as advised.
 PLANTS = {
@@ -58,6 +62,12 @@ PLANTS = {
         "fixed setting",
         "buffer_size to (AUTOTUNE)",
         lambda size=0: SOURCE.map(hiccup, 4, buffer_size=size),
+    ),
+    "no room in a slot's queue": (
+        "interleave(uneven)",
+        "fixed setting",
+        "buffer_output_elements to (AUTOTUNE)",
+        lambda size=1: ap.range(4).interleave(uneven, 4, num_parallel_calls=4, buffer_output_elements=size),
     ),
     "too few inputs at once": (
         "interleave(inner)",
