@@ -97,10 +97,8 @@ class BufferController:
     def _grow(self, now: float, rate: float) -> None:
         size = max(self.limit.value, 1)
         usage = self._group.metrics.buffer_usage
-        if usage is not None and (
-            usage.budget_binds or usage.expected_size is None
-        ):  # It was not its limit that bound.
-            return
+        if usage is not None and (usage.budget_binds or usage.expected_size is None):
+            return  # It was not its limit that bound.
         if (now - self.changed_at) * _GROWTH_BYTES_A_SECOND < size * self._group.sizer.element_bytes:
             return
         for_bursts = math.ceil(rate * _MOST_BUFFERED_SECONDS / self._buffers)

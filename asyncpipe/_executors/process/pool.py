@@ -23,6 +23,7 @@ from asyncpipe._executors.process.worker import ipc
 from asyncpipe._executors.process.worker_process import WorkerProcess, describe_exit
 from asyncpipe._executors.work_queue import Call, Chunker, WorkQueue
 from asyncpipe._util import threads
+from asyncpipe._util.tasks import call_unless_closed
 from asyncpipe.errors import WorkerError
 
 _CHUNK_SECONDS = 0.025  # of work in a chunk: long enough to hide the cost of sending it, short enough to feel prompt
@@ -314,8 +315,7 @@ class ProcessPool:
         self._dying[worker] = timed_out_call
 
         def on_terminated(future: concurrent.futures.Future[int]) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._queue.loop.call_soon_threadsafe(self._on_exit, worker, future.result())
+            call_unless_closed(self._queue.loop, self._on_exit, worker, future.result())
 
         termination = registry.run_on_thread(registry.terminate, worker)
         termination.add_done_callback(on_terminated)
