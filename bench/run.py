@@ -9,13 +9,13 @@ from pathlib import Path
 
 from harness import chart, report
 from harness.results import Store
-from harness.spec import WORKLOADS, Workload, expanded, scratch
+from harness.spec import JOBS, WORKLOADS, Workload, expanded, scratch
 from harness.turns import take_turns
 
 
 def arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    names = f"of {' '.join(WORKLOADS)}, or feeds for parquet to lm; default: all"
+    names = f"of {' '.join(WORKLOADS)}, or feeds for parquet to lm, or jobs for those of the manual; default: all"
     parser.add_argument("workloads", nargs="*", type=str.lower, help=names)
     parser.add_argument("-k", default="", metavar="REGEX", help='only the cases whose "peer | configuration" matches')
     parser.add_argument("--rounds", type=int, metavar="N", help="turns for each case; default: the workload's own")
@@ -62,8 +62,9 @@ def main():
         sys.exit(f"{args.out} holds no results; run a workload first")
     (args.out / "results.md").write_text(report.page(everything), encoding="utf-8")
     chart.draw(everything, args.out / "chart.png")
+    chart.draw_jobs([store.results(Workload.load(key)) for key in JOBS], args.out / "jobs.png")
     print(report.targets([store.results(workload) for workload in args.workloads]))
-    print(f"\nWrote results.md and chart.png to {args.out}, after {time.monotonic() - began:.0f} s.")
+    print(f"\nWrote results.md, chart.png and jobs.png to {args.out}, after {time.monotonic() - began:.0f} s.")
     if broken:
         sys.exit("These cases failed:\n  " + "\n  ".join(broken))
 

@@ -1,4 +1,4 @@
-"""The chart: a panel for each workload, with the best configuration of each peer."""
+"""The charts: a panel for each workload, with the best configuration of each peer."""
 
 import re
 
@@ -11,9 +11,8 @@ COLUMNS = 3
 COLOURS = {"asyncpipe": "#d9480f", "peer, at its best": "#4c78a8", "hand-written floor": "#b5b9bf"}
 
 
-def bars(results, panel):
-    """(label, value, colour), best first. Of asyncpipe's cases, only those that a target is about may stand."""
-    subjects = [target.subject for target in results.workload.targets if target.bound is not None]
+def bars(results, panel, subjects):
+    """(label, value, colour), best first. Of asyncpipe's cases, only `subjects` may stand."""
     found = []
     for case in results.workload.cases:
         figure = results.figure(case, panel.metric)
@@ -44,7 +43,27 @@ def fill(axes, panel, rows, height):
 
 
 def draw(everything, path):
-    panels = [(panel, bars(results, panel)) for results in everything for panel in results.workload.panels]
+    """Every workload, with the floors, and with those of asyncpipe's cases that a target is about."""
+    panels = []
+    for results in everything:
+        subjects = [target.subject for target in results.workload.targets if target.bound is not None]
+        panels += [(panel, bars(results, panel, subjects)) for panel in results.workload.panels]
+    save(everything, panels, COLOURS, path)
+
+
+def draw_jobs(everything, path):
+    """Only the whole jobs, and only libraries."""
+    colours = {label: colour for label, colour in COLOURS.items() if label != "hand-written floor"}
+    panels = [
+        (panel, [bar for bar in bars(results, panel, [panel.job]) if bar[2] in colours.values()])
+        for results in everything
+        for panel in results.workload.panels
+        if panel.job
+    ]
+    save(everything, panels, colours, path)
+
+
+def save(everything, panels, colours, path):
     panels = [(panel, rows) for panel, rows in panels if rows]
     lines = [panels[start : start + COLUMNS] for start in range(0, len(panels), COLUMNS)] or [[]]
     heights = [max((len(rows) for _, rows in line), default=1) for line in lines]
@@ -58,6 +77,6 @@ def draw(everything, path):
     if any(run["quick"] for results in everything for run in results.runs):
         title += " (tiny sizes: these figures mean nothing)"
     figure.suptitle(title, fontsize=12)
-    patches = [Patch(color=colour, label=label) for label, colour in COLOURS.items()]
+    patches = [Patch(color=colour, label=label) for label, colour in colours.items()]
     figure.legend(handles=patches, loc="outside lower center", ncols=len(patches), frameon=False)
     figure.savefig(path, dpi=110)

@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 FEEDS = ["parquet", "shuffle", "tokens", "csv", "jsonl", "gzip", "examples", "pack", "replay", "lm"]
+JOBS = ["lm", "parquet", "job", "w2", "w5", "w8"]  # The manual's page on performance shows these.
+GROUPS = {"feeds": FEEDS, "jobs": JOBS}
 WORKLOADS = {
     "w1": "w1_overhead",
     "w1p": "w1p_prefetch",
@@ -47,8 +49,8 @@ def data_scale():
 
 
 def expanded(names):
-    """The keys of the workloads that a command line names: "feeds" stands for each of those, and none for all."""
-    keys = [key for name in names or WORKLOADS for key in (FEEDS if name == "feeds" else [name])]
+    """The keys of the workloads that a command line names: a group stands for its members, and none for all."""
+    keys = [key for name in names or WORKLOADS for key in GROUPS.get(name, [name])]
     return list(dict.fromkeys(keys))
 
 
@@ -104,6 +106,7 @@ class Panel:
     metric: str
     more_is_better: bool = True
     among: str = ""
+    job: Case | None = None  # With this, the panel is also in the manual's chart, where this case stands for asyncpipe.
 
 
 @dataclass(frozen=True)

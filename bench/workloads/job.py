@@ -298,6 +298,6 @@ TARGETS = [
     Target("Its rate for each CPU second", NATIVE, "images/CPU s", "≥", None, BEST_PEER, "native"),
 ]
 PANELS = [
-    Panel("Tar job, with Pillow", "images/s", among="Pillow"),
-    Panel("Tar job, each at its best", "images/s", among="native"),
+    Panel("Images from tar shards, with Pillow", "images/s", among="Pillow"),
+    Panel("Images from tar shards", "images/s", among="native", job=NATIVE),
 ]

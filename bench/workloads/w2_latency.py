@@ -1,7 +1,7 @@
-"""W2 waiting: a map of a 20 ms sleep, 512 at once
+"""W2 waiting: a map of a 20 ms sleep, at 512 calls and at each library's best
 
-Elements a second, with start-up; 25,600 is the ideal for 512. AUTOTUNE is free to go past 512: it runs for two seconds
-and is then measured for one. The output is in order unless the row says otherwise.
+Elements a second, with start-up; 25,600 is the ideal for 512. Each peer also runs at other settings, on both sides of its
+best. AUTOTUNE is measured over a whole job, tuning included, and for one second after it has had two. The output is in order unless the row says otherwise.
 """
 
 import asyncio
@@ -13,6 +13,7 @@ from workloads.common import aiostream_items, check, check_equal, collect, impor
 
 ROUNDS = 3
 CALLS, WAIT_S, SETTLE_S, MEASURE_S = 512, 0.02, 2.0, 1.0
+JOB = 500_000
 
 
 async def nap(x):
@@ -138,19 +139,27 @@ def nodes(n, calls):
     return tn.Loader(tn.ParallelMapper(tn.IterableWrapper(range(n)), blocking_nap, calls, snapshot_frequency=0))
 
 
+def grid(peer, unit, fn, n, settings, **kwargs):
+    """A slower peer gets fewer elements, but at least ten for each call in flight."""
+    return [case(peer, f"{calls} {unit}", fn, n=max(n, 10 * calls), calls=calls, **kwargs) for calls in settings]
+
+
 CASES = [
-    POOL := case("floor", "worker pool", worker_pool),
+    POOL := case("floor", f"worker pool of {CALLS}", worker_pool),
     FIXED := case("asyncpipe", f"{CALLS} calls", asyncpipe_),
     TUNED := case("asyncpipe", "AUTOTUNE, settled", settled),
+    WHOLE := case("asyncpipe", "AUTOTUNE, a whole job", asyncpipe_, n=JOB, calls=None),
     case("streamable", f"{CALLS} calls", streamable_),
-    case("torchdata", f"{CALLS} threads", nodes, n=6_144),
-    case("aiostream", f"{CALLS} calls", aiostream_, n=2_560),
-    case("SPDL", f"{CALLS} calls, unordered", spdl_, n=6_144, unordered=True),
-    case("tf.data", f"a private pool of {CALLS} threads", tf_data, n=6_144),
-    case("Grain", "64 threads", grain_, n=2_560, calls=64),
+    *grid("streamable", "calls", streamable_, 100_000, [1024, 2048, 4096, 8192]),
+    *grid("torchdata", "threads", nodes, 10_000, [256, CALLS, 1024, 2048]),
+    *grid("aiostream", "calls", aiostream_, 2_560, [64, 128, 256, CALLS]),
+    *grid("SPDL", "calls, unordered", spdl_, 10_000, [256, CALLS, 1024, 2048], unordered=True),
+    *grid("tf.data", "threads in a private pool", tf_data, 10_000, [256, CALLS, 1024]),
+    *grid("Grain", "threads", grain_, 2_560, [64, 128, 256, CALLS]),
 ]
 TARGETS = [
-    Target(f"{CALLS} waits of 20 ms: rate, over a worker pool", FIXED, "elements/s", "≥", 0.98, over=POOL),
-    Target("AUTOTUNE once settled: rate, over the best hand-set peer", TUNED, "elements/s", ">", 1, over=BEST_PEER),
+    Target(f"{CALLS} waits of 20 ms: rate, over a worker pool", FIXED, "elements/s", "≥", 0.98, POOL, f" {CALLS} "),
+    Target("AUTOTUNE once settled: rate, over the best hand-set peer", TUNED, "elements/s", ">", 1, BEST_PEER),
+    Target(f"AUTOTUNE over a job of {JOB:,} calls, likewise", WHOLE, "elements/s", ">", 1, BEST_PEER),
 ]
-PANELS = [Panel("W2 waits of 20 ms", "elements/s")]
+PANELS = [Panel("Calls that wait 20 ms", "elements/s", job=WHOLE)]

@@ -66,4 +66,4 @@ CASES = [
 TARGETS = [
     Target("Large arrays from processes: rate, over DataLoader", OURS, "GB/s", "≥", 8, BEST_PEER, among="DataLoader")
 ]
-PANELS = [Panel("W5 large arrays from processes", "GB/s")]
+PANELS = [Panel("Large arrays from workers", "GB/s", job=OURS)]

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from harness.spec import Panel, Target, case, scratch
+from harness.spec import BEST_PEER, Panel, Target, case, scratch
 from workloads.common import check_equal, import_grain, now
 from workloads.loaders import Indexed
 
@@ -144,5 +144,6 @@ TARGETS = [
     Target("Checkpoint of a shuffle buffer: size", OURS, "bytes", "<", 1_000),
     Target("Saving it", OURS, "ms to save", "<", 1),
     Target("Restoring it, up to the first batch", OURS, "map calls", "≤", 1_300),
+    Target("Its time, over the best peer", OURS, "ms to restore", "≤", None, BEST_PEER),
 ]
-PANELS = [Panel("W8 checkpoint", "ms to restore", more_is_better=False)]
+PANELS = [Panel("Resuming a shuffled epoch", "ms to restore", more_is_better=False, job=OURS)]

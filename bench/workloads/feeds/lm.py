@@ -20,7 +20,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from harness.spec import BEST_PEER, Target, scratch
+from harness.spec import BEST_PEER, Panel, Target, scratch
 from harness.turns import NO_TELEMETRY
 from workloads.common import batched, check, import_grain
 from workloads.feeds import data, passes, peers
@@ -211,3 +211,4 @@ TARGETS = [
     for what, metric in (("rate", "elements/s"), ("rate for each CPU second", RATE))
 ]
 TARGETS += [Target("Over Grain with a reader on isal and msgspec: rate", OURS, "elements/s", ">", None, FAST, None)]
+PANELS = [Panel("Language-model feed", "elements/s", job=OURS)]

@@ -4,9 +4,10 @@ Ten float32, four float64, five int32 and two int64 columns, in row groups of 50
 gives read-only views, where our batches are the consumer's own. Without `arrays=True`, ours are float64 and int64.
 """
 
+from harness.spec import BEST_PEER, Panel, Target
 from workloads.feeds import data, passes, peers
 from workloads.feeds.fingerprint import row_hashes
-from workloads.feeds.passes import Feed, rate_target, reiterable
+from workloads.feeds.passes import RATE, Feed, rate_target, reiterable
 
 BATCH = 1024
 
@@ -42,6 +43,7 @@ CASES = [
     *FEED.ours("default", asyncpipe_),
     ARRAYS := FEED.case("asyncpipe", "arrays=True, for", asyncpipe_, arrays=True),
     ARROW := FEED.case("pyarrow", f"iter_batches({BATCH})", iter_batches),
+    FEED.case("datasets", "streaming, Arrow format", peers.streamed_parquet, size=BATCH, format="arrow"),
     SLICED := FEED.case("floor", "whole row groups, sliced in NumPy", sliced_groups),
 ]
 OURS = CASES[0]
@@ -49,4 +51,6 @@ TARGETS = [
     rate_target("21 numeric columns, over `iter_batches`", OURS, 0.8, ARROW),
     rate_target("With `arrays=True`", ARRAYS, 0.8, ARROW),
     rate_target("With `arrays=True`, over views of whole row groups", ARRAYS, None, SLICED),
+    Target("With `arrays=True`, over `datasets`", ARRAYS, RATE, ">", None, BEST_PEER, among="datasets"),
 ]
+PANELS = [Panel("Parquet to NumPy batches", RATE, job=ARRAYS)]

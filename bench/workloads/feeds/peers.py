@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from workloads.feeds.passes import Passes
+
 
 def single_threaded_arrow():
     """More threads would only add to the CPU time."""
@@ -54,6 +56,17 @@ def streaming_dataset(format, files, **options):
     import datasets
 
     return datasets.load_dataset(format, data_files=files, split="train", streaming=True, **options)
+
+
+def streamed_parquet(corpus, size, format):
+    """Batches from `datasets`, in its NumPy format, or as Arrow tables that are converted by hand."""
+
+    def convert(table):
+        return to_numpy(table.combine_chunks().to_batches()[0])
+
+    single_threaded_arrow()
+    ds = streaming_dataset("parquet", str(corpus.path)).with_format(format)
+    return Passes(lambda: map(convert, ds.iter(size)) if format == "arrow" else ds.iter(size))
 
 
 def document_features():

@@ -9,7 +9,7 @@ import numpy as np
 from harness.spec import BEST_PEER, Target
 from workloads.feeds import data, passes, peers
 from workloads.feeds.fingerprint import row_hashes
-from workloads.feeds.passes import RATE, Feed, Passes, rate_target, reiterable
+from workloads.feeds.passes import RATE, Feed, rate_target, reiterable
 
 BATCH, LENGTH, GROUP = 32, 1024, 1024
 
@@ -42,21 +42,12 @@ def iter_batches(corpus):
     return peers.arrow_batches(corpus.path, BATCH)
 
 
-def datasets_(corpus, format):
-    def convert(table):
-        return peers.to_numpy(table.combine_chunks().to_batches()[0])
-
-    peers.single_threaded_arrow()
-    ds = peers.streaming_dataset("parquet", str(corpus.path)).with_format(format)
-    return Passes(lambda: map(convert, ds.iter(BATCH)) if format == "arrow" else ds.iter(BATCH))
-
-
 CASES = [
     *FEED.ours("arrays=True", asyncpipe_, arrays=True),
     DEFAULT := FEED.case("asyncpipe", "default, for", asyncpipe_),
     ARROW := FEED.case("pyarrow", f"iter_batches({BATCH})", iter_batches),
-    FEED.case("datasets", "streaming, NumPy format", datasets_, format="numpy"),
-    FEED.case("datasets", "streaming, Arrow format", datasets_, format="arrow"),
+    FEED.case("datasets", "streaming, NumPy format", peers.streamed_parquet, size=BATCH, format="numpy"),
+    FEED.case("datasets", "streaming, Arrow format", peers.streamed_parquet, size=BATCH, format="arrow"),
 ]
 OURS = CASES[0]
 TARGETS = [
