@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from fsspec.archive import AbstractArchiveFileSystem
 from fsspec.caching import BaseCache, BytesCache, ReadAheadCache
 from fsspec.core import url_to_fs
+from fsspec.implementations.memory import MemoryFile
 
 from asyncpipe._io.byte_reader import CancelToken, ReadCancelled
 from asyncpipe._io.paths import Entry, EntryKind, File, Listings, Tree, UrlParts
@@ -227,9 +228,7 @@ class GenericFile:
         try:
             if self._file is None:
                 self._file = self._open()
-            if self._file.tell() != self._offset:
-                self._file.seek(self._offset)
-            data: bytes = self._file.read(count)
+            data = _read_at(self._file, self._offset, count)
             if not data and self._offset < (self._original.size or 0):
                 raise ConnectionError(f"the data ended before its {self._original.size} bytes")
         except Exception:
@@ -245,6 +244,16 @@ class GenericFile:
     def _check_unchanged(self) -> None:
         if self._store.look_up_once(self._url) != self._original:
             raise object_changed_error(self._url, self._offset)
+
+
+def _read_at(file: Any, offset: int, count: int) -> bytes:
+    if type(file) is MemoryFile:  # All who open a path get this one object, so another thread may move its position.
+        with file.getbuffer() as contents:
+            return bytes(contents[offset : offset + count])
+    if file.tell() != offset:
+        file.seek(offset)
+    data: bytes = file.read(count)
+    return data
 
 
 class _GenericRange:

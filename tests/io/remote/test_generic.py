@@ -5,7 +5,7 @@ import zipfile
 
 import fsspec
 import pytest
-from fsspec.implementations.memory import MemoryFileSystem
+from fsspec.implementations.memory import MemoryFile, MemoryFileSystem
 
 import asyncpipe as ap
 from tests.support.sample_files import KINDS, outcomes, sample, state_after, with_error_types
@@ -31,6 +31,12 @@ def test_two_iterators_share_no_position(memory):
     memory.pipe("/data/a", "\n".join(lines).encode())
     dataset = ap.read_text("memory://data/a")
     assert list(dataset.zip(dataset)) == list(zip(lines, lines, strict=True))
+
+
+def test_another_thread_may_move_the_position_of_a_file_in_memory(memory, monkeypatch):
+    memory.pipe("/data/a", b"a\nb\n")
+    monkeypatch.setattr(MemoryFile, "read", lambda file, count: file.seek(2) and io.BytesIO.read(file, count))
+    assert ap.read_text("memory://data/a").peek() == ["a", "b"]
 
 
 def test_listed_urls_can_be_read(memory, write, tmp_path):
