@@ -25,7 +25,7 @@ class Drained(Exception):
 
 def must_stop(context: Context) -> bool:
     """Whether the pass is being drained, and this is a source that is to give no more. `context` may be a part."""
-    if not context.session.is_draining:
+    if not context.session.is_draining or context.session.is_needed_whole:
         return False
     if context.owner is None and context.parent is not None:
         return must_stop(context.parent)

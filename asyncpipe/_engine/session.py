@@ -191,6 +191,7 @@ class Session:
         self.has_own_loop = False  # Whether it runs on a private loop thread.
         self.closing_rounds = 1  # How many times `close_timeout` its closing may take.
         self.is_draining = False  # Any thread may set it.
+        self.is_needed_whole = False  # For an inner dataset in a worker: its interleave `needs_rest_of` it.
         self.cuts: Cuts = ()
         self._warned: set[object] = set()
         self._on_end: set[Callable[[], object]] | None = set()

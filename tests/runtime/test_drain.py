@@ -194,6 +194,7 @@ async def test_counts_and_states_carry_on_across_a_drain():
         lambda: ap.range(4).interleave(lambda _: ap.count(), 2, num_parallel_calls=2),
         lambda: ap.from_iterable(range(4)).flat_map(lambda _: ap.count()),
         lambda: ap.from_partitions(lambda _: ap.count(), 2, executor="thread"),
+        lambda: ap.from_iterable(range(4)).interleave(lambda _: ap.count(), 1, executor="thread"),
         lambda: ap.sample_from_datasets([ap.count(), ap.from_iterable(itertools.count)]),
     ],
 )
@@ -385,6 +386,15 @@ async def test_what_a_worker_has_taken_from_a_live_source_is_delivered(shape):
     assert source.taken < COUNT
 
 
+async def test_a_worker_reads_the_input_of_a_live_element_to_its_end():
+    inner = ap.range(COUNT).filter(bool).shuffle(5, seed=0)
+    dataset = ap.from_iterable(range(1)).interleave(lambda _: inner, 1, buffer_output_elements=2, executor="thread")
+    async with dataset.with_options(max_run_length=4).open() as it:
+        found = await read(it, 3)
+        it.drain()
+        assert sorted(found + await read(it)) == list(range(1, COUNT))
+
+
 def idle_after_three(_):
     waiting = asyncio.Queue()
     for number in range(3):
@@ -393,8 +403,9 @@ def idle_after_three(_):
 
 
 @pytest.mark.parametrize("executor", ["thread", "process"])
-async def test_a_drain_stops_a_queue_that_waits_in_a_worker(executor):
-    async with ap.range(1).interleave(idle_after_three, 1, executor=executor).open() as it, asyncio.timeout(30):
+@pytest.mark.parametrize("outer", [ap.range(1), ap.from_iterable(range(1))], ids=["saveable", "live"])
+async def test_a_drain_stops_a_queue_that_waits_in_a_worker(outer, executor):
+    async with outer.interleave(idle_after_three, 1, executor=executor).open() as it, asyncio.timeout(30):
         assert await read(it, 3) == [0, 1, 2]
         await settle()
         it.drain()

@@ -12,7 +12,16 @@ from asyncpipe._engine.pipeline import ReadRequest
 from asyncpipe._executors.process.worker.pickling import process_uid
 from asyncpipe._ops.interleave.lost import InputLost
 from asyncpipe._ops.interleave.workers.mark_sync import MarkSync
-from asyncpipe._ops.interleave.workers.messages import Action, Command, OpenRequest, Reply, Request, Status, WorkerId
+from asyncpipe._ops.interleave.workers.messages import (
+    Action,
+    Command,
+    Drain,
+    OpenRequest,
+    Reply,
+    Request,
+    Status,
+    WorkerId,
+)
 from asyncpipe._ops.interleave.workers.worker_group import WorkerGroup
 from asyncpipe.errors import CheckpointError, WorkerError
 
@@ -47,7 +56,7 @@ class InputClient:
         """`signature` and `mark` are those from a state, if the input is being restored."""
         self.mark = mark  # After all the elements that have been received.
         self.input_id = workers.new_input_id()
-        self.is_draining = False  # Once it is set, each request for a read says so, even of one that is under way.
+        self.drain: Drain | None = None  # Once it is set, each request for a read has it, even for one under way.
         self._workers = workers
         self._channel = workers.choose_channel()
         self._channel.add_input()
@@ -127,8 +136,8 @@ class InputClient:
         """Get one reply from the worker that has the input."""
         holder = self._workers.holder(self.input_id)
         worker_name = None if holder is None else holder.name
-        is_draining = self.is_draining and isinstance(action, ReadRequest)
-        request = Request(self.input_id, action, self._token, self._workers.request_seconds, worker_name, is_draining)
+        drain = self.drain if isinstance(action, ReadRequest) else None
+        request = Request(self.input_id, action, self._token, self._workers.request_seconds, worker_name, drain)
         started = monotonic()
         pause = 0.0
         while True:

@@ -54,6 +54,13 @@ class Command(enum.Enum):
     CONFIRM = enum.auto()  # A replay is over. See `Stage.confirm`.
 
 
+class Drain(enum.Enum):
+    """What a drain of the interleave's pass stops in one input."""
+
+    SOURCES = enum.auto()
+    QUEUES = enum.auto()  # Its outer element is live, so it is read to its end, which a queue may never reach.
+
+
 Action = OpenRequest | ReadRequest | Command
 
 
@@ -67,7 +74,7 @@ class Request:
     previous_token: bytes | None
     seconds: float  # How long to work before replying.
     worker_name: str | None = None  # On a cluster, the worker that has the input.
-    is_draining: bool = False  # Whether a drain is to stop the input.
+    drain: Drain | None = None
     # If the reply could not be sent: the `process_uid` of the interleave, for `Reply.pickled_separately`.
     pickle_separately_for: bytes | None = None
 
@@ -95,9 +102,11 @@ class Reply:
     sender: WorkerId
     token: bytes | None = None  # It is None if this worker does not have the input.
     status: Status = Status.IDLE
-    # Once, when the function has returned a dataset: its signature, and whether any of its nodes `reads_iterable`.
+    # Once, when the function has returned a dataset: its signature, whether any of its nodes `reads_iterable`, and
+    # whether it is `endless`.
     signature: Signature | None = None
     reads_iterable: bool = False
+    is_endless: bool = False
     elements: list[Any] = field(default_factory=list)
     skipped: int = 0
     update: MarkUpdate | None = None  # The mark after those elements.

@@ -19,7 +19,7 @@ from asyncpipe._engine.stage import Stage
 from asyncpipe._ops.interleave.lost import InputLost, Losable, without_loss
 from asyncpipe._ops.interleave.slot import Input, InputPlan, Opener, is_saved_dataset
 from asyncpipe._ops.interleave.workers.client import InputClient
-from asyncpipe._ops.interleave.workers.messages import Command, OpenRequest, Reply, Status
+from asyncpipe._ops.interleave.workers.messages import Command, Drain, OpenRequest, Reply, Status
 from asyncpipe._ops.interleave.workers.worker_group import WorkerGroup
 
 
@@ -58,7 +58,7 @@ class WorkerOpener(Opener):
             return Failure(lost.error, argument)
         if reply.signature is not None:
             entries = tuple(_SignatureEntry(kind, arguments, name=kind) for kind, arguments in reply.signature)
-            return _Proxy(entries, [(client, reply)], name=self.context.name)
+            return _Proxy(entries, reply.is_endless, [(client, reply)], name=self.context.name)
         client.close()
         reply.raise_error()
         if reply.status is Status.CALL_FAILED:
@@ -110,11 +110,15 @@ class _Proxy(Node):
     stops_itself = True  # Only the worker knows what a drain would lose.
 
     entries: tuple[Node, ...]
+    is_endless: bool
     handover: list[tuple[InputClient, Reply]]  # Emptied on opening, because marks keep the node alive.
 
     @property
     def inputs(self) -> tuple[Node, ...]:
         return self.entries
+
+    def endless(self) -> bool:
+        return self.is_endless
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         client, first_reply = self.handover.pop()
@@ -161,7 +165,8 @@ class _ProxyStage(Stage):
         self._received = []
 
     def begin_drain(self) -> None:
-        self._client.is_draining |= not self.context.replaying and must_stop(self.context)
+        if self._client.drain is None and not self.context.replaying:
+            self._client.drain = Drain.SOURCES if must_stop(self.context) else Drain.QUEUES
 
     async def confirm(self) -> None:
         if not self._needs_confirming:
@@ -200,10 +205,10 @@ class _ProxyStage(Stage):
         self._reply.raise_error()
 
     async def _send(self, action: ReadRequest | Command) -> None:
-        if not self.context.replaying:
-            self.begin_drain()  # This does nothing unless a drain has begun.
-        elif isinstance(action, ReadRequest):
-            stop_if_due(self.context)  # A replay has no live source.
+        if self.context.session.is_draining and isinstance(action, ReadRequest):
+            if self.context.replaying:  # No live source is ever replayed, so nothing is lost by stopping here.
+                stop_if_due(self.context)
+            self.begin_drain()
         if self._reads_iterable and self.context.replaying:
             self._needs_confirming = True
         input_id = self._client.input_id
@@ -222,7 +227,7 @@ class _ProxyStage(Stage):
             self.context.note_decision()
         if reply.is_live:
             self.context.declare_live()
-            if self._client.is_draining:
+            if self._client.drain is not None:
                 forbid_saving(self.context)
         if reply.in_doubt:
             self.context.note_doubt()

@@ -27,6 +27,7 @@ from asyncpipe._ops.interleave.workers.mark_sync import MarkSync
 from asyncpipe._ops.interleave.workers.messages import (
     CloseInputs,
     Command,
+    Drain,
     InputId,
     OpenRequest,
     Reply,
@@ -89,8 +90,8 @@ class InputRunner:
                 return None
             self._last_reply = None  # Its elements need not stay in memory beside the next ones.
             self._take_loop_back()
-            if request.is_draining:
-                self._drain()
+            if request.drain is not None:
+                self._drain(request.drain)
             self._work_on(fn, request)
             reply = self._finish_reply(worker)
             self._last_reply = reply
@@ -115,14 +116,15 @@ class InputRunner:
             self._spare_thread.result()
             self._spare_thread = None
 
-    def _drain(self) -> None:
+    def _drain(self, drain: Drain) -> None:
         """A live dataset is drained here, and gives all that it has taken. Any other just stops at its last mark.
 
         Draining that one could make a stage flush, and the interleave's state has no cuts for a worker's stages.
         """
         if self._pipeline is None or self._session.is_draining:
             return
-        if self._pipeline.context.is_live:
+        if self._pipeline.context.is_live or drain is Drain.QUEUES:
+            self._session.is_needed_whole = drain is Drain.QUEUES
             self._session.is_draining = True
             self._loop.call_soon(self._pipeline.context.begin_drain)
         elif self._action is None and self._next_reply.error is None:
@@ -219,6 +221,7 @@ class InputRunner:
             self._open_dataset(opening, inner)
             reply.signature = signature(inner)
             reply.reads_iterable = any(node.reads_iterable for node in inner.walk())
+            reply.is_endless = inner.endless()
         elif isinstance(inner, Failure):
             reply.elements = [inner]
             reply.status = Status.CALL_FAILED
