@@ -39,6 +39,10 @@ _LONGEST_HOLD = 2.0  # and for at most so many seconds.
 _MOST_NOTES = 256  # Of the times at which an episode's calls started.
 # If so many more episodes end below a sure rate than above it, the refusals may have another cause, and learning rests.
 _MOST_SURPRISES = 5
+# Rare refusals at any rate take the estimate down a step each, with calm episodes between. So a calm one makes up for a
+# surprise only if the estimate has kept this share since, and fewer surprises are enough if they have halved it.
+_KEPT_SHARE = 0.8
+_MOST_STEEP_SURPRISES = 3
 _SURPRISE_SECONDS = 0.25  # Those that are closer together count as one, since the server may just be closed.
 # A rest ends when the share of refused calls is so many times what it was, within two bounds.
 _RISE = 2.5
@@ -151,7 +155,7 @@ class Pace:
         self._search_calls = 0.0
         self._sure_calls = 0.0  # A refusal among so many first calls of an episode is a surprise.
         self._window_rate = 0.0  # That of the first burst, if a long pause followed it.
-        self._surprises = 0
+        self._surprises: list[float] = []  # The estimate before each.
         self._surprised_at = -math.inf
         self._rest: _Rest | None = None
 
@@ -203,7 +207,8 @@ class Pace:
                 )
                 return True
             if self._has_too_many_surprises(present, now):
-                self._rest = _Rest(now, started, list(self._ended)[1 - _MOST_SURPRISES :])
+                self._rest = _Rest(now, started, list(self._ended)[1 - len(self._surprises) :])
+                self._surprises.clear()
                 self._episode = None
                 self._next_start = -math.inf
                 return False
@@ -268,12 +273,13 @@ class Pace:
         return max(accepted, 1) / max(seconds, 1e-6)
 
     def _has_too_many_surprises(self, ending: _Episode, now: float) -> bool:
+        assert self.estimate is not None
+        surprises = self._surprises
         if ending.started >= self._calm_calls > 0:
-            self._surprises = max(0, self._surprises - 1)
+            if surprises and self.estimate >= _KEPT_SHARE * surprises[-1]:
+                surprises.pop()
         elif ending.started < self._sure_calls and now > self._surprised_at + _SURPRISE_SECONDS:
-            self._surprises += 1
+            surprises.append(self.estimate)
             self._surprised_at = now
-        if self._surprises < _MOST_SURPRISES:
-            return False
-        self._surprises = 0
-        return True
+        is_steep = len(surprises) >= _MOST_STEEP_SURPRISES and self.estimate < surprises[0] / 2
+        return is_steep or len(surprises) >= _MOST_SURPRISES

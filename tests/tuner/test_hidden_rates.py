@@ -78,3 +78,17 @@ def test_refusals_that_come_at_any_rate_do_not_bring_it_to_a_crawl(share, machin
 
     fixed, _ = run(machine, call, 5000, 16, retries=8)
     assert run(machine, call, 5000, retries=8)[0] < fixed
+
+
+@pytest.mark.parametrize("seed", [0, 3])
+def test_rare_refusals_at_any_rate_do_not_take_the_rate_down_step_by_step(seed, machine):
+    dice = random.Random(seed)
+
+    async def call(x):
+        await asyncio.sleep(dice.uniform(0.2, 1.8))
+        if (luck := dice.random()) < 0.08:
+            raise Refused(1) if luck < 0.01 else Refused(status=503)
+        return x
+
+    seconds, _ = run(machine, call, 2000, sloppy=True, retries=ap.Retry(8, backoff=0.02))
+    assert seconds < 2000 / 24, "a fixed 32 calls at once take about so long"
