@@ -6,12 +6,13 @@ import io
 import os
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 from blockbuster import blockbuster_ctx
 
 import asyncpipe as ap
-from asyncpipe._sinks import file_sink, lease, record
+from asyncpipe._sinks import file_sink, lease, output, record
 from asyncpipe._sinks.journal import Journal
 from tests.sinks.support import lines_in, shown, snapshot
 from tests.support.helpers import Boom, fail_on, until
@@ -159,6 +160,57 @@ async def test_a_slow_job_commits_while_it_waits_and_makes_no_small_files(tmp_pa
 
     await ap.range(30).map(slow).write_jsonl(tmp_path)
     assert (len(shown(tmp_path)), lines_in(tmp_path)) == (1, list(range(30)))
+
+
+async def test_a_local_job_commits_at_least_once_a_second(tmp_path, monkeypatch):
+    """`test_user_sink.py` shows on a virtual clock that a job keeps to its sink's interval."""
+    intervals, job = [], file_sink.Job
+    monkeypatch.setattr(file_sink, "Job", lambda *args: intervals.append(args[1].commit_interval) or job(*args))
+    await numbers().write_jsonl(tmp_path)
+    assert len(intervals) == 1 and intervals[0] < 1
+
+
+async def test_each_file_is_on_the_disk_before_its_name_counts_and_each_name_before_the_next(tmp_path, monkeypatch):
+    synced, unsynced_folders, named, sync = set(), set(), set(), os.fsync
+    monkeypatch.setattr(file_sink, "_COMMIT_SECONDS", 0)
+    monkeypatch.setattr(output.Output, "_index", lambda *_: None)  # A reader would build it again.
+
+    def noting_sync(descriptor):
+        found = os.fstat(descriptor)
+        synced.add((found.st_ino, found.st_size, found.st_mtime_ns))
+        unsynced_folders.discard(found.st_ino)
+        sync(descriptor)
+
+    def checked(rename):
+        def call(source, target):
+            found, kind = os.stat(source), Path(target).suffix or Path(target).name
+            assert kind == ".staged" or (found.st_ino, found.st_size, found.st_mtime_ns) in synced
+            assert not unsynced_folders
+            rename(source, target)
+            unsynced_folders.add(Path(target).parent.stat().st_ino)
+            named.add(kind)
+
+        return call
+
+    monkeypatch.setattr(os, "fsync", noting_sync)
+    for name in "rename", "replace":
+        monkeypatch.setattr(os, name, checked(getattr(os, name)))
+    rows = numbers(30, 7).with_options(max_run_length=5)
+    await rows.write_jsonl(tmp_path / "out", failures=tmp_path / "failed", max_file_bytes=40)
+    assert (named, unsynced_folders) == ({".segment", ".staged", "record", "owner", ".jsonl"}, set())
+
+
+async def test_a_mixture_goes_on_in_its_order(tmp_path):
+    def mixed(*failing):
+        parts = [ap.range(start, start + 50).shuffle(9, seed=0).filter(lambda n: n % 3) for start in (0, 50)]
+        return ap.sample_from_datasets(parts, seed=0).map(fail_on(*failing), 4)
+
+    order = await mixed().to_list()
+    for failing in order[5], order[30], order[31]:
+        with pytest.raises(Boom):
+            await mixed(failing).write_jsonl(tmp_path, max_file_bytes=60)
+    await mixed().write_jsonl(tmp_path)
+    assert lines_in(tmp_path) == order
 
 
 async def test_a_cancelled_job_has_committed_and_let_go(tmp_path, monkeypatch):
