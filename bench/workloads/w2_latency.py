@@ -1,7 +1,8 @@
 """W2 waiting: a map of a 20 ms sleep, at 512 calls and at each library's best
 
-Elements a second, with start-up; 25,600 is the ideal for 512. Each peer also runs at other settings, on both sides of its
-best. AUTOTUNE is measured over a whole job, tuning included, and for one second after it has had two. The output is in order unless the row says otherwise.
+Elements a second, with start-up; 25,600 is the ideal for 512. Each peer also runs at other settings, to find its best.
+AUTOTUNE is measured over a whole job, tuning included, and for one second after it has had two.
+The output is in order unless the row says otherwise.
 """
 
 import asyncio
