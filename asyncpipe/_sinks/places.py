@@ -112,12 +112,16 @@ class RemotePlace:
 
     def __init__(self, url: str, options: Mapping[str, Any], cancel_token: CancelToken) -> None:
         require("s3fs" if is_s3(url) else "fsspec", "writing to a URL")
+        from fsspec import AbstractFileSystem
+
         from asyncpipe._io.remote.generic import GenericStore
 
         self.path = url
         # Others change the folder too, so no listing may be kept. Nor is the filesystem, whose sockets would stay open.
         self._store = GenericStore({**options, "skip_instance_cache": True, "use_listings_cache": False}, cancel_token)
         self._fs, self._root = self._store.with_retries(url, lambda: self._store.resolve(url))
+        # fsspec's own `mv` is a copy too, and would take brackets in the folder's name for a pattern.
+        self._only_copies = self._fs.async_impl or type(self._fs).mv is AbstractFileSystem.mv
 
     def sizes(self, subfolder: str = "") -> dict[str, int]:
         def list_once(path: str) -> dict[str, int]:
@@ -152,7 +156,7 @@ class RemotePlace:
 
     def move(self, name: str, new_name: str) -> None:
         target = f"{self._root}/{new_name}"
-        if self._fs.async_impl:  # Its `mv` would take brackets in the folder's name for a pattern.
+        if self._only_copies:
             self._call(name, lambda path: self._fs.cp_file(path, target))
             self.remove(name)
         else:

@@ -8,6 +8,7 @@ import re
 import shutil
 from pathlib import Path
 
+import fsspec
 import pytest
 from blockbuster import blockbuster_ctx
 
@@ -418,6 +419,12 @@ async def test_nothing_blocks_the_loop(tmp_path):
     await numbers().write_jsonl(tmp_path / "imports")
     with blockbuster_ctx("asyncpipe"):
         await numbers(5000, 7).write_jsonl(tmp_path / "a", failures=tmp_path / "b", max_file_bytes=9000)
+
+
+@pytest.mark.parametrize("name", ["[a] b", "c*"])
+async def test_the_name_of_a_folder_at_a_url_is_no_pattern(name, tmp_path):
+    await numbers().write_jsonl(f"memory://{tmp_path.name}/{name}")
+    assert fsspec.filesystem("memory").cat_file(f"/{tmp_path.name}/{name}/part-00000.jsonl").count(b"\n") == 100
 
 
 async def test_a_folder_may_be_relative_at_home_or_a_url(tmp_path, monkeypatch):

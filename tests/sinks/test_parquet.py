@@ -141,9 +141,11 @@ async def test_the_first_file_settles_the_types_and_a_schema_lets_the_job_go_on(
 @pytest.mark.parametrize("wrap", [lambda inner: [inner], lambda inner: {"a": inner}], ids=["list", "dict"])
 async def test_a_value_is_refused_if_it_is_nested_too_deeply_to_be_read_back(wrap, tmp_path):
     nested = list(itertools.accumulate(range(2000), lambda inner, _: wrap(inner)))
-    for depth in 48, 1999:
-        with pytest.raises(ap.DataError, match='field "x" is nested more than 48 deep'):
-            await column(nested[depth]).write_parquet(tmp_path)
+    cycle = []
+    cycle += [wrap(cycle)] * 2
+    for value in nested[48], nested[1999], cycle:
+        with pytest.raises(ap.DataError, match='field "x" contains itself, or is nested more than 48 deep'):
+            await column(value).write_parquet(tmp_path)
     await column(nested[47]).write_parquet(tmp_path)
     assert values_in(tmp_path) == [nested[47]]
 

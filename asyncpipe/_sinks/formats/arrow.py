@@ -27,6 +27,7 @@ _NONE = type(None)
 _UNKNOWN_MEMBER = pa.field("item", pa.null())
 _EXACT_IN_FLOAT = 1 << 53
 _MAX_NESTING = 48  # A list takes two levels of a file's schema, and pyarrow reads none of over 100.
+_USUAL_NESTING = 6  # Only deeper values are checked against that.
 _DECIMAL_DIGITS = 38
 _MOST_WHOLE_DIGITS = 9  # A decimal with more keeps its scale.
 _UNITS = "s", "ms", "us", "ns"
@@ -113,8 +114,9 @@ class Converter:
 
     def array(self, values: Any, target: Any, path: FieldPath) -> Any:
         """`values`, a list or a NumPy array, as an array of the type `target` or a wider one."""
-        if self._depth > _MAX_NESTING:
-            raise Unwritable(f"{describe_field(path[:1])} is nested more than {_MAX_NESTING} deep; flatten it")
+        if self._depth == _USUAL_NESTING and _is_deeper_than(values, _MAX_NESTING - _USUAL_NESTING):
+            problem = f"contains itself, or is nested more than {_MAX_NESTING} deep"
+            raise Unwritable(f"{describe_field(path[:1])} {problem}; flatten it")
         self._depth += 1
         try:
             return self._array(values, target, path)
@@ -300,6 +302,23 @@ def _family(cls: type) -> str:
     if cls.__name__ == "NaTType" or cls is np.matrix:  # They only pass for a datetime and for a list.
         return "other"
     return next((name for base, name in _FAMILIES if issubclass(cls, base)), "other")
+
+
+def _is_deeper_than(values: Any, depth: int) -> bool:
+    """It visits an object once on each level, since the levels of one that contains itself may double in size."""
+    if isinstance(values, np.ndarray) and values.dtype != object:
+        return values.ndim - 1 > depth
+    for _ in range(depth + 1):
+        plain = map(_plain, {id(value): value for value in list(values)}.values())
+        parts = [each.values() if isinstance(each, dict) else each for each in plain if _has_members(each)]
+        if not parts:
+            return False
+        values = itertools.chain.from_iterable(parts)
+    return True
+
+
+def _has_members(value: Any) -> bool:
+    return isinstance(value, dict | list) or (isinstance(value, np.ndarray) and value.ndim > 0)
 
 
 def _is_extreme(array: Any) -> bool:
