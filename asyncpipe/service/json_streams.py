@@ -1,10 +1,10 @@
 """`stream_response`: a dataset as lines of JSON or as server-sent events."""
 
 import asyncio
+import contextlib
 import functools
 import json
 import logging
-import math
 from typing import Any, Literal, NamedTuple
 
 from aiohttp import web
@@ -14,12 +14,15 @@ from asyncpipe._codec.json_form import json_form
 from asyncpipe._codec.wire import error_text
 from asyncpipe._engine.failures import Failure
 from asyncpipe._runtime.consumer import first_checkpoint
+from asyncpipe._sinks.formats.base import Unwritable
+from asyncpipe._sinks.formats.json_values import Leniency, converted
 from asyncpipe.dataset import Dataset
 from asyncpipe.service.runs import STREAMING_HEADERS, ServedRuns, send_while_connected
 from asyncpipe.service.settings import SETTINGS
 
 _LOGGER = logging.getLogger("asyncpipe.service")
 _ELEMENTS_PER_WRITE = 256  # Encoding a whole run at once could hold the loop for long.
+_ENCODER = json.JSONEncoder(allow_nan=False, default=json_form)
 
 
 class _Framing(NamedTuple):
@@ -104,24 +107,9 @@ def _error_entry(error: BaseException, framing: _Framing, path: str, location: s
 
 
 def _to_json(value: Any) -> str:
-    try:
+    with contextlib.suppress(Exception):  # A model's serializer may raise anything.
         return _ENCODER.encode(value)
-    except (TypeError, ValueError):
-        # The encoder is quick, but it never calls `json_form` for a NaN, an infinity or a key, and so refuses those.
-        return _ENCODER.encode(_convert_deeply(value))
-
-
-def _convert_deeply(value: Any) -> Any:
-    """A copy of `value` in JSON's own types, keys included, with None for each float that is not finite."""
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if isinstance(value, dict):
-        return {_convert_deeply(key): _convert_deeply(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return list(map(_convert_deeply, value))
-    if value is None or isinstance(value, (str, int)):
-        return value
-    return _convert_deeply(json_form(value))
-
-
-_ENCODER = json.JSONEncoder(allow_nan=False, default=json_form)
+    try:
+        return _ENCODER.encode(converted(value, Leniency.NULL_FLOATS))
+    except Unwritable as problem:
+        raise TypeError(str(problem)) from None

@@ -81,7 +81,12 @@ async def test_errors_take_their_elements_places(get):
     first, failed, opaque, circular, last = map(json.loads, (await reply.text()).splitlines())
     assert (first, last) == (2, 1)
     assert failed["error"]["type"] == "ZeroDivisionError" and "by zero" in failed["error"]["message"]
-    assert "object has no JSON form" in opaque["error"]["message"] and "error" in circular
+    assert "type object, which has no JSON form" in opaque["error"]["message"] and "error" in circular
+
+
+async def test_keys_that_json_would_merge_are_an_error_that_names_the_field(get):
+    reply = await get(ap.from_items([{"a": {Mood.GLAD: 1, "glad": 2}}]))
+    assert json.loads(await reply.text())["error"]["message"].startswith("field \"a\" has the key 'glad'")
 
 
 async def test_events(get):

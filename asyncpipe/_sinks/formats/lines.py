@@ -5,30 +5,26 @@ import contextlib
 import gc
 import json
 import math
-import reprlib
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec.json
 
 from asyncpipe._codec.json_form import json_form
-from asyncpipe._elements.structure import FieldPath, describe_field
 from asyncpipe._engine.runs import AnyRun, as_rows
 from asyncpipe._formats.base import Extents, Format
 from asyncpipe._formats.jsonl import MAX_NESTING, JsonLines, is_too_deep
 from asyncpipe._formats.text import Text
 from asyncpipe._io.byte_reader import ByteReader
 from asyncpipe._sinks.formats.base import MAX_RECORD_BYTES, Block, StreamFormat, Unwritable, kind_of
+from asyncpipe._sinks.formats.json_values import Leniency, converted, short_repr
 
 _CONTAINERS = frozenset({dict, list, tuple})
 _PLAIN = frozenset({type(None), bool, int, float, str, *_CONTAINERS})
 _MARKS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE
-_KEYS = (str, int, float, type(None))  # `json` spells these itself.
 
 _encode_plain_lines = msgspec.json.Encoder().encode_lines
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=json_form).encode
-_shorten = reprlib.Repr()
-_shorten.maxstring = _shorten.maxother = 1000
 
 
 class TextOutput(StreamFormat):
@@ -90,9 +86,9 @@ def failure_line(error: BaseException, stage: str, position: int | None, argumen
         message = str(error)
     fields = {"error": type(error).__name__, "message": message, "stage": stage, "position": position}
     try:
-        return _line({**fields, "input": _converted(argument, (), is_lenient=True)})
+        return _line({**fields, "input": converted(argument, Leniency.REPR)})
     except (Unwritable, RecursionError):
-        return _line({**fields, "input": _shorten.repr(argument)})
+        return _line({**fields, "input": short_repr(argument)})
 
 
 def _are_plain(level: list[Any], *, has_nulls: bool) -> bool:
@@ -113,43 +109,10 @@ def _line(value: Any) -> bytes:
     try:
         try:
             text = _encode(value)
-        except (TypeError, ValueError):  # The encoder converts no key, and its errors name no field.
-            text = _encode(_converted(value, ()))
+        except (TypeError, ValueError):
+            text = _encode(converted(value, Leniency.NONE))
     except (RecursionError, ValueError) as error:
         raise Unwritable(f"it contains itself, is nested too deeply or has too long a number ({error})") from None
     if is_too_deep(text):
         raise Unwritable(f"it is nested more than {MAX_NESTING} deep; flatten it")
     return text.encode(errors="backslashreplace") + b"\n"  # That spells a lone surrogate as JSON does.
-
-
-def _converted(value: Any, path: FieldPath, *, is_lenient: bool = False) -> Any:
-    """A copy of `value` in JSON's own types, keys included. Raises `Unwritable`, or if lenient, puts a `repr` there."""
-    if isinstance(value, float) and not math.isfinite(value):
-        if is_lenient:
-            return repr(float(value))
-        raise Unwritable(f"{describe_field(path)} is {value}, which JSON cannot hold; make it None or a string")
-    if value is None or isinstance(value, str | int | float):
-        return value
-    if isinstance(value, list | tuple):
-        return [_converted(item, (*path, index), is_lenient=is_lenient) for index, item in enumerate(value)]
-    if isinstance(value, dict):
-        converted = {}
-        for key, item in value.items():
-            name = _converted(key, (*path, key), is_lenient=is_lenient)
-            if not isinstance(name, _KEYS) or name in converted:
-                if not is_lenient:
-                    where = describe_field(path)
-                    raise Unwritable(f"{where} has the key {key!r:.100}, which JSON cannot hold; use a string")
-                name = repr(key)
-            converted[name] = _converted(item, (*path, key), is_lenient=is_lenient)
-        return converted
-    try:
-        form = json_form(value)
-    except Exception as error:  # A model's serializer may raise anything.
-        if is_lenient:
-            return _shorten.repr(value)
-        cause = "" if type(error) is TypeError else f" ({error})"
-        raise Unwritable(
-            f"{describe_field(path)} is {kind_of(value)}, which has no JSON form{cause}; convert it"
-        ) from None
-    return _converted(form, path, is_lenient=is_lenient)
