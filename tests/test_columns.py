@@ -255,6 +255,16 @@ async def test_a_cache_in_memory_keeps_columns(numbers, rows_made):
     assert len(rows_made) <= 200  # The first runs are too short, and share a batch with the next.
 
 
+@pytest.mark.parametrize("kind", [pa.timestamp("us", "UTC"), pa.timestamp("ns"), pa.duration("ms"), pa.decimal128(19)])
+async def test_a_cache_in_memory_copies_no_times_or_decimals(kind, tmp_path, rows_made, monkeypatch):
+    pq.write_table(pa.table({"value": pa.array(range(2000)).cast(kind)}), tmp_path / "a")
+    rows = ap.read_parquet(tmp_path / "a")
+    monkeypatch.setattr("asyncpipe._ops.cache.elements._deepcopy", None)
+    for dataset in rows.cache().batch(100), rows.batch(100).cache():
+        assert await dataset.to_list() == await dataset.to_list() == await rows.batch(100).to_list()
+    assert len(rows_made) <= 200
+
+
 async def test_rows_that_are_dropped_are_not_made(numbers, rows_made):
     rows = await ap.read_parquet(numbers).skip(10_000).shard(10, 3).to_list()
     assert [row["id"] for row in rows] == list(range(10_003, 20_000, 10))

@@ -1,9 +1,12 @@
 """The elements of a cache in memory, and the copying that keeps an edit downstream from reaching what is stored."""
 
 import copy
+import datetime
+import decimal
 import gc
 import itertools
 from bisect import bisect_right
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -14,8 +17,11 @@ from asyncpipe._elements.structure import is_tensor
 from asyncpipe._engine.runs import AnyRun, as_rows, suits_columns
 from asyncpipe._util import recycling
 
+_TIMES = (datetime.date, datetime.time, datetime.datetime, datetime.timedelta)
 # A `np.void` is a row of a structured array, and can be written through.
-_IMMUTABLE = frozenset({type(None), bool, int, float, complex, str, bytes, *np.sctypeDict.values()} - {np.void})
+_IMMUTABLE = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, decimal.Decimal, *_TIMES, *np.sctypeDict.values()} - {np.void}
+)
 
 
 class StoredElements:
@@ -71,7 +77,12 @@ class StoredElements:
 
 def _can_share(run: ColumnRun) -> bool:
     """Whether a copy of the columns would give rows through which it cannot be changed."""
-    return run.layout is not None and set(map(type, itertools.chain.from_iterable(run.objects()))) <= _IMMUTABLE
+    return run.layout is not None and _are_immutable(map(type, itertools.chain.from_iterable(run.objects())))
+
+
+def _are_immutable(classes: Iterable[type]) -> bool:
+    """pandas' times count too. They are recognized without importing it."""
+    return all(issubclass(cls, _TIMES) and cls.__module__.startswith("pandas") for cls in set(classes) - _IMMUTABLE)
 
 
 def copy_run(run: list[Any]) -> list[Any]:
@@ -84,10 +95,10 @@ def copy_run(run: list[Any]) -> list[Any]:
 
 def _copy_each(items: Any) -> list[Any]:
     types = set(map(type, items))
-    if types <= _IMMUTABLE:
+    if _are_immutable(types):
         return list(items)
     # For flat containers of one type, a shallow copy will do. The collector lists their members with no Python loop.
-    if len(types) == 1 and types < {dict, list, tuple} and set(map(type, gc.get_referents(*items))) <= _IMMUTABLE:
+    if len(types) == 1 and types < {dict, list, tuple} and _are_immutable(map(type, gc.get_referents(*items))):
         cls: Any = types.pop()
         return list(items if cls is tuple else map(cls.copy, items))
     return [_copy(item) for item in items]
