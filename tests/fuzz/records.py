@@ -7,6 +7,7 @@ import tarfile
 import google_crc32c
 
 import asyncpipe as ap
+from asyncpipe._formats.parquet import reader
 from tests.fuzz.mutations import HUGE, drain, spoil_bytes
 from tests.support.sample_files import COMPRESS, KINDS, sample, tar
 
@@ -38,8 +39,14 @@ def lying_tfrecord(data, dice):
     return length + struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) % 2**32) + data[12:]
 
 
+def read_parquet_unbuffered():
+    """With a buffer, pyarrow fills as much memory as a damaged page header asks for, as the manual's limits say."""
+    reader._READ_BUFFER_BYTES = 0
+
+
 @contextlib.asynccontextmanager
 async def cases(folder):
+    read_parquet_unbuffered()
     samples = {kind: sample(kind, 12) for kind in KINDS}
 
     async def case(dice):

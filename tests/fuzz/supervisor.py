@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-TARGETS = ["states", "values", "caches", "replies", "records", "indexes", "jobs"]
+TARGETS = ["states", "values", "caches", "replies", "records", "options", "indexes", "downloads", "jobs", "sinks"]
 MAX_SECONDS = 20  # of one case: a hang, and not a slow machine
 MAX_BYTES = 512 << 20
 

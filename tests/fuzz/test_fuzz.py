@@ -5,6 +5,7 @@ import pytest
 from tests.fuzz import supervisor
 
 CASES = {"states": 1500, "values": 10_000, "caches": 120, "replies": 400, "records": 250, "indexes": 500, "jobs": 150}
+CASES |= {"options": 50, "downloads": 30, "sinks": 20}
 
 
 @pytest.mark.parametrize("target", supervisor.TARGETS)
