@@ -145,13 +145,23 @@ class Adviser:
     def _slow_consumer(self) -> Diagnosis:
         profile = self._profile
         finding = f"The consumer is the bottleneck: it waits for data {profile.waiting:.0%} of the time."
-        ends_with_buffer = all(self._description.stages[last].limits for last in self._facts.inputs)
-        if profile.waiting < _NEGLIGIBLE_WAIT or ends_with_buffer:
+        if profile.waiting < _NEGLIGIBLE_WAIT or all(map(self._ends_with_buffer, self._facts.inputs)):
             return Diagnosis(profile.consumer, "consumer", finding, "A faster pipeline would gain little")
         remedy = "End the pipeline with prefetch(), so that it works while the consumer does"
         return Diagnosis(
             profile.consumer, "consumer", finding, remedy, profile.gain(self._description.prefetched(_ADVISED_PREFETCH))
         )
+
+    def _ends_with_buffer(self, group: StageGroup) -> bool:
+        """Whether it works ahead, or only hands on what such a stage has ready, as `take` and `progress` do."""
+        stages = self._description.stages
+        while not (facts := stages[group]).limits:
+            if len(facts.inputs) != 1 or facts.inner or self._profile.share(group.metrics.self_time) > _NEGLIGIBLE_WAIT:
+                return False
+            group = facts.inputs[0]
+            if stages[group].elements >= 2 * facts.elements:  # It gathers more than a buffer before it may hold.
+                return False
+        return True
 
     # The GIL and the cores.
 

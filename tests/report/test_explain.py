@@ -119,6 +119,26 @@ def test_a_consumer_that_waits_is_told_to_prefetch_and_one_that_does_not_is_told
     assert after.report.gain is None
 
 
+@pytest.mark.parametrize(
+    ("tail", "is_advised"),
+    [(lambda ds: ds.take(10**6).enumerate(), False), (lambda ds: ds.map(wait), True), (lambda ds: ds.batch(1), False)],
+)
+def test_prefetch_is_not_advised_where_only_cheap_stages_follow_one(machine, tail, is_advised):
+    async def start_slowly(x):
+        await asyncio.sleep(0 if x else 0.3)
+
+    async def main():
+        async with tail(SOURCE.map(start_slowly).prefetch()).open() as it:
+            for _ in range(30):
+                await anext(it)
+                await asyncio.sleep(0.05)
+            return it.explain()
+
+    report = machine.run(main())
+    assert report.bottleneck == "consumer"
+    assert ("End the pipeline with prefetch()" in report.advice[1]) == is_advised
+
+
 def test_a_consumer_that_blocks_the_loop(machine):
     async def converse(x):
         for _ in range(10):
