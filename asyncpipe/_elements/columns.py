@@ -16,7 +16,7 @@ import numpy as np
 from asyncpipe._elements import indexing
 from asyncpipe._elements.collate import collate
 from asyncpipe._elements.indexing import Index
-from asyncpipe._elements.table import Table
+from asyncpipe._elements.table import Table, object_column
 
 
 class _Part(NamedTuple):
@@ -116,7 +116,7 @@ class ColumnRun:
             return self.tables[0].rows(self.index)
         elements = np.empty(len(self), object)
         for table, rows, places in self._parts():
-            elements[indexing.selector(places)] = np.fromiter(table.rows(rows), object, len(rows))
+            elements[indexing.selector(places)] = object_column(table.rows(rows))
         return list(elements.tolist())
 
     def stack(self) -> Any:

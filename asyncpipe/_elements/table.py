@@ -72,6 +72,11 @@ def dict_rows(keys: Iterable[Any], columns: Sequence[list[Any]]) -> list[Any]:
     return rows
 
 
+def object_column(values: Sequence[Any]) -> Any:
+    """An array of the very same objects. `np.array` would look inside those that are sequences."""
+    return np.fromiter(values, object, len(values))
+
+
 def _filled(skeleton: Any, leaves: Iterator[Any]) -> Any:
     fields = fields_of(skeleton)
     if fields is None:

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncpipe._formats.csv.converters import TRUTH_VALUES, ColumnConverter, null_spellings, object_array
+from asyncpipe._elements.table import object_column
+from asyncpipe._formats.csv.converters import TRUTH_VALUES, ColumnConverter, null_spellings
 from asyncpipe._formats.csv.layout import TableLayout
 from asyncpipe._formats.text import count_lf
 
@@ -218,7 +219,7 @@ class ArrowParser:
         texts = {key: _strings(arrays[index]) for key, index in self._indexes.items() if key not in self._native}
         _check_no_row_is_blank([arrays[self._indexes[key]] for key in self._native], list(texts.values()))
         for key, cells in texts.items():
-            convert = self._converters[key].convert_to_array if key in self._converters else object_array
+            convert = self._converters[key].convert_to_array if key in self._converters else object_column
             try:
                 columns[key] = convert(cells)
             except Exception:
@@ -251,7 +252,7 @@ class ArrowParser:
         if is_valid is None:
             return values
         column = np.full(len(array), None, object)
-        column[is_valid] = values if self._converters[key].gives_python else object_array(list(values))
+        column[is_valid] = values if self._converters[key].gives_python else object_column(list(values))
         return column
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncpipe._elements.table import object_column
 from asyncpipe._formats.csv.sample import is_placeholder
 
 Converter = Callable[[str], Any]
@@ -93,7 +94,7 @@ class ColumnConverter(NamedTuple):
                 return np.fromiter(values, self.dtype, len(values))
             except OverflowError:
                 pass
-        return object_array(values)
+        return object_column(values)
 
 
 def column_converter(key: str, convert: Converter, rule: DecimalRule, nulls: Collection[str] | None) -> ColumnConverter:
@@ -105,11 +106,6 @@ def column_converter(key: str, convert: Converter, rule: DecimalRule, nulls: Col
     gives_python = dtype is not None and convert in _PYTHON_DTYPES
     full = full_converter(convert, rule, nulls)
     return ColumnConverter(key, full, fast_converter(convert, rule, nulls), dtype, gives_python, decimal_mark)
-
-
-def object_array(values: Sequence[Any]) -> Any:
-    """An array of the very same objects. `np.array` would look inside those that are sequences."""
-    return np.fromiter(values, object, len(values))
 
 
 def null_spellings(nulls: Collection[str] | None) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from asyncpipe._elements.columns import ColumnRun
-from asyncpipe._elements.table import Table
+from asyncpipe._elements.table import Table, object_column
 from asyncpipe._engine.runs import suits_columns
 from asyncpipe._formats.columns import describe_missing_column, find_column
 from asyncpipe._formats.csv.arrow import ArrowParser
@@ -15,7 +15,6 @@ from asyncpipe._formats.csv.converters import (
     Converter,
     choose_decimal_rules,
     column_converter,
-    object_array,
 )
 from asyncpipe._formats.csv.layout import AmbiguousLayout, TableLayout
 from asyncpipe._formats.csv.sample import is_blank
@@ -134,7 +133,7 @@ class RecordBuilder:
         columns = {}
         for key, index in zip(self._keys, self._indexes, strict=True):
             try:
-                columns[key] = converters.get(key, object_array)(list(map(operator.itemgetter(index), rows)))
+                columns[key] = converters.get(key, object_column)(list(map(operator.itemgetter(index), rows)))
             except Exception:
                 return None
         return self.run_of(columns)

@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from asyncpipe._elements.columns import ColumnRun
-from asyncpipe._elements.table import Table
+from asyncpipe._elements.table import Table, object_column
 from asyncpipe._engine.failures import Failure, as_run
 from asyncpipe._formats.base import Records
 from asyncpipe._formats.columns import describe_missing_column, find_column
@@ -338,7 +338,7 @@ class ParquetFileReader:
                     objects = repair_int96_times(
                         objects, array.type, group.int96_table[name].slice(first_row, len(array))
                     )
-                columns[key] = values.object_column(objects)
+                columns[key] = object_column(objects)
         return ColumnRun(Table(columns, () if self._arrays else columns))
 
 

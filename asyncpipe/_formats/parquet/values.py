@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from asyncpipe._elements.table import dict_rows
+from asyncpipe._elements.table import dict_rows, object_column
 from asyncpipe._formats.parquet import layout
 from asyncpipe._formats.parquet.times import exact_values
 
@@ -75,10 +75,6 @@ def to_objects(array: Any, *, arrays: bool) -> list[Any]:
     for position in layout.null_positions(array):
         values[position] = None
     return values
-
-
-def object_column(values: list[Any]) -> Any:
-    return np.fromiter(values, object, len(values))
 
 
 def _dtype(arrow_type: Any, *, arrays: bool) -> np.dtype[Any] | None:
