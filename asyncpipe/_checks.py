@@ -98,6 +98,15 @@ def arity(name: str, value: T, *arguments: str) -> T:
     return value
 
 
+def plain_function(name: str, value: T, argument: str) -> T:
+    """A function of one argument that is called on the loop, and is not awaited."""
+    arity(name, function(name, value), argument)
+    if inspect.iscoroutinefunction(value) or inspect.iscoroutinefunction(type(value).__call__):
+        remedy = "; work out what has to be awaited in an earlier map" if argument == "element" else ""
+        raise TypeError(f"{name} must be a plain function{remedy}")
+    return value
+
+
 def choice(name: str, value: T, choices: Collection[Any]) -> T:
     if not (value is None or isinstance(value, str)):
         raise _refuse_type(name, value, f"one of {', '.join(map(repr, choices))}")

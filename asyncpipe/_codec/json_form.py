@@ -35,6 +35,11 @@ def json_form(value: Any) -> Any:
     if isinstance(value, (np.ndarray, np.generic)):
         if value.dtype.kind == "M":  # `tolist` would give integers for the finest units of time.
             return np.asarray(value).astype(str).tolist()
+        if value.dtype.kind == "m":  # Likewise. As Python's durations they are refused in turn.
+            return value.astype("timedelta64[us]").tolist()
+        if value.dtype.names:  # Its fields may be times.
+            records: Any = np.asarray(value)
+            return list(records) if records.ndim else [records[name] for name in value.dtype.names]
         if value.dtype.kind == "f":  # `tolist` would leave a long double as it is.
             return value.astype(float).tolist()
         return value.tolist()

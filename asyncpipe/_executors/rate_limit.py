@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from asyncpipe import _checks as checks
-from asyncpipe._engine.calls import is_async
 from asyncpipe._engine.session import warn_user
 from asyncpipe._util.tasks import loop_time
 
@@ -54,9 +53,7 @@ class RateLimit:
         self._rate = checks.positive("rate", rate)
         self._per = checks.seconds("per", per)
         self._burst = _DEFAULT_BURST_SHARE * self._rate if burst is None else checks.positive("burst", burst)
-        if cost is not None and is_async(checks.arity("cost", checks.function("cost", cost), "element")):
-            raise TypeError("cost must be a plain function; work out what has to be awaited in an earlier map")
-        self._cost = cost
+        self._cost = None if cost is None else checks.plain_function("cost", cost, "element")
         self._bucket = Bucket(self._rate, self._per, self._burst)
         self._is_copy = False
 

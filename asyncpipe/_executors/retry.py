@@ -6,7 +6,6 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 from asyncpipe import _checks as checks
-from asyncpipe._engine.calls import is_async
 from asyncpipe._fingerprint.stable_names import HasIdentityState
 from asyncpipe._util.backoff import Backoff, retry_after_in_error
 
@@ -50,8 +49,8 @@ class Retry(HasIdentityState):
         checks.seconds("backoff", self.backoff, zero=True)
         checks.seconds("max_backoff", self.max_backoff, zero=True)
         for name, fn in ("when", self.when), ("delay", self.delay):
-            if fn is not None and is_async(checks.arity(name, checks.function(name, fn), "error")):
-                raise TypeError(f"{name} must be a plain function")
+            if fn is not None:
+                checks.plain_function(name, fn, "error")
 
     def _identity_state(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}

@@ -103,7 +103,8 @@ def checked_settings(
         raise ValueError('timeout cannot interrupt a plain function with executor="inline"; use "thread" or "process"')
     if parallelism is None and executor is not None and (executor != "inline" or is_async(fn)):
         parallelism = AUTOTUNE
-    return Settings(parallelism, executor, buffer_size, retries if retries.retries else None, timeout)
+    retry = retries if retries.retries or retries.delay is not None else None
+    return Settings(parallelism, executor, buffer_size, retry, timeout)
 
 
 def with_service_settings(settings: Settings, limits: Any, fallback: Any, key: Any, per_key: Any) -> Settings:
@@ -111,8 +112,8 @@ def with_service_settings(settings: Settings, limits: Any, fallback: Any, key: A
     rules = Rules(checked_limits(limits), key, checks.integer("per_key", per_key, 1))
     if key is None and per_key != 1:
         raise ValueError("per_key needs key=, the function that gives each element's key")
-    if key is not None and is_async(checks.arity("key", checks.function("key", key), "element")):
-        raise TypeError("key must be a plain function; work out what has to be awaited in an earlier map")
+    if key is not None:
+        checks.plain_function("key", key, "element")
     if fallback is not None:
         settings = replace(
             settings, fallback=checks.arity("fallback", checks.function("fallback", fallback), "error", "element")

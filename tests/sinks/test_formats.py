@@ -152,6 +152,8 @@ REFUSED = [
     ("jsonl", {"a": {"b": object()}}, 'field "a.b" is a value of type object'),
     ("jsonl", {"a": {(1, 2): 3}}, 'field "a" has the key \\(1, 2\\)'),
     ("jsonl", {"a": datetime.timedelta(1)}, 'field "a" is a value of type timedelta'),
+    ("jsonl", {"a": np.timedelta64(1, "ns")}, 'field "a" is a value of type timedelta'),
+    ("jsonl", {"a": np.ones(1, [("b", "m8[ns]")])}, 'field "a.0.0" is a value of type timedelta'),
     ("jsonl", nested(600), "nested"),
     ("jsonl", CYCLE, "contains itself"),
     *[("text", line, "line end") for line in ("a\nb", "a\r", "\n", b"a\nb")],

@@ -271,6 +271,13 @@ async def test_when_narrows_and_delay_replaces_the_header():
     assert (calls.elements, calls.starts) == ([0, 0, 1, 2, 2, 3], [0, 0, 0, 0, 7, 7])
 
 
+@virtual
+async def test_a_delay_pauses_the_other_calls_also_without_retries():
+    calls = Calls(errors={"0": [Boom()]})
+    assert await outcomes(ap.range(2).map(calls, retries=ap.Retry(0, delay=lambda error: 7))) == [ERROR, 1]
+    assert calls.starts == [0, 7]
+
+
 @pytest.mark.parametrize("retry", [ap.Retry(when=lambda error: error.status), ap.Retry(delay=lambda error: "soon")])
 async def test_a_retrys_function_that_fails_is_the_elements_error(retry):
     async with ap.range(2).map(fail_on(0), 2, retries=retry).open() as it:
