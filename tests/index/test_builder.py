@@ -148,6 +148,14 @@ def test_a_damaged_size_is_refused_in_little_memory(part, kept, size, tmp_path, 
     assert peak < 8 << 20
 
 
+def test_a_page_that_unpacks_well_must_still_match_its_checksum(tmp_path, scanned):
+    dataset = corpora.on_disk(tmp_path, "text", [9])
+    assert (len(dataset), scanned()) == (9, ["0000.text"])
+    (pack,) = (tmp_path / "index").glob("*.pack")
+    pack.write_bytes(bytes(8) + pack.read_bytes()[8:])
+    assert (numbers(dataset), scanned()) == (list(range(9)), ["0000.text"])
+
+
 def test_a_few_records_need_only_a_small_part_of_the_index(write, tmp_path, server):
     path = write("".join(f"{number}\n" for number in range(200_000)), "data/lines")
     assert len(ap.read_text(path, index=tmp_path / "index")) == 200_000

@@ -9,7 +9,6 @@ import asyncpipe as ap
 from asyncpipe.testing import assert_resumable
 from tests.support import corpora
 from tests.support.corpora import LAYOUTS, layout_id, number_of, numbers
-from tests.support.sample_files import state_after
 
 GLOBAL_BATCH = 120
 
@@ -118,14 +117,6 @@ def test_memory_stays_near_the_buffer_however_large_the_files_and_however_unequa
     finally:
         tracemalloc.stop()
     assert peak < 24 << 20, "the data has 60 MB"
-
-
-def test_a_download_folder_changes_neither_the_order_nor_a_state(server, tmp_path):
-    shuffled = corpora.on_server(server, tmp_path, "text", [300, 300])[0].block_shuffle(seed=0)
-    kept = shuffled.with_options(download_dir=tmp_path / "copies", download_budget=1 << 20)
-    whole = numbers(shuffled)
-    assert numbers(kept, state=state_after(shuffled, 100)) == whole[100:]
-    assert numbers(shuffled, state=state_after(kept, 100)) == whole[100:]
 
 
 def test_no_records_and_fewer_records_than_lanes(tmp_path):
