@@ -142,6 +142,7 @@ def test_a_language_model_from_json_lines(tmp_path):
         assert labels[1:] == [-100 if is_start else token for token, is_start in zip(tokens[1:], starts, strict=True)]
 
     assert on_ranks(2, train_on_text, pattern, tmp_path / "killed", 5) is None
+    (tmp_path / "killed/model/checkpoint-6").mkdir()  # As if the kill had come while it was saved.
     runs, resumed = zip(*on_ranks(3, train_on_text, pattern, tmp_path / "killed"), strict=True)
     assert global_batches(runs) == global_batches([run])[3:]
     assert resumed[0] == pytest.approx(trained, abs=1e-4)
