@@ -30,8 +30,11 @@ LOOPBACK = {
 
 @pytest.fixture(scope="module")
 def client():
+    # By default, a cluster closes a nanny for good if that has no worker 15 seconds after one's death.
+    # Where workers start slowly, as on a busy machine, a test would then wait for one forever.
+    settings = {"distributed.scheduler.allowed-failures": 1, "distributed.deploy.lost-worker-timeout": "1h"}
     with (
-        dask.config.set({"distributed.scheduler.allowed-failures": 1}),
+        dask.config.set(settings),
         distributed.LocalCluster(n_workers=2, threads_per_worker=1, silence_logs=50, **LOOPBACK) as cluster,
         distributed.Client(cluster, set_as_default=False) as client,
     ):
