@@ -354,10 +354,14 @@ def from_partitions(
     [10, 30, 31, 32]
     """
     from asyncpipe._ops.interleave.node import checked_settings
-    from asyncpipe._ops.partitions import Partitions, cycle_length
+    from asyncpipe._ops.partitions import MAX_PARTITIONS, Partitions, cycle_length
 
     name = checks.stage_name(None, "from_partitions", checks.arity("fn", checks.function("fn", fn), "i"))
     num_partitions = checks.integer("num_partitions", num_partitions, 1)
+    if num_partitions > MAX_PARTITIONS:
+        raise ValueError(
+            f"num_partitions must be at most {MAX_PARTITIONS:,}, not {num_partitions:,}; put several files in each"
+        )
     own = ShardId(*checks.shard(shard) or (1, 0))
     slots = cycle_length(num_partitions, own)
     parallelism = checks.tunable("num_parallel_calls", num_parallel_calls, 1)

@@ -20,6 +20,8 @@ from asyncpipe._ops.interleave.node import Interleave, InterleaveStage, Settings
 from asyncpipe._ops.interleave.slot import SAVED_FAILURE, Opener, is_saved_dataset
 from asyncpipe._sources.indexed import Range
 
+MAX_PARTITIONS = 1 << 16  # All of a rank's are open at once, and a merged state has a mark for each.
+
 
 @dataclass(eq=False, repr=False)
 class _Numbers(Range):
@@ -34,6 +36,7 @@ class Partitions(Node):
 
     kind = "from_partitions"
     opens_datasets = True
+    depends_on_positions = True
 
     fn: Callable[[int], Any]
     num_partitions: int
@@ -45,9 +48,6 @@ class Partitions(Node):
         self.numbers = range(self.shard.rank, self.num_partitions, self.shard.num_shards)
         numbers = _Numbers(self.numbers.start, self.numbers.stop, self.numbers.step, name=self.name)
         self.interleave = Interleave(numbers, self.fn, self.settings, name=self.name)
-
-    def needs_same_input(self, role: int) -> bool:
-        return True
 
     def open(self, context: Context, mark: Mark | None) -> Stage:
         return _PartitionsStage(self, context, mark)

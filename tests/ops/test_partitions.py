@@ -321,3 +321,9 @@ def test_the_stage_that_keeps_other_ranks_from_resuming_is_named():
 
     with pytest.raises(ap.CheckpointError, match=r"^repeat"):
         run(build, 4, run(build, 2, steps=1)[1])
+
+
+def test_too_many_partitions_are_refused_before_any_is_opened():
+    ap.from_partitions(ap.range, 65_536)
+    with pytest.raises(ValueError, match="num_partitions must be at most 65,536, not 1,000,000,000"):
+        ap.from_partitions(ap.range, 10**9)

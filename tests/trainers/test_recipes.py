@@ -1,6 +1,7 @@
 """The manual's recipes run as they stand, but for their sizes. Each is killed, and resumes on other ranks too."""
 
 import gzip
+import importlib
 import io
 import json
 import os
@@ -10,6 +11,7 @@ import sys
 import tarfile
 import warnings
 
+import cv2
 import lightning
 import numpy as np
 import pytest
@@ -44,7 +46,6 @@ def global_batches(runs):
 
 def shard_of(numbers):
     """A sample's number is its label and the shade of its red. Its green rises to the right, which shows the crop."""
-    cv2 = pytest.importorskip("cv2")
     file = io.BytesIO()
     with tarfile.open(fileobj=file, mode="w") as archive:
         for number in numbers:
@@ -118,7 +119,7 @@ def train_on_text(pattern, folder, kill_at=None):
 
 
 def test_a_language_model_from_json_lines(tmp_path):
-    zstd = pytest.importorskip("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+    zstd = importlib.import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
     texts = [f"<{number}>" + "é text" * (number % 7) for number in range(1800)]
     for number in range(12):
         lines = "".join(json.dumps({"text": text}) + "\n" for text in texts[number::12]).encode()

@@ -41,7 +41,7 @@ _LONGEST_LISTED_RANGE = 4096
 _QUICK_CALL_SECONDS = 0.005
 _SIZE_SAMPLE = 32
 _LONGEST_PATH = 200  # In an error's note.
-_BLOCKING_REMEDY = "use interleave with num_parallel_calls=, or make the function async"
+_BLOCKING_REMEDY = "give num_parallel_calls= to interleave or from_partitions, or make the function async"
 
 _loaded_readers: set[str] = set()  # Those that have imported what they need, and so no longer block when called.
 
