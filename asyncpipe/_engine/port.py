@@ -368,6 +368,8 @@ class Port(Generic[R]):
             start = self.stage.position
             lazy = self.stage.lazy
             gap = positions[index] - start
+            if gap < 0:
+                raise state_mismatch(self.reader.name, "it holds an element that this stage has gone past")
             if gap > (0 if lazy else _SHORT_GAP):
                 await self._skip(gap)
                 continue

@@ -213,7 +213,7 @@ def _unseal(sealed: bytes, seed: int, max_bytes: int) -> bytes:
 def _decode(plain: bytes, shape: type[T]) -> T:
     try:
         return msgspec.msgpack.decode(plain, type=shape)
-    except (ValueError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise Damaged(str(error)) from None
 
 

@@ -89,6 +89,8 @@ class _MergeStage(Stage):
             self.context.note_doubt()
             return []
         index, length = entry
+        if not length:
+            raise state_mismatch(self.context.name, "its order holds an empty piece")
         run: list[Any] = await self._inputs[index].pull(min(n, length))
         if not run:
             raise state_mismatch(self.context.name, f"its input {index} now ends sooner than it did")

@@ -78,7 +78,7 @@ def decode(data: bytes, shape: type[T], stored: Stored) -> T:
         version = msgspec.msgpack.decode(head, type=int)
         if version <= VERSION:
             return msgspec.msgpack.decode(body, type=shape)
-    except (frames.FrameError, ValueError, RecursionError) as error:
+    except (frames.FrameError, msgspec.DecodeError, ValueError, RecursionError) as error:
         raise stored.damaged(error) from None
     raise DataError(
         f"{stored.name} is newer than this release: its format has version {version}, not {VERSION}; upgrade asyncpipe"

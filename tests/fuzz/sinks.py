@@ -10,8 +10,25 @@ from tests.sinks.support import ELEMENTS, lines_in, write
 from tests.support.sample_files import COMPRESS
 
 # Some are line ends to other programs, or begin like a byte-order mark, a compressed file or a tar's metadata.
-KEYS = ["", " ", "\n", "a\r", "\ufeffa", "\ud800", "a.b", "a/", "/a", "./a", "../a", "__a__/b", ".a", "A", "a" * 300]
-TEXTS = [*KEYS, "\0", "a\0", "\x85", "x^", "__key__"]
+KEYS = [
+    "a\0",
+    "",
+    " ",
+    "\n",
+    "a\r",
+    "\ufeffa",
+    "\ud800",
+    "a.b",
+    "a/",
+    "/a",
+    "./a",
+    "../a",
+    "__a__/b",
+    ".a",
+    "A",
+    "a" * 300,
+]
+TEXTS = [*KEYS, "\0", "\x85", "x^", "__key__"]
 BYTES = [b"", b"\xff", b"\x1f\x8b\x08", b"\x28\xb5\x2f\xfd", b"\xff\xfea", b"\0" * 1024]
 
 

@@ -97,6 +97,8 @@ class Converter:
         for key in columns:
             if not isinstance(key, str):
                 raise Unwritable(f"{describe_field(path)} has the key {key!r:.100}, and a column's name must be a str")
+            if not key.isprintable() and key != key.encode(errors="replace").decode().replace("\0", ""):
+                raise Unwritable(f"{describe_field(path)} has the key {key!r:.100}, which cannot name a column")
         fields = [pa.field(key, pa.null()) for key in columns] if pa.types.is_null(target) else list(target)
         if unknown := columns.keys() - {field.name for field in fields}:
             raise self._drift((*path, min(unknown)), "is not in the schema")
