@@ -104,7 +104,17 @@ def from_items(sequence: _Indexable[T]) -> Dataset[T]:
         raise TypeError(f"sequence must have __len__ and __getitem__, and {kind.__name__} has not; use from_iterable")
     if isinstance(sequence, Mapping) and sequence and 0 not in sequence:
         raise TypeError(f"sequence is a {kind.__name__} with no key 0; for the rows of its values, use from_slices")
-    return Dataset(Items(sequence, name="from_items"))
+    is_pandas = hasattr(kind, "iloc") and hasattr(kind, "reset_index")
+    if hasattr(kind, "to_pydict") or (is_pandas and hasattr(kind, "columns")):
+        columns = "dict(frame)" if is_pandas else "table.to_pydict()"
+        raise TypeError(f"the items of a {kind.__name__} are its columns; for its rows, use from_slices({columns})")
+    return Dataset(Items(_by_position(sequence) if is_pandas else sequence, name="from_items"))
+
+
+def _by_position(series: Any) -> Any:
+    """The brackets of a pandas Series look up labels, which a shuffled or filtered one has in another order."""
+    numbered = series.reset_index(drop=True)
+    return series if series.index.equals(numbered.index) else numbered
 
 
 def from_slices(structure: Any) -> Dataset[Any]:

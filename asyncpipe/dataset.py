@@ -219,8 +219,8 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
             raise TypeError("this dataset has no len(): it is endless; bound it with take")
         if count is None:
             raise TypeError(
-                "this dataset has no len(): only reading would tell, as after a filter or a reader with no index=; "
-                "if you know the number of elements, declare it with assert_cardinality(count)"
+                "this dataset has no len(): only reading would tell, as after a filter, a split, or a reader with no "
+                "index=; if you know the number of elements, declare it with assert_cardinality(count)"
             )
         return int(count)
 

@@ -36,10 +36,14 @@ def refuse_reordering(input: Node) -> None:
         seeding = node.randomness()
         if seeding is not None and seeding.each_epoch and not node.transparent:
             can_keep_order = "reshuffle_each_iteration" in node.arguments()
-            remedy = ", or give it reshuffle_each_iteration=False" if can_keep_order else ""
+            remedy = "put split before that stage"
+            if node.kind == "block_shuffle":  # It must come straight after its reader.
+                remedy = "keep the parts in separate files, or choose each with a filter"
+            if can_keep_order:
+                remedy += ", or give it reshuffle_each_iteration=False"
             raise ValueError(
                 f"split cannot follow {node.name}: it reshuffles in each epoch, so elements would move between the "
-                f"parts; put split before that stage{remedy}"
+                f"parts; {remedy}"
             )
 
 

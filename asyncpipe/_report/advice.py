@@ -15,6 +15,7 @@ from asyncpipe._util.units import show_bytes, show_number, show_seconds
 _ARGUMENTS = {PARALLELISM: "num_parallel_calls", INPUTS_AHEAD: "prefetch_input_elements"}
 _MOST_FACTOR = 8  # Advice multiplies a setting by at most this, since measurements say little about values further off.
 _WORTHWHILE_GAIN = 1.05
+_SHUFFLES = "shuffle", "block_shuffle"  # They call no function that could move to a map.
 _NEGLIGIBLE_WAIT = 0.05  # A consumer that waits for a smaller share of the time has nothing to gain.
 _COMPUTING_SHARE = 0.5  # A stage computes, and does not mostly wait, if it uses a core for this share of its time.
 _TOO_SHORT_TO_SEND = 20e-6  # Seconds of one call.
@@ -255,6 +256,10 @@ class Adviser:
 
     def _restructuring(self, argument: str) -> str:
         """The remedy for a stage that cannot take `argument` itself."""
+        if self._group.info.stores_elements:
+            return f"Put a batch before {self._name}, so that it stores fewer and larger elements"
+        if self._group.info.kind in _SHUFFLES:
+            return f"Give {self._name} fewer and larger elements, or keep its rows in columns up to a batch"
         if self._group.children:
             return f"Do the slow part of {self._name} in a map with {argument}"
         return f"Read several sources at once, by interleave with {argument}"

@@ -273,3 +273,28 @@ def test_an_iterator_that_has_lain_unread_does_not_blame_its_consumer(machine):
 )
 def test_it_advises_only_what_can_help(machine, dataset, advice):
     assert advice in machine.measure(dataset).report.advice[1]
+
+
+@pytest.mark.parametrize(
+    ("dataset", "advice"),
+    [
+        (SOURCE.cache(), "Put a batch before cache"),
+        (SOURCE.shuffle(4, seed=0), "fewer and larger elements"),
+        (SOURCE.scan(0, lambda state, x: (state, x)), "in a map"),
+    ],
+)
+def test_only_a_stage_that_calls_a_function_is_told_to_move_it_to_a_map(machine, monkeypatch, dataset, advice):
+    async def main():
+        async with dataset.open() as it:
+            last = it._consumer.driver._pipeline.port.stage
+            pull = last.pull
+
+            async def slowly(n):
+                machine.compute(0.01)
+                return await pull(1)
+
+            monkeypatch.setattr(last, "pull", slowly)
+            await machine.read(it, 2.0)
+            return it.explain()
+
+    assert advice in machine.run(main()).advice[1]

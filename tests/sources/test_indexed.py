@@ -49,6 +49,22 @@ def test_the_columns_of_an_arrow_table_are_not_taken_for_rows():
     assert list(ap.from_slices(table.to_pydict())) == table.to_pylist()
 
 
+@pytest.mark.parametrize("labels", [None, [2, 0, 1], [5, 6, 7], [0, 0, 1], list("abc")])
+def test_a_series_is_read_by_position_whatever_its_labels(labels):
+    pandas = pytest.importorskip("pandas")
+    assert list(ap.from_items(pandas.Series([10, 20, 30], index=labels))) == [10, 20, 30]
+
+
+def test_from_items_refuses_what_is_indexed_by_column():
+    pandas, pyarrow = pytest.importorskip("pandas"), pytest.importorskip("pyarrow")
+    frame = pandas.DataFrame(np.arange(4).reshape(2, 2))
+    with pytest.raises(TypeError, match=r"a DataFrame are its columns; .* from_slices\(dict\(frame\)\)"):
+        ap.from_items(frame)
+    with pytest.raises(TypeError, match=r"a Table are its columns; .* from_slices\(table.to_pydict\(\)\)"):
+        ap.from_items(pyarrow.table({"a": [1, 2], "b": [3, 4]}))
+    assert list(ap.from_slices(dict(frame))) == [{0: 0, 1: 1}, {0: 2, 1: 3}]
+
+
 class Table:
     """Its elements are their positions. A run that holds one of `bad` raises, or with `drops` comes back short."""
 
