@@ -24,6 +24,6 @@ def test_the_supervisor_finds_each_kind_of_fault_and_goes_on(monkeypatch):
         assert text in fault
 
 
-@pytest.mark.parametrize("seed", [501607, 503230, 5046520, 5047121, 5049455, 936285920, 936287838, 936289112])
+@pytest.mark.parametrize("seed", [501607, 503230, 512143, 5046520, 5047121, 5049455, 936285920, 936287838, 936289112])
 def test_well_formed_states_that_no_pass_could_have_saved(seed):
     assert supervisor.supervise("states", range(seed, seed + 1))[1] == []

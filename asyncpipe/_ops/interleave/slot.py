@@ -425,6 +425,8 @@ class Slot:
             if not self._opener.context.replaying:
                 return False
             self._saved = self._opener.saved_start(self.position)
+            if is_saved_dataset(self._saved) and self._next_position():
+                raise state_mismatch(self._opener.context.name, f"its input {self.position} begins past its start")
             if self._saved is not None:
                 self._log_entry = self._saved, LogUsage(True)
         if self._saved != SAVED_FAILURE:

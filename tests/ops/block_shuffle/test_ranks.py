@@ -146,3 +146,5 @@ def test_wrong_inputs_and_arguments():
             lines.block_shuffle(**{name: value})
     with pytest.raises(ValueError, match="no seed"):
         lines.block_shuffle().shard(2, 0)
+    with pytest.raises(ValueError, match="keep the parts in separate files"):
+        lines.block_shuffle(seed=0).split(9, 1, seed=0)
