@@ -292,3 +292,21 @@ async def test_other_libraries_values_mean_the_same_in_parquet_and_json(make, st
     await column(*make()).write_jsonl(tmp_path / "lines")
     assert values_in(tmp_path / "table") == stored
     assert [row["x"] for row in lines_in(tmp_path / "lines")] == (spelt or stored)
+
+
+@pytest.mark.parametrize(
+    ("nest_type", "nest"),
+    [
+        (lambda kind: kind, str),
+        (pa.list_, lambda word: [word]),
+        (pa.large_list, lambda word: [word]),
+        (lambda kind: pa.list_(kind, 1), lambda word: [word]),
+        (lambda kind: pa.struct({"inner": kind}), lambda word: {"inner": word}),
+    ],
+)
+async def test_more_categories_than_the_schemas_indices_can_number_are_read_back(tmp_path, nest_type, nest):
+    """A schema that is taken from a pandas frame has the narrowest indices that fit that frame."""
+    schema = pa.schema({"word": nest_type(pa.dictionary(pa.int8(), pa.string()))})
+    rows = [{"word": nest(f"word {number}")} for number in range(300)]
+    await ap.from_items(rows).with_options(max_run_length=50).write_parquet(tmp_path, schema=schema)
+    assert pq.read_table(tmp_path).to_pylist() == rows

@@ -43,6 +43,7 @@ class ParquetOutput(OutputFormat):
                 pq.ParquetWriter(pa.MockOutputStream(), schema).close()
             except pa.ArrowException as error:
                 raise ValueError(f"Parquet cannot hold schema: {error}") from None
+            schema = pa.schema(map(_with_wide_indices, schema), schema.metadata)
         self._schema = schema
 
     def encode(self, elements: AnyRun, layout: bytes, *, is_settled: bool) -> Block:
@@ -82,6 +83,23 @@ class ParquetOutput(OutputFormat):
             return Block(fitted, table.nbytes, layout)
         except (pa.ArrowException, ValueError, Unwritable) as error:
             raise ValueError(f"the rows that this job has committed do not fit schema=: {error}") from None
+
+
+def _with_wide_indices(field: Any) -> Any:
+    """A row group joins its blocks' dictionaries. If that outgrew the indices, pyarrow could not read the file."""
+    kind = field.type
+    if pa.types.is_dictionary(kind) and kind.index_type.bit_width < 32:
+        return field.with_type(pa.dictionary(pa.int32(), kind.value_type, kind.ordered))
+    if pa.types.is_struct(kind):
+        return field.with_type(pa.struct(list(map(_with_wide_indices, kind))))
+    if pa.types.is_map(kind):
+        key, item = map(_with_wide_indices, (kind.key_field, kind.item_field))
+        return field.with_type(pa.map_(key, item, kind.keys_sorted))
+    if pa.types.is_large_list(kind):
+        return field.with_type(pa.large_list(_with_wide_indices(kind.value_field)))
+    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        return field.with_type(pa.list_(_with_wide_indices(kind.value_field), getattr(kind, "list_size", -1)))
+    return field
 
 
 def _layout(schema: Any, extreme_fields: frozenset[str]) -> bytes:
