@@ -250,8 +250,13 @@ class Gate:
     async def _acquire(self, semaphore: Any, permits: list[Callable[[], None]]) -> None:
         self._note_wait(self._names[semaphore])
         if hasattr(semaphore, "acquire_on_behalf_of"):  # A `CapacityLimiter` gives one task no more than one token.
+            from anyio import WouldBlock
+
             borrower = object()
-            await semaphore.acquire_on_behalf_of(borrower)
+            try:  # Cancelled just as it gets a free token, anyio 4.12's method that waits would lose that token.
+                semaphore.acquire_on_behalf_of_nowait(borrower)
+            except WouldBlock:
+                await semaphore.acquire_on_behalf_of(borrower)
             permits.append(lambda: semaphore.release_on_behalf_of(borrower))
         else:
             await semaphore.acquire()

@@ -68,6 +68,10 @@ class Linked(LocalFileSystem):
 
     protocol = "linked"
 
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(str(path).removeprefix("linked://"))
+
 
 fsspec.register_implementation("accounts", Accounts)
 fsspec.register_implementation("linked", Linked)

@@ -62,6 +62,8 @@ class S3Client:
 
     async def list_folder(self, folder: str, prefix: str, *, recursive: bool, timeout: float | None) -> Listings:
         bucket, folder_key, _ = self._fs.split_path(folder)
+        if folder_key and not folder_key.endswith("/"):  # Older versions of s3fs drop the slash.
+            folder_key += "/"
         arguments = {"Bucket": bucket, "Prefix": folder_key + prefix}
         if not recursive:
             arguments["Delimiter"] = "/"
