@@ -37,7 +37,7 @@ def refuse_reordering(input: Node) -> None:
         if seeding is not None and seeding.each_epoch and not node.transparent:
             can_keep_order = "reshuffle_each_iteration" in node.arguments()
             remedy = "put split before that stage"
-            if node.kind == "block_shuffle":  # It must come straight after its reader.
+            if node.reads_in_lanes:  # It must come straight after its reader.
                 remedy = "keep the parts in separate files, or choose each with a filter"
             if can_keep_order:
                 remedy += ", or give it reshuffle_each_iteration=False"

@@ -25,6 +25,8 @@ from asyncpipe._util.tasks import call_unless_closed, current_caller, loop_time,
 
 T_co = TypeVar("T_co", covariant=True)
 
+_LACKS_GIL = not getattr(sys, "_is_gil_enabled", lambda: True)()
+
 _CHECK_SECONDS = 0.05  # Between two calls of a consumer's `check_wait`.
 _SLACK = 1.0  # Seconds that a consumer waits for closing, beyond the `close_timeout` that the stages get.
 
@@ -252,6 +254,7 @@ class Iterator(_Pass, Generic[T_co]):
         super().__init__(consumer)
         # Both are written in C. An interrupt can break an `Event` or a `Condition`, whose locking is Python code.
         self._lock = threading.RLock()  # For threads that share the iterator.
+        self._has_other_readers = False  # Than the main thread.
         self._arrived: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def __iter__(self) -> Self:
@@ -260,19 +263,32 @@ class Iterator(_Pass, Generic[T_co]):
     def __next__(self) -> T_co:
         consumer = self._consumer
         element: T_co
-        for element in consumer.ready: return element  # noqa: E701  # fmt: skip
+        needs_lock = _LACKS_GIL and self._may_be_shared()
+        if not needs_lock:
+            for element in consumer.ready: return element  # noqa: E701  # fmt: skip
         try:
             while True:
                 with self._lock:
                     while (status := consumer.advance()) is Status.WAIT:
                         _block_for_delivery(consumer, self._arrived)
+                    if needs_lock:
+                        for element in consumer.ready: return element  # noqa: E701  # fmt: skip
                 if status is Status.END:
                     _block_until_closed(consumer)
                     raise StopIteration
-                for element in consumer.ready: return element  # noqa: E701  # fmt: skip
+                if not needs_lock:
+                    for element in consumer.ready: return element  # noqa: E701  # fmt: skip
         except BaseException:
             del self  # The traceback holds this frame, and must not keep the iterator alive.
             raise
+
+    def _may_be_shared(self) -> bool:
+        """Only the GIL makes taking an element one step. The main thread alone still takes it without the lock, since
+        an interrupt that came while that is released would lose the element.
+        """
+        if threading.current_thread() is not threading.main_thread():
+            self._has_other_readers = True
+        return self._has_other_readers
 
     def close(self) -> None:
         """Cancel running calls and close files, within about `close_timeout`. Later reads find the end."""

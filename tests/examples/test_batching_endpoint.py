@@ -54,6 +54,7 @@ async def test_full_batches_do_not_wait_and_each_request_gets_its_own_answer():
     assert (answers, sizes) == (["status 400", *range(24)], [8, 8, 8])
 
 
+@pytest.mark.filterwarnings("ignore:Module globals")  # Python 3.15 says so on logging a frame that runpy made.
 async def test_a_lone_request_is_answered_and_a_failed_batch_is_not_the_end():
     sizes = []
     async with endpoint(sizes, batch_size=8, wait=0.01) as client:

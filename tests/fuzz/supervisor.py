@@ -54,7 +54,9 @@ def _watch(child, log, deadline, max_seconds):
         if now - moved > (max_seconds if size else MAX_SECONDS):
             return f"it took more than {max_seconds} seconds"
         with contextlib.suppress(psutil.Error):
-            if process.memory_info().rss > MAX_BYTES:
+            memory = process.memory_info()
+            # Mapped libraries do not count, since a CUDA build of PyTorch has more of those than is allowed.
+            if memory.rss - getattr(memory, "shared", 0) > MAX_BYTES:
                 return f"it took more than {MAX_BYTES >> 20} MiB"
         time.sleep(0.02)
     return f"the process ended with status {child.returncode}" if child.returncode else None
