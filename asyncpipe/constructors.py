@@ -114,7 +114,7 @@ def from_items(sequence: _Indexable[T]) -> Dataset[T]:
 def _by_position(series: Any) -> Any:
     """The brackets of a pandas Series look up labels, which a shuffled or filtered one has in another order."""
     numbered = series.reset_index(drop=True)
-    return series if series.index.equals(numbered.index) else numbered
+    return series if series.index.dtype.kind in "iu" and series.index.equals(numbered.index) else numbered
 
 
 def from_slices(structure: Any) -> Dataset[Any]:

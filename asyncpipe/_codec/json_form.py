@@ -34,7 +34,7 @@ def json_form(value: Any) -> Any:
     """
     if isinstance(value, (np.ndarray, np.generic)):
         if value.dtype.kind == "M":  # `tolist` would give integers for the finest units of time.
-            return np.asarray(value).astype(str).tolist()
+            return np.asanyarray(value).astype(str).tolist()
         if value.dtype.kind == "m":  # Likewise. As Python's durations they are refused in turn.
             return value.astype("timedelta64[us]").tolist()
         if value.dtype.names:  # Its fields may be times.

@@ -117,7 +117,7 @@ class Rows:
 def _checked_column(value: Any, path: FieldPath) -> Any:
     """`value` as something that can be indexed by position. Raises `TypeError` for a scalar or a string."""
     if hasattr(value, "iloc"):  # A pandas object would be indexed by label.
-        value = np.asarray(value)
+        value = _from_pandas(value)
     if hasattr(type(value), "to_pydict"):  # An Arrow table's length counts its rows, but its items are its columns.
         raise TypeError(
             f"{describe_field(path)} is a {type(value).__name__}, whose items are columns; pass its to_pydict()"
@@ -126,3 +126,17 @@ def _checked_column(value: Any, path: FieldPath) -> Any:
     if not is_sequence or isinstance(value, (str, bytes, np.generic)) or getattr(value, "ndim", 1) == 0:
         raise TypeError(f"{describe_field(path)} has no rows: it is {type(value).__name__}, not an array or a list")
     return value
+
+
+def _from_pandas(value: Any) -> Any:
+    """A Series or a frame as an array. Integers become floats there if they are beside floats or missing values."""
+    array = np.asarray(value)
+    if array.dtype.kind == "f":
+        exact = 2 ** (np.finfo(array.dtype).nmant + 1)
+        for name, column in value.items() if array.ndim == 2 else [(value.name, value)]:
+            if column.dtype.kind in "iu" and ((column > exact) | (column < -exact)).any():
+                raise ValueError(
+                    f"the column {name!r} has integers that would be rounded to floats; pass a frame as dict(frame), "
+                    "and give a column with missing values astype(object)"
+                )
+    return array

@@ -339,6 +339,8 @@ class Adviser:
         if opener is not None and has_no_knee and (diagnosis := self._slow_inner_datasets(opener)):
             return diagnosis
         finding = f"{name} is waiting, with {limit.value} calls at once: {limit.reason or 'still being tuned'}."
+        if not limit.reason:
+            return self._diagnosis("waiting", finding, "Ask again later, or give a pass this short a number of calls")
         return self._diagnosis("waiting", finding, "Only quicker answers from what it waits for would help")
 
     def _parallel_map(self) -> Diagnosis:

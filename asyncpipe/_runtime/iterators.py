@@ -11,7 +11,8 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
 from asyncpipe import _checks as checks
 from asyncpipe._engine.metrics import StageStats
@@ -316,16 +317,27 @@ def _block_until_closed(consumer: Consumer) -> None:
     consumer.session.issue_warnings()
 
 
+class _Block(NamedTuple):
+    """What tells a `with` block from those of other generators, tasks and threads. It keeps none of them alive."""
+
+    frame: tuple[int, CodeType]
+    caller: object
+
+    @classmethod
+    def of(cls, frame: FrameType) -> _Block:
+        return cls((id(frame), frame.f_code), current_caller())
+
+
 class Opening(Generic[T_co]):
     """What `Dataset.open` returns: use it with `async with` or `with`, or loop over it.
 
-    Each use is a pass of its own, from the same start, so tasks and threads may share it.
+    Each use is a pass of its own, from the same start, so tasks, threads and generators may share it.
     """
 
     def __init__(self, begin: Callable[[], Consumer]) -> None:
         self._begin = begin
         self._unused = [begin()]  # Opened now, so that `open` itself refuses a state that does not fit.
-        self._entered: list[tuple[object, Any]] = []  # For each open block, its `current_caller` and its iterator.
+        self._entered: list[tuple[_Block, Any]] = []  # Each open block, with its iterator.
 
     if not TYPE_CHECKING:  # Or a type checker would accept every name.
 
@@ -340,29 +352,28 @@ class Opening(Generic[T_co]):
 
     async def __aenter__(self) -> AsyncIterator[T_co]:
         iterator = self.__aiter__()
-        self._entered.append((current_caller(), iterator))
+        self._entered.append((_Block.of(sys._getframe(1)), iterator))
         return iterator
 
     async def __aexit__(self, *exception: object) -> None:
-        await self._leave().aclose()
+        await self._leave(_Block.of(sys._getframe(1))).aclose()
 
     def __enter__(self) -> Iterator[T_co]:
         iterator = self.__iter__()
-        self._entered.append((current_caller(), iterator))
+        self._entered.append((_Block.of(sys._getframe(1)), iterator))
         return iterator
 
     def __exit__(self, *exception: object) -> None:
-        self._leave().close()
+        self._leave(_Block.of(sys._getframe(1))).close()
 
     def _take_consumer(self) -> Consumer:
         with contextlib.suppress(IndexError):
             return self._unused.pop()
         return self._begin()
 
-    def _leave(self) -> Any:
-        """The iterator of the caller's innermost block. If it has none, another task has entered the block for it."""
-        caller = current_caller()
-        entered = self._entered.copy()
-        block = ([block for block in entered if block[0] == caller] or entered)[-1]
-        self._entered.remove(block)
-        return block[1]
+    def _leave(self, leaving: _Block) -> Any:
+        """The iterator of that frame's innermost block. An exit stack enters in another, so else the caller's."""
+        entered = self._entered.copy()[::-1]
+        entry = max(entered, key=lambda entry: (entry[0].frame == leaving.frame, entry[0].caller == leaving.caller))
+        self._entered.remove(entry)
+        return entry[1]

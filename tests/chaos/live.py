@@ -81,7 +81,11 @@ def check_acknowledgements(dice, built):
     """`on_commit` hears only of rows that the sink has committed, also where they then leave their source."""
     parts, target, too_early = _parts(dice), OwnSink(dice), []
     tables = [list(part) for part in parts]
-    joining, cycle, block = dice.choice(["concatenate", "merge", "interleave"]), dice.randint(1, 3), dice.randint(1, 4)
+    joining, cycle, block = (
+        dice.choice(["concatenate", "merge", "interleave", "sample"]),
+        dice.randint(1, 3),
+        dice.randint(1, 4),
+    )
 
     def source(table, turns):
         async def rows(after):
@@ -100,6 +104,8 @@ def check_acknowledgements(dice, built):
         if joining == "interleave":
             readers = pipelines.Speed.readers(speed, cycle)  # `on_commit` is not called from another executor.
             return ap.range(len(sources)).interleave(sources.__getitem__, cycle, block, **readers)
+        if joining == "sample":
+            return ap.sample_from_datasets(sources, seed=0)
         return ap.merge(*sources) if joining == "merge" else ap.from_items([]).concatenate(*sources)
 
     plan = _with_steps(dice, f"{joining} of cursors", build, parts)

@@ -298,3 +298,13 @@ def test_only_a_stage_that_calls_a_function_is_told_to_move_it_to_a_map(machine,
             return it.explain()
 
     assert advice in machine.run(main()).advice[1]
+
+
+def test_a_pass_that_is_too_short_to_tune_is_not_told_that_nothing_would_help(machine):
+    async def main():
+        async with SOURCE.map(wait, AUTOTUNE).with_options(max_run_length=1).open() as it:
+            await anext(it)
+            return it.explain()
+
+    finding, remedy = machine.run(main()).advice[:2]
+    assert "still being tuned" in finding and "Ask again later" in remedy

@@ -425,3 +425,23 @@ async def test_a_block_may_be_left_in_another_task_than_it_was_entered_in():
     iterator = await asyncio.create_task(opening.__aenter__())
     await opening.__aexit__(None, None, None)
     assert [element async for element in iterator] == []
+
+
+async def test_generators_that_share_what_open_returned_each_close_their_own_pass():
+    opening = ap.range(200).open()
+
+    def plain():
+        with opening as iterator:
+            yield from (element for element in iterator)
+
+    async def asynchronous():
+        async with opening as iterator:
+            async for element in iterator:
+                yield element
+
+    first, second = plain(), plain()
+    assert (next(first), next(second)) == (0, 0)
+    assert list(first) == list(second) == list(range(1, 200))
+    first, second = asynchronous(), asynchronous()
+    assert (await anext(first), await anext(second)) == (0, 0)
+    assert [x async for x in first] == [x async for x in second] == list(range(1, 200))

@@ -222,3 +222,9 @@ async def test_lines_may_be_bytes(tmp_path):
 async def test_a_sample_from_webdataset_is_written_without_its_origin(tmp_path):
     await ap.from_items([{"__key__": "a", "__url__": "old.tar", "txt": b"x"}]).write_tar(tmp_path)
     assert await ap.read_tar(tmp_path / "*.tar").to_list() == [{"__key__": "a", "txt": b"x"}]
+
+
+async def test_a_masked_time_is_null_in_json(tmp_path):
+    days = np.ma.array(np.array(["2024-01-01", "2024-01-02"], "M8[D]"), mask=[False, True])
+    await ap.from_items([days]).write_jsonl(tmp_path)
+    assert list(ap.read_jsonl(tmp_path / "*.jsonl")) == [["2024-01-01", None]]

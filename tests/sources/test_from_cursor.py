@@ -446,3 +446,17 @@ async def test_a_restore_that_starts_over_acknowledges_nothing_too_early(monkeyp
     await rows.with_options(max_run_length=2).write(sink, commit_interval=0.02)
     assert has_started_over.is_set()
     assert (sink.rows, too_early) == ([1, 2, 3, 4, 5], [])
+
+
+@pytest.mark.parametrize("weight", [3, 0])
+async def test_a_finished_mixture_acknowledges_all_that_it_has_written_and_no_more(weight):
+    told = {}
+
+    def source(start):
+        def rows(after):
+            return ((row, row) for row in range(start if after is None else after + 1, start + 60))
+
+        return ap.from_cursor(rows, on_commit=lambda cursor: told.update({start: cursor})).prefetch(100)
+
+    await ap.sample_from_datasets([source(0), source(100)], [1, weight], seed=1).shuffle(7, seed=0).write(Memory())
+    assert told == {0: 59, 100: 159} if weight else 100 not in told

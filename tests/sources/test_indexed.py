@@ -55,6 +55,18 @@ def test_a_series_is_read_by_position_whatever_its_labels(labels):
     assert list(ap.from_items(pandas.Series([10, 20, 30], index=labels))) == [10, 20, 30]
 
 
+def test_pandas_integers_that_floats_would_round_are_refused():
+    pandas = pytest.importorskip("pandas")
+    assert list(ap.from_items(pandas.Series([5, 6], index=[False, True]))) == [5, 6]
+    frame = pandas.DataFrame({"id": pandas.array([2**60 + 1, None], "Int64"), "plain": [-(2**60) - 1, 0], "x": 0.5})
+    for structure in dict(frame), frame[["plain", "x"]]:
+        with pytest.raises(ValueError, match=r"'(id|plain)' has integers that would be rounded"):
+            ap.from_slices(structure)
+    assert [row["plain"] for row in ap.from_slices(dict(frame[["plain", "x"]]))] == [-(2**60) - 1, 0]
+    assert ap.from_slices(frame["id"].astype(object)).peek(1) == [2**60 + 1]
+    assert ap.from_slices(pandas.Series([3, None], dtype="Int64")).peek(1) == [3]
+
+
 def test_from_items_refuses_what_is_indexed_by_column():
     pandas, pyarrow = pytest.importorskip("pandas"), pytest.importorskip("pyarrow")
     frame = pandas.DataFrame(np.arange(4).reshape(2, 2))

@@ -34,6 +34,10 @@ class Sample(Mixture):
     weights: list[float]
     seeding: Seeding
 
+    @property
+    def reads_to_end(self) -> bool:
+        return not self.stop_on_empty_dataset and all(self.weights)
+
     def picker(self, context: Context, state: Any) -> Picker:
         return _RandomPicker(self, context, state)
 
