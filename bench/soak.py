@@ -1,12 +1,14 @@
 """Open and abandon pipelines, jobs and clients for ten minutes, and see that nothing grows. Run it in `.venv`.
 
 Resources are counted in pauses, once closing has had a moment. The last third of the counts is held against the first.
-Shared memory is the whole machine's.
+Shared memory is the whole machine's. It needs Linux with glibc.
 """
 
 import argparse
 import asyncio
 import contextlib
+import ctypes
+import gc
 import gzip
 import itertools
 import os
@@ -22,6 +24,7 @@ from statistics import median
 import cv2
 import numpy as np
 import psutil
+import pyarrow
 from aiohttp.test_utils import TestServer
 
 import asyncpipe as ap
@@ -38,7 +41,7 @@ FORMATS = {
     "parquet": (lambda x: {"x": x}, itemgetter("x")),
     "tar": (lambda x: {"__key__": str(x), "x": str(x)}, lambda sample: int(sample["x"])),
 }
-SLACK = {"MB": 25, "shared MB": 50, "descriptors": 8, "threads": 4, "processes": 2, "tasks": 0}
+SLACK = {"thousand objects": 30, "MB": 25, "shared MB": 50, "descriptors": 8, "threads": 4, "processes": 2, "tasks": 0}
 
 
 async def wait(x):
@@ -189,9 +192,14 @@ async def visit(dataset, draws):
 
 
 def resources():
+    """Free memory that the allocators keep for their threads is given back first, so that "MB" is what is in use."""
+    gc.collect()
+    pyarrow.default_memory_pool().release_unused()
+    ctypes.CDLL(None).malloc_trim(0)
     process = psutil.Process()
     memory = process.memory_info()
     return {
+        "thousand objects": sys.getallocatedblocks() / 1000,
         "MB": (memory.rss - memory.shared) / 1e6,
         "shared MB": psutil.virtual_memory().shared / 1e6,
         "descriptors": process.num_fds(),

@@ -153,9 +153,9 @@ CASES = [
     case("streamable", f"{CALLS} calls", streamable_),
     *grid("streamable", "calls", streamable_, 100_000, [1024, 2048, 4096, 8192]),
     *grid("torchdata", "threads", nodes, 10_000, [256, CALLS, 1024, 2048]),
-    *grid("aiostream", "calls", aiostream_, 2_560, [64, 128, 256, CALLS]),
+    *grid("aiostream", "calls", aiostream_, 2_560, [256, CALLS, 1024, 2048]),
     *grid("SPDL", "calls, unordered", spdl_, 10_000, [256, CALLS, 1024, 2048], unordered=True),
-    *grid("tf.data", "threads in a private pool", tf_data, 10_000, [256, CALLS, 1024]),
+    *grid("tf.data", "threads in a private pool", tf_data, 10_000, [128, 256, CALLS, 1024]),
     *grid("Grain", "threads", grain_, 2_560, [64, 128, 256, CALLS]),
 ]
 TARGETS = [
