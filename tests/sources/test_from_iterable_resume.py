@@ -27,7 +27,7 @@ class Keyset:
         self.todo, self.last = todo, -1
 
     def __iter__(self):
-        while page := sorted(key for key in self.todo.copy() if key > self.last)[:10]:
+        while page := sorted(key for key in list(self.todo) if key > self.last)[:10]:
             for self.last in page:
                 yield {"id": self.last}
 
