@@ -4,8 +4,6 @@ The functions read JPEG, PNG, WebP, BMP, GIF and TIFF. Each returns a new, writa
 shape (height, width, 3). The picture is first turned upright as its EXIF orientation says, so sizes and crops refer to
 what a viewer shows. They release the GIL while they decode and resize. Data that is cut short, is no image, or has more
 than `max_pixels` raises `DataError`.
-
-Only the names in `__all__` are public.
 """
 
 from asyncpipe._util import extras
