@@ -13,6 +13,7 @@ from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from asyncpipe._engine.limits import AUTOTUNE, Autotune
+from asyncpipe._util.tasks import is_async
 
 T = TypeVar("T")
 
@@ -100,8 +101,8 @@ def arity(name: str, value: T, *arguments: str) -> T:
 
 def plain_function(name: str, value: T, argument: str) -> T:
     """A function of one argument that is called on the loop, and is not awaited."""
-    arity(name, function(name, value), argument)
-    if inspect.iscoroutinefunction(value) or inspect.iscoroutinefunction(type(value).__call__):
+    fn: Any = arity(name, function(name, value), argument)
+    if is_async(fn):
         remedy = "; work out what has to be awaited in an earlier map" if argument == "element" else ""
         raise TypeError(f"{name} must be a plain function{remedy}")
     return value

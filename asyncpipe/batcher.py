@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, Generic, Self, overload
 
 from asyncpipe import _checks as checks
 from asyncpipe._checkpoint.marks import Mark, Unsaveable
-from asyncpipe._engine.calls import is_async
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure
 from asyncpipe._engine.node import Node
@@ -22,7 +21,7 @@ from asyncpipe._engine.session import Options
 from asyncpipe._engine.stage import Stage
 from asyncpipe._runtime.consumer import Consumer
 from asyncpipe._runtime.iterators import RunIterator, shielded
-from asyncpipe._util.tasks import Wakeup, start_task
+from asyncpipe._util.tasks import Wakeup, is_async, start_task
 from asyncpipe.constructors import from_iterable
 from asyncpipe.dataset import Dataset, ExecutorChoice, Tunable
 from asyncpipe.errors import PipelineError, WorkerError

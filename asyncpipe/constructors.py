@@ -9,8 +9,8 @@ from typing import Any, Literal, Protocol, TypeAlias, TypeVar, overload
 
 from asyncpipe import _checks as checks
 from asyncpipe._elements.structure import Rows
-from asyncpipe._engine.calls import is_async
 from asyncpipe._engine.node import Node, ShardId, seeding_after
+from asyncpipe._util.tasks import is_async
 from asyncpipe.dataset import Dataset, ExecutorChoice, Opener, Tunable, nodes_of
 from asyncpipe.errors import CheckpointError
 

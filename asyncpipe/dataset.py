@@ -592,9 +592,9 @@ class Dataset(DatasetBase, Generic[T_co], metaclass=checks.DatasetType):
         >>> list(ap.range(5).map_batches(lambda numbers: {"square": (numbers**2).tolist()}, 3, collate=None).skip(3))
         [{'square': 9}, {'square': 16}]
         """
-        from asyncpipe._engine.calls import is_async
         from asyncpipe._executors.switch import checked_settings, with_service_settings
         from asyncpipe._ops.map.batches import MapBatches, SloppyMapBatches, reading_ahead
+        from asyncpipe._util.tasks import is_async
 
         name = checks.stage_name(name, "map_batches", fn)
         checks.arity("fn", fn, "elements")

@@ -15,7 +15,7 @@ from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure, RunWithFailures, as_run, same_run_type
 from asyncpipe._engine.pacing import SLICE, CallTimer
 from asyncpipe._engine.port import Port
-from asyncpipe._util.tasks import Wakeup
+from asyncpipe._util.tasks import Wakeup, is_async
 
 INLINE_REMEDY = "do the slow part in a map with num_parallel_calls= or executor=, or make the function async"
 _NO_LOOP_TEXTS = "no current event loop", "no running event loop"
@@ -23,10 +23,6 @@ _NO_LOOP_REMEDY = (
     "a plain function is called off the event loop here, so it cannot use asyncio.gather, create_task or shield; "
     "make it an `async def` that awaits them"
 )
-
-
-def is_async(fn: Callable[..., Any]) -> bool:
-    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 
 class WithVariables:

@@ -13,7 +13,6 @@ from typing import Any
 
 from asyncpipe import _checks as checks
 from asyncpipe._engine.buffers import declare_buffer
-from asyncpipe._engine.calls import is_async
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.limits import AUTOTUNE, Autotune, Limit, Placement, Reservation
 from asyncpipe._engine.metrics import Probe
@@ -28,6 +27,7 @@ from asyncpipe._executors.threads import ThreadWorkers
 from asyncpipe._executors.work_queue import MIN_CALL_SECONDS, Workers, WorkersFactory, WorkQueue
 from asyncpipe._util import threads
 from asyncpipe._util.machine import default_cpu_budget, usable_cores
+from asyncpipe._util.tasks import is_async
 
 AnyExecutor = str | Executor | WorkersFactory
 

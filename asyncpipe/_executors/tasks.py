@@ -8,11 +8,12 @@ from time import perf_counter, thread_time
 from types import CoroutineType
 from typing import Any
 
-from asyncpipe._engine.calls import discard, is_async
+from asyncpipe._engine.calls import discard
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.pacing import SLICE
 from asyncpipe._executors.variables import is_spoilt
 from asyncpipe._executors.work_queue import WorkQueue
+from asyncpipe._util.tasks import is_async
 
 _MAX_NEW_TASKS_PER_TURN = 256  # starting thousands in one turn of the loop would hold up its other tasks
 

@@ -8,12 +8,13 @@ from typing import Any
 from asyncpipe._checkpoint.marks import Mark, Unsaveable, UserValue, state_of
 from asyncpipe._checkpoint.schemas import POSITION_LOG, MarkOf, Schema
 from asyncpipe._checkpoint.snapshots import SnapshotThrottle
-from asyncpipe._engine.calls import MappedInput, discard, is_async
+from asyncpipe._engine.calls import MappedInput, discard
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failure_log import FailureLog
 from asyncpipe._engine.node import Cardinality, Unary
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
+from asyncpipe._util.tasks import is_async
 
 _CHEAP_COPY_SECONDS = 2e-5  # A state that is copied this quickly is copied for every mark.
 

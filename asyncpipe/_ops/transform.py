@@ -17,7 +17,7 @@ from asyncpipe._checkpoint.replay_log import LogCursor
 from asyncpipe._checkpoint.schemas import Either, MarkOf, Schema, count, log_of, optional
 from asyncpipe._checkpoint.snapshots import SnapshotThrottle
 from asyncpipe._engine.buffers import TrackedInput
-from asyncpipe._engine.calls import Producer, input_location, is_async
+from asyncpipe._engine.calls import Producer, input_location
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.draining import Flushes
 from asyncpipe._engine.failure_log import earlier_failure
@@ -26,6 +26,7 @@ from asyncpipe._engine.node import Unary
 from asyncpipe._engine.pacing import CallTimer
 from asyncpipe._engine.port import Port
 from asyncpipe._engine.stage import Stage
+from asyncpipe._util.tasks import is_async
 
 _CHEAP_COPY_SECONDS = 1e-4  # A state that is copied this quickly is copied after every run of inputs.
 _FLUSH = object()  # Stands among the inputs for a call of `flush`.

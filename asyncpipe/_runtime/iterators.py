@@ -373,7 +373,7 @@ class Opening(Generic[T_co]):
 
     def _leave(self, leaving: _Block) -> Any:
         """The iterator of that frame's innermost block. An exit stack enters in another, so else the caller's."""
-        entered = self._entered.copy()[::-1]
+        entered = self._entered[::-1]  # A copy, since other threads may enter meanwhile.
         entry = max(entered, key=lambda entry: (entry[0].frame == leaving.frame, entry[0].caller == leaving.caller))
         self._entered.remove(entry)
         return entry[1]

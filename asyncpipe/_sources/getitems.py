@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from asyncpipe._elements.structure import is_tensor
-from asyncpipe._engine.calls import Caller, discard, is_async
+from asyncpipe._engine.calls import Caller, discard
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import RunWithFailures
 from asyncpipe._engine.pacing import SLICE, Stride
+from asyncpipe._util.tasks import is_async
 
 _TIME_PER_FIXED_COST = 4  # A call may last so many times its fixed cost, even if that is more than a time slice.
 _LEAST_RUN_LENGTH = 2  # Only calls for more than one element show what part of their time is fixed.

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import inspect
 import threading
 from collections.abc import Callable, Coroutine
 from time import monotonic
@@ -45,6 +46,10 @@ class _Turns(threading.local):
 
 
 _TURNS = _Turns()
+
+
+def is_async(fn: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 
 def current_caller() -> tuple[int, int]:

@@ -14,7 +14,7 @@ from asyncpipe._checkpoint.replay_log import InnerMarkLog, LogUsage
 from asyncpipe._checkpoint.schemas import SIGNED_MARK, Either, count
 from asyncpipe._checkpoint.signature import Signature, SignedMark, check_state
 from asyncpipe._elements.columns import ColumnRun
-from asyncpipe._engine.calls import discard, is_async, note_missing_loop
+from asyncpipe._engine.calls import discard, note_missing_loop
 from asyncpipe._engine.context import Access, Context, Environment
 from asyncpipe._engine.draining import Drained
 from asyncpipe._engine.failure_log import earlier_failure
@@ -28,6 +28,7 @@ from asyncpipe._ops.interleave.lost import Losable, loss_position
 from asyncpipe._sources.from_iterable.opening import is_iterable
 from asyncpipe._sources.from_iterable.stage import Returned
 from asyncpipe._util import threads
+from asyncpipe._util.tasks import is_async
 from asyncpipe.errors import CheckpointError
 
 # What a mark holds of a slot, which is part of the state format: None before the input's first turn, `SAVED_FAILURE`

@@ -7,7 +7,6 @@ from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._elements.collate import collate as stack_fields
-from asyncpipe._engine.calls import is_async
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import join_runs
 from asyncpipe._engine.port import Port
@@ -16,6 +15,7 @@ from asyncpipe._executors.switch import Settings
 from asyncpipe._ops.map.groups import GroupWindow
 from asyncpipe._ops.map.ordered import Map, ScheduledStage
 from asyncpipe._ops.map.sloppy import SloppyMap
+from asyncpipe._util.tasks import is_async
 
 Collate = Callable[[list[Any]], Any] | None
 

@@ -11,7 +11,6 @@ from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark
 from asyncpipe._engine.buffers import declare_buffer
-from asyncpipe._engine.calls import is_async
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.draining import Drained, must_stop
 from asyncpipe._engine.failures import as_run
@@ -23,7 +22,7 @@ from asyncpipe._engine.stage_group import BUFFER_SIZE, PARALLELISM
 from asyncpipe._executors.switch import Settings
 from asyncpipe._executors.variables import is_spoilt
 from asyncpipe._executors.work_queue import Call
-from asyncpipe._util.tasks import Wakeup, loop_turn
+from asyncpipe._util.tasks import Wakeup, is_async, loop_turn
 
 MAX_LENGTH = 16
 

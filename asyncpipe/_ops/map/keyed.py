@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from asyncpipe._checkpoint.marks import Mark
-from asyncpipe._engine.calls import is_async
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.node import Node, OneToOne, beneath_one_to_one, seeding_after, shard_salt
 from asyncpipe._engine.port import PairWithPosition
 from asyncpipe._engine.randomness import Seeding
 from asyncpipe._engine.stage import Stage
 from asyncpipe._ops.shard import Shard
+from asyncpipe._util.tasks import is_async
 
 
 @dataclass(eq=False, repr=False)

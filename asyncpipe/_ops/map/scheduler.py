@@ -7,7 +7,7 @@ from functools import partial
 from itertools import takewhile
 from typing import Any
 
-from asyncpipe._engine.calls import discard, is_async, note_missing_loop
+from asyncpipe._engine.calls import discard, note_missing_loop
 from asyncpipe._engine.context import Context
 from asyncpipe._engine.failures import Failure
 from asyncpipe._engine.metrics import Probe
@@ -26,6 +26,7 @@ from asyncpipe._executors.threads import ThreadWorkers
 from asyncpipe._executors.work_queue import BatchLayout, Call, WorkQueue
 from asyncpipe._ops.map.auto import PlacementFollower
 from asyncpipe._util.backoff import is_too_many_requests, retry_after_in_error
+from asyncpipe._util.tasks import is_async
 
 _MAX_UNCOLLECTED_SECONDS = 0.1  # How long finished rows of a batch may go unnoticed by the loop, and so by the tuner.
 
